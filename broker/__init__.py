@@ -1,0 +1,1 @@
+"""The broker: places models on workers and routes every request through them."""

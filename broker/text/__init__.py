@@ -1,0 +1,1 @@
+"""Between text and token ids: templates, tokenizing, detokenising and stop strings."""

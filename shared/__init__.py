@@ -1,0 +1,1 @@
+"""What broker, worker and client have in common: messages, transport, model descriptions and errors."""

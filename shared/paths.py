@@ -1,0 +1,12 @@
+"""Where shardctl keeps things on disk. SHARDCTL_HOME moves all of it."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """For what can be made again: converted weights and compiled kernels."""
+    home = os.environ.get("SHARDCTL_HOME")
+    return Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("shardctl")

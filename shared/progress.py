@@ -1,0 +1,17 @@
+"""How far the loading of a shard has come."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Progress(Struct, frozen=True):
+    """`done` and `total` count bytes while downloading and loading, and kernels while compiling."""
+
+    phase: Literal["downloading", "loading", "compiling"]
+    done: int
+    total: int
+
+
+OnProgress = Callable[[Progress], None]

@@ -1,0 +1,24 @@
+"""Sizes as people write them."""
+
+import re
+
+from shardctl.shared.errors import InvalidRequestError
+
+_PREFIXES = ("", "k", "m", "g", "t")
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.{2 if size < 10 * scale else 1 if size < 100 * scale else 0}f} {unit}"
+    return f"{size:.0f} B"
+
+
+def parse_bytes(text: str) -> int:
+    """Read `8GB`, `8G`, `1.5 GiB` or a plain number of bytes."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise InvalidRequestError(f"{text!r} is not a size. Write it like 8GB or 512MiB.")
+    number, prefix, binary = match.groups("")
+    scale: int = (1024 if binary else 1000) ** _PREFIXES.index(prefix)
+    return int(float(number) * scale)

@@ -1,0 +1,1 @@
+"""Run a language model across several ordinary machines as if they were one."""

@@ -1,0 +1,26 @@
+"""The checkpoints that tests run, and what transformers makes of them."""
+
+import json
+from pathlib import Path
+
+from shardctl.shared.architecture import parse_config
+from shardctl.shared.model import Model
+from shardctl.shared.repository import open_repository, pin
+
+REFERENCE = Path(__file__).parent / "reference"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = str(REFERENCE / "tiny" / "llama")
+TOLERANCE = 0.05
+
+
+def smol_cases():
+    return [json.loads(line) for line in (REFERENCE / "smollm2-135m-instruct.jsonl").read_text("utf-8").splitlines()]
+
+
+def tiny_case(family="llama"):
+    return json.loads((REFERENCE / "tiny" / family / "expected.json").read_text())
+
+
+def describe(name, dtype, context=256, kv_tokens=1024):
+    source = pin(name)
+    return Model(source, parse_config(open_repository(source).json("config.json")), dtype, context, kv_tokens)

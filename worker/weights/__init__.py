@@ -1,0 +1,1 @@
+"""Getting at the tensors of a checkpoint."""
