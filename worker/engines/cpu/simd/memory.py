@@ -1,0 +1,94 @@
+"""Moving vectors to and from memory, which is a contiguous array or a pointer. Nothing checks bounds.
+
+Indices count elements. The element type decides the conversion: 16-bit floats are widened and narrowed on the way.
+A pointer also takes `pointer[index]` and `pointer + offset`.
+"""
+
+import operator
+
+from numba import types
+
+from shardctl.worker.engines.cpu.simd.halves import narrow_bfloat16, narrow_float16, widen_bfloat16, widen_float16
+from shardctl.worker.engines.cpu.simd.words import (
+    I8,
+    I32,
+    I64,
+    VOID,
+    Address,
+    Builder,
+    PointerType,
+    Tile,
+    Value,
+    call,
+    define_operator,
+    repeat,
+    vector_of,
+    word,
+)
+
+CACHE_LINE = 64
+
+_WIDEN = {"float16": widen_float16, "bfloat16": widen_bfloat16}
+_NARROW = {"float16": narrow_float16, "bfloat16": narrow_bfloat16}
+
+
+def _read(b: Builder, source: Address) -> Value:
+    stored = source.read(b, vector_of(source.element_type))
+    return _WIDEN[source.element](b, stored) if source.element in _WIDEN else stored
+
+
+def _write(b: Builder, target: Address, vector: Value) -> None:
+    target.write(b, _NARROW[target.element](b, vector) if target.element in _NARROW else vector)
+
+
+def rows_of(b: Builder, first: Address, stride: Value, height: int) -> list[Address]:
+    return [first.plus(b, b.mul(stride, I64(row))) for row in range(height)]
+
+
+@word
+def load(b: Builder, memory: Address, index: Value) -> Tile:
+    return [_read(b, memory.plus(b, index))]
+
+
+@word
+def store(b: Builder, memory: Address, index: Value, vector: Tile) -> None:
+    (only,) = vector
+    _write(b, memory.plus(b, index), only)
+
+
+@word
+def load_tile(b: Builder, memory: Address, stride: Value, height: Value) -> Tile:
+    """A vector from each of `height` rows."""
+    return [_read(b, row) for row in rows_of(b, memory, stride, height.constant)]
+
+
+@word
+def store_tile(b: Builder, memory: Address, stride: Value, tile: Tile) -> None:
+    for row, vector in zip(rows_of(b, memory, stride, len(tile)), tile, strict=True):
+        _write(b, row, vector)
+
+
+@word
+def splat_column(b: Builder, memory: Address, stride: Value, height: Value) -> Tile:
+    """One element from each of `height` rows, each filling a vector."""
+    return [repeat(b, row.read(b, row.element_type)) for row in rows_of(b, memory, stride, height.constant)]
+
+
+@word
+def prefetch(b: Builder, memory: Address, index: Value) -> None:
+    """Start fetching a cache line. Any address will do, even one that is not mapped."""
+    call(b, "llvm.prefetch.p0", VOID, memory.plus(b, index).pointer, I32(0), I32(3), I32(1))
+
+
+def _get_element(b: Builder, memory: Address, index: Value) -> Value:
+    value = memory.plus(b, index).read(b, memory.element_type)
+    return b.zext(value, I64) if value.type == I8 else value
+
+
+def _set_element(b: Builder, memory: Address, index: Value, value: Value) -> None:
+    memory.plus(b, index).write(b, b.trunc(value, memory.element_type) if value.type == I64 else value)
+
+
+define_operator(operator.add, lambda b, memory, offset: memory.plus(b, offset), (PointerType, types.Integer))
+define_operator(operator.getitem, _get_element, (PointerType, types.Integer))
+define_operator(operator.setitem, _set_element, (PointerType, types.Integer, types.Number))
