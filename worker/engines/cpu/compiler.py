@@ -20,7 +20,8 @@ from shardctl.worker.engines.cpu.simd.target import CPU, FEATURES
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Python's error model would put a test for zero before every division.
-_OPTIONS = {"error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
+INLINE_OPTIONS = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
@@ -32,8 +33,7 @@ def kernel(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """Compile a function into the kernels that call it. It may take and return vectors; Python cannot call it."""
-    jit = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    return cast(Function, jit(function))
+    return cast(Function, numba.njit(**INLINE_OPTIONS)(function))
 
 
 @cache

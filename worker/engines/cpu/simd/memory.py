@@ -10,9 +10,9 @@ from numba import types
 
 from shardctl.worker.engines.cpu.simd.halves import narrow_bfloat16, narrow_float16, widen_bfloat16, widen_float16
 from shardctl.worker.engines.cpu.simd.words import (
-    I8,
     I32,
     I64,
+    LANES,
     VOID,
     Address,
     Builder,
@@ -75,18 +75,34 @@ def splat_column(b: Builder, memory: Address, stride: Value, height: Value) -> T
 
 
 @word
+def gather(b: Builder, memory: Address, stride: Value) -> Tile:
+    """One element from each of 16 rows."""
+    vector = vector_of(memory.element_type)(None)
+    for index, row in enumerate(rows_of(b, memory, stride, LANES)):
+        vector = b.insert_element(vector, row.read(b, row.element_type), I32(index))
+    return [vector]
+
+
+@word
+def scatter_halves(b: Builder, memory: Address, stride: Value, vector: Tile) -> None:
+    """One float16 to each of 16 rows."""
+    halves = narrow_float16(b, *vector)
+    for index, row in enumerate(rows_of(b, memory, stride, LANES)):
+        row.write(b, b.extract_element(halves, I32(index)))
+
+
+@word
 def prefetch(b: Builder, memory: Address, index: Value) -> None:
     """Start fetching a cache line. Any address will do, even one that is not mapped."""
     call(b, "llvm.prefetch.p0", VOID, memory.plus(b, index).pointer, I32(0), I32(3), I32(1))
 
 
 def _get_element(b: Builder, memory: Address, index: Value) -> Value:
-    value = memory.plus(b, index).read(b, memory.element_type)
-    return b.zext(value, I64) if value.type == I8 else value
+    return memory.plus(b, index).read(b, memory.element_type)
 
 
 def _set_element(b: Builder, memory: Address, index: Value, value: Value) -> None:
-    memory.plus(b, index).write(b, b.trunc(value, memory.element_type) if value.type == I64 else value)
+    memory.plus(b, index).write(b, value)
 
 
 define_operator(operator.add, lambda b, memory, offset: memory.plus(b, offset), (PointerType, types.Integer))

@@ -173,7 +173,7 @@ def lane(b: Builder, vector: Tile, index: Value) -> Value:
     return b.extract_element(only, index)
 
 
-def _fold(b: Builder, vector: Tile, combine: Word) -> Value:
+def fold(b: Builder, vector: Tile, combine: Word) -> Value:
     """Combine the upper half of the lanes with the lower half until one is left."""
     (rest,) = vector
     while (half := rest.type.count // 2) > 0:
@@ -183,17 +183,17 @@ def _fold(b: Builder, vector: Tile, combine: Word) -> Value:
 
 @word
 def sum_of(b: Builder, vector: Tile) -> Value:
-    return _fold(b, vector, _add)
+    return fold(b, vector, _add)
 
 
 @word
 def max_of(b: Builder, vector: Tile) -> Value:
-    return _fold(b, vector, _larger)
+    return fold(b, vector, _larger)
 
 
 @word
 def min_of(b: Builder, vector: Tile) -> Value:
-    return _fold(b, vector, _smaller)
+    return fold(b, vector, _smaller)
 
 
 @word

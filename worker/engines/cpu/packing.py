@@ -1,0 +1,108 @@
+"""Writes float32 weights into panels, quantising them if need be, and reads a row back out as an embedding."""
+
+from typing import NamedTuple
+
+from shardctl.worker.engines.cpu.compiler import inline
+from shardctl.worker.engines.cpu.formats import Matrix, Rows
+from shardctl.worker.engines.cpu.jobs import Pointer, by_format
+from shardctl.worker.engines.cpu.simd.elementary import clamp, nearest
+from shardctl.worker.engines.cpu.simd.groups import GROUP, block_size, quads_of, scales_of, weight_bits
+from shardctl.worker.engines.cpu.simd.memory import gather, load, store
+from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, lane, select, splat, to_floats, to_ints
+from shardctl.worker.engines.cpu.simd.words import LANES
+
+# The floats that each thread needs: one group of columns of one panel.
+STAGING = GROUP * LANES
+
+
+class Packing(NamedTuple):
+    source: Pointer  # float32 rows, 16 for each panel
+    target: Matrix
+    staging: Pointer
+
+
+class Embedding(NamedTuple):
+    table: Matrix
+    tokens: Pointer
+    target: Rows
+
+
+@inline
+def _level(weights: Floats, inverse_scale: Floats, zero: int) -> Floats:
+    return clamp(nearest(weights * inverse_scale), -zero, zero - 1)
+
+
+@inline
+def _best_scale(staged: Pointer, zero: int) -> Floats:
+    """Try putting each row's largest weight at and around the lowest level, and keep the least-squares scale of the
+    levels that fit best. Plain rounding is among the trials."""
+    extreme = splat(0.0)
+    for at in range(0, STAGING, LANES):
+        extreme = select(abs(load(staged, at)) > abs(extreme), load(staged, at), extreme)
+    best_scale, best_fit = splat(0.0), splat(0.0)
+    for fifths in range(-5, 6):
+        inverse_scale = -(zero + fifths / 5) / extreme
+        overlap, norm = splat(0.0), splat(0.0)
+        for at in range(0, STAGING, LANES):
+            level = _level(load(staged, at), inverse_scale, zero)
+            overlap, norm = fma(level, load(staged, at), overlap), fma(level, level, norm)
+        scale = overlap / norm
+        better = scale * overlap > best_fit
+        best_scale, best_fit = select(better, scale, best_scale), select(better, scale * overlap, best_fit)
+    return best_scale
+
+
+@inline
+def _place_of(column: int, bits: int) -> tuple[int, int]:
+    """Where a block keeps a column: the index of its vector of int32, and the shift within each."""
+    quad, quads_per_byte = column // 4, 8 // bits
+    return quad // quads_per_byte * LANES, column % 4 * 8 + quad % quads_per_byte * bits
+
+
+def _pack_floats(panel: Pointer, group: int, staged: Pointer) -> None:
+    for at in range(0, STAGING, LANES):
+        store(panel, group * STAGING + at, load(staged, at))
+
+
+def _pack_quantised(panel: Pointer, group: int, staged: Pointer) -> None:
+    block, bits = panel + group * block_size(panel), weight_bits(panel)
+    zero = 1 << (bits - 1)
+    store(scales_of(block), 0, _best_scale(staged, zero))
+    scale = load(scales_of(block), 0)
+    inverse_scale = select(scale == 0.0, 0.0, 1.0 / scale)
+    for column in range(GROUP):
+        at, shift = _place_of(column, bits)
+        level = to_ints(_level(load(staged, column * LANES), inverse_scale, zero)) + zero
+        store(quads_of(block), at, load(quads_of(block), at) | level << shift if shift else level)
+
+
+def _float_column(panel: Pointer, column: int) -> Floats:
+    return load(panel, column * LANES)
+
+
+def _quantised_column(panel: Pointer, column: int) -> Floats:
+    block, bits = panel + column // GROUP * block_size(panel), weight_bits(panel)
+    at, shift = _place_of(column % GROUP, bits)
+    level = (load(quads_of(block), at) >> shift & (1 << bits) - 1) - (1 << (bits - 1))
+    return to_floats(level) * load(scales_of(block), 0)
+
+
+_pack_group = by_format(_pack_floats, _pack_quantised)
+_column = by_format(_float_column, _quantised_column)
+
+
+def pack(job: Packing, panel: int, thread: int) -> None:
+    columns, staged = job.target.columns, job.staging + thread * STAGING
+    for group in range(columns // GROUP):
+        for column in range(GROUP):
+            store(
+                staged, column * LANES, gather(job.source + (panel * LANES * columns + group * GROUP + column), columns)
+            )
+        _pack_group(job.target.data + panel * job.target.panel_size, group, staged)
+
+
+def embed(job: Embedding, row: int, thread: int) -> None:
+    token = job.tokens[row]
+    panel = job.table.data + token // LANES * job.table.panel_size
+    for column in range(job.table.columns):
+        job.target.data[row * job.target.stride + column] = lane(_column(panel, column), token % LANES)

@@ -1,0 +1,181 @@
+"""Exact integer dot products of 32 quantised weights with 32 quantised inputs, for 16 outputs at once.
+
+A block of weights is a run of quads and then 16 float16 scales. A quad is 64 bytes: four consecutive columns of each
+of 16 rows. Weights are stored unsigned, above their zero level; q4 keeps the next quad in the high nibbles.
+
+A group of inputs is a float32 scale, an int32 that cancels the weights' zero level, and 32 levels within +-127, in the
+form that this CPU multiplies fastest.
+"""
+
+from collections.abc import Iterator
+
+from shardctl.worker.engines.cpu.simd.memory import rows_of
+from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI
+from shardctl.worker.engines.cpu.simd.vectors import fold
+from shardctl.worker.engines.cpu.simd.words import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Address,
+    Builder,
+    Tile,
+    Value,
+    call,
+    filled,
+    join,
+    pick,
+    repeat,
+    vector_of,
+    word,
+)
+
+GROUP = 32
+BITS = {"q8": 8, "q4": 4}
+
+_QUAD_BYTES = 4 * LANES
+_CORRECTION_AT, _LEVELS_AT = 4, 8
+# One register, seen as lanes of three widths.
+_BYTES, _SHORTS, _INTS = (vector_of(lane, REGISTER_BITS // lane.width) for lane in (I8, I16, I32))
+_X86_NAME = "llvm.x86.avx512.{}.512" if AVX512 else "llvm.x86.avx2.{}"
+
+
+def block_bytes(element: str) -> int:
+    return LANES * (GROUP * BITS[element] // 8 + 2)
+
+
+def group_bytes(element: str) -> int:
+    return _LEVELS_AT + GROUP * (2 if _needs_shorts(element) else 1)
+
+
+def _needs_shorts(element: str) -> bool:
+    """Without a byte dot product the factors are widened. AVX2's would saturate on 8-bit weights."""
+    return not (VNNI or NEON or (AVX2 and element == "q4"))
+
+
+@word
+def weight_bits(b: Builder, weights: Address) -> Value:
+    return I64(BITS[weights.element])
+
+
+@word
+def block_size(b: Builder, weights: Address) -> Value:
+    return I64(block_bytes(weights.element))
+
+
+@word
+def group_size(b: Builder, inputs: Address) -> Value:
+    return I64(group_bytes(inputs.element))
+
+
+@word
+def quads_of(b: Builder, block: Address) -> Address:
+    """The block's weights as int32, one for each row of each quad."""
+    return Address(block.pointer, "int32")
+
+
+@word
+def scales_of(b: Builder, block: Address) -> Address:
+    return Address(block.plus(b, block_bytes(block.element) - 2 * LANES).pointer, "float16")
+
+
+@word
+def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, last_levels: Tile) -> None:
+    total = fold(b, [b.add(*first_levels, *last_levels)], lambda b, x, y: b.add(x, y))
+    levels = join(b, first_levels + last_levels)
+    if _needs_shorts(group.element):
+        # Weights are widened into their even and their odd bytes, so each four inputs are ordered to match.
+        levels = pick(
+            b, b.trunc(levels, vector_of(I16, GROUP)), [i + j for i in range(0, GROUP, 4) for j in (0, 2, 1, 3)]
+        )
+    else:
+        levels = b.trunc(levels, vector_of(I8, GROUP))
+    zero_level = 0 if _signs_weights(group.element) else 2 ** (BITS[group.element] - 1)
+    group.write(b, scale)
+    group.plus(b, _CORRECTION_AT).write(b, b.mul(total, I32(-zero_level)))
+    group.plus(b, _LEVELS_AT).write(b, levels)
+
+
+@word
+def group_scales(b: Builder, groups: Address, stride: Value, height: Value) -> Tile:
+    return [repeat(b, group.read(b, F32)) for group in rows_of(b, groups, stride, height.constant)]
+
+
+@word
+def group_dots(b: Builder, block: Address, groups: Address, stride: Value, height: Value) -> Tile:
+    """For a group from each of `height` rows of inputs, its dot product with each row of the block."""
+    rows = rows_of(b, groups, stride, height.constant)
+    corrections = [repeat(b, row.plus(b, _CORRECTION_AT).read(b, I32), _INTS.count) for row in rows]
+    # On AVX2 the products of a q4 group are summed in 16 bits, which is exact: 16 * 15 * 127 < 2**15.
+    narrow = AVX2 and not VNNI and block.element == "q4"
+    sums = [[filled(_SHORTS, 0) if narrow else start] * (LANES // _INTS.count) for start in corrections]
+    add_products = _add_short_products if _needs_shorts(block.element) else _add_byte_products
+    for index, factors in enumerate(_factors(b, block)):
+        for registers, row in zip(sums, rows, strict=True):
+            inputs = repeat(b, row.plus(b, _LEVELS_AT + 4 * index).read(b, I32), _INTS.count)
+            registers[:] = [add_products(b, *pair, inputs) for pair in zip(registers, factors, strict=True)]
+    if narrow:
+        ones = filled(_SHORTS, 1)
+        sums = [
+            [_add_short_products(b, start, part, ones) for part in parts]
+            for start, parts in zip(corrections, sums, strict=True)
+        ]
+    return [join(b, registers) for registers in sums]
+
+
+def _signs_weights(element: str) -> bool:
+    """Arm multiplies signed bytes only, so there the zero level is taken off the weights themselves."""
+    return NEON and element == "q8"
+
+
+def _factors(b: Builder, block: Address) -> Iterator[list[Value]]:
+    """The registers of weights that meet each successive four bytes of inputs."""
+    for quad in _quads(b, block):
+        if _needs_shorts(block.element):
+            yield [b.and_(register, filled(_SHORTS, 0xFF)) for register in quad]
+            yield [b.lshr(register, filled(_SHORTS, 8)) for register in quad]
+        else:
+            yield quad
+
+
+def _quads(b: Builder, block: Address) -> Iterator[list[Value]]:
+    for start in range(0, block_bytes(block.element) - 2 * LANES, _QUAD_BYTES):
+        stored = [block.plus(b, start + offset).read(b, _BYTES) for offset in range(0, _QUAD_BYTES, _BYTES.count)]
+        if block.element == "q4":
+            yield [b.bitcast(b.and_(register, filled(_BYTES, 15)), _SHORTS) for register in stored]
+            yield [b.bitcast(b.lshr(register, filled(_BYTES, 4)), _SHORTS) for register in stored]
+        else:
+            flip = filled(_BYTES, -128 if _signs_weights(block.element) else 0)
+            yield [b.bitcast(b.xor(register, flip), _SHORTS) for register in stored]
+
+
+def _add_short_products(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
+    """Add two products of int16 to each int32."""
+    inputs = b.bitcast(inputs, _SHORTS)
+    if AVX2:
+        return b.add(sums, call(b, _X86_NAME.format("pmaddw.d" if AVX512 else "pmadd.wd"), _INTS, weights, inputs))
+    wide = vector_of(I32, _SHORTS.count)
+    return b.add(sums, _add_neighbours(b, b.mul(b.sext(weights, wide), b.sext(inputs, wide))))
+
+
+def _add_byte_products(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
+    """Add four products of bytes to each 32 bits."""
+    weights, inputs = b.bitcast(weights, _BYTES), b.bitcast(inputs, _BYTES)
+    if VNNI:
+        return call(b, f"llvm.x86.avx512.vpdpbusd.{REGISTER_BITS}", _INTS, sums, weights, inputs)
+    if AVX2:
+        return b.add(
+            sums, call(b, _X86_NAME.format("pmaddubs.w" if AVX512 else "pmadd.ub.sw"), _SHORTS, weights, inputs)
+        )
+    if NEON_DOT:
+        return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, inputs)
+    # Two products still fit in 16 bits: 2 * 128 * 127 < 2**15.
+    wide = vector_of(I16, _BYTES.count)
+    pairs = _add_neighbours(b, b.mul(b.sext(weights, wide), b.sext(inputs, wide)))
+    return b.add(sums, call(b, "llvm.aarch64.neon.saddlp.v4i32.v8i16", _INTS, pairs))
+
+
+def _add_neighbours(b: Builder, vector: Value) -> Value:
+    return b.add(*(pick(b, vector, range(first, vector.type.count, 2)) for first in (0, 1)))

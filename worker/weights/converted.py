@@ -1,0 +1,94 @@
+"""Weights in an engine's own format, kept on disk and mapped into memory."""
+
+import hashlib
+import mmap
+import os
+import re
+import struct
+import time
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.errors import ModelError
+from shardctl.shared.model import Dtype, Source
+from shardctl.shared.paths import cache_folder
+
+# A magic string, the format's version and the size of what follows, padded so that the rest is aligned.
+_HEADER = struct.Struct("<8sQQ104x")
+_MAGIC = b"shardctl"
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+class ConvertedWeights:
+    """The files of one checkpoint in one dtype. Any number of processes may read and write them at once."""
+
+    def __init__(self, source: Source, dtype: Dtype, version: int) -> None:
+        label = re.sub(r"[^A-Za-z0-9._-]", "_", Path(source.location).name)[:64]
+        digest = hashlib.sha256(ascii((source.location, source.version)).encode()).hexdigest()[:16]
+        self.folder = cache_folder() / "weights" / f"{label}-{digest}" / dtype
+        self._version = version
+
+    def has(self, name: str, size: int) -> bool:
+        """A file that is cut off, or of another version, does not count."""
+        try:
+            with self._path(name).open("rb") as file:
+                return (
+                    file.read(_HEADER.size) == self._header(size) and file.seek(0, os.SEEK_END) == _HEADER.size + size
+                )
+        except OSError:
+            return False
+
+    def write(self, name: str, size: int, pieces: Iterable[NDArray[np.uint8]]) -> None:
+        """The file appears whole or not at all."""
+        draft = self.folder / f"{name}.{uuid.uuid4().hex}.draft"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._remove_abandoned_drafts()
+            with draft.open("wb") as file:
+                file.write(self._header(size))
+                for piece in pieces:
+                    file.write(piece.data)
+                file.flush()
+                os.fsync(file.fileno())
+            # Sharing the file of a worker that was quicker also shares its memory.
+            if not self.has(name, size):
+                draft.replace(self._path(name))
+        except OSError as error:
+            raise ModelError(
+                f"Cannot write converted weights to {self.folder}: {error.strerror or error}. "
+                "Make room there, or set SHARDCTL_HOME to another folder."
+            ) from None
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def map(self, name: str, size: int) -> NDArray[np.uint8]:
+        """Return the file's contents, all in memory, so that no step waits for the disk."""
+        try:
+            with self._path(name).open("rb") as file:
+                memory = mmap.mmap(file.fileno(), _HEADER.size + size, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read the converted weights {self._path(name)}: {error}.") from None
+        with suppress(AttributeError, OSError):  # Only Linux has this, and only on some file systems.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        contents = np.frombuffer(memory, np.uint8)
+        contents[:: mmap.PAGESIZE].max()
+        return contents[_HEADER.size :]
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.bin"
+
+    def _header(self, size: int) -> bytes:
+        return _HEADER.pack(_MAGIC, self._version, size)
+
+    def _remove_abandoned_drafts(self) -> None:
+        """A worker that is killed leaves one behind."""
+        for draft in self.folder.glob("*.draft"):
+            with suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                    draft.unlink()
