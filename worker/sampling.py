@@ -105,7 +105,7 @@ def _adjusted(logits: Logits, draw: Draw) -> Logits:
     sampling = draw.sampling
     adjusted = logits.copy()
 
-    def store(tokens: NDArray[np.int32], values: NDArray[np.float64]) -> None:
+    def store(tokens: NDArray[np.int32], values: NDArray[np.floating]) -> None:
         """Saturate, so that only what was ruled out is infinite."""
         adjusted[tokens] = np.where(values == -math.inf, values, values.clip(-_LARGEST, _LARGEST))
 
