@@ -62,9 +62,7 @@ class Graph:
         if spec.is_last:
             head = weights[head_file_name(a)].matrix("table")
             yield Phase(normalise, self._norm(weights["norm"].gain("gain"), self._logit_rows), self._logit_count)
-            yield Phase(
-                multiply, Product(head, self._normalised, self.logits, self._logit_count, False), cell(head.panels)
-            )
+            yield _product(head, self._normalised, self.logits, self._logit_count)
 
     def _attention(self, layer: MappedFile, cache: NDArray[np.float16]) -> Iterator[Phase]:
         a, rows = self._a, self._batch.rows
@@ -74,23 +72,21 @@ class Graph:
             *(self._queries, keys, values, self._scores, self._mixed, self._attended),
         )
         yield Phase(normalise, self._norm(layer.gain("attention_norm"), self._every_row), rows)
-        yield self._product(layer.matrix("qkv"), self._normalised, self._projected)
+        yield _product(layer.matrix("qkv"), self._normalised, self._projected, rows)
         yield Phase(remember, attention, self._head_rows)
         yield Phase(attend, attention, self._head_tiles)
         yield Phase(encode, Encoding(self._attended, self._attended_inputs, a.heads * a.head_dim), rows)
-        yield self._product(layer.matrix("output"), self._attended_inputs, self.hidden, accumulate=True)
+        yield _product(layer.matrix("output"), self._attended_inputs, self.hidden, rows, accumulate=True)
 
     def _mlp(self, layer: MappedFile) -> Iterator[Phase]:
-        yield Phase(normalise, self._norm(layer.gain("mlp_norm"), self._every_row), self._batch.rows)
-        yield self._product(layer.matrix("gate_up"), self._normalised, self._gates)
-        yield Phase(activate, Encoding(self._gates, self._activated, self._a.mlp), self._batch.rows)
-        yield self._product(layer.matrix("down"), self._activated, self.hidden, accumulate=True)
+        rows = self._batch.rows
+        yield Phase(normalise, self._norm(layer.gain("mlp_norm"), self._every_row), rows)
+        yield _product(layer.matrix("gate_up"), self._normalised, self._gates, rows)
+        yield Phase(activate, Encoding(self._gates, self._activated, self._a.mlp), rows)
+        yield _product(layer.matrix("down"), self._activated, self.hidden, rows, accumulate=True)
 
     def _norm(self, gain: Pointer, source_rows: Pointer) -> Norm:
         return Norm(self.hidden, source_rows, self._normalised, self._a.hidden, gain, float(self._a.norm_eps))
-
-    def _product(self, weights: Matrix, inputs: Rows, outputs: Rows, accumulate: bool = False) -> Phase:
-        return Phase(multiply, Product(weights, inputs, outputs, self._batch.rows, accumulate), cell(weights.panels))
 
     def aim_at(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> None:
         """Describe the next step to the phases. The cache has room for the spans already."""
@@ -111,3 +107,7 @@ class Graph:
         self._logit_rows.array[: len(logit_rows)] = logit_rows
         batch.rows[0], batch.tiles[0], self._logit_count[0] = rows, tiles, len(logit_rows)
         self._head_rows[0], self._head_tiles[0] = self._a.kv_heads * rows, self._a.kv_heads * tiles
+
+
+def _product(weights: Matrix, inputs: Rows, outputs: Rows, rows: Pointer, accumulate: bool = False) -> Phase:
+    return Phase(multiply, Product(weights, inputs, outputs, rows, accumulate), cell((weights.panels + 1) // 2))

@@ -34,8 +34,11 @@ def _level(weights: Floats, inverse_scale: Floats, zero: int) -> Floats:
 
 @inline
 def _best_scale(staged: Pointer, zero: int) -> Floats:
-    """Try putting each row's largest weight at and around the lowest level, and keep the least-squares scale of the
-    levels that fit best. Plain rounding is among the trials."""
+    """Try each row's largest weight at and around the lowest level, and keep the least-squares scale that fits best.
+
+    An error counts by the size of its weight. Plain least squares clips large weights, and gave a model no better than
+    no search at all.
+    """
     extreme = splat(0.0)
     for at in range(0, STAGING, LANES):
         extreme = select(abs(load(staged, at)) > abs(extreme), load(staged, at), extreme)
@@ -44,8 +47,10 @@ def _best_scale(staged: Pointer, zero: int) -> Floats:
         inverse_scale = -(zero + fifths / 5) / extreme
         overlap, norm = splat(0.0), splat(0.0)
         for at in range(0, STAGING, LANES):
-            level = _level(load(staged, at), inverse_scale, zero)
-            overlap, norm = fma(level, load(staged, at), overlap), fma(level, level, norm)
+            weights = load(staged, at)
+            level = _level(weights, inverse_scale, zero)
+            counted = level * abs(weights)
+            overlap, norm = fma(counted, weights, overlap), fma(counted, level, norm)
         scale = overlap / norm
         better = scale * overlap > best_fit
         best_scale, best_fit = select(better, scale, best_scale), select(better, scale * overlap, best_fit)

@@ -9,8 +9,10 @@ form that this CPU multiplies fastest.
 
 from collections.abc import Iterator
 
+from llvmlite import ir
+
 from shardctl.worker.engines.cpu.simd.memory import rows_of
-from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI
+from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI, X86
 from shardctl.worker.engines.cpu.simd.vectors import fold
 from shardctl.worker.engines.cpu.simd.words import (
     F32,
@@ -115,7 +117,9 @@ def group_dots(b: Builder, block: Address, groups: Address, stride: Value, heigh
     for index, factors in enumerate(_factors(b, block)):
         for registers, row in zip(sums, rows, strict=True):
             inputs = repeat(b, row.plus(b, _LEVELS_AT + 4 * index).read(b, I32), _INTS.count)
-            registers[:] = [add_products(b, *pair, inputs) for pair in zip(registers, factors, strict=True)]
+            registers[:] = [
+                _settled(b, add_products(b, *pair, inputs)) for pair in zip(registers, factors, strict=True)
+            ]
     if narrow:
         ones = filled(_SHORTS, 1)
         sums = [
@@ -123,6 +127,14 @@ def group_dots(b: Builder, block: Address, groups: Address, stride: Value, heigh
             for start, parts in zip(corrections, sums, strict=True)
         ]
     return [join(b, registers) for registers in sums]
+
+
+def _settled(b: Builder, register: Value) -> Value:
+    """An empty instruction that pins a sum in place. Left free, LLVM regroups the sums and runs out of registers."""
+    if not (X86 or NEON):
+        return register
+    constraint = "=w,0" if NEON else "=v,0"
+    return b.asm(ir.FunctionType(register.type, [register.type]), "", constraint, [register], side_effect=True)
 
 
 def _signs_weights(element: str) -> bool:
