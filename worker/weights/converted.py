@@ -22,6 +22,8 @@ from shardctl.shared.paths import cache_folder
 _HEADER = struct.Struct("<8sQQ104x")
 _MAGIC = b"shardctl"
 _ABANDONED_AFTER_SECONDS = 3600
+# Linux can cache a write of a whole, aligned huge page as one, which makes it some percent faster to stream.
+_HUGE_PAGE = 2 << 20
 
 
 class ConvertedWeights:
@@ -50,9 +52,13 @@ class ConvertedWeights:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._remove_abandoned_drafts()
             with draft.open("wb") as file:
-                file.write(self._header(size))
+                pending = bytearray(self._header(size))
                 for piece in pieces:
-                    file.write(piece.data)
+                    pending += piece.data
+                    while len(pending) >= _HUGE_PAGE:
+                        file.write(pending[:_HUGE_PAGE])
+                        del pending[:_HUGE_PAGE]
+                file.write(pending)
                 file.flush()
                 os.fsync(file.fileno())
             # Sharing the file of a worker that was quicker also shares its memory.

@@ -1,0 +1,53 @@
+"""Shards of one model, chained in this process."""
+
+import itertools
+
+import numpy as np
+
+from shardctl.shared.model import MAX_STEP_TOKENS, ShardSpec
+from shardctl.shared.steps import Span
+from shardctl.worker.engines import create_engine
+from shardctl.worker.weights.checkpoint import Checkpoint
+
+
+def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None):
+    spec = ShardSpec(model, start, model.architecture.layers if end is None else end)
+    return create_engine(engine, None, threads).load(spec, Checkpoint(model.source), on_progress)
+
+
+def some_tokens(count, seed=0):
+    return [(seed * 101 + index * index * 7 + index * 31 + 5) % 256 for index in range(count)]
+
+
+class Pipeline:
+    def __init__(self, model, cuts=(), **options):
+        edges = [0, *cuts, model.architecture.layers]
+        self.shards = [load(model, start, end, **options) for start, end in itertools.pairwise(edges)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.each("close")
+
+    def each(self, method, *arguments):
+        for shard in self.shards:
+            getattr(shard, method)(*arguments)
+
+    def step(self, tokens, logit_rows=None):
+        """Append `tokens[handle]` to each sequence. Return the logits of every row, unless told which."""
+        lengths = self.shards[0].lengths()
+        spans = [Span(handle, lengths.get(handle, 0), len(ids)) for handle, ids in tokens.items()]
+        values = np.array([token for ids in tokens.values() for token in ids], np.int32)
+        logit_rows = range(len(values)) if logit_rows is None else logit_rows
+        for shard in self.shards:
+            values = shard.forward(spans, values, logit_rows)
+        return values.copy()
+
+    def feed(self, handle, tokens, chunk=64):
+        """Return the logits after each token."""
+        return np.concatenate([self.step({handle: tokens[at : at + chunk]}) for at in range(0, len(tokens), chunk)])
+
+    def prefill(self, handle, tokens):
+        for at in range(0, len(tokens), MAX_STEP_TOKENS):
+            self.step({handle: tokens[at : at + MAX_STEP_TOKENS]}, [])
