@@ -1,0 +1,1 @@
+"""shardctl's speed beside llama.cpp's. Run `python -m benchmarks --help`."""

@@ -1,0 +1,64 @@
+"""The checkpoints that both sides run, and the peer's conversions of them. Each is made once, when first needed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.programs import note, run
+from benchmarks.random_checkpoint import write_random_checkpoint
+from shardctl.shared.architecture import parse_config
+from shardctl.shared.model import Dtype, Model, ShardSpec
+from shardctl.shared.repository import open_repository, pin
+
+SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape"}
+GGUF_TYPES: dict[Dtype, str] = {"q4": "Q4_0", "q8": "Q8_0", "bf16": "BF16"}
+_SMOL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+
+
+@dataclass(frozen=True)
+class Models:
+    work: Path
+    llama_cpp: Path
+    converter_python: Path
+
+    def location(self, model: str) -> str:
+        """What a user would give as `--model`."""
+        return SMOL if model == "360m" else str(self.folder(model))
+
+    def folder(self, model: str) -> Path:
+        if model == "360m":
+            repository = open_repository(pin(SMOL))
+            paths = [repository.fetch(name) for name in _SMOL_FILES]
+            return paths[0].parent
+        return _made(self.work / model, lambda folder: write_random_checkpoint(folder, self.folder("360m")))
+
+    def streamed_bytes(self, model: str, dtype: Dtype) -> int:
+        source = pin(self.location(model))
+        architecture = parse_config(open_repository(source).json("config.json"))
+        return ShardSpec(
+            Model(source, architecture, dtype, context=0, kv_tokens=0), 0, architecture.layers
+        ).streamed_bytes
+
+    def gguf(self, model: str, dtype: Dtype) -> Path:
+        def convert(target: Path) -> None:
+            converter = self.llama_cpp / "source" / "convert_hf_to_gguf.py"
+            run(self.converter_python, converter, self.folder(model), "--outtype", "bf16", "--outfile", target)
+
+        def quantise(target: Path) -> None:
+            run(
+                self.llama_cpp / "bin" / "llama-quantize", "--pure", self.gguf(model, "bf16"), target, GGUF_TYPES[dtype]
+            )
+
+        return _made(self.work / f"{model}-{GGUF_TYPES[dtype]}.gguf", convert if dtype == "bf16" else quantise)
+
+
+def _made(path: Path, make: Callable[[Path], None]) -> Path:
+    """An interrupted run leaves nothing that the next would take for finished."""
+    if not path.exists():
+        note(f"Making {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.partial")
+        make(partial)
+        partial.rename(path)
+    return path

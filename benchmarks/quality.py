@@ -1,0 +1,90 @@
+"""What quantising costs each side: bytes, and perplexity above its own bf16 on the very same tokens."""
+
+import json
+import math
+import re
+import statistics
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.models import GGUF_TYPES, Models
+from benchmarks.ours import mapped_weight_bytes, serve
+from benchmarks.programs import Argument, BenchmarkError, run
+from benchmarks.prose import paragraphs
+from benchmarks.results import Check
+from benchmarks.rows import ONE_WORKER
+from shardctl.shared.model import Dtype
+
+_CHUNKS = 8
+_CHUNK_TOKENS = 512
+_TOLERANCE = 1.02
+# A logits file starts with a mark of 8 bytes and three int32 sizes. Its token ids follow.
+_LOGITS_HEADER_BYTES = 20
+
+
+def measure_bytes(models: Models, model: str, dtypes: Sequence[Dtype]) -> Iterator[Check]:
+    for dtype in _quantised(dtypes):
+        with serve(models.location(model), dtype, ONE_WORKER) as served:
+            ours = mapped_weight_bytes(served.cluster.worker_pids[0])
+        peer = _gguf_tensor_bytes(models, model, dtype)
+        detail = f"{ours:,} bytes in our files; {peer:,} in the tensors of {GGUF_TYPES[dtype]}"
+        # In whole megabytes, since our figure alone includes a few kilobytes of file headers.
+        yield Check("Weights", model, dtype, [round(ours / 1e6)], round(peer / 1e6), "MB", detail)
+
+
+def measure_perplexity(models: Models, model: str, dtypes: Sequence[Dtype]) -> Iterator[Check]:
+    if not _quantised(dtypes):
+        return
+    with tempfile.TemporaryDirectory(dir=models.work) as folder:
+        text, logits = Path(folder, "text.txt"), Path(folder, "logits")
+        text.write_text("\n\n".join(paragraphs()), "utf-8")
+        peer_base = _peer_perplexity(models, models.gguf(model, "bf16"), text, "--save-all-logits", logits)
+        tokens = np.fromfile(logits, np.int32, _CHUNKS * _CHUNK_TOKENS, offset=_LOGITS_HEADER_BYTES)
+        chunks = tokens.reshape(_CHUNKS, _CHUNK_TOKENS).tolist()
+        our_base = _our_perplexity(models.location(model), "bf16", chunks)
+        for dtype in _quantised(dtypes):
+            peer = _peer_perplexity(models, models.gguf(model, dtype), text)
+            ours = _our_perplexity(models.location(model), dtype, chunks)
+            detail = f"ours {our_base:.3f} to {ours:.3f}; {GGUF_TYPES[dtype]} {peer_base:.3f} to {peer:.3f}"
+            limit = _TOLERANCE * peer / peer_base
+            yield Check("Perplexity over bf16's", model, dtype, [ours / our_base], limit, "times", detail)
+
+
+def _quantised(dtypes: Sequence[Dtype]) -> list[Dtype]:
+    return [dtype for dtype in dtypes if dtype in ("q4", "q8")]
+
+
+def _gguf_tensor_bytes(models: Models, model: str, dtype: Dtype) -> int:
+    output = run(
+        models.llama_cpp / "bin" / "llama-bench",
+        "-m",
+        models.gguf(model, dtype),
+        "-p",
+        0,
+        "-n",
+        1,
+        "-r",
+        1,
+        "-o",
+        "jsonl",
+    )
+    return next(int(json.loads(line)["model_size"]) for line in output.splitlines() if line.startswith("{"))
+
+
+def _peer_perplexity(models: Models, gguf: Path, text: Path, *options: Argument) -> float:
+    sizes: list[Argument] = ["-c", _CHUNK_TOKENS, "-b", _CHUNK_TOKENS, "--chunks", _CHUNKS, "-t", ONE_WORKER.threads]
+    output = run(models.llama_cpp / "bin" / "llama-perplexity", "-m", gguf, "-f", text, "--no-warmup", *sizes, *options)
+    estimate = re.search(r"Final estimate: PPL = ([\d.]+)", output)
+    if not estimate:
+        raise BenchmarkError(f"llama-perplexity gave no estimate for {gguf}:\n{output[-1000:]}")
+    return float(estimate[1])
+
+
+def _our_perplexity(location: str, dtype: Dtype, chunks: list[list[int]]) -> float:
+    """Like llama-perplexity, count only what the second half of each chunk predicts."""
+    with serve(location, dtype, ONE_WORKER) as served:
+        logprobs = [logprob for chunk in chunks for logprob in served.client.score(chunk)[_CHUNK_TOKENS // 2 :]]
+    return math.exp(-statistics.fmean(logprobs))

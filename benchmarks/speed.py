@@ -1,0 +1,61 @@
+"""Rows A to G: the other side and ours, in turn, for every repeat."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from benchmarks.machine import wait_until_idle
+from benchmarks.models import Models
+from benchmarks.ours import serve, tokens_per_second
+from benchmarks.peer import Peer
+from benchmarks.results import Speed
+from benchmarks.rows import ONE_WORKER, ROWS, TWO_WORKERS
+from shardctl import Client
+from shardctl.shared.model import Dtype
+
+Measure = Callable[[], float]
+
+
+class SpeedRows:
+    """The rows of one model."""
+
+    def __init__(self, models: Models, model: str, repeats: int) -> None:
+        self._models = models
+        self._model = model
+        self._repeats = repeats
+        # By row. Attention does not read the weights, so one trial serves every dtype.
+        self._flash_attention: dict[str, str] = {}
+
+    def measure(self, rows: Sequence[str], dtype: Dtype) -> Iterator[Speed]:
+        for layout in (ONE_WORKER, TWO_WORKERS):
+            sharing_a_cluster = [row for row in rows if ROWS[row].layout == layout and dtype in ROWS[row].targets]
+            if sharing_a_cluster:
+                with serve(self._models.location(self._model), dtype, layout) as served:
+                    for row in sharing_a_cluster:
+                        yield self._compare(row, dtype, served.client)
+
+    def _compare(self, row: str, dtype: Dtype, client: Client) -> Speed:
+        ours, against = [], []
+        wait_until_idle()
+        with self._other_side(row, dtype) as (name, measure_other):
+            for _ in range(self._repeats):
+                against.append(measure_other())
+                wait_until_idle()
+                ours.append(tokens_per_second(client, ROWS[row].workload))
+                wait_until_idle()
+        streamed_bytes = self._models.streamed_bytes(self._model, dtype)
+        return Speed(row, self._model, dtype, ours, against, name, streamed_bytes)
+
+    @contextmanager
+    def _other_side(self, row: str, dtype: Dtype) -> Iterator[tuple[str, Measure]]:
+        layout, workload, baseline = ROWS[row].layout, ROWS[row].workload, ROWS[row].baseline
+        if baseline:
+            with serve(self._models.location(self._model), dtype, baseline) as served:
+                yield "shardctl, 1 worker of 1 thread", partial(tokens_per_second, served.client, workload)
+            return
+        peer = Peer(self._models.llama_cpp / "bin", self._models.gguf(self._model, dtype), layout)
+        if row not in self._flash_attention:
+            self._flash_attention[row] = peer.better_flash_attention(workload)
+        setting = self._flash_attention[row]
+        with peer.measuring(workload, setting, self._repeats) as measure:
+            yield f"llama.cpp{' RPC' if layout.workers > 1 else ''}, -fa {setting}", measure
