@@ -36,6 +36,11 @@ class Model(Struct, frozen=True):
     context: int
     kv_tokens: int
 
+    @property
+    def version(self) -> str:
+        """An answer can be resumed only on a model of the same version."""
+        return f"{self.source.version}/{self.dtype}"
+
 
 class ShardSpec(Struct, frozen=True):
     """Layers `start` to `end` (half-open) of a model, with the embedding before layer 0 and the head after the last."""

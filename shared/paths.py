@@ -10,3 +10,9 @@ def cache_folder() -> Path:
     """For what can be made again: converted weights and compiled kernels."""
     home = os.environ.get("SHARDCTL_HOME")
     return Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("shardctl")
+
+
+def state_folder() -> Path:
+    """For what cannot: a broker's keys and the models that it serves."""
+    home = os.environ.get("SHARDCTL_HOME")
+    return Path(home).expanduser() / "state" if home else platformdirs.user_state_path("shardctl")

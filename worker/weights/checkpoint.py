@@ -25,6 +25,7 @@ class StoredTensor:
         count, *row_shape = self.info.shape
         row_bytes = (self.info.end - self.info.start) // count
         raw = read_range(self.path, self.info.start + start * row_bytes, self.info.start + min(end, count) * row_bytes)
+        values: NDArray[np.float32]
         if self.info.dtype == "BF16":
             values = np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype=np.uint32).view(np.float32)
         else:

@@ -1,0 +1,150 @@
+"""The workers that are present, and what is known of each."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from shardctl.broker.core.outbox import Outbox, Peer
+from shardctl.shared.errors import Failure, WorkerError
+from shardctl.shared.messages import Assign, Capabilities, Dismissed, Heartbeat, ShardReport
+from shardctl.shared.model import Model, ShardSpec
+from shardctl.shared.pulse import SILENCE_SECONDS
+
+log = logging.getLogger(__name__)
+
+_SHUN_SECONDS = 30.0
+_MOST_DOUBLINGS = 5
+
+
+@dataclass(eq=False)
+class Worker:
+    """`link` names its data connection. A new name undoes whatever was placed on the old one."""
+
+    capabilities: Capabilities
+    control: Peer
+    heard: float
+    link: str = ""
+    link_offered: float = 0.0
+    data: Peer | None = None
+    shards: tuple[ShardReport, ...] = ()
+    assignment: Assign | None = None
+    is_draining: bool = False
+    # The last reason that a link of its was given up.
+    trouble: str = ""
+    faults: int = 0
+    shunned_until: float = -math.inf
+    load_failures: dict[Model, tuple[Failure, float]] = field(default_factory=dict)
+    steps: int = 0
+    busy_seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.capabilities.name
+
+    @property
+    def patience(self) -> int:
+        """Doubles with each fault: a worker that is only slow gets longer, and a broken one is tried less often."""
+        return 1 << min(self.faults, _MOST_DOUBLINGS)
+
+    def report(self, epoch: str) -> ShardReport | None:
+        return next((shard for shard in self.shards if shard.epoch == epoch), None)
+
+    def held(self, model: Model) -> ShardSpec | None:
+        return next((s.spec for s in self.shards if s.spec.model == model and s.state != "failed"), None)
+
+    def supports(self, model: Model) -> bool:
+        return model.architecture.family in self.capabilities.families and model.dtype in self.capabilities.dtypes
+
+    def failed_to_load(self, model: Model, failure: Failure, now: float) -> None:
+        self.load_failures[model] = failure, now + _SHUN_SECONDS
+
+    def load_failure(self, model: Model, now: float) -> Failure | None:
+        """Forgotten after a while, since a download or a full disk may have been the cause."""
+        failure, until = self.load_failures.get(model, (None, now))
+        return failure if now < until else None
+
+
+class Roster:
+    def __init__(self, outbox: Outbox, new_id: Callable[[], str]) -> None:
+        self._outbox = outbox
+        self._new_id = new_id
+        self._by_name: dict[str, Worker] = {}
+        self._by_peer: dict[Peer, Worker] = {}
+        self._dismissed: dict[Peer, Dismissed] = {}
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(list(self._by_name.values()))
+
+    def named(self, name: str) -> Worker | None:
+        return self._by_name.get(name)
+
+    def heartbeat(self, peer: Peer, beat: Heartbeat, now: float) -> None:
+        if peer in self._dismissed:
+            self._outbox.send(peer, self._dismissed[peer])
+            return
+        worker = self._by_peer.get(peer) or self._register(peer, beat.capabilities, now)
+        worker.heard, worker.shards = now, beat.shards
+        worker.is_draining |= beat.draining
+        worker.assignment = None  # so that it is sent again, which is how the worker knows the broker is there
+
+    def attach(self, peer: Peer, link: str) -> None:
+        worker = next((worker for worker in self if worker.link == link and worker.data is None), None)
+        if worker and peer not in self._by_peer:
+            worker.data = peer
+            self._by_peer[peer] = worker
+
+    def disconnected(self, peer: Peer, now: float) -> None:
+        self._dismissed.pop(peer, None)
+        worker = self._by_peer.get(peer)
+        if worker and peer == worker.control:
+            self._remove(worker, "disconnected")
+        elif worker:
+            self._relink(worker, "lost its connection", now)
+
+    def blame(self, worker: Worker, trouble: str, now: float) -> None:
+        """Its engine raised or hung. It is of use again only once the thread that computes has attached anew."""
+        log.warning("worker %r %s", worker.name, trouble)
+        worker.shunned_until = now + _SHUN_SECONDS * worker.patience
+        worker.faults += 1
+        self._relink(worker, trouble, now)
+
+    def dismiss(self, worker: Worker, failure: Failure | None = None) -> None:
+        self._dismissed[worker.control] = Dismissed(failure)
+        self._outbox.send(worker.control, Dismissed(failure))
+        self._remove(worker, "was replaced" if failure else "was drained")
+
+    def expire(self, now: float) -> None:
+        for worker in self:
+            if now - worker.heard > SILENCE_SECONDS:
+                self._remove(worker, f"was silent for {SILENCE_SECONDS:.0f} s")
+            elif worker.data is None and now - worker.link_offered > SILENCE_SECONDS:
+                self._relink(worker, worker.trouble, now)
+
+    def _register(self, peer: Peer, capabilities: Capabilities, now: float) -> Worker:
+        worker = Worker(capabilities, peer, now)
+        earlier = self._by_name.get(worker.name)
+        if earlier and earlier.capabilities.instance == capabilities.instance:
+            worker.is_draining = earlier.is_draining
+            self._remove(earlier, "reconnected")
+        elif earlier:
+            taken = WorkerError(f"Another worker joined under the name {worker.name!r}. Give each its own --name.")
+            self.dismiss(earlier, Failure.of(taken))
+        self._by_name[worker.name] = self._by_peer[peer] = worker
+        self._relink(worker, "", now)
+        log.info("worker %r joined", worker.name)
+        return worker
+
+    def _remove(self, worker: Worker, trouble: str) -> None:
+        log.info("worker %r %s", worker.name, trouble)
+        self._detach(worker, trouble)
+        del self._by_name[worker.name], self._by_peer[worker.control]
+
+    def _relink(self, worker: Worker, trouble: str, now: float) -> None:
+        self._detach(worker, trouble)
+        worker.link, worker.link_offered = self._new_id(), now
+
+    def _detach(self, worker: Worker, trouble: str) -> None:
+        if worker.data is not None:
+            del self._by_peer[worker.data]
+        worker.data, worker.link, worker.trouble = None, "", trouble

@@ -1,0 +1,30 @@
+"""What an operator can tune, and the limits that keep one client from harming the rest."""
+
+from dataclasses import dataclass
+
+from shardctl.shared.model import MAX_STEP_TOKENS
+
+
+@dataclass(frozen=True)
+class Settings:
+    min_workers: int = 1
+    # Seconds that requests wait for workers that can hold the model.
+    capacity_wait: float = 30.0
+    # Seconds that a step may take beyond what the worker's measured speed explains.
+    step_timeout: float = 10.0
+    # Seconds that a restarted broker waits for the workers that hold its shards.
+    restart_grace: float = 3.0
+    # Seconds of silence after which a client's requests are dropped.
+    lease: float = 15.0
+
+    step_tokens: int = MAX_STEP_TOKENS
+    # Prompt tokens in a step that others wait for: running streams, or the next stage.
+    chunk_tokens: int = 32
+
+    max_clients: int = 1024
+    max_requests: int = 4096
+    max_requests_per_client: int = 1024
+    # Bytes of one client's prompts that wait to be tokenized.
+    max_unread_bytes: int = 64_000_000
+    # Events of one request that its client has not acknowledged.
+    max_backlog: int = 1024

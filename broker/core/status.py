@@ -1,0 +1,96 @@
+"""The core's state, as users see it."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from shardctl.broker.core.deployment import Deployment
+from shardctl.broker.core.pipeline import Stage
+from shardctl.broker.core.roster import Worker
+from shardctl.shared.status import ModelStatus, RequestCounts, ShardStatus, WorkerStatus
+
+_SPEED_WINDOW_SECONDS = 3.0
+
+
+class Speedometer:
+    """The recent rate of a counter."""
+
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, int]] = deque()
+
+    def read(self, now: float, count: int) -> None:
+        self._readings.append((now, count))
+        while now - self._readings[0][0] > _SPEED_WINDOW_SECONDS:
+            self._readings.popleft()
+
+    @property
+    def rate(self) -> float:
+        if len(self._readings) < 2:
+            return 0.0
+        (then, before), (now, after) = self._readings[0], self._readings[-1]
+        return round((after - before) / max(now - then, 1e-3), 1)
+
+
+def describe_worker(worker: Worker) -> WorkerStatus:
+    capabilities = worker.capabilities
+    return WorkerStatus(
+        name=worker.name,
+        state="draining" if worker.is_draining else "connecting" if worker.data is None else "ready",
+        engine=capabilities.engine,
+        device=capabilities.device,
+        threads=capabilities.threads,
+        memory_bytes=capabilities.memory_bytes,
+        used_bytes=sum(shard.spec.memory_bytes for shard in worker.shards if shard.state != "failed"),
+        sequences=sum(shard.sequences for shard in worker.shards),
+        steps=worker.steps,
+        busy_seconds=round(worker.busy_seconds, 4),
+    )
+
+
+def describe_model(deployment: Deployment) -> ModelStatus:
+    name, model, pipeline = deployment.order.name, deployment.model, deployment.pipeline
+    if deployment.open_failure:
+        return ModelStatus(name, "failed", deployment.open_failure, ())
+    if model is None:
+        return ModelStatus(name, "opening", None, ())
+    status = ModelStatus(
+        id=name,
+        state="failed" if deployment.has_failed else "waiting",
+        problem=deployment.problem,
+        shards=(),
+        version=model.source.version,
+        dtype=model.dtype,
+        layers=model.architecture.layers,
+        context=model.context,
+        kv_tokens=model.kv_tokens,
+    )
+    if pipeline is None:
+        return status
+    return replace(
+        status,
+        state="ready" if pipeline.is_ready and deployment.reader else "loading",
+        shards=tuple(_describe_shard(stage, pipeline.epoch) for stage in pipeline.stages),
+        kv_tokens_running=pipeline.pool.running_tokens,
+        kv_tokens_cached=pipeline.pool.cache.tokens,
+    )
+
+
+def count_requests(deployments: Iterable[Deployment], unread: int) -> RequestCounts:
+    running, live = 0, unread
+    for deployment in deployments:
+        running += len(deployment.pipeline.pool.running) if deployment.pipeline else 0
+        live += len(deployment.requests)
+    return RequestCounts(running, live - running)
+
+
+def _describe_shard(stage: Stage, epoch: str) -> ShardStatus:
+    report, spec = stage.worker.report(epoch), stage.spec
+    return ShardStatus(
+        worker=stage.worker.name,
+        layers=(spec.start, spec.end),
+        state="ready" if report and report.state == "ready" else "loading",
+        progress=report.progress if report else None,
+        weight_bytes=spec.weight_bytes,
+        kv_bytes=spec.kv_bytes,
+    )

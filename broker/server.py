@@ -1,0 +1,150 @@
+"""The broker's process: one synchronous loop between the sockets and the core."""
+
+import logging
+import secrets
+import time
+from pathlib import Path
+
+import zmq
+
+from shardctl.broker.core.broker import Broker
+from shardctl.broker.core.library import Library
+from shardctl.broker.core.settings import Settings
+from shardctl.broker.doorman import Doorman
+from shardctl.broker.jobs import Jobs
+from shardctl.broker.keyring import Keyring
+from shardctl.broker.library import CheckpointLibrary
+from shardctl.broker.sockets import Publisher, Router, bind
+from shardctl.broker.state import Served, StateFile
+from shardctl.shared.address import Address
+from shardctl.shared.errors import BrokerError
+from shardctl.shared.options import ModelOrder
+from shardctl.shared.repository import pin
+from shardctl.shared.transport import Context, Wakeup
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+# A longer gap means that this process was asleep, which must not count as its peers' silence.
+_LONGEST_GAP_SECONDS = 1.0
+
+
+class BrokerServer:
+    """Listens as soon as it is made. Without `state_folder` it remembers nothing."""
+
+    def __init__(
+        self,
+        address: Address,
+        settings: Settings,
+        *,
+        keyring: Keyring | None = None,
+        state_folder: Path | None = None,
+        library: Library | None = None,
+    ) -> None:
+        if keyring is None and not address.is_loopback:
+            raise BrokerError(f"A broker on {address.host} needs keys, since other machines can reach it.")
+        self._core = Broker(secrets.token_hex(6), library or CheckpointLibrary(), settings, now=0.0)
+        self._context: Context = zmq.Context()
+        self._router = Router(self._context, self._core.disconnected)
+        self._publisher = Publisher(self._context)
+        self._doorman = Doorman(self._context, keyring) if keyring else None
+        self._wakeup = Wakeup()
+        self._jobs = Jobs(self._wakeup)
+        self._is_stopping = False
+        try:
+            if self._doorman:
+                self._doorman.guard(self._router.socket)
+                self._doorman.guard(self._publisher.socket)
+            self.address = bind(self._router.socket, self._publisher.socket, address)
+            self._state = StateFile(state_folder, self.address.port) if state_folder else None
+        except BaseException:
+            self._close()
+            raise
+
+    def run(self, order: ModelOrder | None, *, outlive_model: bool = False) -> None:
+        """Serve `order`, or else what was served last time, until `stop`.
+
+        A model that cannot be opened is raised, unless `outlive_model` leaves it for clients to be told of.
+        """
+        try:
+            self._serve(order)
+            self._loop(outlive_model)
+        finally:
+            self._close()
+
+    def stop(self) -> None:
+        """Safe from any thread and from a signal handler."""
+        self._is_stopping = True
+        self._wakeup.set()
+
+    def _serve(self, order: ModelOrder | None) -> None:
+        remembered = {served.order: served.model for served in self._state.models} if self._state else {}
+        for wanted in [order] if order else list(remembered):
+            wanted.check()
+            model = remembered.get(wanted)
+            if (
+                model
+                and model.source.is_folder
+                and pin(wanted.name if order else model.source.location) != model.source
+            ):
+                model = None  # its files have changed, or the name now means another folder
+            self._core.serve(wanted, model)
+
+    def _loop(self, outlive_model: bool) -> None:
+        core, router, doorman = self._core, self._router, self._doorman
+        poller = zmq.Poller()
+        for source in (router.monitor.socket, router.socket, self._publisher.socket, self._wakeup.fileno()):
+            poller.register(source, zmq.POLLIN)
+        if doorman:
+            poller.register(doorman.socket, zmq.POLLIN)
+        clock, next_tick = time.monotonic(), 0.0
+        while not self._is_stopping:
+            ready = dict(poller.poll(int(_TICK_SECONDS * 1000)))
+            before, clock = clock, time.monotonic()
+            core.now += min(clock - before, _LONGEST_GAP_SECONDS)
+
+            if router.monitor.socket in ready:
+                router.notice_departures()
+            if self._publisher.socket in ready:
+                core.totals.dropped_messages += self._publisher.grant_subscriptions()
+            if router.socket in ready:
+                for peer, user_id, header, payloads in router.receive():
+                    core.receive(peer, doorman.role(user_id) if doorman else "cluster", header, payloads)
+            if self._wakeup.fileno() in ready:
+                self._wakeup.clear()
+                self._jobs.deliver()
+            if doorman and doorman.socket in ready:
+                doorman.answer()
+            if core.now >= next_tick:
+                next_tick = core.now + _TICK_SECONDS
+                core.tick()
+                self._keep_house(outlive_model)
+            self._perform()
+
+    def _perform(self) -> None:
+        outbox = self._core.settle()
+        for peer, message, payload in outbox.sends:
+            self._router.send(peer, message, payload)
+        for topic, message in outbox.publications:
+            self._publisher.publish(topic, message)
+        for job in outbox.jobs:
+            self._jobs.start(job)
+
+    def _keep_house(self, outlive_model: bool) -> None:
+        deployments = self._core.deployments.values()
+        for deployment in deployments:
+            if deployment.open_failure and not outlive_model:
+                raise deployment.open_failure.error()
+        if self._doorman:
+            self._doorman.refresh()
+        if self._state and all(deployment.reader for deployment in deployments):
+            try:
+                self._state.save(tuple(Served(d.order, d.model) for d in deployments if d.model))
+            except BrokerError as error:
+                log.warning("the model will not be remembered: %s", error)
+
+    def _close(self) -> None:
+        self._jobs.close()
+        self._router.monitor.close()
+        self._context.destroy(linger=0)
+        self._wakeup.close()

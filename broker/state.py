@@ -1,0 +1,34 @@
+"""The models that a broker serves, remembered across restarts. Requests are not: their clients bring them back."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from shardctl.broker import storage
+from shardctl.shared.model import Model
+from shardctl.shared.options import ModelOrder
+
+FORMAT = 1
+
+
+class Served(Struct, frozen=True):
+    order: ModelOrder
+    model: Model
+
+
+class _State(storage.Stored, frozen=True):
+    models: tuple[Served, ...]
+
+
+class StateFile:
+    """One for each port, so that brokers on one machine do not share."""
+
+    def __init__(self, folder: Path, port: int) -> None:
+        self._path = folder / f"broker-{port}.json"
+        state = storage.read(self._path, _State, FORMAT)
+        self.models = state.models if state else ()
+
+    def save(self, models: tuple[Served, ...]) -> None:
+        if models != self.models:
+            self.models = models
+            storage.write(self._path, _State(FORMAT, models))

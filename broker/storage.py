@@ -1,0 +1,56 @@
+"""The broker's small files: JSON with a format version, private, and replaced whole or not at all."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from shardctl.shared.errors import BrokerError
+
+
+class Stored(Struct, frozen=True):
+    format: int
+
+
+_Stored = TypeVar("_Stored", bound=Stored)
+
+
+def read(path: Path, kind: type[_Stored], format: int) -> _Stored | None:
+    """Return None if there is no such file. One that cannot be understood is left as it is."""
+    try:
+        content = path.read_bytes()
+        found = msgspec.json.decode(content, type=Stored).format
+        if found != format:
+            raise BrokerError(f"{path} has format {found}, and this shardctl reads format {format}. Upgrade shardctl.")
+        return msgspec.json.decode(content, type=kind)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise BrokerError(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise BrokerError(f"{path} is damaged ({error}). Restore it, or delete it to start afresh.") from None
+
+
+def write(path: Path, value: Stored) -> None:
+    write_private(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def write_private(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # mode 0600
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise BrokerError(
+            f"{path} cannot be written: {error.strerror}. Set SHARDCTL_HOME to a folder that can be."
+        ) from None

@@ -1,0 +1,88 @@
+"""A checkpoint's tokenizer, chat template and end-of-text tokens."""
+
+import os
+import re
+from functools import cache
+from typing import Any
+
+from shardctl.shared.errors import InvalidRequestError, ModelError
+from shardctl.shared.repository import Repository
+
+_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary spells each byte as a printable character: itself where it can, else one from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, repository: Repository) -> None:
+        self._name = repository.source.location
+        self._tokenizer = _load(repository)
+        self._backend = self._tokenizer.backend_tokenizer
+        self._added = self._backend.get_added_tokens_decoder()
+        decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
+        self._is_byte_level, self._has_byte_tokens = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
+        self.end_tokens = _end_tokens(repository, self._tokenizer.eos_token_id)
+        self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.bytes_of = cache(self._bytes_of)
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
+        return ids
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        """Control tokens that a message spells out stay text."""
+        if not self._tokenizer.chat_template:
+            raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
+        try:
+            ids: list[int] = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
+            )
+        except Exception as error:  # a template may raise anything
+            raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
+        return ids
+
+    def _bytes_of(self, token: int) -> bytes:
+        """What a token adds to an answer. Control tokens, and ids that only pad the vocabulary, add nothing."""
+        piece: str | None = self._backend.id_to_token(token)
+        added = self._added.get(token)
+        if piece is None or token in self.end_tokens or (added and added.special):
+            return b""
+        if self._is_byte_level:
+            is_spelt_in_bytes = not added and all(character in _BYTE_OF_CHARACTER for character in piece)
+            return bytes(_BYTE_OF_CHARACTER[character] for character in piece) if is_spelt_in_bytes else piece.encode()
+        if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        # Decoders drop the space at the start of a text, so put something before it.
+        text: str = self._backend.decoder.decode(["a", piece]) if self._backend.decoder else f"a {piece}"
+        return text[1:].encode()
+
+
+def _load(repository: Repository) -> Any:
+    name = repository.source.location
+    if "tokenizer.json" not in repository.files:
+        raise ModelError(f"{name} has no tokenizer.json. Save its tokenizer again with a current transformers.")
+    folder, *_ = [repository.fetch(file).parent for file in _FILES if file in repository.files]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Takes seconds to import. AutoTokenizer would rebuild some tokenizers with other rules than their files have.
+    from transformers import PreTrainedTokenizerFast
+
+    try:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    except Exception as error:  # the library raises plain Exception for a bad file
+        raise ModelError(f"The tokenizer of {name} cannot be read: {error}") from None
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _end_tokens(repository: Repository, tokenizers_own: int | None) -> frozenset[int]:
+    """Three files may each name one or several, and each of them ends an answer."""
+    named = [repository.json(file).get("eos_token_id") for file in ("config.json", "generation_config.json")]
+    groups = [ids if isinstance(ids, list) else [ids] for ids in (*named, tokenizers_own)]
+    return frozenset(token for ids in groups for token in ids if isinstance(token, int))

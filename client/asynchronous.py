@@ -1,0 +1,98 @@
+"""The client for asyncio."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Self, Unpack
+
+from shardctl.client.base import BaseClient, Keywords, Prompt, as_dict
+from shardctl.client.core.exchange import AnyExchange
+from shardctl.client.replies import Event, Reply
+from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
+
+
+class AsyncClient(BaseClient):
+    """Mirrors `Client`. Cancelling a task cancels its request."""
+
+    async def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Reply:
+        return await self._run(prompt, keywords)
+
+    async def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> AsyncGenerator[Event, None]:
+        name, transcript = self._start(prompt, keywords)
+        try:
+            changed = asyncio.Event()
+            transcript.on_change = _from_any_thread(changed.set)
+            seen = 0
+            while True:
+                events, is_last = transcript.events_after(seen)
+                seen += len(events)
+                for event in events:
+                    yield event
+                if is_last:
+                    return
+                if not events:
+                    await changed.wait()
+                    changed.clear()
+        finally:
+            self._end(name, transcript)
+
+    async def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
+        return (await self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True)).logprobs
+
+    async def submit(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> str:
+        return self._submit(prompt, keywords)
+
+    async def result(self, request_id: str) -> Reply:
+        return self._result(request_id)
+
+    async def cancel(self, request_id: str) -> None:
+        self._cancel(request_id)
+
+    async def status(self) -> dict[str, Any]:
+        return as_dict((await _wait(self._call())).result())
+
+    async def drain(self, worker: str) -> None:
+        call = await _wait(self._call(drain=worker))
+        while is_draining(call.result(), worker):
+            await asyncio.sleep(POLL_SECONDS)
+            call = await _wait(self._call())
+
+    async def wait_ready(self, timeout: float | None = None, *, model: str | None = None) -> None:
+        wait = ReadyWait(model, timeout)
+        while not wait.is_over(await _wait(self._call(timeout=wait.call_timeout))):
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._connection.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, prompt: Prompt, keywords: Keywords, echo: bool = False) -> Reply:
+        name, transcript = self._start(prompt, keywords, echo=echo)
+        try:
+            return (await _wait(transcript)).reply()
+        finally:
+            self._end(name, transcript)
+
+
+async def _wait(exchange: AnyExchange) -> AnyExchange:
+    over = asyncio.Event()
+    signal = _from_any_thread(over.set)
+    exchange.on_change = lambda: signal() if exchange.is_over else None
+    if not exchange.is_over:
+        await over.wait()
+    return exchange
+
+
+def _from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
+    loop = asyncio.get_running_loop()
+
+    def schedule() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is waiting
+            loop.call_soon_threadsafe(callback)
+
+    return schedule

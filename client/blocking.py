@@ -1,0 +1,94 @@
+"""The client for ordinary, threaded code."""
+
+import threading
+import time
+from collections.abc import Generator
+from typing import Any, Self, Unpack
+
+from shardctl.client.base import BaseClient, Keywords, Prompt, as_dict
+from shardctl.client.core.exchange import AnyExchange
+from shardctl.client.replies import Event, Reply
+from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
+
+
+class Client(BaseClient):
+    """Talks to the broker at `address`. Safe to share between threads."""
+
+    def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Reply:
+        """Complete a string or a list of token ids as it is, or answer a list of chat messages."""
+        return self._run(prompt, keywords)
+
+    def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Generator[Event, None, None]:
+        """Yield an event for each token, and then a closing one. Leaving the loop cancels the request."""
+        name, transcript = self._start(prompt, keywords)
+        try:
+            changed = threading.Event()
+            transcript.on_change = changed.set
+            seen = 0
+            while True:
+                events, is_last = transcript.events_after(seen)
+                seen += len(events)
+                yield from events
+                if is_last:
+                    return
+                if not events:
+                    changed.wait()
+                    changed.clear()
+        finally:
+            self._end(name, transcript)
+
+    def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
+        """Return the log-probability of each token after the first."""
+        return self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True).logprobs
+
+    def submit(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> str:
+        """Start a request, and return its id at once."""
+        return self._submit(prompt, keywords)
+
+    def result(self, request_id: str) -> Reply:
+        """Return the reply so far; `finished` says whether that is all."""
+        return self._result(request_id)
+
+    def cancel(self, request_id: str) -> None:
+        self._cancel(request_id)
+
+    def status(self) -> dict[str, Any]:
+        return as_dict(_wait(self._call()).result())
+
+    def drain(self, worker: str) -> None:
+        """Have a worker hand its shards over and exit, and wait until it has. Needs the cluster key."""
+        call = _wait(self._call(drain=worker))
+        while is_draining(call.result(), worker):
+            time.sleep(POLL_SECONDS)
+            call = _wait(self._call())
+
+    def wait_ready(self, timeout: float | None = None, *, model: str | None = None) -> None:
+        """Wait until the model can answer, and raise if it never will. With a timeout, wait for the broker too."""
+        wait = ReadyWait(model, timeout)
+        while not wait.is_over(_wait(self._call(timeout=wait.call_timeout))):
+            time.sleep(POLL_SECONDS)
+
+    def close(self) -> None:
+        """Cancel whatever is running."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, prompt: Prompt, keywords: Keywords, echo: bool = False) -> Reply:
+        name, transcript = self._start(prompt, keywords, echo=echo)
+        try:
+            return _wait(transcript).reply()
+        finally:
+            self._end(name, transcript)
+
+
+def _wait(exchange: AnyExchange) -> AnyExchange:
+    over = threading.Event()
+    exchange.on_change = lambda: over.set() if exchange.is_over else None
+    if not exchange.is_over:
+        over.wait()
+    return exchange

@@ -1,0 +1,127 @@
+"""The thread that stands between a client's sockets and its session."""
+
+import secrets
+import threading
+import time
+
+import zmq
+
+from shardctl.client.core.exchange import Exchange
+from shardctl.client.core.session import Session
+from shardctl.client.core.transcript import Transcript
+from shardctl.shared.address import Address
+from shardctl.shared.codec import VersionError, decode_for_client
+from shardctl.shared.errors import AuthenticationError, BrokerError, ProtocolError, ShardctlError
+from shardctl.shared.keys import Key
+from shardctl.shared.messages import TOPIC_BYTES
+from shardctl.shared.transport import Dialer, Line, Socket, Wakeup, receive, send
+
+_POLL_MS = 100
+_GREETING_POLL_MS = 10
+_RESUBSCRIBE_SECONDS = 0.25
+
+
+class Connection:
+    """Safe to use from any thread. It connects when first needed, and again by itself while anything is pending."""
+
+    def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
+        self._dialer = Dialer(address, key)
+        self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
+        # Re-entrant, because the garbage collector may cancel an abandoned stream at any point.
+        self._lock = threading.RLock()
+        self._needed = threading.Event()
+        self._wakeup = Wakeup()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="shardctl-client", daemon=True)
+        self._thread.start()
+
+    def ask(self, exchange: Exchange, timeout: float) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise ShardctlError("This client is closed.")
+            self._session.ask(exchange, timeout, time.monotonic())
+            self._needed.set()
+        self._wakeup.set()
+
+    def cancel(self, transcript: Transcript) -> None:
+        with self._lock:
+            self._session.cancel(transcript)
+        self._wakeup.set()
+
+    def close(self) -> None:
+        """The broker sees the connection end, and frees what was running."""
+        with self._lock:
+            self._is_closed = True
+            for exchange in list(self._session.pending.values()):
+                if isinstance(exchange, Transcript):
+                    self._session.cancel(exchange)
+            self._session.fail_all(ShardctlError("This client is closed."))
+            self._needed.set()
+        self._wakeup.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._needed.wait() and not self._is_closed:
+                self._connect()
+        finally:
+            with self._lock:
+                self._is_closed = True
+                self._session.fail_all(BrokerError("The connection to the broker broke down."))
+            self._dialer.close()
+            self._wakeup.close()
+
+    def _connect(self) -> None:
+        topic = secrets.token_bytes(TOPIC_BYTES)
+        line, stream = Line(self._dialer), self._dialer.open(zmq.SUB)
+        try:
+            stream.subscribe(topic)
+            stream.connect(self._dialer.address.stream.endpoint)
+            with self._lock:
+                self._session.begin(topic, time.monotonic())
+            self._converse(line, stream, topic)
+        except (AuthenticationError, VersionError) as error:
+            with self._lock:
+                self._session.fail_all(error)
+        finally:
+            line.close()
+            stream.close()
+            with self._lock:
+                self._session.is_welcome = False
+                if not self._session.pending and not self._is_closed:
+                    self._needed.clear()
+
+    def _converse(self, line: Line, stream: Socket, topic: bytes) -> None:
+        """Return when this connection is of no more use."""
+        session, poller = self._session, zmq.Poller()
+        for source in (line.socket, line.monitor.socket, stream, self._wakeup.fileno()):
+            poller.register(source, zmq.POLLIN)
+        subscribed = time.monotonic()
+        while not self._is_closed:
+            ready = dict(poller.poll(_POLL_MS if session.is_welcome or not line.is_up else _GREETING_POLL_MS))
+            if self._wakeup.fileno() in ready:
+                self._wakeup.clear()
+            now = time.monotonic()
+            with self._lock:
+                for socket in (stream, line.socket):
+                    for frames in receive(socket) if socket in ready else ():
+                        self._read(frames[-1], now)
+                if (line.monitor.socket in ready and line.was_cut()) or session.needs_new_connection(now):
+                    return
+                session.tick(now, line.is_up)
+                outgoing, session.outbox = session.outbox, []
+            for message, payload in outgoing:
+                send(line.socket, message, payload)
+            if not session.is_welcome and now - subscribed > _RESUBSCRIBE_SECONDS:  # the broker may pass one over
+                subscribed = now
+                stream.unsubscribe(topic)
+                stream.subscribe(topic)
+
+    def _read(self, header: bytes, now: float) -> None:
+        try:
+            self._session.receive(decode_for_client(header), now)
+        except VersionError:
+            raise
+        except ProtocolError:
+            pass  # from a newer broker; if it was an event, the gap has it replayed

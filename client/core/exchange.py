@@ -1,0 +1,60 @@
+"""Something asked of the broker and not yet answered."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+from shardctl.shared.errors import ShardctlError
+from shardctl.shared.messages import Drain, GetStatus, Message
+from shardctl.shared.status import Status
+
+
+class Exchange(ABC):
+    """`on_change` is called, on the connection's thread, whenever there is something new to read."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.timeout = self.deadline = math.inf
+        self.error: ShardctlError | None = None
+        self.on_change: Callable[[], None] = lambda: None
+
+    @property
+    @abstractmethod
+    def is_over(self) -> bool: ...
+
+    @abstractmethod
+    def submission(self) -> tuple[Message, bytes | None]:
+        """What to send, at first and again on each new connection."""
+
+    def fail(self, error: ShardctlError) -> None:
+        self.error = error
+        self.on_change()
+
+
+AnyExchange = TypeVar("AnyExchange", bound=Exchange)
+
+
+class Call(Exchange):
+    """A question that may safely be asked twice. The answer is the cluster's status."""
+
+    def __init__(self, message: GetStatus | Drain) -> None:
+        super().__init__(message.id)
+        self._message = message
+        self._status: Status | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._status is not None or self.error is not None
+
+    def submission(self) -> tuple[Message, None]:
+        return self._message, None
+
+    def answer(self, status: Status) -> None:
+        self._status = status
+        self.on_change()
+
+    def result(self) -> Status:
+        if self._status is None:
+            raise self.error or ShardctlError("The broker has not answered.")
+        return self._status

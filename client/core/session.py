@@ -1,0 +1,141 @@
+"""Makes one lossless stream out of PUB, which drops messages, and of connections, which break."""
+
+import math
+
+from shardctl.client.core.exchange import Call, Exchange
+from shardctl.client.core.transcript import Transcript
+from shardctl.shared import messages as m
+from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
+from shardctl.shared.pulse import Pulse
+
+_HELLO_SECONDS = 0.02
+_ACK_EVERY_EVENTS = 128
+_REQUESTS_IN_AN_ACK = 200  # keeps its header under the broker's limit
+
+
+class Session:
+    """Call `begin` for each new connection, and send what gathers in `outbox`."""
+
+    def __init__(self, broker: str, connect_timeout: float, reconnect_timeout: float, now: float) -> None:
+        self.outbox: list[tuple[m.Message, bytes | None]] = []
+        self.pending: dict[str, Exchange] = {}
+        self.is_welcome = False
+        self._broker = broker
+        self._patience = connect_timeout
+        self._reconnect_timeout = reconnect_timeout
+        self._was_ever_welcome = False
+        self._waiting_since = now
+        self._next_deadline = math.inf
+        self._topic = b""
+        self._pulse = Pulse(now)
+        self._is_forgotten = False
+        # Requests that have had an event since the last heartbeat, and those with a replay on its way.
+        self._lively: set[str] = set()
+        self._replaying: set[str] = set()
+
+    def begin(self, topic: bytes, now: float) -> None:
+        self._topic, self._pulse, self.is_welcome, self._is_forgotten = topic, Pulse(now), False, False
+        self.outbox.clear()
+        self._replaying.clear()
+
+    def needs_new_connection(self, now: float) -> bool:
+        return self._is_forgotten or self._pulse.is_lost(now)
+
+    def ask(self, exchange: Exchange, timeout: float, now: float) -> None:
+        exchange.timeout, exchange.deadline = timeout, now + timeout
+        self._next_deadline = min(self._next_deadline, exchange.deadline)
+        if not self.pending and not self.is_welcome:
+            self._waiting_since = now
+        self.pending[exchange.id] = exchange
+        if self.is_welcome:
+            self.outbox.append(exchange.submission())
+
+    def cancel(self, transcript: Transcript) -> None:
+        if transcript.id in self.pending:
+            self._withdraw(transcript)
+            transcript.append(m.Finished(transcript.id, transcript.received, "cancelled"))
+
+    def fail_all(self, error: ShardctlError) -> None:
+        pending, self.pending = self.pending, {}
+        for exchange in pending.values():
+            exchange.fail(error)
+
+    def tick(self, now: float, is_connected: bool) -> None:
+        if now >= self._next_deadline:
+            self._expire(now)
+        if self.is_welcome:
+            if self._pulse.beat(now):
+                self._send_heartbeat()
+            return
+        if is_connected and self._pulse.beat(now, _HELLO_SECONDS):  # until the stream is known to work
+            self.outbox.append((m.Hello(self._topic), None))
+        if self.pending and now - self._waiting_since > self._patience:
+            self.fail_all(self._unreachable())
+
+    def receive(self, message: m.ToClient, now: float) -> None:
+        self._pulse.heard(now)
+        self._waiting_since = now
+        match message:
+            case m.Token() | m.Started() | m.Finished() | m.Failed():
+                self._on_event(message)
+            case m.Acked():
+                self._replaying.clear()
+                for event in message.replayed:
+                    self._on_event(event)
+            case m.Welcome() if not self.is_welcome:
+                self.is_welcome = self._was_ever_welcome = True
+                self._patience = self._reconnect_timeout
+                self.outbox += [exchange.submission() for exchange in self.pending.values()]
+            case m.StatusReply() if isinstance(call := self.pending.get(message.id), Call):
+                del self.pending[call.id]
+                call.answer(message.status)
+            case m.Refused(failure, None):
+                self.fail_all(failure.error())
+                self._is_forgotten = True
+            case m.Refused(failure, str(id)) if id in self.pending:
+                self.pending.pop(id).fail(failure.error())
+            case m.Forgotten():
+                self._is_forgotten = True
+
+    def _on_event(self, event: m.RequestEvent) -> None:
+        transcript = self.pending.get(event.id)
+        if not isinstance(transcript, Transcript) or event.index < transcript.received:
+            return
+        if event.index > transcript.received:
+            if event.id not in self._replaying:
+                self._replaying.add(event.id)
+                self.outbox.append((m.Ack({event.id: transcript.received}, (event.id,)), None))
+            return
+        transcript.append(event)
+        self._lively.add(event.id)
+        if transcript.is_over:
+            del self.pending[event.id]
+        if transcript.is_over or transcript.received % _ACK_EVERY_EVENTS == 0:
+            self.outbox.append((m.Ack({event.id: transcript.received}), None))
+
+    def _withdraw(self, exchange: Exchange) -> None:
+        del self.pending[exchange.id]
+        if self.is_welcome:
+            self.outbox.append((m.Cancel(exchange.id), None))
+
+    def _expire(self, now: float) -> None:
+        for exchange in [exchange for exchange in self.pending.values() if now >= exchange.deadline]:
+            self._withdraw(exchange)
+            late = RequestTimeoutError(f"The answer was not complete within the timeout of {exchange.timeout:g} s.")
+            exchange.fail(late if self._was_ever_welcome else self._unreachable())
+        self._next_deadline = min((exchange.deadline for exchange in self.pending.values()), default=math.inf)
+
+    def _send_heartbeat(self) -> None:
+        """A lost event with none after it leaves no gap to notice, so a silent request is replayed too."""
+        received = [(id, asked.received) for id, asked in self.pending.items() if isinstance(asked, Transcript)]
+        for start in range(0, max(len(received), 1), _REQUESTS_IN_AN_ACK):
+            part = dict(received[start : start + _REQUESTS_IN_AN_ACK])
+            self.outbox.append((m.Ack(part, tuple(id for id in part if id not in self._lively)), None))
+        self._lively.clear()
+
+    def _unreachable(self) -> BrokerError:
+        if self._was_ever_welcome:
+            return BrokerError(f"The broker at {self._broker} was lost, and was not back within {self._patience:g} s.")
+        return BrokerError(
+            f"No broker answers at {self._broker}. Start one with `shardctl up`, or name another with --broker."
+        )

@@ -1,0 +1,55 @@
+"""When a client that polls the cluster's status may stop."""
+
+import math
+import time
+
+from shardctl.client.core.exchange import Call
+from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
+from shardctl.shared.status import Status
+
+POLL_SECONDS = 0.05
+_SHORTEST_CALL_SECONDS = 1.0
+
+
+def parse_timeout(seconds: float | None) -> float:
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+        raise InvalidRequestError(f"timeout must be a number of seconds, not {seconds!r}.")
+    return math.inf if seconds is None else seconds
+
+
+class ReadyWait:
+    def __init__(self, model: str | None, timeout: float | None) -> None:
+        self._model = model
+        self._timeout = parse_timeout(timeout)
+        self._deadline = time.monotonic() + self._timeout
+
+    @property
+    def call_timeout(self) -> float:
+        return max(self._deadline - time.monotonic(), _SHORTEST_CALL_SECONDS)
+
+    def is_over(self, call: Call) -> bool:
+        """Judge by an answered call, and raise if waiting any longer is pointless."""
+        is_late = time.monotonic() >= self._deadline
+        if isinstance(call.error, BrokerError) and self._timeout < math.inf and not is_late:
+            return False
+        reason = _why_not_ready(call.result(), self._model)
+        if reason and is_late:
+            raise RequestTimeoutError(f"The model was not ready within {self._timeout:g} s. {reason}")
+        return reason is None
+
+
+def is_draining(status: Status, name: str) -> bool:
+    return any(worker.name == name and worker.state == "draining" for worker in status.workers)
+
+
+def _why_not_ready(status: Status, name: str | None) -> str | None:
+    if not status.models:
+        raise ModelNotFoundError("The broker serves no model. Start it with --model.")
+    model = next((model for model in status.models if name in (None, model.id)), None)
+    if model is None:
+        raise ModelNotFoundError(f"The broker does not serve {name!r}, only {', '.join(m.id for m in status.models)}.")
+    if model.state == "failed" and model.problem:
+        raise model.problem.error()
+    if model.state == "ready":
+        return None
+    return model.problem.message if model.problem else f"{model.id} is still {model.state}."

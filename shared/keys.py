@@ -1,0 +1,46 @@
+"""The keys that admit a peer. Each holds the broker's public key too, so nobody else can pose as the broker."""
+
+import base64
+import binascii
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from shardctl.shared.errors import AuthenticationError
+
+Role = Literal["cluster", "client"]
+ROLES: tuple[Role, ...] = ("cluster", "client")
+
+_KEY = re.compile(r"shardctl-(cluster|client)-1([a-z2-7]{109})")
+
+
+@dataclass(frozen=True)
+class Key:
+    """Two Curve25519 keys of 32 bytes. Only `reveal` shows them, so a key cannot slip into a log."""
+
+    role: Role
+    broker_public: bytes = field(repr=False)
+    secret: bytes = field(repr=False)
+
+    def reveal(self) -> str:
+        payload = self.broker_public + self.secret
+        encoded = base64.b32encode(payload + _checksum(payload)).decode().rstrip("=").lower()
+        return f"shardctl-{self.role}-1{encoded}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _KEY.fullmatch(text.strip())
+        try:
+            raw = base64.b32decode(match[2].upper() + "===") if match else b""
+        except binascii.Error:
+            raw = b""
+        if not match or raw[64:] != _checksum(raw[:64]):
+            raise AuthenticationError(
+                "The key is mistyped or cut off. `shardctl keys` on the broker's machine shows the right one."
+            )
+        return cls("cluster" if match[1] == "cluster" else "client", raw[:32], raw[32:64])
+
+
+def _checksum(payload: bytes) -> bytes:
+    return zlib.crc32(payload).to_bytes(4, "big")

@@ -1,0 +1,51 @@
+"""The `shardctl` command."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import shardctl
+from shardctl.cli import admin, ask, local, serve
+from shardctl.cli.options import with_groups
+from shardctl.cli.terminal import say_error
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+_COMMANDS = {
+    "On this machine": (local.run, local.up),
+    "Across machines": (serve.broker, serve.worker, admin.keys, admin.drain),
+    "Use a cluster": (ask.generate, ask.chat, admin.status),
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(with_groups(_command))
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"shardctl {shardctl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run a language model across several ordinary machines as if they were one."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardctl")
+    except ShardctlError as error:
+        say_error(error)
+        is_wrong_usage = isinstance(error, InvalidRequestError) and not isinstance(error, ContextLengthError)
+        sys.exit(2 if is_wrong_usage else 1)
+    except BrokenPipeError:  # the reader has seen enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,75 @@
+"""`run` and `up`: a whole cluster on this machine."""
+
+import contextlib
+import dataclasses
+import signal
+import time
+from typing import Annotated, Any
+
+import typer
+
+from shardctl.cli import ask
+from shardctl.cli.options import AnswerOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
+from shardctl.cli.serve import announce
+from shardctl.cli.terminal import say
+from shardctl.cli.views import show_loading
+from shardctl.client.blocking import Client
+from shardctl.local import DEFAULT_MODEL, LocalCluster
+from shardctl.shared.address import Address
+from shardctl.shared.errors import WorkerError
+
+Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
+
+# Nothing restarts a local broker, so there is no point in waiting long for it.
+_RECONNECT_SECONDS = 2
+
+
+def run(
+    model: ModelOptions,
+    worker: WorkerOptions,
+    answer: AnswerOptions,
+    prompt: Annotated[str | None, typer.Argument(help="What to ask; - reads standard input. Without it, chat.")] = None,
+    workers: Workers = 2,
+    log_level: LogLevel = "off",
+) -> None:
+    """Start a cluster on this machine, answer a prompt or chat, and stop it."""
+    if prompt is None:
+        ask.check_chat(answer)
+    text = None if prompt is None else ask.read_prompt(prompt)
+    with (
+        _start(model, worker, workers=workers, log_level=log_level) as cluster,
+        Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
+    ):
+        show_loading(client, cluster.check)
+        if text is None:
+            ask.converse(client, answer)
+        else:
+            ask.answer_once(client, text, answer)
+
+
+def up(
+    model: ModelOptions,
+    worker: WorkerOptions,
+    listen: ListenOptions,
+    workers: Workers = 2,
+    log_level: LogLevel = "warning",
+) -> None:
+    """Start a cluster on this machine, and serve until interrupted."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _start(model, worker, workers=workers, log_level=log_level, **dataclasses.asdict(listen)) as cluster,
+    ):
+        with Client(cluster.address, cluster.key, reconnect_timeout=_RECONNECT_SECONDS) as client:
+            show_loading(client, cluster.check)
+        announce(Address(listen.host, Address.parse(cluster.address).port), cluster.key)
+        say("Ctrl-C stops the cluster.", "dim")
+        while True:
+            with contextlib.suppress(WorkerError):  # the broker copes with that, and logs it
+                cluster.check()
+            time.sleep(0.2)
+
+
+def _start(model: ModelOptions, worker: WorkerOptions, **others: Any) -> LocalCluster:
+    named = dataclasses.replace(model, model=DEFAULT_MODEL if model.model is None else model.model)
+    return LocalCluster(**dataclasses.asdict(named), **dataclasses.asdict(worker), **others)

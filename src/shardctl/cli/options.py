@@ -1,0 +1,141 @@
+"""Options that several commands share, in groups. A command takes a group as one parameter."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from shardctl.client.base import Keywords, parse_options
+from shardctl.client.blocking import Client
+from shardctl.shared.address import DEFAULT_ADDRESS, DEFAULT_PORT
+from shardctl.shared.errors import AuthenticationError
+from shardctl.shared.options import ModelOrder
+
+LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
+ServedModel = Annotated[str | None, typer.Option(help="Which of the broker's models; by default its first.")]
+
+
+def _in(panel: str) -> Callable[..., Any]:
+    return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+
+
+_broker, _listen, _model, _worker, _answer = map(_in, ("Broker", "Listening", "Model", "Workers", "Answer"))
+
+
+@dataclass(frozen=True)
+class BrokerOptions:
+    broker: Annotated[str, _broker("HOST:PORT of the broker.", envvar="SHARDCTL_BROKER")] = DEFAULT_ADDRESS
+    key: Annotated[str | None, _broker("The key, if the broker asks for one.", envvar="SHARDCTL_KEY")] = None
+    key_file: Annotated[Path | None, _broker("Read the key from this file.", envvar="SHARDCTL_KEY_FILE")] = None
+
+    def read_key(self) -> str | None:
+        if self.key or not self.key_file:
+            return self.key or None
+        try:
+            content = self.key_file.read_bytes()
+        except OSError as error:
+            raise AuthenticationError(f"The key file {self.key_file} cannot be read: {error.strerror}.") from None
+        # A key is ASCII, so this undoes whatever encoding or byte order mark an editor saved it with.
+        key = content.replace(b"\0", b"").decode("ascii", errors="ignore").strip()
+        if not key:
+            raise AuthenticationError(f"The key file {self.key_file} is empty.")
+        return key
+
+    def connect(self) -> Client:
+        return Client(self.broker, self.read_key())
+
+
+@dataclass(frozen=True)
+class ListenOptions:
+    host: Annotated[str, _listen("Where to listen. Anything but loopback turns keys on.")] = "127.0.0.1"
+    port: Annotated[int, _listen("The token stream takes the next port. 0 picks one.", min=0, max=65533)] = DEFAULT_PORT
+    require_key: Annotated[bool, _listen("Ask for keys on loopback too.", "--require-key")] = False
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[str | None, _model("A Hugging Face id or a folder.")] = None
+    revision: Annotated[str | None, _model("A branch, tag or commit on the Hub.")] = None
+    dtype: Annotated[
+        Literal["auto", "f32", "f16", "bf16", "q8", "q4"], _model("How weights are stored; auto is as published.")
+    ] = "auto"
+    context: Annotated[int | None, _model("Tokens in a request; by default the model's limit, up to 8192.")] = None
+    kv_tokens: Annotated[int | None, _model("Tokens of KV cache for all requests; by default two contexts.")] = None
+    stages: Annotated[int | None, _model("How many workers to split over, while there are so many.")] = None
+
+    def order(self, name: str) -> ModelOrder:
+        order = ModelOrder(name, self.revision, self.dtype, self.context, self.kv_tokens, self.stages)
+        order.check()
+        return order
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    engine: Annotated[Literal["auto", "cpu"], _worker("What computes.")] = "auto"
+    threads: Annotated[int | None, _worker("For each worker; by default its share of the cores.", min=1, max=1024)] = (
+        None
+    )
+    memory: Annotated[str | None, _worker("For each worker, like 8GB; by default its share of what is free.")] = None
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    max_tokens: Annotated[int | None, _answer("The longest answer; by default until the context is full.")] = None
+    temperature: Annotated[float | None, _answer("0 is greedy. The default is 0.7.")] = None
+    top_p: Annotated[float | None, _answer("Sample from the likeliest tokens that add up to this.")] = None
+    top_k: Annotated[int | None, _answer("Sample from this many of the likeliest tokens.")] = None
+    min_p: Annotated[float | None, _answer("Leave out tokens less likely than this share of the best.")] = None
+    seed: Annotated[int | None, _answer("The same seed gives the same answer.")] = None
+    stop: Annotated[list[str] | None, _answer("End before this text. May be repeated.")] = None
+    system: Annotated[str | None, _answer("A system message.")] = None
+    raw: Annotated[bool, _answer("Continue the prompt as it is, without the chat template.", "--raw")] = False
+    no_prefix_cache: Annotated[bool, _answer("Neither reuse nor keep a prefix.", "--no-prefix-cache")] = False
+    no_kv_cache: Annotated[bool, _answer("Compute everything at each step, to cross-check.", "--no-kv-cache")] = False
+    json: Annotated[bool, _answer("Print the whole reply as JSON.", "--json")] = False
+
+    def __post_init__(self) -> None:
+        if self.raw and self.system is not None:
+            raise typer.BadParameter("--system needs the chat template, which --raw turns off.")
+        parse_options(self.keywords())  # a mistake should not cost the loading of a model
+
+    def keywords(self) -> Keywords:
+        return Keywords(
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            seed=self.seed,
+            stop=self.stop,
+            prefix_cache=not self.no_prefix_cache,
+            kv_cache=not self.no_kv_cache,
+        )
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each dataclass parameter in its place."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        built = {
+            name: group(*(values.pop(f.name) for f in dataclasses.fields(group))) for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    flat = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name in own
+        for parameter in (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]])
+    ]
+    gathered.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return gathered

@@ -1,0 +1,116 @@
+"""A broker and some workers as processes on this machine."""
+
+import os
+from typing import Literal, Self
+
+import msgspec
+
+from shardctl.shared.address import Address
+from shardctl.shared.errors import BrokerError, InvalidRequestError, WorkerError
+from shardctl.shared.model import Dtype
+from shardctl.shared.options import ModelOrder
+from shardctl.shared.paths import state_folder
+from shardctl.supervision import Child
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+# Nobody else is going to join a private cluster, so there is little point in waiting for capacity.
+_PRIVATE_CAPACITY_WAIT = 3
+
+
+class LocalCluster:
+    """Starts at once, and splits the model over all its workers. `Client.wait_ready` waits for it to load.
+
+    The workers share the machine's cores and memory equally, unless `threads` and `memory` (such as "8GB") say what
+    each has. The processes end with `close`, or with this one.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        workers: int = 2,
+        *,
+        revision: str | None = None,
+        dtype: Dtype | Literal["auto"] = "auto",
+        context: int | None = None,
+        kv_tokens: int | None = None,
+        stages: int | None = None,
+        engine: str = "auto",
+        threads: int | None = None,
+        memory: int | str | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        require_key: bool = False,
+        log_level: Literal["debug", "info", "warning", "off"] = "off",
+    ) -> None:
+        from shardctl.worker import probe  # not on the path of a plain client
+
+        for name, count in (("workers", workers), ("threads", threads)):
+            if count is not None and count < 1:
+                raise InvalidRequestError(f"{name} must be at least 1, not {count}.")
+        order = ModelOrder(os.fspath(model), revision, dtype, context, kv_tokens, stages or workers)
+        order.check()
+        self.key: str | None = None
+        """The cluster key, if the broker asks for one."""
+        self._children: list[Child] = []
+        try:
+            served = msgspec.structs.asdict(order)
+            broker_options = {
+                "model": served.pop("name"),
+                **served,
+                "host": host,
+                "port": port,
+                "min_workers": workers,
+                "capacity_wait": None if port else _PRIVATE_CAPACITY_WAIT,
+                "require_key": require_key or None,
+                "log_level": log_level,
+            }
+            self._children.append(Child("broker", "broker", broker_options))
+            port = self._children[0].wait_for_greeting(BrokerError).port
+            self.address = str(Address(_LOOPBACK_OF.get(host, host), port))
+            if require_key or not Address(host, port).is_loopback:
+                from shardctl.broker.keyring import Keyring
+
+                self.key = Keyring(state_folder()).key("cluster").reveal()
+            worker_options = {
+                "broker": self.address,
+                "engine": engine,
+                "threads": threads or max(probe.usable_cores() // workers, 1),
+                "memory": probe.usable_memory() // workers if memory is None else memory,
+                "log_level": log_level,
+            }
+            for name in (f"worker-{number}" for number in range(1, workers + 1)):
+                self._children.append(Child(f"process of {name}", "worker", worker_options | {"name": name}, self.key))
+            for child in self._children[1:]:
+                child.wait_for_greeting(WorkerError)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def broker_pid(self) -> int:
+        return self._children[0].pid
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """Of worker-1, worker-2 and so on."""
+        return [child.pid for child in self._children[1:]]
+
+    def check(self) -> None:
+        """Raise if one of the processes has exited."""
+        for index, child in enumerate(self._children):
+            if child.ending:
+                raise (WorkerError if index else BrokerError)(child.ending)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,87 @@
+"""The thread that owns the engine and the data socket, so that a step needs no hand-over between threads."""
+
+import time
+from collections.abc import Callable
+
+import zmq
+
+from shardctl.shared.codec import decode_for_worker
+from shardctl.shared.errors import ProtocolError
+from shardctl.shared.messages import Assign, Attach, Step
+from shardctl.shared.model import ShardSpec
+from shardctl.shared.progress import OnProgress
+from shardctl.shared.transport import Dialer, Socket, Wakeup, receive, send
+from shardctl.worker.core.holdings import AbandonedError, Holdings, is_wanted
+from shardctl.worker.core.stage import Sampler
+from shardctl.worker.engines.base import Shard
+
+
+class Compute:
+    """`on_change` is called when the broker should hear of the holdings without waiting for a heartbeat."""
+
+    def __init__(
+        self,
+        dialer: Dialer,
+        load: Callable[[ShardSpec, OnProgress], Shard],
+        sample: Sampler,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.holdings = Holdings(load, sample, time.perf_counter)
+        self._dialer = dialer
+        self._on_change = on_change
+        self._wanted = self._applied = Assign("", {})
+        self._wakeup = Wakeup()
+        self._poller = zmq.Poller()
+        self._poller.register(self._wakeup.fileno(), zmq.POLLIN)
+        self._link = ""
+        self._data: Socket | None = None
+
+    def want(self, assignment: Assign) -> None:
+        """For the control thread."""
+        if assignment != self._wanted:
+            self._wanted = assignment
+            self._wakeup.set()
+
+    def run(self) -> None:
+        while True:
+            if self._applied is not self._wanted:
+                self._applied = self._wanted
+                self._attach()
+                self.holdings.assign(self._applied)
+                self._on_change()
+            elif self.holdings.load_next(self._while_loading):
+                self._on_change()
+            else:
+                self._serve_steps()
+
+    def _serve_steps(self) -> None:
+        while self._applied is self._wanted:
+            ready = dict(self._poller.poll())
+            if self._data is None or self._data not in ready:
+                self._wakeup.clear()
+                continue
+            for header, *payloads in receive(self._data, most=1):
+                try:
+                    step = decode_for_worker(header)
+                except ProtocolError:
+                    continue  # the control socket reports another version; a lost step is noticed by its deadline
+                if isinstance(step, Step) and payloads and (answer := self.holdings.run(step, payloads[0])):
+                    send(self._data, *answer)
+
+    def _while_loading(self, spec: ShardSpec) -> None:
+        self._attach()
+        if not is_wanted(spec, self._wanted):
+            raise AbandonedError
+
+    def _attach(self) -> None:
+        """Open a new data socket whenever the broker names a new link."""
+        link = self._wanted.link
+        if link == self._link:
+            return
+        if self._data is not None:
+            self._poller.unregister(self._data)
+            self._data.close()
+        self._link, self._data = link, self._dialer.open(zmq.DEALER)
+        self._data.connect(self._dialer.address.endpoint)
+        self._poller.register(self._data, zmq.POLLIN)
+        send(self._data, Attach(link))

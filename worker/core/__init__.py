@@ -1,0 +1,1 @@
+"""A worker's decisions, without I/O: which shards to hold, and what each step's answer is."""
