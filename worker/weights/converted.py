@@ -38,12 +38,10 @@ class ConvertedWeights:
     def has(self, name: str, size: int) -> bool:
         """A file that is cut off, or of another version, does not count."""
         try:
-            with self._path(name).open("rb") as file:
-                return (
-                    file.read(_HEADER.size) == self._header(size) and file.seek(0, os.SEEK_END) == _HEADER.size + size
-                )
-        except OSError:
+            self._open(name, size).close()
+        except (OSError, ValueError):
             return False
+        return True
 
     def write(self, name: str, size: int, pieces: Iterable[NDArray[np.uint8]]) -> None:
         """The file appears whole or not at all."""
@@ -76,15 +74,22 @@ class ConvertedWeights:
     def map(self, name: str, size: int) -> NDArray[np.uint8]:
         """Return the file's contents, all in memory, so that no step waits for the disk."""
         try:
-            with self._path(name).open("rb") as file:
-                memory = mmap.mmap(file.fileno(), _HEADER.size + size, access=mmap.ACCESS_READ)
+            contents = np.frombuffer(self._open(name, size), np.uint8)
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the converted weights {self._path(name)}: {error}.") from None
-        with suppress(AttributeError, OSError):  # Only Linux has this, and only on some file systems.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        contents = np.frombuffer(memory, np.uint8)
         contents[:: mmap.PAGESIZE].max()
         return contents[_HEADER.size :]
+
+    def _open(self, name: str, size: int) -> mmap.mmap:
+        """Even the header is read through the mapping: after an ordinary read, Linux caches the file in small pages."""
+        with self._path(name).open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # Only Linux has this, and only on some file systems.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        if len(memory) != _HEADER.size + size or memory[: _HEADER.size] != self._header(size):
+            memory.close()
+            raise ValueError("it is cut off, or of another version")
+        return memory
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.bin"
