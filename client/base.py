@@ -125,17 +125,19 @@ def as_dict(status: Status) -> dict[str, Any]:
 def parse_options(keywords: Keywords, echo: bool = False) -> Options:
     if unknown := sorted(keywords.keys() - Keywords.__optional_keys__):
         raise InvalidRequestError(f"There is no option {unknown[0]!r}.")
-    fields = {
-        name: value for name, value in keywords.items() if value is not None and name in Options.__struct_fields__
-    }
-    if isinstance(stop := fields.get("stop"), str):
-        fields["stop"] = [stop]
-    try:
-        if isinstance(biases := fields.get("logit_bias"), Mapping):
-            fields["logit_bias"] = [(int(token), bias) for token, bias in biases.items()]
-        # By way of the wire's own encoding, so that whatever cannot be sent is refused here.
-        options = msgspec.msgpack.decode(pack(fields | {"echo": echo}), type=Options)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InvalidRequestError(f"An option is not valid: {error}.".replace("`$.", "`")) from None
+    given = {name: value for name, value in keywords.items() if value is not None and name in Options.__struct_fields__}
+    options = Options(**{name: _parse_option(name, value) for name, value in given.items()}, echo=echo)
     options.check()
     return options
+
+
+def _parse_option(name: str, value: object) -> Any:
+    try:
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        if name == "logit_bias" and isinstance(value, Mapping):
+            value = [(int(token), bias) for token, bias in value.items()]
+        # By way of the wire's own encoding, so that whatever cannot be sent is refused here.
+        return getattr(msgspec.msgpack.decode(pack({name: value}), type=Options), name)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidRequestError(f"{name} is not valid: {str(error).partition(' - at ')[0]}.") from None

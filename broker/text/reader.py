@@ -11,6 +11,8 @@ from shardctl.shared.model import Model
 from shardctl.shared.options import Options
 from shardctl.shared.steps import Sampling
 
+_MOST_CHARACTERS_TO_COUNT = 1_000_000
+
 
 class Vocabulary(Protocol):
     end_tokens: frozenset[int]
@@ -32,11 +34,16 @@ class PromptReader:
         model, vocabulary, sent = self._model, self._vocabulary, decode_body(body)
         if sent.version not in (None, model.version):
             raise ModelError("The broker came back with another version of the model, so this answer cannot go on.")
-        prompt = self._tokenize(sent.prompt)
+        # With nothing to generate or score, the client wants only the ids, and those need not fit the context.
+        is_computed = options.max_tokens != 0 or options.echo
+        prompt = self._tokenize(sent.prompt, 0 if is_computed else _MOST_CHARACTERS_TO_COUNT)
         self._check_ids("The prompt", [*prompt, *sent.received])
         self._check_ids("logit_bias", [token for token, _ in options.logit_bias])
         generated = sent.received[len(prompt) - 1 if options.echo else 0 :]
-        self._check_length(len(prompt), len(generated), options)
+        if not prompt:
+            raise InvalidRequestError("The prompt is empty.")
+        if is_computed:
+            self._check_length(len(prompt), max(len(generated), options.max_tokens != 0))
 
         text = Detokenizer(vocabulary.bytes_of, options.stop, prompt)
         for token in generated:
@@ -45,10 +52,10 @@ class PromptReader:
         end_tokens = frozenset() if options.ignore_eos else vocabulary.end_tokens
         return Prepared(model, prompt, received, _sampling(options), end_tokens, text)
 
-    def _tokenize(self, prompt: object) -> list[int]:
+    def _tokenize(self, prompt: object, characters_allowed: int) -> list[int]:
         match prompt:
             case str():
-                self._check_characters(len(prompt))
+                self._check_characters(len(prompt), characters_allowed)
                 return self._vocabulary.encode(prompt)
             case list() if all(type(token) is int for token in prompt):
                 return prompt
@@ -56,14 +63,14 @@ class PromptReader:
                 for number, message in enumerate(prompt, 1):
                     if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str):
                         raise InvalidRequestError(f"Message {number} needs a `role` and a `content`, both strings.")
-                self._check_characters(sum(len(message["content"]) for message in prompt))
+                self._check_characters(sum(len(message["content"]) for message in prompt), characters_allowed)
                 return self._vocabulary.encode_chat(prompt)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
 
-    def _check_characters(self, characters: int) -> None:
+    def _check_characters(self, characters: int, allowed: int) -> None:
         """Spares the seconds of tokenizing what cannot fit."""
         at_least, context = characters // self._vocabulary.longest_token, self._model.context
-        if at_least > context:
+        if at_least > context and characters > allowed:
             raise ContextLengthError(
                 f"The prompt has {characters:,} characters, at least {at_least:,} tokens, and the context holds "
                 f"{context:,}. Shorten it, or serve the model with a larger --context."
@@ -75,11 +82,8 @@ class PromptReader:
             if not 0 <= token < size:
                 raise InvalidRequestError(f"{where} has the token id {token}; this model's go from 0 to {size - 1:,}.")
 
-    def _check_length(self, prompt: int, generated: int, options: Options) -> None:
+    def _check_length(self, prompt: int, answer: int) -> None:
         context = self._model.context
-        if prompt == 0:
-            raise InvalidRequestError("The prompt is empty.")
-        answer = max(generated, options.max_tokens != 0)
         if prompt + answer > context:
             raise ContextLengthError(
                 f"The prompt has {prompt:,} tokens, and the context holds {context:,}"

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import shardctl
-from shardctl.cli import admin, ask, local, serve
+from shardctl.cli import admin, ask, bench, evaluate, local, serve
 from shardctl.cli.options import with_groups
 from shardctl.cli.terminal import say_error
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
@@ -18,6 +18,7 @@ _COMMANDS = {
     "On this machine": (local.run, local.up),
     "Across machines": (serve.broker, serve.worker, admin.keys, admin.drain),
     "Use a cluster": (ask.generate, ask.chat, admin.status),
+    "Measure a cluster": (bench.bench, evaluate.eval_),
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:

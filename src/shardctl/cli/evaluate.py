@@ -1,0 +1,69 @@
+"""`eval`: a model's loss on a text, through the whole pipeline."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+import typer
+from rich.progress import track
+
+from shardctl.cli.documents import Document, Format, read_documents
+from shardctl.cli.options import BrokerOptions, Json, ServedModel
+from shardctl.cli.terminal import notes
+from shardctl.client.blocking import Client
+from shardctl.shared.errors import InvalidRequestError
+
+_DEFAULT_WINDOW = 2048
+# Enough to keep every stage busy.
+_WINDOWS_AT_ONCE = 4
+
+
+def eval_(
+    file: Annotated[str, typer.Argument(help="Plain text or JSON Lines; - reads standard input.")],
+    broker: BrokerOptions,
+    window: Annotated[
+        int | None,
+        typer.Option(min=2, help=f"Tokens scored together; by default the context, up to {_DEFAULT_WINDOW}."),
+    ] = None,
+    format: Annotated[Format, typer.Option(help="auto goes by the file's name and first lines.")] = "auto",
+    field: Annotated[str, typer.Option(help="The key that holds the text in JSON Lines.")] = "text",
+    model: ServedModel = None,
+    as_json: Json = False,
+) -> None:
+    """Measure loss and perplexity. Every token of a document but its first is scored once."""
+    documents = read_documents(file, format, field)
+    pool = ThreadPoolExecutor(_WINDOWS_AT_ONCE)
+    with broker.connect() as client:
+        client.wait_ready(model=model)
+        context = next(served["context"] for served in client.status()["models"] if model in (None, served["id"]))
+        size = window or min(context, _DEFAULT_WINDOW)
+        if size > context:
+            raise InvalidRequestError(f"--window is {size:,}, and the context holds {context:,}.")
+        windows = [ids for document in documents for ids in _windows(client, model, document, size)]
+        if not windows:
+            raise InvalidRequestError("There is nothing to score: no document has two tokens.")
+        try:
+            scored = pool.map(lambda ids: math.fsum(client.score(ids, model=model)), windows)
+            total = math.fsum(
+                track(scored, "scoring", len(windows), console=notes, transient=True, disable=not notes.is_terminal)
+            )
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    tokens = sum(len(ids) - 1 for ids in windows)
+    loss = -total / tokens
+    perplexity = math.exp(min(loss, 700))
+    if as_json:
+        print(json.dumps({"documents": len(documents), "tokens": tokens, "loss": loss, "perplexity": perplexity}))
+    else:
+        print(f"documents   {len(documents):,}\ntokens      {tokens:,}")
+        print(f"loss        {loss:.4f}\nperplexity  {perplexity:.4f}")
+
+
+def _windows(client: Client, model: str | None, document: Document, size: int) -> list[list[int]]:
+    """Each begins with the last token of the one before."""
+    try:
+        ids = client.generate(document.content, model=model, max_tokens=0).prompt_ids
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{document.where}: {error}") from None
+    return [ids[start : start + size] for start in range(0, len(ids) - 1, size - 1)]

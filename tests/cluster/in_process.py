@@ -1,0 +1,21 @@
+"""A real broker on a thread, for tests that need other settings than the command line offers."""
+
+import threading
+from contextlib import contextmanager
+
+from shardctl.broker.core.settings import Settings
+from shardctl.broker.server import BrokerServer
+from shardctl.shared.address import Address
+from shardctl.shared.options import ModelOrder
+
+
+@contextmanager
+def broker_thread(port, model, **settings):
+    server = BrokerServer(Address("127.0.0.1", port), Settings(**settings))
+    thread = threading.Thread(target=server.run, args=(ModelOrder(model),))
+    thread.start()
+    try:
+        yield server
+    finally:
+        server.stop()
+        thread.join()

@@ -1,0 +1,45 @@
+from shardctl import Client
+from shardctl.shared.codec import MAX_FRAME_BYTES
+from shardctl.shared.model import MAX_STEP_TOKENS
+from tests.cluster.in_process import broker_thread
+from tests.models import TINY
+from tests.processes import READY_SECONDS
+
+PROMPT = [(index * 37) % 256 for index in range(200)]
+
+
+def steps_so_far(client):
+    return client.status()["workers"][0]["steps"]
+
+
+def test_the_size_of_prefill_chunks_changes_no_bit(processes):
+    processes.worker("a")
+    processes.worker("b")
+    answers, steps = [], []
+    for chunk in (1, 7, 32, 256):
+        with (
+            broker_thread(processes.port, TINY, min_workers=2, chunk_tokens=chunk),
+            Client(processes.address) as client,
+        ):
+            client.wait_ready(READY_SECONDS)
+            reply = client.generate(PROMPT, max_tokens=20, seed=3, temperature=1, ignore_eos=True)
+            answers.append((reply.tokens, reply.logprobs))
+            steps.append(steps_so_far(client))
+    assert all(answer == answers[0] for answer in answers)
+    assert steps == sorted(set(steps), reverse=True), "each size should have taken fewer steps than the last"
+
+
+def test_a_prompt_whose_activations_pass_the_frame_limit_goes_in_chunks(processes, monkeypatch):
+    limit = 16_000
+    assert len(PROMPT) * 64 * 4 > 3 * limit
+    monkeypatch.setattr("shardctl.broker.sockets.MAX_FRAME_BYTES", limit)
+    processes.worker("a")
+    processes.worker("b")
+    with broker_thread(processes.port, TINY, min_workers=2), Client(processes.address) as client:
+        client.wait_ready(READY_SECONDS)
+        assert len(client.generate(PROMPT, max_tokens=4, ignore_eos=True).tokens) == 4
+        assert client.status()["totals"]["failovers"] == 0
+
+
+def test_the_largest_step_of_the_widest_model_fits_a_frame():
+    assert MAX_STEP_TOKENS * 32_768 * 4 <= MAX_FRAME_BYTES
