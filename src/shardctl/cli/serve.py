@@ -71,6 +71,7 @@ def worker(
     options: WorkerOptions,
     name: Annotated[str | None, typer.Option(help="Its name in the cluster; by default host and process id.")] = None,
     device: Annotated[str | None, typer.Option(help="The engine's device.")] = None,
+    shared_by: Annotated[int, typer.Option(min=1, help="How many workers share this machine's cores and memory.")] = 1,
     log_level: LogLevel = "info",
     supervised: Supervised = False,
 ) -> None:
@@ -84,9 +85,9 @@ def worker(
         from shardctl.worker.engines import create_engine
         from shardctl.worker.server import WorkerServer
 
-        threads = options.threads or probe.usable_cores()
+        threads = options.threads or max(probe.usable_cores() // shared_by, 1)
         engine = create_engine(options.engine, device, threads)
-        memory = probe.usable_memory() if memory is None else memory
+        memory = probe.usable_memory() // shared_by if memory is None else memory
         server = WorkerServer(address, Key.parse(key) if key else None, engine, name, threads, memory)
 
     def leave(*_: object) -> None:

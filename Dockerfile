@@ -1,0 +1,16 @@
+FROM python:3.11-slim
+
+COPY . /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && rm -r /source
+
+ENV SHARDCTL_HOME=/data
+ENV HF_HOME=/data/cache/huggingface
+
+# A new named volume takes its owner from the folder that it covers.
+RUN useradd --uid 10001 --create-home shardctl \
+    && install -d -o shardctl -g shardctl -m 0700 /data /data/cache /data/state /data/key
+USER 10001
+
+EXPOSE 7700 7701
+ENTRYPOINT ["shardctl"]
+CMD ["--help"]
