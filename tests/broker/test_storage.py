@@ -1,0 +1,65 @@
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from shardctl import BrokerError
+from shardctl.broker.keyring import Keyring
+from shardctl.broker.state import Served, StateFile
+from shardctl.shared.keys import Key
+from shardctl.shared.options import ModelOrder
+from tests.models import TINY, describe
+
+STORED = Path(__file__).with_name("stored")
+
+
+def test_format_1_of_the_state_still_opens(tmp_path):
+    shutil.copy(STORED / "broker-format-1.json", tmp_path / "broker-7700.json")
+    (served,) = StateFile(tmp_path, 7700).models
+    assert served.order == ModelOrder("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="q8", stages=2)
+    assert (served.model.version, served.model.architecture.layers) == (
+        "12fd25f77366fa6b3b4b768ec3050bf629380bac/q8",
+        30,
+    )
+
+
+def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):
+    shutil.copy(STORED / "keys-format-1.json", tmp_path / "keys.json")
+    key = Keyring(tmp_path).key("client")
+    assert key.secret == bytes([3] * 32)
+    assert key.reveal() == (STORED / "client-key-format-1.txt").read_text().strip()
+    assert Key.parse(key.reveal()) == key
+    assert "secret" not in repr(key)
+
+
+def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
+    first = (Served(ModelOrder(TINY), describe(TINY, "bf16")),)
+    StateFile(tmp_path, 1).save(first)
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(BrokerError, match="No space left"):
+        StateFile(tmp_path, 1).save(())
+    assert StateFile(tmp_path, 1).models == first
+    assert [path.name for path in tmp_path.iterdir()] == ["broker-1.json"]
+    assert StateFile(tmp_path, 2).models == ()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"), [('{"format": 2}', "has format 2"), ('{"format": 1, "bro', "damaged"), ("", "damaged")]
+)
+def test_a_file_that_is_not_understood_is_named_and_left_alone(tmp_path, content, words):
+    for name, read in (("keys.json", Keyring), ("broker-1.json", lambda folder: StateFile(folder, 1))):
+        (tmp_path / name).write_text(content)
+        with pytest.raises(BrokerError, match=rf"{name} .*{words}"):
+            read(tmp_path)
+        assert (tmp_path / name).read_text() == content
+
+
+def test_keys_are_random_private_and_kept(tmp_path):
+    key = Keyring(tmp_path / "one").key("cluster")
+    assert Keyring(tmp_path / "one").key("cluster") == key != Keyring(tmp_path / "two").key("cluster")
+    assert stat.S_IMODE((tmp_path / "one" / "keys.json").stat().st_mode) == 0o600

@@ -1,0 +1,93 @@
+import contextlib
+import typing
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import inspect
+
+from shardctl import InvalidRequestError, ProtocolError
+from shardctl.shared import codec
+from shardctl.shared import messages as m
+from shardctl.shared.architecture import Architecture, Rope
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
+
+DECODERS = {
+    **dict.fromkeys(typing.get_args(m.ToWorker), codec.decode_for_worker),
+    **dict.fromkeys(typing.get_args(m.ToClient), codec.decode_for_client),
+    **dict.fromkeys(typing.get_args(m.FromClient | m.FromWorker), codec.decode_for_broker),
+}
+
+
+def values_of(kind):
+    """Any value that a message's own type allows."""
+    match kind:
+        case inspect.StructType(cls=cls) if cls is Architecture:
+            return st.just(Architecture("llama", 2, 64, 4, 2, 16, 96, 288, 256, 1e-6, Rope(1e4), True))
+        case inspect.StructType():
+            return st.builds(kind.cls, **{field.name: values_of(field.type) for field in kind.fields})
+        case inspect.UnionType():
+            return st.one_of(*map(values_of, kind.types))
+        case inspect.VarTupleType():
+            return st.lists(values_of(kind.item_type), max_size=2).map(tuple)
+        case inspect.TupleType():
+            return st.tuples(*map(values_of, kind.item_types))
+        case inspect.DictType():
+            return st.dictionaries(values_of(kind.key_type), values_of(kind.value_type), max_size=2)
+        case inspect.LiteralType():
+            return st.sampled_from(kind.values)
+        case inspect.IntType():
+            return st.integers(-(2**63) if kind.ge is None else kind.ge, 2**63 - 1)
+        case inspect.FloatType():
+            return st.floats(kind.ge, kind.le, allow_nan=False)
+        case inspect.StrType():
+            return st.text(min_size=kind.min_length or 0, max_size=12)
+        case inspect.BytesType():
+            return st.binary(min_size=kind.min_length or 0, max_size=kind.max_length or 12)
+        case inspect.BoolType():
+            return st.booleans()
+        case inspect.NoneType():
+            return st.none()
+    raise AssertionError(kind)
+
+
+def test_every_message_has_a_direction():
+    assert set(DECODERS) == set(m.Message.__subclasses__())
+
+
+@pytest.mark.parametrize("kind", DECODERS, ids=lambda kind: kind.__name__)
+@seeded
+@given(data=st.data())
+def test_a_message_survives_the_wire_and_damage_is_only_ever_a_protocol_error(kind, data):
+    message, decode = data.draw(values_of(inspect.type_info(kind))), DECODERS[kind]
+    header = codec.encode(message)
+    assert decode(header) == message
+
+    fields = msgspec.msgpack.decode(header)
+    fields["message"]["from_the_future"] = fields["also"] = [1]
+    assert decode(msgspec.msgpack.encode(fields)) == message
+
+    at = data.draw(st.integers(0, len(header) - 1))
+    with pytest.raises(ProtocolError):
+        decode(header[:at])
+    for byte in (0x00, 0x80, 0xC1, 0xC6, 0xDD, 0xDF, 0xD7, 0xFF):
+        with contextlib.suppress(ProtocolError):
+            assert isinstance(decode(header[:at] + bytes([byte]) + header[at + 1 :]), m.Message)
+
+
+@settings(seeded, max_examples=500)
+@given(st.binary(max_size=60))
+def test_noise_is_refused(noise):
+    with pytest.raises(ProtocolError):
+        codec.decode_for_broker(noise)
+    with pytest.raises(InvalidRequestError):
+        codec.decode_body(noise)
+
+
+def test_a_message_in_the_wrong_direction_or_version_is_refused():
+    with pytest.raises(ProtocolError):
+        codec.decode_for_broker(codec.encode(m.Welcome()))
+    with pytest.raises(codec.VersionError, match="protocol 2 and this side 1"):
+        codec.decode_for_broker(msgspec.msgpack.encode({"version": 2, "message": {"type": "cancel", "id": "a"}}))
