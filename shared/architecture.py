@@ -69,7 +69,7 @@ def parse_config(config: dict[str, Any]) -> Architecture:
         return msgspec.convert(fields, Architecture)
     except KeyError as missing:
         raise ModelError(f"config.json has no {missing}.") from None
-    except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
+    except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ModelError(f"config.json is not valid: {error}.") from None
 
 

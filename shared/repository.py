@@ -46,9 +46,11 @@ class Repository(ABC):
 
     @cached_property
     def tensors(self) -> dict[str, TensorInfo]:
-        names = sorted(set(self.json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+        weight_map = self.json(_INDEX).get("weight_map", {})
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+            raise ModelError(f"{_INDEX} of {self.source.location} does not map tensors to files. Download it again.")
         tensors: dict[str, TensorInfo] = {}
-        for name in names:
+        for name in sorted(set(weight_map.values())) or ["model.safetensors"]:
             if name not in self.files:
                 raise ModelError(f"{self.source.location} has no {name}. shardctl reads safetensors checkpoints.")
             tensors |= self._header(name)
