@@ -89,7 +89,11 @@ def _read_line() -> str | None:
         if sys.stdin.isatty():
             notes.print("> ", end="")
         return input().strip()
-    except EOFError:
+    except (EOFError, KeyboardInterrupt) as ending:
+        if sys.stdin.isatty():
+            notes.line()  # or the shell's prompt would follow ours
+        if isinstance(ending, KeyboardInterrupt):
+            raise
         return None
     except UnicodeDecodeError:
         raise InvalidRequestError(f"Standard input is not {sys.stdin.encoding} text.") from None

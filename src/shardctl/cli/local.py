@@ -11,12 +11,12 @@ import typer
 from shardctl.cli import ask
 from shardctl.cli.options import AnswerOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
 from shardctl.cli.serve import announce
-from shardctl.cli.terminal import say
+from shardctl.cli.terminal import notes, say
 from shardctl.cli.views import show_loading
 from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
 from shardctl.shared.address import Address
-from shardctl.shared.errors import WorkerError
+from shardctl.shared.errors import BrokerError, CapacityError, WorkerError
 
 Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
 
@@ -41,10 +41,14 @@ def run(
         Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
     ):
         show_loading(client, cluster.check)
-        if text is None:
-            ask.converse(client, answer)
-        else:
-            ask.answer_once(client, text, answer)
+        try:
+            if text is None:
+                ask.converse(client, answer)
+            else:
+                ask.answer_once(client, text, answer)
+        except (BrokerError, CapacityError):
+            cluster.check()  # a process that died is the cause, and the usual remedies do not apply
+            raise
 
 
 def up(
@@ -72,4 +76,5 @@ def up(
 
 def _start(model: ModelOptions, worker: WorkerOptions, **others: Any) -> LocalCluster:
     named = dataclasses.replace(model, model=DEFAULT_MODEL if model.model is None else model.model)
-    return LocalCluster(**dataclasses.asdict(named), **dataclasses.asdict(worker), **others)
+    with notes.status("Starting the broker and the workers", spinner_style="none"):
+        return LocalCluster(**dataclasses.asdict(named), **dataclasses.asdict(worker), **others)

@@ -13,7 +13,7 @@ import typer
 from shardctl.client.base import Keywords, parse_options
 from shardctl.client.blocking import Client
 from shardctl.shared.address import DEFAULT_ADDRESS, DEFAULT_PORT
-from shardctl.shared.errors import AuthenticationError
+from shardctl.shared.errors import AuthenticationError, InvalidRequestError
 from shardctl.shared.options import ModelOrder
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
@@ -102,7 +102,7 @@ class AnswerOptions:
 
     def __post_init__(self) -> None:
         if self.raw and self.system is not None:
-            raise typer.BadParameter("--system needs the chat template, which --raw turns off.")
+            raise InvalidRequestError("--system needs the chat template, which --raw turns off.")
         parse_options(self.keywords())  # a mistake should not cost the loading of a model
 
     def keywords(self) -> Keywords:

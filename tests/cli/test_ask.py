@@ -1,0 +1,105 @@
+"""`generate`, `chat` and `status`, against a running cluster."""
+
+import json
+import re
+
+import pytest
+
+from tests.cli.outcomes import assert_fails, reply_of
+from tests.models import TINY
+
+GREEDY = ("--temperature=0", "--max-tokens=12")
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture
+def greedy(client):
+    return lambda prompt: client.generate(prompt, temperature=0, max_tokens=12)
+
+
+def test_the_answer_goes_to_stdout_and_the_speed_to_stderr(ask, greedy):
+    result = ask("generate", "Hi", *GREEDY, text=False, env={"PYTHONIOENCODING": "utf-8"})
+    assert (result.returncode, result.stdout.decode()) == (0, greedy(HI).text + "\n")
+    assert re.fullmatch(r"20 prompt tokens.*, 12 tokens at [\d.]+ tokens/s, cut off .*\n", result.stderr.decode())
+
+
+def test_json_holds_the_whole_reply_and_sampling_options_arrive(ask, client):
+    options = {"temperature": 1.5, "top_p": 0.9, "top_k": 30, "min_p": 0.01, "seed": 7, "max_tokens": 16}
+    reply = reply_of(ask("generate", "Hi", "--json", *(f"--{k.replace('_', '-')}={v}" for k, v in options.items())))
+    expected = client.generate(HI, **options)
+    for field in ("text", "tokens", "logprobs", "prompt_ids", "seed", "finish_reason"):
+        assert reply[field] == getattr(expected, field)
+    assert reply["usage"]["completion_tokens"] == expected.usage.completion_tokens
+
+
+def test_a_dash_reads_the_prompt_from_stdin(ask, greedy):
+    reply = reply_of(ask("generate", "-", "--json", *GREEDY, input="Grüße\nzwei".encode(), text=False))
+    assert reply["prompt_ids"] == greedy([{"role": "user", "content": "Grüße\nzwei"}]).prompt_ids
+
+
+def test_raw_skips_the_chat_template(ask, greedy):
+    reply = reply_of(ask("generate", "Hi", "--raw", "--json", *GREEDY))
+    assert reply["prompt_ids"] == greedy("Hi").prompt_ids != greedy(HI).prompt_ids
+
+
+def test_system_opens_the_conversation(ask, greedy):
+    reply = reply_of(ask("generate", "Hi", "--system", "Be brief.", "--json", *GREEDY))
+    assert reply["prompt_ids"] == greedy([{"role": "system", "content": "Be brief."}, *HI]).prompt_ids
+
+
+def test_stop_ends_the_answer_before_the_text(ask, greedy):
+    whole = greedy(HI).text
+    stop = [character for character in whole if character.isascii() and character.isalpha()][1]
+    reply = reply_of(ask("generate", "Hi", "--stop", "never said", "--stop", stop, "--json", *GREEDY))
+    assert (reply["text"], reply["finish_reason"]) == (whole.partition(stop)[0], "stop")
+
+
+@pytest.mark.parametrize("flag", ["--no-kv-cache", "--no-prefix-cache"])
+def test_without_a_cache_the_answer_is_the_same(ask, greedy, flag):
+    prompt = "A prompt that is long enough to be worth keeping. " * 3
+    expected = greedy(prompt)
+    assert greedy(prompt).usage.cached_tokens > 0
+    reply = reply_of(ask("generate", prompt, "--raw", flag, "--json", *GREEDY))
+    assert (reply["tokens"], reply["logprobs"]) == (expected.tokens, expected.logprobs)
+    assert reply["usage"]["cached_tokens"] == 0
+
+
+def test_a_chat_sends_the_same_prompt_ids_as_the_client(ask, greedy):
+    result = ask("chat", "--system=Be brief.", "--json", *GREEDY, input="Hi\n\nMore\n/clear\nHi\n/exit\nUnread\n")
+    assert result.returncode == 0, result.stderr
+    first, second, after_clearing = map(json.loads, result.stdout.splitlines())
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    expected = greedy(messages)
+    assert first["prompt_ids"] == after_clearing["prompt_ids"] == expected.prompt_ids
+    messages += [{"role": "assistant", "content": expected.text}, {"role": "user", "content": "More"}]
+    assert second["prompt_ids"] == greedy(messages).prompt_ids
+
+
+def test_a_prompt_past_the_context_is_refused_and_the_next_is_served(ask):
+    assert_fails(ask("generate", "x" * 300, "--raw"), 1, "300", "256", "context")
+    assert reply_of(ask("generate", "Hi", "--json", *GREEDY))["tokens"]
+
+
+def test_a_model_that_is_not_served_is_refused(ask):
+    assert_fails(ask("generate", "Hi", "--model=other/model"), 1, "other/model")
+
+
+def test_a_prompt_that_is_not_text_is_refused(ask):
+    assert_fails(ask("generate", "caf\udce9"), 2, "prompt")
+
+
+def test_status_shows_the_shard_map_and_the_workers(ask):
+    result = ask("status")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert re.search(r"worker-\d +layers 0-1 .*\n +worker-\d +layers 2-3 ", result.stdout)
+    assert re.search(r"^worker-1 .* cpu ", result.stdout, re.M)
+
+
+def test_status_as_json_finds_the_broker_in_the_environment(processes, tiny_cluster):
+    status = reply_of(processes.run("status", "--json", env={"SHARDCTL_BROKER": tiny_cluster.address}))
+    assert sorted((w["name"], w["engine"]) for w in status["workers"]) == [("worker-1", "cpu"), ("worker-2", "cpu")]
+    assert all(worker["memory_bytes"] > 0 for worker in status["workers"])
+    (model,) = status["models"]
+    assert (model["id"], model["state"]) == (TINY, "ready")
+    assert [(s["layers"], s["replica"], s["rank"]) for s in model["shards"]] == [([0, 2], 0, 0), ([2, 4], 0, 0)]
+    assert {"running", "queued"} <= set(status["requests"])
