@@ -24,7 +24,6 @@ class Doorman:
     def guard(self, listener: Socket) -> None:
         listener.curve_server = True
         listener.curve_secretkey = self._keyring.broker_secret
-        listener.zap_domain = b"shardctl"
         listener.zap_enforce_domain = 1
 
     def role(self, user_id: str) -> Role | None:

@@ -137,6 +137,8 @@ def _bind(listener: Socket, address: Address) -> Address:
         # ZeroMQ binds to numbers only. IPv4 comes first, as it does for those who connect.
         numeric = Address(str(min(socket.getaddrinfo(address.host, None))[4][0]), address.port)
         listener.ipv6 = numeric.is_ipv6
+        # With or without keys, a domain shuts out ZMTP 1.0, which has no greeting: a web page's request can pass as it.
+        listener.zap_domain = b"shardctl"
         listener.bind(numeric.endpoint)
     except (OSError, UnicodeError, zmq.ZMQError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:

@@ -1,0 +1,44 @@
+"""`shardctl worker`, with an engine that misbehaves while the file named by FAULT_FILE says so."""
+
+import os
+import time
+from pathlib import Path
+
+from shardctl.cli import main
+from shardctl.worker.engines.cpu import CpuEngine
+
+
+def fault():
+    path = Path(os.environ["FAULT_FILE"])
+    return path.read_text() if path.exists() else ""
+
+
+def wait_while(kind):
+    while fault() == kind:
+        Path(os.environ["FAULT_FILE"] + ".waiting").touch()
+        time.sleep(0.01)
+
+
+class FaultyShard:
+    def __init__(self, shard):
+        self._shard = shard
+
+    def __getattr__(self, name):
+        return getattr(self._shard, name)
+
+    def forward(self, spans, inputs, logit_rows):
+        if fault() == "raise":
+            raise RuntimeError("the device fell off the bus")
+        wait_while("hang")
+        time.sleep(0.005)  # so that a test can act in the middle of an answer
+        return self._shard.forward(spans, inputs, logit_rows)
+
+
+def load(engine, *arguments, real_load=CpuEngine.load):
+    wait_while("slow load")
+    return FaultyShard(real_load(engine, *arguments))
+
+
+if __name__ == "__main__":
+    CpuEngine.load = load
+    main()
