@@ -1,0 +1,58 @@
+"""A worker whose engine does no arithmetic, so that what is left to measure is the broker and the wire."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.address import Address
+from shardctl.shared.model import MAX_STEP_TOKENS, Dtype, ShardSpec
+from shardctl.shared.progress import OnProgress
+from shardctl.shared.steps import Draw, Sample, Span
+from shardctl.worker import sampling
+from shardctl.worker.server import WorkerServer
+from shardctl.worker.weights.checkpoint import Checkpoint
+
+_SAMPLE = Sample(token=1000, logprob=-1.0)
+
+
+class HollowShard:
+    def __init__(self, spec: ShardSpec) -> None:
+        self._hidden = np.zeros((MAX_STEP_TOKENS, spec.model.architecture.hidden), np.float32)
+
+    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
+        return self._hidden[: len(inputs)]
+
+    def fork(self, handle: int, parent: int, length: int) -> None: ...
+
+    def truncate(self, handle: int, length: int) -> None: ...
+
+    def free(self, handle: int) -> None: ...
+
+    def lengths(self) -> dict[int, int]:
+        return {}
+
+    def close(self) -> None: ...
+
+
+class HollowEngine:
+    name = "hollow"
+    device = "none"
+    families: tuple[str, ...] = ("llama",)
+    dtypes: tuple[Dtype, ...] = ("bf16",)
+    numerics = 0
+
+    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> HollowShard:
+        return HollowShard(spec)
+
+
+def _sample(logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[Sample]:
+    return [_SAMPLE] * len(draws)
+
+
+if __name__ == "__main__":
+    address, name = sys.argv[1:]
+    sampling.sample = _sample
+    WorkerServer(Address.parse(address), None, HollowEngine(), name, 1, 10**10).run()
