@@ -100,7 +100,7 @@ class Broker:
         self.roster.expire(self.now)
         self.clients.expire()
         for deployment in self.deployments.values():
-            if deployment.pipeline and (stage := deployment.pipeline.overdue(self.now)) and not stage.is_lost:
+            if deployment.pipeline and (stage := deployment.pipeline.overdue(self.now)):
                 self.roster.blame(stage.worker, f"spent {self.now - stage.busy_since:.0f} s on one step", self.now)
         self._speed.read(self.now, self.totals.generated_tokens)
         self._needs_review = True

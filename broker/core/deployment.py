@@ -46,8 +46,9 @@ class Deployment:
         self.has_failed = False
         self.open_failure: Failure | None = None
         self._cluster = cluster
-        self._was_placed = False
+        self._was_placed = self._was_ready = False
         self._short_since = self._gathered_at = now
+        self._loading_since: float | None = None
         self._last_loss = ""
         self._grace_until = now + is_remembered * cluster.settings.restart_grace
 
@@ -77,6 +78,8 @@ class Deployment:
     def _check_stages(self, pipeline: Pipeline, now: float) -> None:
         reports = [stage.worker.report(pipeline.epoch) for stage in pipeline.stages]
         pipeline.is_ready = all(report and report.state == "ready" for report in reports)
+        if pipeline.is_ready:
+            self._was_ready, self._loading_since = True, None
         for stage, report in zip(pipeline.stages, reports, strict=True):
             if stage.is_lost:
                 self._fail_over(stage, now)
@@ -99,7 +102,11 @@ class Deployment:
                 self._fail(request, WorkerError(f"Two workers in a row failed on this request. {self._last_loss}"))
 
     def _tear_down(self, now: float) -> None:
-        self.pipeline, self._short_since = None, now
+        if self.pipeline:
+            self.pipeline.abandon()
+        # A load that came to nothing only pauses the wait for capacity, or loads that keep failing would never end it.
+        waited = 0.0 if self._loading_since is None else self._loading_since - self._short_since
+        self.pipeline, self._short_since = None, now - waited
 
     def _reconsider(self, model: Model, pipeline: Pipeline, now: float) -> None:
         is_draining = any(stage.worker.is_draining for stage in pipeline.stages)
@@ -108,25 +115,29 @@ class Deployment:
             return
         plan = self._plan(model, now)
         if plan and (is_draining or len(plan) > len(pipeline.stages)):
-            self._start(plan)
-        elif is_draining:  # nobody can take over, so what is running may finish first
+            self._tear_down(now)
+            self._start(plan, now)
+        elif is_draining:  # nobody can take over, so what has begun may finish first
             pipeline.pool.is_admitting = False
-            if not pipeline.pool.running:
+            if not any(request.has_begun for request in self.requests):
                 self._last_loss = "A worker was drained."
                 self._tear_down(now)
 
     def _place(self, model: Model, now: float) -> None:
         settings, workers = self._cluster.settings, self._usable(model, now)
         present = [worker for worker in self._cluster.roster if worker.data is not None]
-        self._was_placed |= any(worker.held(model) for worker in workers)
+        if not self._was_placed and any(worker.held(model) for worker in workers):
+            # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
+            self._was_placed, self._grace_until = True, now + settings.restart_grace
         plan = None if self._was_placed and now >= self._grace_until else self._held_plan(model, workers)
         is_gathering = now < self._grace_until or (not self._was_placed and len(present) < settings.min_workers)
         if plan or (not is_gathering and (plan := self._plan(model, now))):
-            self._start(plan)
+            self._start(plan, now)
             return
 
         failures = [worker.load_failure(model, now) for worker in present]
-        is_hopeless = bool(failures) and all(failures)
+        # A model that has run is sound, and whoever ran it may be back.
+        is_hopeless = bool(failures) and all(failures) and not self._was_ready
         self.problem = next(filter(None, failures), None) or Failure.of(self._shortfall(model, workers, is_gathering))
         if is_gathering:
             self._gathered_at = now
@@ -147,16 +158,18 @@ class Deployment:
             shortfall = f"No worker is there to run {name} ({kind}). Start one with `shardctl worker`."
         return CapacityError(f"{self._last_loss} {shortfall}".lstrip())
 
-    def _start(self, plan: Plan) -> None:
+    def _start(self, plan: Plan, now: float) -> None:
         cluster = self._cluster
         workers = {worker.name: worker for worker in cluster.roster}
         pool = Pool(next(iter(plan.values())).model.kv_tokens, cluster.totals)
         for request in self.requests:
             pool.add(request)
         shards = {workers[name]: spec for name, spec in plan.items()}
-        self.pipeline = Pipeline(cluster.new_id(), shards, pool, cluster.settings, cluster.outbox)
-        self.problem, self.has_failed, self._was_placed, self._last_loss = None, False, True, ""
-        self._grace_until = 0.0
+        self.pipeline = Pipeline(cluster.new_id(), shards, pool, cluster.settings, cluster.outbox, now)
+        self.problem, self.has_failed, self._last_loss = None, False, ""
+        if not self._was_placed:  # the time before workers first came was no shortage
+            self._short_since = now
+        self._grace_until, self._loading_since, self._was_placed = 0.0, now, True
         layers = ", ".join(f"{spec.start}-{spec.end - 1} on {name!r}" for name, spec in plan.items())
         log.info("placed %s: layers %s", self.order.name, layers)
 

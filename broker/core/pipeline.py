@@ -1,5 +1,6 @@
 """One epoch of one placement: steps on their way from stage to stage."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -29,8 +30,8 @@ class Stage:
     peer: Peer
     # Seconds for each unit of `_effort`.
     pace: float
+    busy_since: float
     queue: deque[Batch] = field(default_factory=deque)
-    busy_since: float = 0.0
 
     @property
     def is_lost(self) -> bool:
@@ -39,12 +40,12 @@ class Stage:
 
 class Pipeline:
     def __init__(
-        self, epoch: str, shards: dict[Worker, ShardSpec], pool: Pool, settings: Settings, outbox: Outbox
+        self, epoch: str, shards: dict[Worker, ShardSpec], pool: Pool, settings: Settings, outbox: Outbox, now: float
     ) -> None:
         self.epoch = epoch
         self.pool = pool
         self.stages = [
-            Stage(worker, spec, worker.link, worker.data, spec.streamed_bytes / _ASSUMED_BYTES_PER_SECOND)
+            Stage(worker, spec, worker.link, worker.data, spec.streamed_bytes / _ASSUMED_BYTES_PER_SECOND, now)
             for worker, spec in shards.items()
             if worker.data is not None
         ]
@@ -76,12 +77,21 @@ class Pipeline:
         return []
 
     def overdue(self, now: float) -> Stage | None:
+        return next((stage for stage in self.stages if not stage.is_lost and now > self._deadline(stage)), None)
+
+    def abandon(self) -> None:
+        """A step cannot be recalled, so the next pipeline must allow for it."""
         for stage in self.stages:
-            if stage.queue:
-                allowed = self._settings.step_timeout + _LATENESS * stage.pace * _effort(stage.queue[0])
-                if now - stage.busy_since > allowed * stage.worker.patience:
-                    return stage
-        return None
+            if stage.queue and not stage.is_lost:
+                stage.worker.busy_until = self._deadline(stage)
+
+    def _deadline(self, stage: Stage) -> float:
+        worker, timeout = stage.worker, self._settings.step_timeout
+        if stage.queue:
+            return stage.busy_since + (timeout + _LATENESS * stage.pace * _effort(stage.queue[0])) * worker.patience
+        if worker.report(self.epoch) is None:  # it may be stuck in a step of an earlier epoch
+            return max(stage.busy_since + timeout * worker.patience, worker.busy_until)
+        return math.inf
 
     def _send(self, stage: Stage, batch: Batch, inputs: Frame, now: float) -> None:
         if not stage.queue:

@@ -24,7 +24,8 @@ class Sequence:
     handle: int
     scheduled: int
     confirmed: int
-    last_step: int = -1
+    # The last step that it was in, or that came before its admission. Whoever has the lowest goes first.
+    last_step: int
 
 
 class Pool:
@@ -34,7 +35,7 @@ class Pool:
         self.running: dict[Request, Sequence] = {}
         self.operations: list[CacheOperation] = []
         self.cache = PrefixCache(self.operations)
-        self.is_admitting = True
+        self.is_admitting = True  # requests that have begun come back in regardless
         self._waiting: dict[object, list[Request]] = {}  # by client, oldest first
         self._kv_tokens = kv_tokens
         self._handles = itertools.count()
@@ -63,23 +64,23 @@ class Pool:
         self.remove(request, keep_prefix=True)
         self.add(request)
 
-    def balance(self) -> None:
+    def balance(self, last_step: int) -> None:
         """Make room for what running requests have grown by, then admit whoever is next."""
         while (room := self._kv_tokens - self.running_tokens) < 0:
             self._preempt(self._most_expendable())
         self.cache.shrink(room, MAX_SEQUENCES - len(self.running))
-        while self._waiting and self.is_admitting and self._admit_next():
+        while self._waiting and self._admit_next(last_step):
             pass
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self, last_step: int) -> bool:
         shares = Counter(request.client for request in self.running)
-        firsts = (next((r for r in queue if not r.stream.is_full), None) for queue in self._waiting.values())
+        firsts = (next(filter(self._may_enter, queue), None) for queue in self._waiting.values())
         request = min(filter(None, firsts), key=lambda r: (shares[r.client], r.number), default=None)
         if request is None:
             return False
         room = self._kv_tokens - self.running_tokens - len(request.tokens)
         if room >= _HEADROOM_TOKENS * len(self.running) and len(self.running) < MAX_SEQUENCES:
-            self._admit(request, room)
+            self._admit(request, room, last_step)
             return True
         victim = self._most_expendable()
         if victim.stream.is_full or shares[victim.client] > shares[request.client] + 1:
@@ -87,15 +88,18 @@ class Pool:
             return True
         return False
 
-    def _admit(self, request: Request, room: int) -> None:
+    def _may_enter(self, request: Request) -> bool:
+        return not request.stream.is_full and (self.is_admitting or request.has_begun)
+
+    def _admit(self, request: Request, room: int, last_step: int) -> None:
         self._stop_waiting(request)
         handle = next(self._handles)
         # The token before the next one to report is always computed, since its logits are needed.
         reusable = request.tokens[: request.reported - 1 if _uses_cache(request) else 0]
         cached = self.cache.fork(handle, reusable, room, MAX_SEQUENCES - len(self.running) - 1)
-        if request.cached_tokens is None:
+        if not request.has_begun:
             request.cached_tokens = min(cached, request.prompt_length)
-        self.running[request] = Sequence(request, handle, cached, cached)
+        self.running[request] = Sequence(request, handle, cached, cached, last_step)
 
     def _most_expendable(self) -> Request:
         """One that nobody is reading, or else the newest of the client with the most."""

@@ -78,6 +78,11 @@ class Request:
         self._finish_if_due()
 
     @property
+    def has_begun(self) -> bool:
+        """Whether it has ever been admitted."""
+        return self.cached_tokens is not None
+
+    @property
     def known(self) -> int:
         """How many tokens must pass through the model. Nothing is predicted from the very last."""
         return min(len(self.tokens), self.end - 1)

@@ -33,6 +33,8 @@ class Worker:
     # The last reason that a link of its was given up.
     trouble: str = ""
     faults: int = 0
+    # Until when it has reason not to take up a new epoch: it is loading, or in a step of an old one.
+    busy_until: float = -math.inf
     shunned_until: float = -math.inf
     load_failures: dict[Model, tuple[Failure, float]] = field(default_factory=dict)
     steps: int = 0
@@ -72,6 +74,8 @@ class Roster:
         self._by_name: dict[str, Worker] = {}
         self._by_peer: dict[Peer, Worker] = {}
         self._dismissed: dict[Peer, Dismissed] = {}
+        # Control connections that were given up but have not closed. Old heartbeats may still come over them.
+        self._former: set[Peer] = set()
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self._by_name.values()))
@@ -83,9 +87,13 @@ class Roster:
         if peer in self._dismissed:
             self._outbox.send(peer, self._dismissed[peer])
             return
+        if peer in self._former and beat.capabilities.name in self._by_name:
+            return
         worker = self._by_peer.get(peer) or self._register(peer, beat.capabilities, now)
         worker.heard, worker.shards = now, beat.shards
         worker.is_draining |= beat.draining
+        if any(shard.state == "loading" for shard in beat.shards):
+            worker.busy_until = now + SILENCE_SECONDS
         worker.assignment = None  # so that it is sent again, which is how the worker knows the broker is there
 
     def attach(self, peer: Peer, link: str) -> None:
@@ -101,6 +109,7 @@ class Roster:
             self._remove(worker, "disconnected")
         elif worker:
             self._relink(worker, "lost its connection", now)
+        self._former.discard(peer)
 
     def blame(self, worker: Worker, trouble: str, now: float) -> None:
         """Its engine raised or hung. It is of use again only once the thread that computes has attached anew."""
@@ -130,6 +139,7 @@ class Roster:
         elif earlier:
             taken = WorkerError(f"Another worker joined under the name {worker.name!r}. Give each its own --name.")
             self.dismiss(earlier, Failure.of(taken))
+        self._former.discard(peer)
         self._by_name[worker.name] = self._by_peer[peer] = worker
         self._relink(worker, "", now)
         log.info("worker %r joined", worker.name)
@@ -139,6 +149,7 @@ class Roster:
         log.info("worker %r %s", worker.name, trouble)
         self._detach(worker, trouble)
         del self._by_name[worker.name], self._by_peer[worker.control]
+        self._former.add(worker.control)
 
     def _relink(self, worker: Worker, trouble: str, now: float) -> None:
         self._detach(worker, trouble)

@@ -1,6 +1,5 @@
 """Chooses what each step computes, and records what came of it. It never sees a tensor."""
 
-import itertools
 import math
 from array import array
 from dataclasses import dataclass, field
@@ -49,14 +48,16 @@ class Scheduler:
         self._pool = pool
         self._stages = stages
         self._settings = settings
-        self._step_ids = itertools.count()
+        self._last_step = -1
+        # When each client last went first at prompts.
+        self._turns: dict[object, int] = {}
         self._in_flight = 0
 
     def next_batch(self) -> Batch | None:
         pool = self._pool
         if self._in_flight > self._stages:
             return None
-        pool.balance()
+        pool.balance(self._last_step)
         active = [sequence for request, sequence in pool.running.items() if not request.stream.is_full]
         streams = sum(_is_streaming(sequence) for sequence in active)
         # One step for each stage keeps them all busy. One more hides the hop, but would scatter streams over more
@@ -67,7 +68,8 @@ class Scheduler:
         if not ready and (self._in_flight or not pool.operations):
             return None
 
-        batch = Batch(next(self._step_ids), tuple(pool.operations))
+        self._last_step += 1
+        batch = Batch(self._last_step, tuple(pool.operations))
         pool.operations.clear()
         self._fill(batch, sorted(ready, key=lambda sequence: sequence.last_step), streams)
         self._in_flight += 1
@@ -77,7 +79,7 @@ class Scheduler:
         """`ready` has the longest-waiting first."""
         settings = self._settings
         if ready and ready[0].request.strikes:  # runs alone, so that if it does harm again the blame is clear
-            batch.add(ready[0], settings.chunk_tokens)
+            batch.add(ready[0], min(settings.chunk_tokens, settings.step_tokens))
             return
         ready = [sequence for sequence in ready if not sequence.request.strikes]
         for sequence in [s for s in ready if _is_streaming(s)][: math.ceil(streams / self._stages)]:
@@ -87,19 +89,15 @@ class Scheduler:
         budget = settings.chunk_tokens if others_wait else settings.step_tokens
         budget = min(budget, settings.step_tokens - len(batch.tokens))
         prompts = [sequence for sequence in ready if not _is_streaming(sequence)]
-        if len(prompts) > 1:
-            turns = self._last_prompt_steps()
-            prompts.sort(key=lambda sequence: turns[sequence.request.client])
-        for sequence in prompts:
+        for sequence in self._take_turns(prompts) if prompts else ():
             budget -= batch.add(sequence, budget)
 
-    def _last_prompt_steps(self) -> dict[object, int]:
-        """When each client last had some of a prompt computed, so that clients take turns."""
-        turns: dict[object, int] = {}
-        for request, sequence in self._pool.running.items():
-            if not _is_streaming(sequence):
-                turns[request.client] = max(turns.get(request.client, -1), sequence.last_step)
-        return turns
+    def _take_turns(self, prompts: list[Sequence]) -> list[Sequence]:
+        """Put first the client that has waited longest, however many prompts each has."""
+        turns = self._turns = {request.client: self._turns.get(request.client, -1) for request in self._pool.running}
+        prompts.sort(key=lambda sequence: turns[sequence.request.client])
+        turns[prompts[0].request.client] = self._last_step
+        return prompts
 
     def record(self, batch: Batch, samples: tuple[Sample, ...]) -> list[Request]:
         """Apply a finished step, and return the requests that it ended. Results for old handles are dropped."""

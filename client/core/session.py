@@ -6,7 +6,7 @@ from shardctl.client.core.exchange import Call, Exchange
 from shardctl.client.core.transcript import Transcript
 from shardctl.shared import messages as m
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
-from shardctl.shared.pulse import Pulse
+from shardctl.shared.pulse import SILENCE_SECONDS, Pulse
 
 _HELLO_SECONDS = 0.02
 _ACK_EVERY_EVENTS = 128
@@ -24,7 +24,7 @@ class Session:
         self._patience = connect_timeout
         self._reconnect_timeout = reconnect_timeout
         self._was_ever_welcome = False
-        self._waiting_since = now
+        self._waiting_since = self._ticked = now
         self._next_deadline = math.inf
         self._topic = b""
         self._pulse = Pulse(now)
@@ -37,6 +37,8 @@ class Session:
         self._topic, self._pulse, self.is_welcome, self._is_forgotten = topic, Pulse(now), False, False
         self.outbox.clear()
         self._replaying.clear()
+        if now - self._ticked > SILENCE_SECONDS:  # this process was suspended, which is not the broker's absence
+            self._waiting_since = self._ticked = now
 
     def needs_new_connection(self, now: float) -> bool:
         return self._is_forgotten or self._pulse.is_lost(now)
@@ -61,6 +63,7 @@ class Session:
             exchange.fail(error)
 
     def tick(self, now: float, is_connected: bool) -> None:
+        self._ticked = now
         if now >= self._next_deadline:
             self._expire(now)
         if self.is_welcome:
