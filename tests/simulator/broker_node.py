@@ -1,0 +1,107 @@
+"""What broker/server.py does around the core."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from shardctl.broker.core.broker import Broker
+from shardctl.broker.text.reader import PromptReader
+from shardctl.shared.errors import ShardctlError
+from shardctl.shared.options import ModelOrder
+from tests.simulator.clock import Process
+from tests.simulator.invariants import BrokerWatch
+from tests.simulator.model import Vocabulary, seed_for
+
+TICK_SECONDS = 0.25  # longer than the real one, since ticks would be most of a run's cost
+SUBSCRIBE = b"subscribe"
+
+
+class ToyLibrary:
+    def __init__(self, model):
+        self._model = model
+
+    def describe(self, order):
+        return self._model
+
+    def reader(self, model):
+        return PinnedReader(model, Vocabulary())
+
+
+class PinnedReader(PromptReader):
+    def prepare(self, body, options):
+        return super().prepare(body, replace(options, seed=seed_for(body)) if options.seed is None else options)
+
+
+class BrokerNode(Process):
+    def __init__(self, cluster, boot_id, remembered):
+        super().__init__(cluster.clock, "broker")
+        self._cluster = cluster
+        self._random = cluster.random
+        self.booted = self.clock.now
+        self._peers = {}
+        self._subscribers = {}
+        self._is_due = False
+        self.core = Broker(boot_id, ToyLibrary(cluster.model), cluster.settings, now=0.0)
+        self.core.serve(ModelOrder("toy", stages=cluster.setup.stages), remembered)
+        self.deployment = self.core.deployments["toy"]
+        self.watch = BrokerWatch(self.core, self.deployment, cluster.settings)
+        cluster.network.listen(self)
+        self.every(TICK_SECONDS, partial(self._handle, self.core.tick))
+
+    def kill(self, silently=False):
+        """A machine that loses its power closes no connection."""
+        self.is_alive, self._cluster.network.broker = False, None
+        for wire in self._cluster.network.wires_of(self):
+            wire.is_dead |= silently
+            wire.hang_up()
+
+    def on_message(self, wire, header, payload):
+        if header == SUBSCRIBE:
+            self._subscribers[payload] = wire
+        else:
+            self._peers[wire.peer] = wire
+            self._handle(self.core.receive, wire.peer, "cluster", header, [] if payload is None else [payload])
+
+    def on_cut(self, wire):
+        if self._peers.pop(wire.peer, None):
+            self._handle(self.core.disconnected, wire.peer)
+
+    def _handle(self, event, *arguments):
+        self.core.now = self.clock.now - self.booted
+        event(*arguments)
+        self.watch.check_requests()
+        if self._is_due:
+            return
+        if self._random.random() < self._cluster.setup.bunching:  # the real loop reads all that waits, then acts
+            self._is_due = True
+            self.after(self._cluster.network.delay(), self._perform)
+        else:
+            self._perform()
+
+    def _perform(self):
+        self._is_due = False
+        outbox = self.core.settle()
+        self.watch.check_settled(outbox, self.clock.now)
+        for peer, message, payload in outbox.sends:
+            if peer in self._peers:
+                self._peers[peer].reply(message, payload)
+            else:
+                self.core.disconnected(peer)
+        for topic, message in outbox.publications:
+            if topic in self._subscribers and self._random.random() >= self._cluster.setup.stream_loss:
+                self._subscribers[topic].reply(message)
+            else:
+                self.clock.note("broker", "PUB drops", message)
+        for job in outbox.jobs:
+            is_slow = self._random.random() < self._cluster.setup.slow_jobs
+            self.after(self._random.uniform(0, 1.5 if is_slow else 0.005), self._handle, _finish, job)
+        self._cluster.on_broker_event()
+
+
+def _finish(job):
+    try:
+        result = job.work()
+    except ShardctlError as error:
+        job.failed(error)
+    else:
+        job.done(result)

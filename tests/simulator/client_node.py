@@ -1,0 +1,139 @@
+"""What client/connection.py does around the core."""
+
+import itertools
+import math
+
+from shardctl.client.core.exchange import Call
+from shardctl.client.core.session import Session
+from shardctl.client.core.transcript import Transcript
+from shardctl.shared.codec import decode_for_client
+from shardctl.shared.messages import TOPIC_BYTES, Ack, Drain, GetStatus
+from shardctl.shared.options import Options
+from tests.simulator.broker_node import SUBSCRIBE
+from tests.simulator.clock import Process
+from tests.simulator.model import expected_answer
+
+_POLL_SECONDS = 0.501
+_GREETING_POLL_SECONDS = 0.021
+
+
+class WatchedTranscript(Transcript):
+    """Checks each token as it comes, and notes when that was."""
+
+    def __init__(self, id, prompt, options, client, context):
+        super().__init__(id, prompt, options)
+        self.client = client
+        self.expected = expected_answer(prompt, options, context)
+        self.asked_at = client.clock.now
+        self.ended_at = None
+        self.times = []
+        self.on_change = self._check
+
+    def _check(self):
+        assert self.ended_at is None, f"{self.id} changed after its end"
+        now, seen = self.client.clock.now, len(self.times)
+        if self.is_over:
+            assert len(self.tokens) == seen, f"{self.id} gained or lost tokens as it ended"
+            self.ended_at = now
+            return
+        event = self.tokens[-1]
+        assert event.index == len(self.tokens) == seen + 1, f"{self.id} has {event} after {seen} tokens"
+        wanted = self.expected.tokens[seen : seen + 1]
+        assert [(event.token, event.logprob, event.top)] == wanted, f"{self.id} has {event} in place of {wanted}"
+        self.times.append(now)
+
+
+class ClientNode(Process):
+    def __init__(self, cluster, name):
+        super().__init__(cluster.clock, name)
+        timeout = cluster.setup.reconnect_timeout
+        self.session = Session("the simulator", timeout, timeout, self.clock.now)
+        self._withheld = None  # acknowledgements, while it sends none
+        self.line = self.stream = None
+        self._cluster = cluster
+        self._ids = (f"{name}-{number}" for number in itertools.count())
+        self._is_greeting = False
+        self.every(_POLL_SECONDS, self._turn)
+
+    def ask(self, prompt, timeout=math.inf, **options):
+        prompt = prompt if isinstance(prompt, str) else tuple(prompt)
+        transcript = WatchedTranscript(next(self._ids), prompt, Options(**options), self, self._cluster.model.context)
+        self._cluster.transcripts.append(transcript)
+        return self._begin(transcript, timeout)
+
+    def status(self):
+        return self._begin(Call(GetStatus(next(self._ids))))
+
+    def drain(self, worker):
+        return self._begin(Call(Drain(next(self._ids), worker)))
+
+    def cancel(self, transcript):
+        self.session.cancel(transcript)
+        self._turn()
+
+    def stop_acknowledging(self):
+        """It still renews its lease."""
+        self._withheld = self._withheld or []
+
+    def acknowledge_again(self):
+        withheld, self._withheld = self._withheld or [], None
+        for line, ack in withheld:
+            line.send(Ack(ack.received))
+
+    def kill(self, silently=False):
+        self.is_alive = False
+        for wire in self._cluster.network.wires_of(self):
+            wire.is_dead |= silently
+            wire.close()
+
+    def _begin(self, exchange, timeout=math.inf):
+        self.session.ask(exchange, timeout, self.clock.now)
+        if self.line is None:
+            self._connect()
+        self._turn()
+        return exchange
+
+    def _connect(self):
+        self._topic = self._cluster.random.randbytes(TOPIC_BYTES)
+        self.line = self._cluster.network.dial(self, self._read, self._hang_up)
+        self._subscribe()
+        self.session.begin(self._topic, self.clock.now)
+
+    def _subscribe(self):
+        self.stream = self._cluster.network.dial(self, self._read, self._subscribe)
+        self.stream.send_frames(SUBSCRIBE, self._topic)
+
+    def _hang_up(self):
+        self.line.close()
+        self.stream.close()
+        self.line, self.session.is_welcome = None, False
+        if self.session.pending:
+            self._connect()
+            self._turn()
+
+    def _read(self, header, _):
+        self.session.receive(decode_for_client(header), self.clock.now)
+        self._turn()
+
+    def _turn(self):
+        session, now = self.session, self.clock.now
+        if self.line is None:
+            return
+        if session.needs_new_connection(now):
+            self._hang_up()
+            return
+        session.tick(now, self.line.is_up)
+        outgoing, session.outbox = session.outbox, []
+        for message, payload in outgoing:
+            if isinstance(message, Ack) and self._withheld is not None:
+                self._withheld.append((self.line, message))
+                message = Ack({})
+            self.line.send(message, payload)
+        could_be_heard = self._cluster.network.broker and not self._cluster.network.is_cut_off(self.name)
+        if not session.is_welcome and not self._is_greeting and could_be_heard and not self.line.is_dead:
+            self._is_greeting = True
+            self.after(_GREETING_POLL_SECONDS, self._greet)
+
+    def _greet(self):
+        self._is_greeting = False
+        self._turn()

@@ -1,0 +1,52 @@
+"""Shorthands for tests that direct a cluster themselves."""
+
+from dataclasses import fields
+from itertools import pairwise
+from random import Random
+
+from shardctl.broker.core.settings import Settings
+from tests.simulator.cluster import Cluster, Setup
+from tests.simulator.scenario import random_tokens
+from tests.simulator.verdict import check_answer
+
+
+def start(workers, **keywords):
+    """A cluster with a stage on each worker, unless `stages` says otherwise. Keywords are of Setup or of Settings."""
+    settings = {field.name: keywords.pop(field.name) for field in fields(Settings) if field.name in keywords}
+    settings = Settings(**{"min_workers": workers or 1} | settings)
+    return Cluster(Setup(**{"workers": workers, "stages": workers or None, "settings": settings} | keywords))
+
+
+def ready(workers, **keywords):
+    cluster = start(workers, **keywords)
+    cluster.run_until(lambda: cluster.pipeline and cluster.pipeline.is_ready, what="the model")
+    return cluster
+
+
+def prompt(length, variant=0):
+    """Each variant begins differently, so that they share no prefix."""
+    return (1 + variant % 25, *random_tokens(Random(variant), length - 1))
+
+
+def generate(client, tokens, prompt_ids=(1, 2, 3), **options):
+    """Ask for exactly so many tokens."""
+    return client.ask(prompt_ids, max_tokens=tokens, ignore_eos=True, **options)
+
+
+def reach(cluster, tokens, *transcripts):
+    cluster.run_until(lambda: all(len(transcript.tokens) >= tokens for transcript in transcripts), what="tokens")
+
+
+def complete(cluster, *transcripts, within=120.0):
+    """Wait for the answers, and require that they are right."""
+    cluster.finish(*transcripts, within=within)
+    for transcript in transcripts:
+        check_answer(transcript)
+
+
+def longest_pause(transcript):
+    return max(later - earlier for earlier, later in pairwise(transcript.times))
+
+
+def seconds_taken(transcript):
+    return transcript.ended_at - transcript.asked_at

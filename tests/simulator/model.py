@@ -1,0 +1,104 @@
+"""A toy model whose every token depends on the whole prefix and on every layer, and the answers it must give."""
+
+import codecs
+import zlib
+from dataclasses import dataclass
+from functools import lru_cache
+
+from shardctl.shared.architecture import Architecture, Rope
+from shardctl.shared.codec import encode_body
+from shardctl.shared.messages import Body
+from shardctl.shared.model import Model, ShardSpec, Source
+
+LAYERS = 6
+LETTERS = "abcdefgh "
+# End-of-text, letters, longer pieces for stop strings to straddle, and characters cut into bytes.
+PIECES = [b"", *(letter.encode() for letter in LETTERS), b"ab", b"abc", b"cd", b"de ", b" a", b"hg", b"fed", b"ba"]
+PIECES += [b"\xc3", b"\xa9", b"\xe4\xbd", b"\xa0", "好".encode(), b"gg", b"e f", b"ca", b"bad", b"h a", b"dd", b"ef"]
+END_OF_TEXT = 0
+POISON = len(PIECES)  # never sampled; an engine that is given it raises
+
+_MODULUS = 2**24 - 3  # a state crosses between stages as a float32
+
+
+def toy_model(context, kv_tokens):
+    architecture = Architecture("llama", LAYERS, 1, 1, 1, 8, 8, POISON + 1, 4096, 1e-5, Rope(1e4), False)
+    return Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens)
+
+
+def memory_to_share(model, workers):
+    """The bytes that each of so many workers needs to hold the model between them."""
+    each = -(-LAYERS // workers)
+    return max(ShardSpec(model, start, start + each).memory_bytes for start in (0, LAYERS - each))
+
+
+class Vocabulary:
+    end_tokens = frozenset({END_OF_TEXT})
+    longest_token = 3
+
+    def encode(self, text):
+        return [1 + LETTERS.index(letter) for letter in text]
+
+    def bytes_of(self, token):
+        return PIECES[token] if token < POISON else b""
+
+
+def cross_layers(layers, before, value):
+    """The state of each layer at a position, from its input and those at the position before."""
+    states = []
+    for layer, earlier in zip(layers, before, strict=True):
+        value = hash((layer, earlier, value)) % _MODULUS  # of ints, so the same in every process
+        states.append(value)
+    return states
+
+
+def pick(state, seed, position, history, prompt_length):
+    """`history` is empty unless a penalty needs it."""
+    return hash((state, seed, position, *history, prompt_length if history else 0)) % POISON
+
+
+def score(state, token, top_logprobs):
+    return -(state + token) / 1024, tuple(((state + rank) % POISON, -1.0 - rank) for rank in range(top_logprobs))
+
+
+def seed_for(body):
+    """Stands in for a random seed. A resumed request has another body, so it gets another unless it names its own."""
+    return zlib.crc32(body)
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list  # of (token, logprob, top)
+    text: str
+    reason: str
+    stop: str | None = None
+
+
+@lru_cache(maxsize=256)
+def expected_answer(prompt, options, context):
+    """Computed directly: no cache, no stages, and none of the code under test. None if it cannot fit."""
+    seed = seed_for(encode_body(Body(prompt))) if options.seed is None else options.seed
+    tokens = Vocabulary().encode(prompt) if isinstance(prompt, str) else list(prompt)
+    prompt_length = len(tokens)
+    if options.max_tokens == 0 and not options.echo:  # it is only tokenized
+        return Answer([], "", "length")
+    if prompt_length + (options.max_tokens != 0) > context:
+        return None
+    end = context if options.max_tokens is None else min(context, prompt_length + options.max_tokens)
+    is_penalized = (options.repetition_penalty, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
+    states, reported, spelt, text = [0] * LAYERS, [], b"", ""
+    for position in range(1, end):
+        states = cross_layers(range(LAYERS), states, tokens[position - 1])
+        if position >= prompt_length:
+            token = pick(states[-1], seed, position, tokens if is_penalized else (), prompt_length)
+            if token == END_OF_TEXT and not options.ignore_eos:
+                return Answer(reported, text, "stop")
+            tokens.append(token)
+            spelt += PIECES[token]
+            text = codecs.utf_8_decode(spelt, "replace", False)[0]
+        if position >= prompt_length or options.echo:
+            reported.append((tokens[position], *score(states[-1], tokens[position], options.top_logprobs)))
+        if stops := [stop for stop in options.stop if stop in text]:
+            stop = min(stops, key=lambda stop: (text.index(stop) + len(stop), -len(stop)))
+            return Answer(reported, text[: text.index(stop)], "stop", stop)
+    return Answer(reported, text, "length")

@@ -1,0 +1,110 @@
+"""The cluster and the workload that a seed stands for."""
+
+from dataclasses import dataclass
+
+from shardctl.broker.core.settings import Settings
+from shardctl.shared.options import Options
+from tests.simulator.cluster import Setup
+from tests.simulator.model import LETTERS, POISON, expected_answer
+
+
+@dataclass(frozen=True)
+class Ask:
+    """`after` counts from the start or, for a second turn, from the end of the ask that it `follows`."""
+
+    client: int
+    prompt: str | tuple
+    options: dict
+    after: float
+    follows: int | None = None
+
+
+def random_setup(random):
+    workers, context = random.randint(1, 4), random.choice([24, 48, 48, 96, 96, 320])
+    settings = Settings(
+        min_workers=random.choice([1, workers]),
+        capacity_wait=20.0,
+        step_timeout=random.choice([3.0, 7.0]),
+        lease=random.choice([6.0, 10.0]),
+        step_tokens=random.choice([80, 256]),
+        chunk_tokens=random.choice([3, 8, 32, 256]) if context < 100 else random.choice([32, 256]),
+        max_backlog=random.choice([6, 16, 1024, 1024]) if context < 100 else 1024,
+    )
+    return Setup(
+        workers=workers,
+        stages=random.choice([None, workers, workers, random.randint(1, 4)]),
+        needed=random.choice([1, 1, random.randint(1, min(workers, 3))]),
+        context=context,
+        kv_tokens=int(context * random.choice([1, 1.5, 2, 8])),
+        settings=settings,
+        reconnect_timeout=20.0,
+        latency=random.choice([0.0001, 0.001, 0.005]),
+        load_seconds=random.choice([0.01, 0.2, 1.0]),
+        step_seconds=random.choice([0.002, 0.02]),
+        token_seconds=random.choice([0.0002, 0.002]),
+        stream_loss=random.choice([0, 0.02, 0.3]),
+        slow_jobs=random.choice([0, 0.1]),
+        bunching=random.choice([0, 0.3]),
+    )
+
+
+def random_workload(random, context):
+    clients, shared = random.randint(1, 3), random_tokens(random, context // 3)
+    if context > 100 and random.random() < 0.2:  # more requests than an engine has sequences
+        return [Ask(n % clients, random_tokens(random, 2), {"max_tokens": 2, "seed": n}, 0.0) for n in range(80)]
+    asks = []
+    for _ in range(random.randint(3, 8)):
+        options = _options(random)
+        if asks and random.random() < 0.25 and (ask := _second_turn(random, asks, options, context)):
+            asks.append(ask)
+        else:
+            after = random.choice([0, 0, random.uniform(0, 1.5)])
+            asks.append(Ask(random.randrange(clients), _prompt(random, shared, context), options, after))
+    return asks
+
+
+def random_tokens(random, count):
+    """The last is a letter, so that an answer starts on a whole character."""
+    return (*random.choices(range(1, POISON), k=count - 1), random.randint(1, len(LETTERS)))
+
+
+def _prompt(random, shared, context):
+    kind = random.random()
+    if kind < 0.1:
+        return random_tokens(random, context + random.randint(-4, 1))
+    if kind < 0.45:
+        return shared[: random.randint(1, len(shared))] + random_tokens(random, random.randint(1, 4))
+    if kind < 0.55:
+        return shared
+    if kind < 0.7:
+        return "".join(random.choices(LETTERS, k=random.randint(1, 12)))
+    return random_tokens(random, random.randint(1, context // 2))
+
+
+def _second_turn(random, asks, options, context):
+    follows = random.randrange(len(asks))
+    first = asks[follows]
+    answer = expected_answer(first.prompt, Options(**first.options), context)
+    if answer is None or isinstance(first.prompt, str) or first.options.get("echo"):
+        return None
+    prompt = (*first.prompt, *(token for token, _, _ in answer.tokens), *random_tokens(random, 2))
+    return Ask(first.client, prompt, options, random.uniform(0, 0.1), follows)
+
+
+def _options(random):
+    options = {"max_tokens": random.choice([0, 1, 6, 12, 12, 20, 20, 30])}
+    for chance, name, value in [
+        (0.6, "seed", random.getrandbits(40)),
+        (0.5, "ignore_eos", True),
+        (0.25, "stop", tuple(random.sample(["abc", "dd", "a b", "é", "好", "fe", "gga", "cde"], 2))),
+        (0.2, random.choice(["repetition_penalty", "presence_penalty", "frequency_penalty"]), 1.5),
+        (0.15, "echo", True),
+        (0.1, "top_logprobs", 2),
+        (0.1, "prefix_cache", False),
+        (0.06, "kv_cache", False),
+    ]:
+        if random.random() < chance:
+            options[name] = value
+    if not options.get("ignore_eos") and options.get("kv_cache", True) and random.random() < 0.1:
+        options["max_tokens"] = None
+    return options

@@ -1,0 +1,56 @@
+"""The simulator must catch each of these. A bug is an edit to the source of one function of the real cores."""
+
+import inspect
+import textwrap
+
+import pytest
+
+from shardctl.broker.core.broker import Broker
+from shardctl.broker.core.clients import Clients
+from shardctl.broker.core.pipeline import Pipeline
+from shardctl.broker.core.pool import Pool
+from shardctl.broker.core.prefix_cache import PrefixCache
+from shardctl.broker.core.requests import Request, Stream
+from shardctl.broker.core.roster import Roster
+from shardctl.broker.core.scheduler import Scheduler
+from shardctl.broker.text.reader import PromptReader
+from shardctl.client.core.session import Session
+from shardctl.client.core.transcript import Transcript
+from shardctl.worker.core.holdings import Holdings
+from tests.simulator.run import SeedError, run_seed
+from tests.simulator.test_seeds import SEEDS
+
+BUGS = {
+    "accept a result from a stale epoch": (Broker._on_step, " and pipeline.epoch == result.epoch", ""),
+    "accept a result for an old handle": (Scheduler.record, "running.get(request) is not sequence", "False"),
+    "cache above confirmed": (Pool.remove, "request.tokens[: sequence.confirmed]", "request.tokens[:]"),
+    "skip the Free of a cancelled request": (Pool.remove, "self.operations.append(Free(sequence.handle))", "pass"),
+    "skip the Truncate of a preempted request": (Pool.remove, "sequence.scheduled > sequence.confirmed", "False"),
+    "use a handle again": (Pool._admit, "next(self._handles)", "next(self._handles) % 4"),
+    "leave no token to compute after a cache hit": (Pool._admit, "request.reported - 1", "request.reported"),
+    "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held) * parent_stays", "room"),
+    "leave generated tokens out of the history": (Request.draw, "self.tokens.tob", "self.tokens[:2].tob"),
+    "drop an event that is not acknowledged": (Stream.acknowledge, "index < received", "index <= received"),
+    "drop replay": (Clients.acknowledge, "Acked(tuple(replayed))", "Acked()"),
+    "never end a lease": (Clients.expire, "self.disconnected(client.peer)", "pass"),
+    "set no deadline for a step": (Pipeline.overdue, "now > self._deadline(stage)", "False"),
+    "keep a replaced worker's connection": (Roster._register, "self.dismiss(earlier, Failure.of(taken))", "pass"),
+    "resume without the stop state": (PromptReader.prepare, "text.push(token)", "pass"),
+    "resume without the seed": (Transcript.submission, ", seed=started.seed", ""),
+    "take a replayed event twice": (Session._on_event, " or event.index < transcript.received", ""),
+    "keep the cache into a new epoch": (Holdings.assign, "epoch:\n                _empty(holding)", "epoch:"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_simulator_catches(bug, monkeypatch):
+    function, right, wrong = BUGS[bug]
+    source, edited = inspect.getsource(function), {}
+    assert source.count(right) == 1, "the code has changed: plant this bug anew"
+    exec(textwrap.dedent(source.replace(right, wrong)), function.__globals__, edited)
+    monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
+
+    with pytest.raises(SeedError) as caught:
+        for seed in range(SEEDS):
+            run_seed(seed)
+    assert not isinstance(caught.value.__cause__, NameError), "the bug was badly planted"

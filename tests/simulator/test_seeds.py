@@ -1,0 +1,41 @@
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.simulator.faults import KINDS
+from tests.simulator.run import run_seed
+
+SEEDS = 300
+
+
+@pytest.fixture(scope="module")
+def counts():
+    """A failure names its seed; `python -m tests.simulator --start SEED --seeds 1` shows the trace."""
+    return sum(map(run_seed, range(SEEDS)), Counter())
+
+
+def test_requests_seldom_fail(counts):
+    failed = sum(count for key, count in counts.items() if key[0] == "failed")
+    assert failed < counts["requests"] / 50
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_fault_hits_live_work(counts, kind):
+    assert counts[kind, "prefill"] and counts[kind, "decode"]
+
+
+@pytest.mark.parametrize("event", ["cache hits", "preemptions", "failovers"])
+def test_the_workloads_bring_it_about(counts, event):
+    assert counts[event] > SEEDS / 3
+
+
+def test_a_seed_gives_one_trace_whatever_the_hash_order(pytestconfig):
+    program = "from tests.simulator.run import run_seed\nfor s in range(5): run_seed(s, t := []); print(*t)"
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath, env={"PYTHONHASHSEED": n})
+        for n in "12"
+    )
+    assert b"FAULT" in first
+    assert first == second

@@ -1,0 +1,117 @@
+"""What must hold at the end of a run."""
+
+from itertools import pairwise
+
+from shardctl.shared.errors import BrokerError, CapacityError, ContextLengthError, WorkerError
+from shardctl.shared.pulse import SILENCE_SECONDS
+
+_SAMPLE_SECONDS = 0.5
+# An outage lasts longer for those who suffer it: the loss must be noticed, and a new connection made.
+_RECOVERY_SECONDS = SILENCE_SECONDS + 2
+# A client counts from when it last heard the broker, which is before the outage was first sampled.
+_LAST_HEARD_SECONDS = 2.0
+
+
+def check_answer(transcript):
+    """Its tokens were checked as they came."""
+    expected, finished = transcript.expected, transcript.finished
+    assert finished, f"{transcript.id} did not finish: {transcript.error!r}"
+    reply = transcript.reply()
+    got = len(reply.tokens), reply.text, finished.reason, finished.stop
+    wanted = len(expected.tokens), expected.text, expected.reason, expected.stop
+    assert got == wanted, f"{transcript.id} ended with {got} in place of {wanted}"
+    assert 0 <= finished.cached_tokens <= len(reply.prompt_ids), f"{transcript.id}: {finished}"
+    if not (transcript.options.prefix_cache and transcript.options.kv_cache):
+        assert finished.cached_tokens == 0, f"{transcript.id} used the prefix cache"
+
+
+def check_nothing_is_left(cluster):
+    """Wait for the cluster to go idle. Then it must hold the prefix cache and nothing else."""
+
+    def is_idle():
+        pipeline = cluster.pipeline
+        is_busy = pipeline and (pipeline.pool.operations or any(stage.queue for stage in pipeline.stages))
+        return not is_busy and not any(client.tickets for client in cluster.broker.core.clients)
+
+    def stays_idle():
+        pipeline, steps = cluster.pipeline, sum(len(worker.steps) for worker in cluster.workers.values())
+        cluster.run_for(1.2)
+        return (pipeline, steps) == (cluster.pipeline, sum(len(worker.steps) for worker in cluster.workers.values()))
+
+    for _ in range(6):  # a late worker may still cause a new plan
+        cluster.run_until(is_idle, within=600, what="the broker to go idle")
+        if stays_idle() and is_idle():
+            break
+    else:
+        raise AssertionError("the cluster does not stay idle")
+
+    assert not cluster.broker.deployment.requests, "the broker still has requests"
+    cached = cluster.pipeline.pool.cache._entries if cluster.pipeline else {}
+    for worker in cluster.workers.values():
+        listed = cluster.broker.core.roster.named(worker.name)
+        if worker.is_alive and not worker.is_stuck and listed and listed.data:
+            held = {handle: length for shard in worker.shards for handle, length in shard.lengths().items()}
+            wanted = {handle: len(tokens) for handle, tokens in cached.items()} if worker in cluster.stages else {}
+            assert held == wanted, f"{worker.name} holds {held} in place of {wanted}"
+
+
+class Judge:
+    """Keeps its own record of what was broken when, by which to tell if a request had to fail."""
+
+    def __init__(self, cluster, faults):
+        self._cluster = cluster
+        self._faults = faults
+        self._samples = []  # of (time, how many workers are fit, the names of the clients that have no broker)
+        self._sample()
+
+    def check(self):
+        """Return the errors that requests failed with."""
+        cluster, errors = self._cluster, []
+        for transcript in cluster.transcripts:
+            if isinstance(transcript.error, ContextLengthError):
+                assert transcript.expected is None, f"{transcript.id} fits, but was refused"
+            elif transcript.error:
+                assert self._had_to_fail(transcript), f"{transcript.id} had no need to fail: {transcript.error!r}"
+                errors.append(transcript.error)
+            elif transcript.finished and transcript.finished.reason != "cancelled":
+                check_answer(transcript)
+            else:
+                assert transcript.id in self._faults.cancelled or not transcript.client.is_alive
+                text = transcript.reply().text
+                assert not text or transcript.expected.text.startswith(text), f"{transcript.id} has the text {text!r}"
+        failovers = sum(broker.core.totals.failovers for broker in cluster.brokers)
+        assert failovers <= self._faults.injuries, f"{failovers} failovers for {self._faults.injuries} faults"
+        return errors
+
+    def _had_to_fail(self, transcript):
+        cluster, error, end = self._cluster, transcript.error, transcript.ended_at
+        during = [sample for sample in self._samples if transcript.asked_at <= sample[0] <= end]
+        if isinstance(error, BrokerError):
+            away = [time for time, _, cut_off in during if transcript.client.name in cut_off]
+            return _seconds_suffered(away, end) >= cluster.setup.reconnect_timeout - _LAST_HEARD_SECONDS
+        if isinstance(error, WorkerError) and "in a row" in str(error):
+            records = (broker.watch.interruptions.get(transcript.id, ()) for broker in cluster.brokers)
+            return any(first == second for positions in records for first, second in pairwise(positions))
+        if isinstance(error, WorkerError) and "Loading" in str(error):
+            if any(broker.watch.first_ready > end >= broker.booted for broker in cluster.brokers):
+                return True  # for all that broker knew, the model could not be loaded at all
+        elif not isinstance(error, CapacityError):
+            return False
+        wanted = max(cluster.setup.needed, cluster.settings.min_workers if "waiting for workers" in str(error) else 0)
+        short = [time for time, fit, _ in during if fit < wanted]
+        return _seconds_suffered(short, end) >= cluster.settings.capacity_wait
+
+    def _sample(self):
+        cluster = self._cluster
+        fit = sum(map(self._faults.is_fit, cluster.workers.values()))
+        cut_off = [
+            client.name
+            for client in cluster.clients
+            if not cluster.broker.is_alive or cluster.network.is_cut_off(client.name)
+        ]
+        self._samples.append((cluster.clock.now, fit, cut_off))
+        cluster.clock.after(_SAMPLE_SECONDS, self._sample)
+
+
+def _seconds_suffered(times, end):
+    return sum(min(later - time, _RECOVERY_SECONDS) for time, later in pairwise([*times, end]))
