@@ -58,18 +58,26 @@ class ShardSpec(Struct, frozen=True):
         return self.end == self.model.architecture.layers
 
     @property
-    def streamed_bytes(self) -> int:
-        """The weights that are read for every token: all but the embedding, of which one row is."""
+    def layer_bytes(self) -> int:
         a = self.model.architecture
         layer = a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp)
-        weights = (self.end - self.start) * layer + self.is_last * a.vocabulary * a.hidden
-        return int(weights * BYTES_PER_WEIGHT[self.model.dtype])
+        return int((self.end - self.start) * layer * BYTES_PER_WEIGHT[self.model.dtype])
+
+    @property
+    def streamed_bytes(self) -> int:
+        """The weights that are read for every new token: all but the embedding, of which one row is."""
+        return self.layer_bytes + self.is_last * self._table_bytes
 
     @property
     def weight_bytes(self) -> int:
+        own_embedding = self.is_first and not (self.is_last and self.model.architecture.tied_head)
+        return self.streamed_bytes + own_embedding * self._table_bytes
+
+    @property
+    def _table_bytes(self) -> int:
+        """Of the embedding, or of the head."""
         a = self.model.architecture
-        own_embedding = self.is_first and not (self.is_last and a.tied_head)
-        return self.streamed_bytes + int(own_embedding * a.vocabulary * a.hidden * BYTES_PER_WEIGHT[self.model.dtype])
+        return int(a.vocabulary * a.hidden * BYTES_PER_WEIGHT[self.model.dtype])
 
     @property
     def kv_bytes(self) -> int:

@@ -66,7 +66,7 @@ def _first_gap(held: list[ShardSpec]) -> int:
 
 
 def _split(model: Model, team: list[Candidate]) -> Plan | None:
-    """Share the weights that each token reads in proportion to memory, by finding the lowest share that suffices."""
+    """Share the work in proportion to memory, by finding the lowest share that suffices."""
     low, high = 0.0, 1.0
     best = _fill(model, team, high)
     for _ in range(_BISECTIONS if best else 0):
@@ -85,13 +85,18 @@ def _fill(model: Model, team: list[Candidate], share: float) -> Plan | None:
         following = len(team) - 1 - index
         ends = range(layers - following, start, -1) if following else [layers]
         for spec in (ShardSpec(model, start, end) for end in ends):
-            within_share = spec.streamed_bytes <= share * worker.memory_bytes or spec.end == start + 1
+            within_share = _work(spec) <= share * worker.memory_bytes or spec.end == start + 1
             if within_share and spec.memory_bytes <= worker.memory_bytes:
                 plan[worker.name], start = spec, spec.end
                 break
         else:
             return None
     return plan
+
+
+def _work(spec: ShardSpec) -> float:
+    """Between the weights that a token of a prompt reads and those that a new token does, which include the head."""
+    return (spec.layer_bytes + spec.streamed_bytes) / 2
 
 
 @lru_cache(maxsize=32)
