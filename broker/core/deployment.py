@@ -98,6 +98,7 @@ class Deployment:
         for sequence in stage.queue[0].sequences if stage.queue else ():
             request = sequence.request
             request.strikes += 1
+            request.struck_at = max(request.struck_at, sequence.scheduled)
             if request.strikes >= _STRIKES_TO_FAIL and request in self.requests:
                 self._fail(request, WorkerError(f"Two workers in a row failed on this request. {self._last_loss}"))
 
@@ -124,6 +125,8 @@ class Deployment:
                 self._tear_down(now)
 
     def _place(self, model: Model, now: float) -> None:
+        if any(worker.is_attaching(now) and worker.held(model) for worker in self._cluster.roster):
+            return  # a moment's wait costs less than moving its weights
         settings, workers = self._cluster.settings, self._usable(model, now)
         present = [worker for worker in self._cluster.roster if worker.data is not None]
         if not self._was_placed and any(worker.held(model) for worker in workers):

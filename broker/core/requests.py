@@ -55,8 +55,8 @@ class Request:
         self.arrived = now
         self.prompt_length = len(prepared.prompt)
         self.cached_tokens: int | None = None
-        # Workers that failed on this request since it last made progress.
-        self.strikes = 0
+        # Workers that failed on this request since it last made progress, and the furthest that it had been sent.
+        self.strikes = self.struck_at = 0
         self._prepared = prepared
 
         first_reported = 1 if options.echo else self.prompt_length

@@ -14,6 +14,7 @@ from shardctl.shared.pulse import SILENCE_SECONDS
 log = logging.getLogger(__name__)
 
 _SHUN_SECONDS = 30.0
+_ATTACH_SECONDS = 1.0
 _MOST_DOUBLINGS = 5
 
 
@@ -48,6 +49,10 @@ class Worker:
     def patience(self) -> int:
         """Doubles with each fault: a worker that is only slow gets longer, and a broken one is tried less often."""
         return 1 << min(self.faults, _MOST_DOUBLINGS)
+
+    def is_attaching(self, now: float) -> bool:
+        """Whether its data connection is expected any moment."""
+        return self.data is None and self.shunned_until <= now < self.link_offered + _ATTACH_SECONDS
 
     def report(self, epoch: str) -> ShardReport | None:
         return next((shard for shard in self.shards if shard.epoch == epoch), None)

@@ -105,6 +105,8 @@ class Scheduler:
         running = self._pool.running
         for sequence, span in zip(batch.sequences, batch.spans, strict=True):
             sequence.confirmed = span.start + span.count
+            if sequence.request.strikes and sequence.confirmed >= sequence.request.struck_at:
+                sequence.request.strikes = 0  # it has come through what it was suspected for
         ended = []
         for sequence, sample in zip(batch.drawn_for, samples, strict=True):
             request = sequence.request

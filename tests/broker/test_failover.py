@@ -67,6 +67,16 @@ def test_a_slow_step_of_a_replaced_pipeline_is_not_taken_for_a_hang():
     assert longest_pause(request) > 20 and cluster.status().totals.failovers == 1
 
 
+def test_a_reset_of_a_data_link_moves_no_weights():
+    cluster = ready(3)
+    streams = streaming(cluster)
+    stages = cluster.stages
+    stages[1].data.reset()
+    complete(cluster, *streams)
+    assert cluster.stages == stages and [len(worker.loaded) for worker in stages] == [1, 1, 1]
+    assert cluster.status().totals.failovers == 1
+
+
 def test_a_worker_that_joins_changes_nothing_until_the_model_is_idle():
     cluster = ready(1, stages=2)
     streams = streaming(cluster)
@@ -178,6 +188,23 @@ def test_a_request_outlives_any_number_of_losses_while_it_makes_progress():
         cluster.stages[0].data.reset()
         reach(cluster, tokens, stream)
     complete(cluster, stream)
+
+
+def test_a_long_prompt_outlives_any_number_of_losses_while_it_makes_progress():
+    cluster = ready(2, chunk_tokens=32)
+    long = generate(cluster.start_client(), 1, prompt(1000))
+    for seconds in (0.1, 0.4, 0.7):
+        cluster.run_for(seconds)
+        cluster.stages[0].data.reset()
+    complete(cluster, long)
+    assert len(cluster.broker.watch.interruptions[long.id]) == 3
+
+
+def test_the_steps_behind_a_failed_one_never_reach_the_engine():
+    cluster = ready(1, latency=0.005, step_seconds=0.0, token_seconds=1e-6, step_tokens=80)
+    poison = generate(cluster.start_client(), 1, (POISON, *prompt(200)))
+    cluster.finish(poison)  # or else the engine raises MisuseError
+    assert isinstance(poison.error, WorkerError)
 
 
 def test_a_load_may_outlast_every_timeout():

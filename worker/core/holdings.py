@@ -27,6 +27,8 @@ class Holding:
     progress: Progress | None = None
     failure: Failure | None = None
     sequences: int = 0
+    # A step failed half way, so the cache is not what the steps behind it expect.
+    is_spoilt: bool = False
 
     def report(self) -> ShardReport:
         if self.shard:
@@ -93,9 +95,9 @@ class Holdings:
         return True
 
     def run(self, step: Step, payload: Frame) -> tuple[StepDone | StepFailed, bytes | None] | None:
-        """Return the answer and its payload. A step of any other epoch gets none."""
+        """Return the answer and its payload. A step of any other epoch, or behind one that failed, gets none."""
         holding = self._by_epoch.get(step.epoch)
-        if holding is None or holding.shard is None:
+        if holding is None or holding.shard is None or holding.is_spoilt:
             return None
         started = self._clock()
         try:
@@ -103,6 +105,7 @@ class Holdings:
         except Exception as error:
             log.error("step %d failed: %r", step.id, error)
             log.debug("the step's traceback", exc_info=True)
+            holding.is_spoilt = True
             return StepFailed(step.epoch, step.id, repr(error)), None
         holding.sequences = len(holding.shard.lengths())
         return StepDone(step.epoch, step.id, self._clock() - started, samples), hidden
@@ -116,4 +119,4 @@ def _empty(holding: Holding) -> None:
     if holding.shard:
         for handle in list(holding.shard.lengths()):
             holding.shard.free(handle)
-    holding.sequences = 0
+    holding.sequences, holding.is_spoilt = 0, False
