@@ -21,8 +21,8 @@ def layers(plan):
     return {name: (spec.start, spec.end) for name, spec in plan.items()}
 
 
-def test_layers_follow_memory_and_the_head_counts():
-    assert layers(place(MODEL, workers(a=48, b=16), 2)) == {"a": (0, 26), "b": (26, 32)}
+def test_layers_follow_memory_and_the_head_counts_half():
+    assert layers(place(MODEL, workers(a=48, b=16), 2)) == {"a": (0, 25), "b": (25, 32)}
     assert layers(place(MODEL, workers(a=32, b=32), 2)) == {"a": (0, 17), "b": (17, 32)}
 
 

@@ -64,6 +64,11 @@ def _place_of(column: int, bits: int) -> tuple[int, int]:
     return quad // quads_per_byte * LANES, column % 4 * 8 + quad % quads_per_byte * bits
 
 
+@inline
+def _stored_zero(column: int, bits: int) -> int:
+    return 0 if bits == 8 and column % 2 else 1 << (bits - 1)
+
+
 def _pack_floats(panel: Pointer, group: int, staged: Pointer) -> None:
     for at in range(0, STAGING, LANES):
         store(panel, group * STAGING + at, load(staged, at))
@@ -77,7 +82,8 @@ def _pack_quantised(panel: Pointer, group: int, staged: Pointer) -> None:
     inverse_scale = select(scale == 0.0, 0.0, 1.0 / scale)
     for column in range(GROUP):
         at, shift = _place_of(column, bits)
-        level = to_ints(_level(load(staged, column * LANES), inverse_scale, zero)) + zero
+        level = to_ints(_level(load(staged, column * LANES), inverse_scale, zero))
+        level = level + _stored_zero(column, bits) & 2 * zero - 1
         store(quads_of(block), at, load(quads_of(block), at) | level << shift if shift else level)
 
 
@@ -88,7 +94,8 @@ def _float_column(panel: Pointer, column: int) -> Floats:
 def _quantised_column(panel: Pointer, column: int) -> Floats:
     block, bits = panel + column // GROUP * block_size(panel), weight_bits(panel)
     at, shift = _place_of(column % GROUP, bits)
-    level = (load(quads_of(block), at) >> shift & (1 << bits) - 1) - (1 << (bits - 1))
+    zero = 1 << (bits - 1)
+    level = ((load(quads_of(block), at) >> shift) + (zero - _stored_zero(column, bits)) & 2 * zero - 1) - zero
     return to_floats(level) * load(scales_of(block), 0)
 
 

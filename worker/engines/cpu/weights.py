@@ -19,7 +19,7 @@ from shardctl.worker.weights.checkpoint import Checkpoint, StoredTensor
 from shardctl.worker.weights.converted import ConvertedWeights
 
 # Goes up with any change to the bytes of a converted file.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _WEIGHTS_AT_ONCE = 1 << 20
 _LARGEST: dict[Dtype, float] = {"f32": float(np.finfo(np.float32).max), "bf16": (2 - 2**-7) * 2.0**127}

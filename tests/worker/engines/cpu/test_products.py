@@ -20,6 +20,8 @@ def unpacked(matrix, dtype):
     quads = blocks[..., :-32].reshape(*blocks.shape[:2], -1, 16, 4).astype(int)
     if dtype == "q4":
         quads = np.stack([quads & 15, quads >> 4], axis=3).reshape(*blocks.shape[:2], 8, 16, 4)
+    else:
+        quads[..., 1::2] ^= 128
     values = (quads - 2 ** (BITS[dtype] - 1)) * scales[:, :, None, :, None]
     return values.transpose(0, 3, 1, 2, 4).reshape(-1, matrix.columns)
 

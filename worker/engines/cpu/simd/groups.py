@@ -1,7 +1,8 @@
 """Exact integer dot products of 32 quantised weights with 32 quantised inputs, for 16 outputs at once.
 
 A block of weights is a run of quads and then 16 float16 scales. A quad is 64 bytes: four consecutive columns of each
-of 16 rows. Weights are stored unsigned, above their zero level; q4 keeps the next quad in the high nibbles.
+of 16 rows. Weights are stored unsigned, above their zero level, and q4 keeps the next quad in the high nibbles. The
+odd columns of q8 are signed instead, so that two neighbours read as one int16 are `even + 256 * odd`.
 
 A group of inputs is a float32 scale, an int32 that cancels the weights' zero level, and 32 levels within +-127, in the
 form that this CPU multiplies fastest.
@@ -85,15 +86,17 @@ def scales_of(b: Builder, block: Address) -> Address:
 
 @word
 def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, last_levels: Tile) -> None:
-    total = fold(b, [b.add(*first_levels, *last_levels)], lambda b, x, y: b.add(x, y))
-    levels = join(b, first_levels + last_levels)
+    levels, folded = join(b, first_levels + last_levels), b.add(*first_levels, *last_levels)
     if _needs_shorts(group.element):
-        # Weights are widened into their even and their odd bytes, so each four inputs are ordered to match.
-        levels = pick(
-            b, b.trunc(levels, vector_of(I16, GROUP)), [i + j for i in range(0, GROUP, 4) for j in (0, 2, 1, 3)]
-        )
+        # `(even + 256 * odd) * x + odd * (y - 256 * x)` spares masking the even weights. It fits: 257 * 127 < 2**15.
+        evens, odds = (pick(b, levels, range(first, GROUP, 2)) for first in (0, 1))
+        both = join(b, [evens, b.sub(odds, b.shl(evens, filled(evens.type, 8)))])
+        order = [pair + offset for pair in range(0, GROUP // 2, 2) for offset in (0, 1, GROUP // 2, GROUP // 2 + 1)]
+        levels = pick(b, b.trunc(both, vector_of(I16, GROUP)), order)
+        folded = evens if group.element == "q8" else folded
     else:
         levels = b.trunc(levels, vector_of(I8, GROUP))
+    total = fold(b, [folded], lambda b, x, y: b.add(x, y))
     zero_level = 0 if _signs_weights(group.element) else 2 ** (BITS[group.element] - 1)
     group.write(b, scale)
     group.plus(b, _CORRECTION_AT).write(b, b.mul(total, I32(-zero_level)))
@@ -145,11 +148,9 @@ def _signs_weights(element: str) -> bool:
 def _factors(b: Builder, block: Address) -> Iterator[list[Value]]:
     """The registers of weights that meet each successive four bytes of inputs."""
     for quad in _quads(b, block):
+        yield quad
         if _needs_shorts(block.element):
-            yield [b.and_(register, filled(_SHORTS, 0xFF)) for register in quad]
-            yield [b.lshr(register, filled(_SHORTS, 8)) for register in quad]
-        else:
-            yield quad
+            yield [b.ashr(register, filled(_SHORTS, 8)) for register in quad]
 
 
 def _quads(b: Builder, block: Address) -> Iterator[list[Value]]:
@@ -159,8 +160,9 @@ def _quads(b: Builder, block: Address) -> Iterator[list[Value]]:
             yield [b.bitcast(b.and_(register, filled(_BYTES, 15)), _SHORTS) for register in stored]
             yield [b.bitcast(b.lshr(register, filled(_BYTES, 4)), _SHORTS) for register in stored]
         else:
-            flip = filled(_BYTES, -128 if _signs_weights(block.element) else 0)
-            yield [b.bitcast(b.xor(register, flip), _SHORTS) for register in stored]
+            # Byte products want all weights signed on Arm, and all unsigned with VNNI.
+            flip = filled(_SHORTS, 0x0080 if NEON else -0x8000 if VNNI else 0)
+            yield [b.xor(b.bitcast(register, _SHORTS), flip) for register in stored]
 
 
 def _add_short_products(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
