@@ -80,6 +80,8 @@ class HubRepository(Repository):
     def fetch(self, name: str, on_bytes: Callable[[int], None] | None = None) -> Path:
         model, commit = self.source.location, self.source.version
         with _asking_hub(model):
+            if on_bytes and not isinstance(hub.try_to_load_from_cache(model, name, revision=commit), str):
+                on_bytes(0)  # another worker on this machine may be the one that downloads, while this one waits
             return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_silent_bar(on_bytes)))
 
     def read(self, name: str, start: int, end: int) -> bytes:
