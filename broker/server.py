@@ -1,5 +1,6 @@
 """The broker's process: one synchronous loop between the sockets and the core."""
 
+import dataclasses
 import logging
 import secrets
 import time
@@ -14,7 +15,7 @@ from shardctl.broker.doorman import Doorman
 from shardctl.broker.jobs import Jobs
 from shardctl.broker.keyring import Keyring
 from shardctl.broker.library import CheckpointLibrary
-from shardctl.broker.sockets import Publisher, Router, bind
+from shardctl.broker.sockets import Publisher, Router, bind, room_for_clients
 from shardctl.broker.state import Served, StateFile
 from shardctl.shared.address import Address
 from shardctl.shared.errors import BrokerError
@@ -43,6 +44,7 @@ class BrokerServer:
     ) -> None:
         if keyring is None and not address.is_loopback:
             raise BrokerError(f"A broker on {address.host} needs keys, since other machines can reach it.")
+        settings = dataclasses.replace(settings, max_clients=room_for_clients(settings.max_clients))
         self._core = Broker(secrets.token_hex(6), library or CheckpointLibrary(), settings, now=0.0)
         self._context: Context = zmq.Context()
         self._router = Router(self._context, self._core.disconnected)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import socket
+import sys
 from collections.abc import Callable, Iterator
 
 import zmq
@@ -12,7 +13,7 @@ from shardctl.shared.address import Address
 from shardctl.shared.codec import MAX_FRAME_BYTES, Frame, encode
 from shardctl.shared.errors import BrokerError
 from shardctl.shared.messages import TOPIC_BYTES, Message
-from shardctl.shared.transport import MORE, NOBLOCK, Context, Monitor, Socket
+from shardctl.shared.transport import MORE, NOBLOCK, Context, Monitor, Socket, keep_alive
 
 _BATCH = 256
 _QUEUED_FROM_A_PEER = 16
@@ -118,6 +119,21 @@ def bind(router: Socket, publisher: Socket, address: Address) -> Address:
     return _bind_pair(router, publisher, address)
 
 
+def room_for_clients(wanted: int) -> int:
+    """Raise the limit on open files as far as that many clients need, and return how many it allows."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 4 * wanted  # two for each, and as many again for workers and for those who are being refused
+    if 0 <= soft < needed:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard) if hard >= 0 else needed, hard))
+        return min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+    return wanted
+
+
 class _PortInUseError(BrokerError):
     pass
 
@@ -139,6 +155,7 @@ def _bind(listener: Socket, address: Address) -> Address:
         listener.ipv6 = numeric.is_ipv6
         # With or without keys, a domain shuts out ZMTP 1.0, which has no greeting: a web page's request can pass as it.
         listener.zap_domain = b"shardctl"
+        keep_alive(listener)
         listener.bind(numeric.endpoint)
     except (OSError, UnicodeError, zmq.ZMQError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:

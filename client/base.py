@@ -4,6 +4,7 @@ import itertools
 import math
 import secrets
 import threading
+import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -59,12 +60,14 @@ class BaseClient:
         address: str = DEFAULT_ADDRESS,
         key: str | None = None,
         *,
-        connect_timeout: float = 5.0,
-        reconnect_timeout: float = 60.0,
+        connect_timeout: float | None = 5.0,
+        reconnect_timeout: float | None = 60.0,
     ) -> None:
         """A call fails if no broker answers within `connect_timeout`, or a lost one within `reconnect_timeout`."""
         parsed = Key.parse(key) if key else None
-        self._connection = Connection(Address.parse(address), parsed, connect_timeout, reconnect_timeout)
+        timeouts = parse_timeout(connect_timeout), parse_timeout(reconnect_timeout)
+        self._connection = Connection(Address.parse(address), parsed, *timeouts)
+        weakref.finalize(self, self._connection.begin_closing).atexit = False
         self._lock = threading.Lock()
         self._named: dict[str, Transcript] = {}
         self._oldest_first: deque[tuple[str, Transcript]] = deque()
@@ -93,7 +96,8 @@ class BaseClient:
         return name
 
     def _end(self, name: str, transcript: Transcript) -> None:
-        self._connection.cancel(transcript)
+        if not transcript.is_over:
+            self._connection.abandon(transcript)
         self._forget(name, transcript)
 
     def _forget(self, name: str, transcript: Transcript) -> None:

@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+from queue import SimpleQueue
 
 import zmq
 
@@ -11,7 +12,7 @@ from shardctl.client.core.session import Session
 from shardctl.client.core.transcript import Transcript
 from shardctl.shared.address import Address
 from shardctl.shared.codec import VersionError, decode_for_client
-from shardctl.shared.errors import AuthenticationError, BrokerError, ProtocolError, ShardctlError
+from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlError
 from shardctl.shared.keys import Key
 from shardctl.shared.messages import TOPIC_BYTES
 from shardctl.shared.transport import Dialer, Line, Socket, Wakeup, receive, send
@@ -27,9 +28,8 @@ class Connection:
     def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
         self._dialer = Dialer(address, key)
         self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
-        # Re-entrant, because the garbage collector may cancel an abandoned stream at any point.
-        self._lock = threading.RLock()
-        self._needed = threading.Event()
+        self._lock = threading.Lock()
+        self._abandoned: SimpleQueue[Transcript] = SimpleQueue()
         self._wakeup = Wakeup()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="shardctl-client", daemon=True)
@@ -40,7 +40,6 @@ class Connection:
             if self._is_closed:
                 raise ShardctlError("This client is closed.")
             self._session.ask(exchange, timeout, time.monotonic())
-            self._needed.set()
         self._wakeup.set()
 
     def cancel(self, transcript: Transcript) -> None:
@@ -48,27 +47,34 @@ class Connection:
             self._session.cancel(transcript)
         self._wakeup.set()
 
+    def abandon(self, transcript: Transcript) -> None:
+        """Cancel it shortly. Like `begin_closing` this takes no lock, so the garbage collector may call it anywhere."""
+        self._abandoned.put(transcript)
+        self._wakeup.set()
+
+    def begin_closing(self) -> None:
+        self._is_closed = True
+        self._wakeup.set()
+
     def close(self) -> None:
         """The broker sees the connection end, and frees what was running."""
-        with self._lock:
-            self._is_closed = True
-            for exchange in list(self._session.pending.values()):
-                if isinstance(exchange, Transcript):
-                    self._session.cancel(exchange)
-            self._session.fail_all(ShardctlError("This client is closed."))
-            self._needed.set()
-        self._wakeup.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
+        self.begin_closing()
+        self._thread.join()
 
     def _run(self) -> None:
         try:
-            while self._needed.wait() and not self._is_closed:
-                self._connect()
+            while not self._is_closed:
+                if self._session.pending:
+                    self._connect()
+                else:
+                    self._wakeup.wait()
         finally:
             with self._lock:
+                for exchange in list(self._session.pending.values()):
+                    if self._is_closed and isinstance(exchange, Transcript):
+                        self._session.cancel(exchange)
                 self._is_closed = True
-                self._session.fail_all(BrokerError("The connection to the broker broke down."))
+                self._session.fail_all(ShardctlError("This client is closed."))
             self._dialer.close()
             self._wakeup.close()
 
@@ -89,8 +95,6 @@ class Connection:
             stream.close()
             with self._lock:
                 self._session.is_welcome = False
-                if not self._session.pending and not self._is_closed:
-                    self._needed.clear()
 
     def _converse(self, line: Line, stream: Socket, topic: bytes) -> None:
         """Return when this connection is of no more use."""
@@ -104,6 +108,8 @@ class Connection:
                 self._wakeup.clear()
             now = time.monotonic()
             with self._lock:
+                while not self._abandoned.empty():
+                    session.cancel(self._abandoned.get())
                 for socket in (stream, line.socket):
                     for frames in receive(socket) if socket in ready else ():
                         self._read(frames[-1], now)

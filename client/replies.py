@@ -7,7 +7,7 @@ from shardctl.shared.messages import FinishReason
 TopLogprobs = tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Usage:
     """`cached_tokens` are those of the prompt that the prefix cache supplied."""
 
@@ -16,7 +16,7 @@ class Usage:
     cached_tokens: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """An answer, or as much of it as has arrived. `tokens` lacks a final end-of-text id."""
 
@@ -27,6 +27,7 @@ class Reply:
     prompt_ids: list[int]
     seed: int | None
     finish_reason: FinishReason | None
+    matched_stop: str | None
     usage: Usage
 
     @property
@@ -34,7 +35,7 @@ class Reply:
         return self.finish_reason is not None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Event:
     """One token of a stream. `text` is empty while a character is incomplete or a stop string may be beginning.
 

@@ -99,13 +99,17 @@ class HubRepository(Repository):
 
 
 def _silent_bar(on_bytes: Callable[[int], None] | None) -> type[tqdm]:
+    furthest = 0  # a download through Xet has two bars, for the transfer and for the file
+
     class SilentBar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             self.n += n or 0
+            furthest = max(furthest, int(self.n))
             if on_bytes:
-                on_bytes(int(self.n))
+                on_bytes(furthest)
 
     return SilentBar

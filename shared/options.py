@@ -13,6 +13,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
+# For a prompt that is only to be tokenized, and so need not fit the context.
+MAX_COUNTED_TOKENS = 262_144
 
 _Rule = tuple[str, Callable[[Any], bool]]
 

@@ -14,7 +14,7 @@ class Pulse:
         self._spoke = -math.inf
 
     def heard(self, now: float) -> None:
-        self._heard = now
+        self._heard = max(self._heard, now)
 
     def is_lost(self, now: float) -> bool:
         return now - self._heard > SILENCE_SECONDS

@@ -13,6 +13,7 @@ from shardctl.shared.model import Source
 from shardctl.shared.safetensors import TensorInfo, read_header
 
 _INDEX = "model.safetensors.index.json"
+_SAMPLES = 256
 
 
 class Repository(ABC):
@@ -31,6 +32,9 @@ class Repository(ABC):
     @abstractmethod
     def read(self, name: str, start: int, end: int) -> bytes:
         """Return a range of a file, without fetching the rest."""
+
+    def check_version(self) -> None:  # noqa: B027
+        """Raise if the files may not be those that the broker pinned. A commit on the Hub cannot change."""
 
     def json(self, name: str) -> dict[str, Any]:
         """Return the contents of a JSON file, or nothing if there is no such file."""
@@ -73,6 +77,13 @@ class Folder(Repository):
 
     def read(self, name: str, start: int, end: int) -> bytes:
         return read_range(self.fetch(name), start, end)
+
+    def check_version(self) -> None:
+        if not self.source.version.startswith(_sample_weights(Path(self.source.location))):
+            raise ModelError(
+                f"The weights in {self.source.location} on this machine differ from those that the broker opened. "
+                "Copy them again, or restart the broker."
+            )
 
 
 def read_range(path: Path, start: int, end: int) -> bytes:
@@ -119,7 +130,17 @@ def _list_files(folder: Path) -> list[Path]:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Changes whenever the checkpoint is saved again, without reading gigabytes to find out."""
+    """The first half is the same for every copy of the weights. The second changes whenever a file is saved."""
     files = [file for file in _list_files(folder) if file.suffix in (".safetensors", ".json", ".jinja")]
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+    return _sample_weights(folder) + hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
+
+
+def _sample_weights(folder: Path) -> str:
+    """Tells two checkpoints of one shape apart without reading gigabytes."""
+    digest = hashlib.sha256()
+    for file in (file for file in _list_files(folder) if file.suffix == ".safetensors"):
+        size = file.stat().st_size
+        for start in range(0, size, size // _SAMPLES + 1):
+            digest.update(read_range(file, start, min(start + 256, size)))
+    return digest.hexdigest()[:20]

@@ -22,7 +22,7 @@ NOBLOCK = int(zmq.NOBLOCK)
 MORE = int(zmq.SNDMORE)
 
 _REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
-_HANG_UPS_THAT_MEAN_NO = 10
+_HANG_UPS_THAT_MEAN_NO = 3
 
 
 class Wakeup:
@@ -39,6 +39,10 @@ class Wakeup:
     def set(self) -> None:
         with contextlib.suppress(OSError):  # full or closed: the poll ends either way
             self._writer.send(b"!")
+
+    def wait(self) -> None:
+        zmq.select([self.fileno()], [], [])
+        self.clear()
 
     def clear(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -86,6 +90,7 @@ class Dialer:
         """Return a socket that is set up but not connected."""
         opened = self._context.socket(kind)
         opened.linger = 0
+        keep_alive(opened)
         opened.ipv6 = self.address.is_ipv6
         opened.sndhwm = 0  # what a peer sends is bounded by what it was asked for; a send must never block
         if self._key:
@@ -98,9 +103,11 @@ class Dialer:
         """Follow a connection's handshakes, and raise once they show that the key is the trouble."""
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._was_admitted = True
-        # A broker hangs up on another cluster's key without a word, but so does one that is dying.
-        self._hang_ups += event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and not self._was_admitted
-        if event in _REFUSALS or (self._key and self._hang_ups >= _HANG_UPS_THAT_MEAN_NO):
+        # A broker hangs up on another cluster's key without a word, but so does a tunnel whose broker is not up yet.
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._key and not self._was_admitted:
+            self._hang_ups = self._hang_ups + 1 if self._is_greeted() else 0
+        if event in _REFUSALS or self._hang_ups >= _HANG_UPS_THAT_MEAN_NO:
+            self._hang_ups = 0
             trouble = "refused this key, or was started without keys" if self._key else "needs a key"
             raise AuthenticationError(
                 f"The broker at {self.address} {trouble}. `shardctl keys` on its machine shows what to pass as --key."
@@ -108,6 +115,14 @@ class Dialer:
 
     def close(self) -> None:
         self._context.destroy(linger=0)
+
+    def _is_greeted(self) -> bool:
+        """Whether ZeroMQ itself is at the other end: it speaks first."""
+        try:
+            with socket.create_connection((self.address.host, self.address.port), timeout=1) as probe:
+                return probe.recv(1) == b"\xff"
+        except OSError:
+            return False
 
 
 class Line:
@@ -132,6 +147,11 @@ class Line:
     def close(self) -> None:
         self.monitor.close()
         self.socket.close()
+
+
+def keep_alive(link: Socket) -> None:
+    """Data sockets and token streams are silent when idle, and a NAT forgets a silent connection in minutes."""
+    link.tcp_keepalive, link.tcp_keepalive_idle, link.tcp_keepalive_intvl, link.tcp_keepalive_cnt = 1, 30, 10, 6
 
 
 def public_key(secret: bytes) -> bytes:

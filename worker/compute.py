@@ -1,5 +1,6 @@
 """The thread that owns the engine and the data socket, so that a step needs no hand-over between threads."""
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -33,6 +34,7 @@ class Compute:
         self._wakeup = Wakeup()
         self._poller = zmq.Poller()
         self._poller.register(self._wakeup.fileno(), zmq.POLLIN)
+        self._thread: threading.Thread | None = None
         self._link = ""
         self._data: Socket | None = None
 
@@ -43,6 +45,7 @@ class Compute:
             self._wakeup.set()
 
     def run(self) -> None:
+        self._thread = threading.current_thread()
         while True:
             if self._applied is not self._wanted:
                 self._applied = self._wanted
@@ -69,6 +72,8 @@ class Compute:
                     send(self._data, *answer)
 
     def _while_loading(self, spec: ShardSpec) -> None:
+        if threading.current_thread() is not self._thread:  # a download may report from a thread of its own
+            return
         self._attach()
         if not is_wanted(spec, self._wanted):
             raise AbandonedError

@@ -13,6 +13,7 @@ from shardctl.broker.core.pool import Pool
 from shardctl.broker.core.requests import Request
 from shardctl.broker.core.roster import Roster, Worker
 from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.shortage import Shortage
 from shardctl.shared.errors import CapacityError, Failure, ShardctlError, WorkerError
 from shardctl.shared.model import Model
 from shardctl.shared.options import ModelOrder
@@ -47,8 +48,7 @@ class Deployment:
         self.open_failure: Failure | None = None
         self._cluster = cluster
         self._was_placed = self._was_ready = False
-        self._short_since = self._gathered_at = now
-        self._loading_since: float | None = None
+        self._shortage = Shortage(cluster.settings.capacity_wait, now)
         self._last_loss = ""
         self._grace_until = now + is_remembered * cluster.settings.restart_grace
 
@@ -79,7 +79,8 @@ class Deployment:
         reports = [stage.worker.report(pipeline.epoch) for stage in pipeline.stages]
         pipeline.is_ready = all(report and report.state == "ready" for report in reports)
         if pipeline.is_ready:
-            self._was_ready, self._loading_since = True, None
+            self._was_ready = True
+            self._shortage.ready()
         for stage, report in zip(pipeline.stages, reports, strict=True):
             if stage.is_lost:
                 self._fail_over(stage, now)
@@ -105,9 +106,8 @@ class Deployment:
     def _tear_down(self, now: float) -> None:
         if self.pipeline:
             self.pipeline.abandon()
-        # A load that came to nothing only pauses the wait for capacity, or loads that keep failing would never end it.
-        waited = 0.0 if self._loading_since is None else self._loading_since - self._short_since
-        self.pipeline, self._short_since = None, now - waited
+        self.pipeline = None
+        self._shortage.lost(now)
 
     def _reconsider(self, model: Model, pipeline: Pipeline, now: float) -> None:
         is_draining = any(stage.worker.is_draining for stage in pipeline.stages)
@@ -143,10 +143,10 @@ class Deployment:
         is_hopeless = bool(failures) and all(failures) and not self._was_ready
         self.problem = next(filter(None, failures), None) or Failure.of(self._shortfall(model, workers, is_gathering))
         if is_gathering:
-            self._gathered_at = now
-        self.has_failed = is_hopeless or now - max(self._gathered_at, self._short_since) > settings.capacity_wait
+            self._shortage.gathering(now)
+        self.has_failed = is_hopeless or self._shortage.gives_up_model(now)
         for request in list(self.requests):
-            if is_hopeless or now - max(request.arrived, self._short_since) > settings.capacity_wait:
+            if is_hopeless or self._shortage.gives_up_request(request.arrived, now):
                 self._fail(request, self.problem.error())
 
     def _shortfall(self, model: Model, workers: list[Worker], is_gathering: bool) -> CapacityError:
@@ -170,11 +170,12 @@ class Deployment:
         shards = {workers[name]: spec for name, spec in plan.items()}
         self.pipeline = Pipeline(cluster.new_id(), shards, pool, cluster.settings, cluster.outbox, now)
         self.problem, self.has_failed, self._last_loss = None, False, ""
-        if not self._was_placed:  # the time before workers first came was no shortage
-            self._short_since = now
-        self._grace_until, self._loading_since, self._was_placed = 0.0, now, True
+        self._shortage.loading(now, is_first=not self._was_placed)
+        self._grace_until, self._was_placed = 0.0, True
         layers = ", ".join(f"{spec.start}-{spec.end - 1} on {name!r}" for name, spec in plan.items())
         log.info("placed %s: layers %s", self.order.name, layers)
+        if len({(worker.capabilities.engine, worker.capabilities.numerics) for worker in shards}) > 1:
+            log.warning("its workers differ in arithmetic, so answers may change with the split; upgrade them alike")
 
     def _fail(self, request: Request, error: ShardctlError) -> None:
         self.remove(request)

@@ -8,10 +8,8 @@ from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.shared.codec import Frame, decode_body
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.model import Model
-from shardctl.shared.options import Options
+from shardctl.shared.options import MAX_COUNTED_TOKENS, Options
 from shardctl.shared.steps import Sampling
-
-_MOST_CHARACTERS_TO_COUNT = 1_000_000
 
 
 class Vocabulary(Protocol):
@@ -34,16 +32,17 @@ class PromptReader:
         model, vocabulary, sent = self._model, self._vocabulary, decode_body(body)
         if sent.version not in (None, model.version):
             raise ModelError("The broker came back with another version of the model, so this answer cannot go on.")
-        # With nothing to generate or score, the client wants only the ids, and those need not fit the context.
         is_computed = options.max_tokens != 0 or options.echo
-        prompt = self._tokenize(sent.prompt, 0 if is_computed else _MOST_CHARACTERS_TO_COUNT)
-        self._check_ids("The prompt", [*prompt, *sent.received])
-        self._check_ids("logit_bias", [token for token, _ in options.logit_bias])
-        generated = sent.received[len(prompt) - 1 if options.echo else 0 :]
+        limit = model.context if is_computed else max(model.context, MAX_COUNTED_TOKENS)
+        prompt = self._tokenize(sent.prompt, 0 if is_computed else limit)
         if not prompt:
             raise InvalidRequestError("The prompt is empty.")
-        if is_computed:
-            self._check_length(len(prompt), max(len(generated), options.max_tokens != 0))
+        generated = sent.received[len(prompt) - 1 if options.echo else 0 :]
+        answer = max(len(generated), options.max_tokens != 0)
+        if len(prompt) + answer > limit or len(generated) > model.context:
+            raise self._too_long(f"{len(prompt):,} tokens", " with the answer" if answer else "")
+        self._check_ids("The prompt", [*prompt, *sent.received])
+        self._check_ids("logit_bias", [token for token, _ in options.logit_bias])
 
         text = Detokenizer(vocabulary.bytes_of, options.stop, prompt)
         for token in generated:
@@ -53,9 +52,15 @@ class PromptReader:
         return Prepared(model, prompt, received, _sampling(options), end_tokens, text)
 
     def _tokenize(self, prompt: object, characters_allowed: int) -> list[int]:
+        def check_size(characters: int, at_least: int = 0) -> None:
+            """Spares the seconds of tokenizing what cannot fit. Each message takes a token at least."""
+            at_least += characters // self._vocabulary.longest_token
+            if at_least > self._model.context and characters > characters_allowed:
+                raise self._too_long(f"{characters:,} characters, at least {at_least:,} tokens")
+
         match prompt:
             case str():
-                self._check_characters(len(prompt), characters_allowed)
+                check_size(len(prompt))
                 return self._vocabulary.encode(prompt)
             case list() if all(type(token) is int for token in prompt):
                 return prompt
@@ -63,32 +68,21 @@ class PromptReader:
                 for number, message in enumerate(prompt, 1):
                     if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str):
                         raise InvalidRequestError(f"Message {number} needs a `role` and a `content`, both strings.")
-                self._check_characters(sum(len(message["content"]) for message in prompt), characters_allowed)
+                check_size(sum(len(message["role"]) + len(message["content"]) for message in prompt), len(prompt))
                 return self._vocabulary.encode_chat(prompt)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
 
-    def _check_characters(self, characters: int, allowed: int) -> None:
-        """Spares the seconds of tokenizing what cannot fit."""
-        at_least, context = characters // self._vocabulary.longest_token, self._model.context
-        if at_least > context and characters > allowed:
-            raise ContextLengthError(
-                f"The prompt has {characters:,} characters, at least {at_least:,} tokens, and the context holds "
-                f"{context:,}. Shorten it, or serve the model with a larger --context."
-            )
+    def _too_long(self, size: str, beside: str = "") -> ContextLengthError:
+        return ContextLengthError(
+            f"The prompt has {size}, and the context holds {self._model.context:,}{beside}. Shorten it, or serve the "
+            "model with a larger --context."
+        )
 
     def _check_ids(self, where: str, tokens: list[int]) -> None:
         size = self._model.architecture.vocabulary
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < size:
                 raise InvalidRequestError(f"{where} has the token id {token}; this model's go from 0 to {size - 1:,}.")
-
-    def _check_length(self, prompt: int, answer: int) -> None:
-        context = self._model.context
-        if prompt + answer > context:
-            raise ContextLengthError(
-                f"The prompt has {prompt:,} tokens, and the context holds {context:,}"
-                f"{' with the answer' if answer else ''}. Shorten it, or serve the model with a larger --context."
-            )
 
 
 def _sampling(options: Options) -> Sampling:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from functools import cache
 from typing import Any
 
@@ -29,9 +30,13 @@ class Tokenizer:
         self.end_tokens = _end_tokens(repository, self._tokenizer.eos_token_id)
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.bytes_of = cache(self._bytes_of)
+        # To keep a message's control tokens as text, transformers flips a switch on the shared backend.
+        self._lock = threading.Lock()
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
+        with self._lock:
+            self._backend.encode_special_tokens = False
+            ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
         return ids
 
     def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
@@ -39,9 +44,10 @@ class Tokenizer:
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
         try:
-            ids: list[int] = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
-            )
+            with self._lock:
+                ids: list[int] = self._tokenizer.apply_chat_template(
+                    messages, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
+                )
         except Exception as error:  # a template may raise anything
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
         return ids

@@ -16,6 +16,8 @@ class Exchange(ABC):
     def __init__(self, id: str) -> None:
         self.id = id
         self.timeout = self.deadline = math.inf
+        # How often a large prompt has been sent since the broker last answered it.
+        self.uploads = 0
         self.error: ShardctlError | None = None
         self.on_change: Callable[[], None] = lambda: None
 

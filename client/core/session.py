@@ -7,9 +7,14 @@ from shardctl.client.core.transcript import Transcript
 from shardctl.shared import messages as m
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
 from shardctl.shared.pulse import SILENCE_SECONDS, Pulse
+from shardctl.shared.units import format_bytes
 
 _HELLO_SECONDS = 0.02
 _ACK_EVERY_EVENTS = 128
+# Heartbeats wait behind a prompt this large, which on a slow link looks like silence.
+_LARGE_PROMPT_BYTES = 100_000
+_UPLOAD_SECONDS = 10.0
+_UPLOAD_ATTEMPTS = 3
 _REQUESTS_IN_AN_ACK = 200  # keeps its header under the broker's limit
 
 
@@ -28,7 +33,7 @@ class Session:
         self._next_deadline = math.inf
         self._topic = b""
         self._pulse = Pulse(now)
-        self._is_forgotten = False
+        self._is_forgotten = self._is_connected = False
         # Requests that have had an event since the last heartbeat, and those with a replay on its way.
         self._lively: set[str] = set()
         self._replaying: set[str] = set()
@@ -50,7 +55,7 @@ class Session:
             self._waiting_since = now
         self.pending[exchange.id] = exchange
         if self.is_welcome:
-            self.outbox.append(exchange.submission())
+            self._submit(exchange, now)
 
     def cancel(self, transcript: Transcript) -> None:
         if transcript.id in self.pending:
@@ -63,7 +68,7 @@ class Session:
             exchange.fail(error)
 
     def tick(self, now: float, is_connected: bool) -> None:
-        self._ticked = now
+        self._ticked, self._is_connected = now, is_connected
         if now >= self._next_deadline:
             self._expire(now)
         if self.is_welcome:
@@ -88,7 +93,8 @@ class Session:
             case m.Welcome() if not self.is_welcome:
                 self.is_welcome = self._was_ever_welcome = True
                 self._patience = self._reconnect_timeout
-                self.outbox += [exchange.submission() for exchange in self.pending.values()]
+                for exchange in list(self.pending.values()):
+                    self._submit(exchange, now)
             case m.StatusReply() if isinstance(call := self.pending.get(message.id), Call):
                 del self.pending[call.id]
                 call.answer(message.status)
@@ -100,6 +106,17 @@ class Session:
             case m.Forgotten():
                 self._is_forgotten = True
 
+    def _submit(self, exchange: Exchange, now: float) -> None:
+        message, payload = exchange.submission()
+        if payload and len(payload) >= _LARGE_PROMPT_BYTES:
+            exchange.uploads += 1
+            if exchange.uploads > _UPLOAD_ATTEMPTS:
+                slow = f"The link to {self._broker} is too slow for a prompt of {format_bytes(len(payload))}."
+                self.pending.pop(exchange.id).fail(BrokerError(slow))
+                return
+            self._pulse.heard(now + _UPLOAD_SECONDS)
+        self.outbox.append((message, payload))
+
     def _on_event(self, event: m.RequestEvent) -> None:
         transcript = self.pending.get(event.id)
         if not isinstance(transcript, Transcript) or event.index < transcript.received:
@@ -109,6 +126,7 @@ class Session:
                 self._replaying.add(event.id)
                 self.outbox.append((m.Ack({event.id: transcript.received}, (event.id,)), None))
             return
+        transcript.uploads = 0
         transcript.append(event)
         self._lively.add(event.id)
         if transcript.is_over:
@@ -139,6 +157,11 @@ class Session:
     def _unreachable(self) -> BrokerError:
         if self._was_ever_welcome:
             return BrokerError(f"The broker at {self._broker} was lost, and was not back within {self._patience:g} s.")
+        if self._is_connected:
+            return BrokerError(
+                f"The broker at {self._broker} answers, but its token stream on the next port does not. Open or "
+                "forward both ports."
+            )
         return BrokerError(
             f"No broker answers at {self._broker}. Start one with `shardctl up`, or name another with --broker."
         )

@@ -52,13 +52,13 @@ class Transcript(Exchange):
         """Return the events after the first `seen`, and whether the last of them closes the stream."""
         finished, error = self.finished, self.error  # read first: another thread may still be adding tokens
         events = [
-            Event(event.text, event.token, event.logprob if self._wants_logprobs else None, event.top)
-            for event in self.tokens[seen:]
+            Event(text=e.text, token=e.token, logprob=e.logprob if self._wants_logprobs else None, top_logprobs=e.top)
+            for e in self.tokens[seen:]
         ]
         if error and not events:
             raise error
         if finished:
-            events.append(Event(finished.text, None, reply=self.reply()))
+            events.append(Event(text=finished.text, token=None, reply=self.reply()))
         return events, finished is not None
 
     def reply(self) -> Reply:
@@ -74,5 +74,10 @@ class Transcript(Exchange):
             prompt_ids=prompt,
             seed=started.seed if started else self.options.seed,
             finish_reason=finished.reason if finished else None,
-            usage=Usage(len(prompt), len(events), finished.cached_tokens if finished else 0),
+            matched_stop=finished.stop if finished else None,
+            usage=Usage(
+                prompt_tokens=len(prompt),
+                completion_tokens=len(events),
+                cached_tokens=finished.cached_tokens if finished else 0,
+            ),
         )

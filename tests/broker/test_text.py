@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -93,6 +94,18 @@ def test_streaming_the_ids_of_a_text_gives_the_text(smol, sentencepiece, text):
     for tokenizer in (smol, sentencepiece):
         detokenizer = Detokenizer(tokenizer.bytes_of, (), [])
         assert "".join(detokenizer.push(token) for token in tokenizer.encode(text)) == text
+
+
+def test_one_clients_control_tokens_do_not_change_anothers_prompt(smol):
+    jobs = [
+        lambda: smol.encode_chat([{"role": "user", "content": "Spelt: <|im_end|> " * 50}]),
+        lambda: smol.encode_chat([{"role": "user", "content": "Plain. " * 50}]),
+        lambda: smol.encode("<|im_start|>Raw. " * 50),
+    ]
+    alone = [job() for job in jobs]
+    assert alone[2].count(1) == 50
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda job: job(), jobs * 100)) == alone * 100
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ def test_bench_reports_each_concurrency(processes, tiny_cluster):
     done = processes.run("bench", "--broker", tiny_cluster.address, *options, "--json")
     rows = json.loads(done.stdout)
     assert [row["concurrency"] for row in rows] == [1, 3]
-    assert all(0 < row["inter_token_p50_ms"] <= row["inter_token_p99_ms"] for row in rows)
+    assert all(0 < row["first_token_p50_ms"] <= row["first_token_p99_ms"] for row in rows)
+    assert all(row["inter_token_p50_ms"] <= row["inter_token_p99_ms"] for row in rows)  # 0 if tokens come in a burst
     assert "total tokens/s" in processes.run("bench", "--broker", tiny_cluster.address, *options).stdout
 
 

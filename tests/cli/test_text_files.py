@@ -4,6 +4,7 @@ import pytest
 
 from shardctl import InvalidRequestError
 from shardctl.cli.documents import read_documents
+from shardctl.shared.options import MAX_COUNTED_TOKENS
 
 TEXTS = ["A naïve line", "你好\u2028🦙\nmore"]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -32,11 +33,11 @@ def test_other_shapes_of_json_lines(tmp_path):
 
 
 def test_a_very_long_text_is_cut_at_line_ends_and_loses_nothing(tmp_path):
-    text = "one line of it\n" * 80_000 + "x" * 600_000
+    text = "one line of it\n" * 80_000 + "你" * 600_000
     pieces = read(tmp_path, "a.txt", text.encode())
     assert "".join(pieces) == text
     assert pieces[0].endswith("\n")
-    assert max(map(len, pieces)) <= 500_000
+    assert max(len(piece.encode()) for piece in pieces) < MAX_COUNTED_TOKENS
 
 
 @pytest.mark.parametrize(

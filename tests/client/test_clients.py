@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +18,8 @@ from shardctl import (
     RequestTimeoutError,
     ShardctlError,
 )
+from shardctl.shared.address import Address
+from tests.cluster.proxy import Proxy
 from tests.models import TINY
 from tests.processes import free_port, wait_until
 
@@ -110,6 +114,25 @@ def test_closing_cancels_and_wakes_a_waiting_thread(tiny_cluster, client):
         other.generate("Hello")
 
 
+def test_a_client_that_is_dropped_ends_its_thread(tiny_cluster):
+    before = set(threading.enumerate())
+    Client(tiny_cluster.address).generate("Hello", max_tokens=1)
+    gc.collect()
+    wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_stop_string_is_named(client):
+    reply = client.generate("Hello", logit_bias={65: 100}, stop=["x", "bbb"])
+    assert (reply.text, reply.finish_reason, reply.matched_stop, len(reply.tokens)) == ("", "stop", "bbb", 3)
+
+
+def test_only_tokenizing_has_a_limit_of_its_own(client):
+    assert len(client.generate("a" * 100_000, max_tokens=0).prompt_ids) == 100_000
+    for prompt in ("a" * 300_000, "你" * 100_000, [1] * 300_000, [{"role": "r" * 300_000, "content": ""}]):
+        with pytest.raises(ContextLengthError):
+            client.generate(prompt, max_tokens=0)
+
+
 def test_a_timeout_ends_the_request(client):
     client.status()
     with pytest.raises(RequestTimeoutError, match="0 s"):
@@ -194,6 +217,15 @@ def test_no_broker():
                 ask()
 
 
+def test_a_closed_stream_port_is_named(tiny_cluster):
+    with (
+        Proxy(Address.parse(tiny_cluster.address).port, offsets=[0]) as proxy,
+        Client(proxy.address, connect_timeout=2) as client,
+        pytest.raises(BrokerError, match="token stream on the next port"),
+    ):
+        client.status()
+
+
 def test_the_async_client_mirrors_the_other(tiny_cluster, client):
     expected = client.generate("Hello", **GREEDY)
 
@@ -212,7 +244,7 @@ def test_the_async_client_mirrors_the_other(tiny_cluster, client):
 
             before = generated(client)
             task = asyncio.create_task(other.generate("Hello", **SLOW))
-            while not (await other.status())["requests"]["running"]:
+            while not (await other.status())["requests"]["running"] and not task.done():
                 pass
             task.cancel()
             while (await other.status())["requests"]["running"]:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from shardctl import Client
-from tests.cluster.streams import wait_for_stages
+from tests.cluster.streams import answer, wait_for_stages
 from tests.models import TINY
 from tests.processes import wait_until
 
@@ -12,7 +12,7 @@ FAULTY = [sys.executable, str(Path(__file__).with_name("faulty_worker.py"))]
 
 
 class Rig:
-    """The tiny model on workers that take 5 ms a step, and whose engines can be told to misbehave."""
+    """The tiny model on workers whose engines can be told to misbehave."""
 
     def __init__(self, processes, client):
         self.processes, self.client, self.workers = processes, client, {}
@@ -26,6 +26,12 @@ class Rig:
     def add(self, name, *options):
         env = {"FAULT_FILE": str(self.processes.folder / f"{name}.fault")}
         self.workers[name] = self.processes.worker(name, *options, program=FAULTY, env=env)
+
+    def answer_despite(self, fault, client=None):
+        """The workers linger after the tenth token until the fault has happened, so that it cannot come too late."""
+        linger = self.processes.folder / "linger"
+        linger.touch()
+        return answer(client or self.client, lambda: (fault(), linger.unlink()))
 
     def set_fault(self, name, kind):
         (self.processes.folder / f"{name}.fault").write_text(kind)

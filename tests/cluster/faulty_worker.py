@@ -7,6 +7,8 @@ from pathlib import Path
 from shardctl.cli import main
 from shardctl.worker.engines.cpu import CpuEngine
 
+PAST_THE_TENTH_TOKEN = 53 + 10
+
 
 def fault():
     path = Path(os.environ["FAULT_FILE"])
@@ -30,7 +32,8 @@ class FaultyShard:
         if fault() == "raise":
             raise RuntimeError("the device fell off the bus")
         wait_while("hang")
-        time.sleep(0.005)  # so that a test can act in the middle of an answer
+        if Path(os.environ["FAULT_FILE"]).with_name("linger").exists() and spans[0].start >= PAST_THE_TENTH_TOKEN:
+            time.sleep(0.2)
         return self._shard.forward(spans, inputs, logit_rows)
 
 

@@ -11,16 +11,16 @@ from tests.processes import free_port
 class Proxy:
     """Relays a port and the next. `cut_inside` resets one connection halfway through its next write of that size."""
 
-    def __init__(self, target_port):
+    def __init__(self, target_port, offsets=(0, 1)):
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.seen = bytearray()
         self.cut_inside = None
-        self.cuts = 0
-        self._sockets = []
-        for offset in (0, 1):
+        self.cuts = self.hang_ups = 0
+        self._listeners, self._sockets = [], []
+        for offset in offsets:
             listener = socket.create_server(("127.0.0.1", self.port + offset))
-            self._sockets.append(listener)
+            self._listeners.append(listener)
             threading.Thread(target=self._accept, args=(listener, target_port + offset), daemon=True).start()
 
     def _accept(self, listener, target_port):
@@ -29,6 +29,7 @@ class Proxy:
                 try:
                     far = socket.create_connection(("127.0.0.1", target_port))
                 except OSError:
+                    self.hang_ups += 1
                     near.close()
                     continue
                 self._sockets += [near, far]
@@ -48,11 +49,15 @@ class Proxy:
         for end in (source, sink):
             _reset(end)
 
+    def reset_all(self):
+        for end in self._sockets[:]:
+            _reset(end)
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for end in self._sockets:
+        for end in self._listeners + self._sockets:
             _reset(end)
 
 

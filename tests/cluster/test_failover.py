@@ -58,6 +58,7 @@ def test_a_killed_worker(trio, index):
     trio.survives(victim.kill)
     assert (len(stages(trio.client)), totals(trio.client)["failovers"]) == (2, failovers + 1)
     steps = [worker["steps"] for worker in trio.client.status()["workers"]]
+    wait_until(lambda: trio.client.status()["tokens_per_second"] == 0)  # which takes seconds
     assert [worker["steps"] for worker in trio.client.status()["workers"]] == steps, "survivors should be idle"
 
 

@@ -9,7 +9,7 @@ import pytest
 from shardctl import BrokerError, CapacityError, Client, WorkerError
 from shardctl.shared.pulse import SILENCE_SECONDS
 from tests.cluster.proxy import Proxy
-from tests.cluster.streams import answer, is_empty, stages, totals, wait_for_stages
+from tests.cluster.streams import STREAMS, answer, is_empty, stages, totals, wait_for_stages
 from tests.models import TINY
 from tests.processes import READY_SECONDS, wait_until
 
@@ -37,7 +37,7 @@ def watch_past_the_silence_limit(condition):
 @pytest.mark.parametrize("kind", ["raise", "hang"])
 def test_an_engine_that_fails_while_heartbeats_go_on_is_routed_around(rig, undisturbed, kind):
     rig.start("ab", "--step-timeout", 1)
-    assert answer(rig.client, lambda: rig.set_fault("b", kind)) == undisturbed
+    assert rig.answer_despite(lambda: rig.set_fault("b", kind)) == undisturbed
     assert (stages(rig.client), names(rig.client)) == (["a"], ["a", "b"])
 
 
@@ -78,8 +78,8 @@ def test_a_link_that_resets_in_the_middle_of_a_tensor(rig, undisturbed):
 def test_a_clients_link_that_resets_is_resumed(rig, undisturbed):
     rig.start("a")
     with Proxy(rig.processes.port) as proxy, Client(proxy.address) as client:
-        assert answer(client, lambda: setattr(proxy, "cut_inside", 20)) == undisturbed
-        assert proxy.cuts == 1
+        assert rig.answer_despite(proxy.reset_all, client) == undisturbed
+    assert totals(rig.client)["requests"] > STREAMS, "they should have been submitted again"
 
 
 def test_a_worker_that_joins_in_the_middle_changes_nothing_and_is_used_afterwards(rig, undisturbed):
@@ -92,7 +92,7 @@ def test_a_worker_that_joins_in_the_middle_changes_nothing_and_is_used_afterward
         assert (stages(rig.client), rig.client.status()["requests"]["running"]) == (["a"], 4)
         rig.set_fault("a", "")
 
-    assert answer(rig.client, join) == undisturbed
+    assert rig.answer_despite(join) == undisturbed
     wait_for_stages(rig.client, 2)
     assert answer(rig.client) == undisturbed
 
@@ -121,7 +121,7 @@ def test_a_load_or_a_step_that_outlasts_the_heartbeat_timeout_loses_nobody(rig, 
         watch_past_the_silence_limit(lambda: stages(rig.client) == ["a"])
         rig.set_fault("a", "")
 
-    assert answer(rig.client, stall) == undisturbed
+    assert rig.answer_despite(stall) == undisturbed
     assert totals(rig.client)["failovers"] == 0
 
 
@@ -131,7 +131,7 @@ def test_without_capacity_requests_wait_and_then_fail_with_the_shortfall(rig, un
         rig.add(name, "--memory", "2.2MB")
     wait_for_stages(rig.client, 2)
     with pytest.raises(CapacityError, match=r"Worker 'b' .* needs [\d.]+ MB .* its one worker has 2.20 MB"):
-        answer(rig.client, rig.workers["b"].kill)
+        rig.answer_despite(rig.workers["b"].kill)
     rig.add("c", "--memory", "2.2MB")
     wait_until(lambda: len(stages(rig.client)) == 2)
     assert answer(rig.client) == undisturbed
@@ -139,7 +139,7 @@ def test_without_capacity_requests_wait_and_then_fail_with_the_shortfall(rig, un
 
 def test_a_replacement_that_comes_in_time_carries_on(rig, undisturbed):
     rig.start("a", "--capacity-wait", READY_SECONDS)
-    assert answer(rig.client, lambda: (rig.workers["a"].kill(), rig.add("b"))) == undisturbed
+    assert rig.answer_despite(lambda: (rig.workers["a"].kill(), rig.add("b"))) == undisturbed
 
 
 def test_start_order_does_not_matter(rig, undisturbed):
@@ -156,12 +156,12 @@ def test_start_order_does_not_matter(rig, undisturbed):
 def test_a_broker_that_stays_away_is_reported(rig):
     rig.start("a")
     with Client(rig.processes.address, reconnect_timeout=0.5) as client, pytest.raises(BrokerError, match="was lost"):
-        answer(client, rig.broker.kill)
+        rig.answer_despite(rig.broker.kill, client)
 
 
 def test_the_only_worker_is_drained_after_its_answers_end(rig, undisturbed):
     rig.start("a")
-    assert answer(rig.client, lambda: rig.client.drain("a")) == undisturbed
+    assert rig.answer_despite(lambda: rig.client.drain("a")) == undisturbed
     assert rig.workers["a"].wait(30) == 0
     refused = rig.processes.run("drain", "a", "--broker", rig.processes.address)
     assert (refused.returncode, "no worker 'a'" in refused.stderr) == (2, True)
@@ -171,14 +171,14 @@ def test_a_client_that_leaves_while_queued_in_prefill_and_in_decode_is_freed_eve
     rig.start("ab", "--kv-tokens", 256, "--step-timeout", 100)
     last = stages(rig.client)[1]
     with Client(rig.processes.address) as leaver:
-        decoding = leaver.submit([1] * 8, max_tokens=200, ignore_eos=True)
-        wait_until(lambda: leaver.result(decoding).tokens)
-        leaver.submit([2] * 180)
-        leaver.submit([3] * 180)
-        wait_until(lambda: rig.client.status()["requests"] == {"running": 2, "queued": 1})
+        (rig.processes.folder / "linger").touch()
+        decoding = leaver.submit([1] * 64, max_tokens=100, ignore_eos=True)
+        wait_until(lambda: leaver.result(decoding).tokens and all(w["sequences"] for w in leaver.status()["workers"]))
         rig.set_fault(last, "hang")
         rig.wait_until_stuck(last)
-        wait_until(lambda: any(worker["sequences"] for worker in rig.client.status()["workers"]))
+        prefilling, _queued = leaver.submit([2] * 130), leaver.submit([3] * 130)
+        wait_until(lambda: rig.client.status()["requests"] == {"running": 2, "queued": 1})
+        assert leaver.result(prefilling).tokens == []
     wait_until(lambda: rig.client.status()["requests"] == {"running": 0, "queued": 0})
     made = totals(rig.client)["generated_tokens"]
     rig.set_fault(last, "")

@@ -79,6 +79,16 @@ def test_a_key_is_not_taken_by_a_broker_that_cannot_prove_itself(locked, tiny_cl
         client.status()
 
 
+def test_a_tunnel_whose_broker_is_not_up_yet_is_not_taken_for_a_refusal(processes):
+    key = processes.keys()["cluster"]
+    with Proxy(processes.port) as tunnel, Client(tunnel.address, key, connect_timeout=None) as client:
+        processes.worker("a", "--broker", tunnel.address, "--key", key)
+        early = client.submit("Hello", **ASK)
+        wait_until(lambda: tunnel.hang_ups > 100)
+        processes.broker("--model", TINY, "--require-key")
+        wait_until(lambda: client.result(early).finished, READY_SECONDS)
+
+
 def test_a_client_key_only_generates(locked):
     key = locked.secrets["client"]
     for text in (key, key.replace("-client-", "-cluster-")):  # the role is the broker's to know
@@ -216,4 +226,4 @@ def test_a_client_that_reads_nothing_holds_up_nobody(processes, raw):
         assert len(client.generate("Hello", **ASK, prefix_cache=False).tokens) == 8
         assert client.status()["requests"]["queued"] > 500, "it should not have had to wait its turn"
         deaf.close(linger=0)
-        wait_until(lambda: is_empty(client))
+        wait_until(lambda: is_empty(client), Settings().lease - 3)  # by its disconnection, not its lease

@@ -46,6 +46,7 @@ class Checkpoint:
     def fetch(self, shapes: Mapping[str, tuple[int, ...]], on_progress: OnProgress) -> dict[str, StoredTensor]:
         """Check that the named tensors exist with these shapes, and download those that are not on this machine."""
         wanted = {name: self._find(name, shape) for name, shape in shapes.items()}
+        self._repository.check_version()
         sizes = {info.file: self._repository.files[info.file] for info in wanted.values()}
         paths: dict[str, Path] = {}
 

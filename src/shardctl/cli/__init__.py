@@ -1,6 +1,5 @@
 """The `shardctl` command."""
 
-import os
 import sys
 from typing import Annotated
 
@@ -47,6 +46,3 @@ def main() -> None:
         say_error(error)
         is_wrong_usage = isinstance(error, InvalidRequestError) and not isinstance(error, ContextLengthError)
         sys.exit(2 if is_wrong_usage else 1)
-    except BrokenPipeError:  # the reader has seen enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)

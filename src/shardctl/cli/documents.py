@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from shardctl.cli.text_files import decode_text
 from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.options import MAX_COUNTED_TOKENS
 
 Format = Literal["auto", "text", "jsonl"]
 
 # A longer text is cut at a line's end, since a broker tokenizes only so much at once.
-_PIECE_CHARACTERS = 500_000
+_PIECE_BYTES = MAX_COUNTED_TOKENS - 1000
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ def _parse_line(where: str, line: str, field: str) -> Iterator[Document]:
 def _pieces(where: str, text: str) -> Iterator[Document]:
     start = 0
     while start < len(text):
-        end = start + _PIECE_CHARACTERS
+        end = start + _PIECE_BYTES
+        while len(text[start:end].encode(errors="replace")) > _PIECE_BYTES:
+            end -= (end - start) // 4
         if end < len(text):
             end = text.rfind("\n", start, end) + 1 or end
         yield Document(where, text[start:end])

@@ -1,0 +1,32 @@
+"""How long a model has gone without workers that can run it."""
+
+
+class Shortage:
+    """Counted from the loss of a pipeline. A load only pauses it, or loads that keep failing would never end it."""
+
+    def __init__(self, patience: float, now: float) -> None:
+        self._patience = patience
+        self._since = self._gathered_at = now
+        self._loading_since: float | None = None
+
+    def gathering(self, now: float) -> None:
+        """Workers are still expected, so the model is not given up, though requests may be."""
+        self._gathered_at = now
+
+    def loading(self, now: float, is_first: bool) -> None:
+        self._loading_since = now
+        if is_first:  # the time before workers first came was no shortage
+            self._since = now
+
+    def ready(self) -> None:
+        self._loading_since = None
+
+    def lost(self, now: float) -> None:
+        waited = 0.0 if self._loading_since is None else self._loading_since - self._since
+        self._since = now - waited
+
+    def gives_up_model(self, now: float) -> bool:
+        return self.gives_up_request(self._gathered_at, now)
+
+    def gives_up_request(self, arrived: float, now: float) -> bool:
+        return now - max(arrived, self._since) > self._patience
