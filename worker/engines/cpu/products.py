@@ -7,7 +7,7 @@ from shardctl.worker.engines.cpu.formats import Matrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.groups import GROUP, block_size, group_dots, group_scales, group_size, scales_of
 from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile, prefetch, splat_column, store_tile
-from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
+from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zeros
 from shardctl.worker.engines.cpu.simd.words import LANES
 
@@ -52,6 +52,36 @@ def _add_quantised_products(
 add_products = by_format(_add_float_products, _add_quantised_products)
 
 
+def _float_pair(
+    first: Pointer, second: Pointer, columns: int, inputs: Pointer, stride: int, height: int, ahead: int, passes: int
+) -> tuple[Floats, Floats]:
+    """Two panels side by side: a core reads two streams from memory faster than one, and they share each input."""
+    pace = (LANES + passes - 1) // passes
+    first_totals, second_totals = zeros(height), zeros(height)
+    for column in range(columns):
+        prefetch(first, ahead + column * pace)
+        prefetch(second, ahead + column * pace)
+        factors = splat_column(inputs + column, stride, height)
+        first_totals = fma(load(first, column * LANES), factors, first_totals)
+        second_totals = fma(load(second, column * LANES), factors, second_totals)
+    return first_totals, second_totals
+
+
+def _quantised_pair(
+    first: Pointer, second: Pointer, columns: int, inputs: Pointer, stride: int, height: int, ahead: int, passes: int
+) -> tuple[Floats, Floats]:
+    pace = (block_size(first) + passes - 1) // passes
+    first_totals, second_totals = zeros(height), zeros(height)
+    for index in range(columns // GROUP):
+        at, fetched, groups = index * block_size(first), ahead + index * pace, inputs + index * group_size(inputs)
+        first_totals = add_products(first + at, GROUP, groups, stride, first_totals, height, first + fetched, 1)
+        second_totals = add_products(second + at, GROUP, groups, stride, second_totals, height, second + fetched, 1)
+    return first_totals, second_totals
+
+
+_pair_products = by_format(_float_pair, _quantised_pair)
+
+
 @inline
 def _finish(job: Product, panel: int, row: int, totals: Floats, height: int) -> None:
     outputs = job.outputs.data + (row * job.outputs.stride + panel * LANES)
@@ -61,49 +91,54 @@ def _finish(job: Product, panel: int, row: int, totals: Floats, height: int) -> 
 
 
 @inline
-def _multiply_tile(job: Product, panel: int, row: int, height: int, ahead: Pointer, passes: int) -> None:
-    weights, inputs = job.weights.data + panel * job.weights.panel_size, job.inputs.data + row * job.inputs.stride
-    totals = add_products(weights, job.weights.columns, inputs, job.inputs.stride, zeros(height), height, ahead, passes)
+def _multiply_pair(job: Product, chunk: int, row: int, height: int, ahead: int, passes: int) -> None:
+    """A panel from each half of the matrix. One that is left over is paired with itself."""
+    matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
+    other = chunk + (matrix.panels + 1) // 2
+    other = other if other < matrix.panels else chunk
+    first, second = matrix.data + chunk * matrix.panel_size, matrix.data + other * matrix.panel_size
+    totals = _pair_products(first, second, matrix.columns, inputs, job.inputs.stride, height, ahead, passes)
+    _finish(job, chunk, row, totals[0], height)
+    if other != chunk:
+        _finish(job, other, row, totals[1], height)
+
+
+@inline
+def _multiply_panel(job: Product, panel: int, row: int, height: int, ahead: int, passes: int) -> None:
+    matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
+    weights = matrix.data + panel * matrix.panel_size
+    totals = add_products(
+        weights, matrix.columns, inputs, job.inputs.stride, zeros(height), height, weights + ahead, passes
+    )
     _finish(job, panel, row, totals, height)
 
 
+_multiply_tile = _multiply_pair if TILES_PAIR_UP else _multiply_panel
+
+
 @inline
-def _multiply_rows(job: Product, panel: int) -> None:
-    """One panel times every row, a tile of rows at a time. The last tile may run on into rows that are not in use."""
+def _multiply_rows(job: Product, index: int) -> None:
+    """A panel or a pair times every row, a tile of rows at a time. The last tile may run on into rows not in use."""
     rows, size = job.rows[0], job.weights.panel_size
     passes = (rows + TILE_HEIGHT - 1) // TILE_HEIGHT
     # Several passes share the fetching of the next panel, so that memory is busy during all of them.
-    ahead = job.weights.data + (panel * size + (size if passes > 1 else _TILE_LOOKAHEAD))
+    ahead = size if passes > 1 else _TILE_LOOKAHEAD
     for row in range(0, rows, TILE_HEIGHT):
         if rows - row > _HALF_HEIGHT:
-            _multiply_tile(job, panel, row, TILE_HEIGHT, ahead, passes)
+            _multiply_tile(job, index, row, TILE_HEIGHT, ahead, passes)
         elif rows - row > 1:
-            _multiply_tile(job, panel, row, _HALF_HEIGHT, ahead, passes)
+            _multiply_tile(job, index, row, _HALF_HEIGHT, ahead, passes)
         else:
-            _multiply_tile(job, panel, row, 1, ahead, passes)
-        ahead = ahead + size // passes
-
-
-@inline
-def _multiply_one_row(job: Product, upper: int, lower: int) -> None:
-    """Two panels, a group of columns from each in turn: a core reads two streams from memory faster than one."""
-    size, groups = job.weights.panel_size, job.weights.columns // GROUP
-    first, second, inputs = job.weights.data + upper * size, job.weights.data + lower * size, job.inputs.data
-    step, input_step = size // groups, job.inputs.stride // groups
-    first_totals, second_totals = zeros(1), zeros(1)
-    for _ in range(groups):
-        first_totals = add_products(first, GROUP, inputs, 0, first_totals, 1, first + _ROW_LOOKAHEAD, 1)
-        second_totals = add_products(second, GROUP, inputs, 0, second_totals, 1, second + _ROW_LOOKAHEAD, 1)
-        first, second, inputs = first + step, second + step, inputs + input_step
-    _finish(job, upper, 0, first_totals, 1)
-    _finish(job, lower, 0, second_totals, 1)
+            _multiply_tile(job, index, row, 1, ahead, passes)
+        ahead += size // passes
 
 
 def multiply(job: Product, chunk: int, thread: int) -> None:
     """A chunk is two panels, or one if that is all that is left."""
-    panels = job.weights.panels
-    if job.rows[0] == 1 and 2 * chunk + 1 < panels:
-        _multiply_one_row(job, chunk, panels // 2 + chunk)
+    if job.rows[0] == 1:
+        _multiply_pair(job, chunk, 0, 1, _ROW_LOOKAHEAD, 1)
+    elif TILES_PAIR_UP:
+        _multiply_rows(job, chunk)
     else:
-        for panel in range(2 * chunk, min(2 * chunk + 2, panels)):
+        for panel in range(2 * chunk, min(2 * chunk + 2, job.weights.panels)):
             _multiply_rows(job, panel)

@@ -20,3 +20,5 @@ CONVERTS_HALVES = NEON or "f16c" in FEATURES
 REGISTER_BITS = 512 if AVX512 else 256 if AVX2 else 128
 # The rows of a matrix product whose sums are kept in registers at once.
 TILE_HEIGHT = 8 if AVX512 else 4
+# Whether there are registers for the sums of two such tiles.
+TILES_PAIR_UP = AVX512
