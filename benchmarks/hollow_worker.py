@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.address import Address
-from shardctl.shared.model import MAX_STEP_TOKENS, Dtype, ShardSpec
+from shardctl.shared.model import MAX_STEP_TOKENS, ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
 from shardctl.shared.steps import Draw, Sample, Span
 from shardctl.worker import sampling
@@ -41,8 +41,9 @@ class HollowEngine:
     name = "hollow"
     device = "none"
     families: tuple[str, ...] = ("llama",)
-    dtypes: tuple[Dtype, ...] = ("bf16",)
+    dtypes: tuple[ServedDtype, ...] = ("bf16",)
     numerics = 0
+    memory_bytes: int | None = None
 
     def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> HollowShard:
         return HollowShard(spec)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.programs import note, run
 from benchmarks.random_checkpoint import write_random_checkpoint
-from shardctl.shared.architecture import parse_config
+from shardctl.shared.config import parse_config
 from shardctl.shared.model import Dtype, Model, ShardSpec
 from shardctl.shared.repository import open_repository, pin
 

@@ -21,24 +21,24 @@ class Jobs:
 
     def __init__(self, wakeup: Wakeup) -> None:
         self._wakeup = wakeup
-        self._waiting: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._waiting: dict[bool, SimpleQueue[Job[Any] | None]] = {False: SimpleQueue(), True: SimpleQueue()}
         self._finished: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        for _ in range(_THREADS):
-            threading.Thread(target=self._work, name="job", daemon=True).start()
+        for lane in [*self._waiting.values()] * _THREADS:
+            threading.Thread(target=self._work, args=(lane,), name="job", daemon=True).start()
 
     def start(self, job: Job[Any]) -> None:
-        self._waiting.put(job)
+        self._waiting[job.is_transfer].put(job)
 
     def deliver(self) -> None:
         while not self._finished.empty():
             self._finished.get()()
 
     def close(self) -> None:
-        for _ in range(_THREADS):
-            self._waiting.put(None)
+        for lane in [*self._waiting.values()] * _THREADS:
+            lane.put(None)
 
-    def _work(self) -> None:
-        while job := self._waiting.get():
+    def _work(self, lane: "SimpleQueue[Job[Any] | None]") -> None:
+        while job := lane.get():
             try:
                 outcome = partial(job.done, job.work())
             except ShardctlError as error:

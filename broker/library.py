@@ -1,13 +1,20 @@
 """Finds the models that operators order, and settles how each is served."""
 
+from collections import Counter
+from typing import Any
+
+from shardctl.broker.supply import Supply
 from shardctl.broker.text.reader import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
-from shardctl.shared.architecture import parse_config
+from shardctl.shared.architecture import Architecture
+from shardctl.shared.config import FAMILIES, parse_config
 from shardctl.shared.errors import InvalidRequestError, ModelError
-from shardctl.shared.model import Dtype, Model
+from shardctl.shared.manifest import Manifest
+from shardctl.shared.model import BYTES_PER_WEIGHT, Footprint, Model, ServedDtype, Source
 from shardctl.shared.options import ModelOrder
-from shardctl.shared.repository import Repository, open_repository, pin
+from shardctl.shared.repository import open_repository, pin
 from shardctl.shared.safetensors import FLOAT_DTYPES
+from shardctl.shared.store import load_manifest
 
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
 DEFAULT_CONTEXT = 8192
@@ -15,11 +22,9 @@ DEFAULT_CONTEXT = 8192
 
 class CheckpointLibrary:
     def describe(self, order: ModelOrder) -> Model:
-        repository = open_repository(pin(order.name, order.revision))
-        if "config.json" not in repository.files:
-            raise ModelError(f"{order.name} has no config.json. shardctl reads checkpoints as transformers saves them.")
-        architecture = parse_config(repository.json("config.json"))
-        context = order.context or min(architecture.max_context, DEFAULT_CONTEXT, order.kv_tokens or DEFAULT_CONTEXT)
+        manifest = load_manifest(pin(order.name, order.revision))
+        architecture = parse_config(manifest.config)
+        context = order.context or min(_natural_context(architecture), order.kv_tokens or DEFAULT_CONTEXT)
         if context > architecture.max_context:
             raise InvalidRequestError(
                 f"--context is {context:,}, but {order.name} takes at most {architecture.max_context:,} tokens."
@@ -27,20 +32,46 @@ class CheckpointLibrary:
         kv_tokens = order.kv_tokens or 2 * context
         if kv_tokens < context:
             raise InvalidRequestError(f"--kv-tokens is {kv_tokens:,}, which cannot hold one context of {context:,}.")
-        stored = _stored_dtype(repository)
-        return Model(
-            repository.source, architecture, stored if order.dtype == "auto" else order.dtype, context, kv_tokens
-        )
+        stored = _stored_dtype(manifest)
+        dtype = stored if order.dtype == "auto" else order.dtype
+        is_predictable = architecture.family in FAMILIES and dtype not in ("mlx4", "mlx8")
+        scale = BYTES_PER_WEIGHT[dtype] / BYTES_PER_WEIGHT[stored]
+        measured = None if is_predictable else _measure(manifest, architecture, scale)
+        return Model(manifest.source, architecture, dtype, context, kv_tokens, measured)
 
     def reader(self, model: Model) -> PromptReader:
         return PromptReader(model, Tokenizer(open_repository(model.source)))
 
+    def supplier(self, source: Source) -> Supply:
+        return Supply(source)
 
-def _stored_dtype(repository: Repository) -> Dtype:
-    """From the tensors themselves, since configs can be wrong. Only float32 holds a mix without loss."""
-    kinds = sorted({tensor.dtype for tensor in repository.tensors.values() if len(tensor.shape) == 2})
+
+def _natural_context(a: Architecture) -> int:
+    """Past its original context, longrope changes every position's rotation, so that has to be asked for."""
+    return min(a.max_context, DEFAULT_CONTEXT, a.rope.original_context if a.rope.kind == "longrope" else a.max_context)
+
+
+def _stored_dtype(manifest: Manifest) -> ServedDtype:
+    """From the tensors themselves, since configs can be wrong. Only float32 holds a mix of floats without loss."""
+    kinds = sorted({tensor.dtype for tensor in manifest.tensors.values() if len(tensor.shape) == 2})
+    quantisation: dict[str, Any] = manifest.config.get("quantization") or manifest.config.get("quantization_config") or {}
+    if "U32" in kinds:
+        return "mlx8" if quantisation.get("bits") == 8 else "mlx4"
     floats = [FLOAT_DTYPES[kind] for kind in kinds if kind in FLOAT_DTYPES]
     if not floats:
         stored = " and ".join(kinds) or "nothing"
-        raise ModelError(f"The weights of {repository.source.location} are stored as {stored}, which is not supported.")
+        raise ModelError(f"The weights of {manifest.source.location} are stored as {stored}, which is not supported.")
     return floats[0] if len(floats) == 1 else "f32"
+
+
+def _measure(manifest: Manifest, a: Architecture, scale: float) -> Footprint:
+    """Every layer is taken to be as large as the largest."""
+    layers, others = Counter[str](), Counter[str]()
+    for name, tensor in manifest.tensors.items():
+        _, is_in_layer, rest = name.partition("layers.")
+        if is_in_layer:
+            layers[rest.partition(".")[0]] += tensor.size
+        else:
+            others["head" if name.startswith("lm_head") else "embedding"] += tensor.size
+    head = others["embedding"] if a.tied_head else others["head"] or others["embedding"]
+    return Footprint(*(int(size * scale) for size in (max(layers.values(), default=0), others["embedding"], head)))

@@ -4,6 +4,7 @@ import math
 import time
 
 from shardctl.client.core.exchange import Call
+from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
 from shardctl.shared.status import Status
 
@@ -45,7 +46,7 @@ def is_draining(status: Status, name: str) -> bool:
 def _why_not_ready(status: Status, name: str | None) -> str | None:
     if not status.models:
         raise ModelNotFoundError("The broker serves no model. Start it with --model.")
-    model = next((model for model in status.models if name in (None, model.id)), None)
+    model = next((model for model in status.models if name is None or model.id in (name, full_name(name))), None)
     if model is None:
         raise ModelNotFoundError(f"The broker does not serve {name!r}, only {', '.join(m.id for m in status.models)}.")
     if model.state == "failed" and model.problem:

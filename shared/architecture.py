@@ -1,27 +1,40 @@
-"""A model's architecture as data, read from its config.json."""
+"""A model's architecture as data. `config.py` reads it from a checkpoint."""
 
-from typing import Any, Literal
+from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from shardctl.shared.errors import ModelError
 
-FAMILIES = ("llama",)
-
-
-class Rope(Struct, frozen=True):
+class Rope(Struct, frozen=True, omit_defaults=True):
     """Rotary position embedding. The fields after `kind` describe how it is stretched to a longer context."""
 
     theta: float
-    kind: Literal["default", "linear", "llama3"] = "default"
+    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     factor: float = 1.0
+    # Pairs that turn less often than the first in the original context are stretched, and above the second are not.
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_context: int = 0
+    # Of longrope, for each pair: within the original context, and for a longer one.
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    # Multiplies the cosines and sines.
+    magnitude: float = 1.0
+    # The part of each head that is rotated.
+    share: float = 1.0
 
 
-class Architecture(Struct, frozen=True):
+class Experts(Struct, frozen=True):
+    """Each token passes through the `active` best of `count` MLPs. With `normalised`, their weights add up to 1."""
+
+    count: int
+    active: int
+    normalised: bool = True
+
+
+class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """The defaults are Llama's. With experts, `mlp` is the size of one."""
+
     family: str
     layers: int
     hidden: int
@@ -34,73 +47,58 @@ class Architecture(Struct, frozen=True):
     norm_eps: float
     rope: Rope
     tied_head: bool
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    # An RMS norm on each head's query and key.
+    qk_norm: bool = False
+    # An RMS norm on what attention and the MLP add to the hidden state.
+    output_norms: bool = False
+    # Added to every norm's stored gain.
+    gain_offset: float = 0.0
+    embedding_scale: float = 1.0
+    # Scores are divided by its square root. 0 stands for `head_dim`.
+    score_divisor: float = 0.0
+    # These layers see only the last `window` tokens, and may have a rope of their own.
+    sliding_layers: tuple[int, ...] = ()
+    window: int = 0
+    sliding_rope: Rope | None = None
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         sizes = ("layers", "hidden", "heads", "kv_heads", "head_dim", "mlp", "vocabulary", "max_context")
-        for size in sizes:
+        for size in (*sizes, *["window"] * bool(self.sliding_layers)):
             if getattr(self, size) < 1:
                 raise ValueError(f"its size `{size}` is {getattr(self, size)}")
         if self.heads % self.kv_heads:
             raise ValueError(f"its {self.heads} attention heads do not divide among {self.kv_heads} key-value heads")
+        if self.experts and not 1 <= self.experts.active <= self.experts.count:
+            raise ValueError(f"it uses {self.experts.active} of {self.experts.count} experts")
+        if self.score_divisor < 0 or self.norm_eps < 0:
+            raise ValueError("its attention scalar or its norms' epsilon is negative")
+        for rope in filter(None, (self.rope, self.sliding_rope)):
+            self._check_rope(rope)
 
+    def window_of(self, layer: int) -> int:
+        """How many tokens a query sees at most, its own included."""
+        return self.window if layer in self.sliding_layers else self.max_context
 
-def parse_config(config: dict[str, Any]) -> Architecture:
-    """Describe a checkpoint's config. A feature that is not implemented is refused by name, never ignored."""
-    family = config.get("model_type")
-    if family not in FAMILIES:
-        raise ModelError(f"The architecture {family!r} is not supported. Supported: {', '.join(FAMILIES)}.")
-    _refuse_missing_features(config)
-    try:
-        heads = config["num_attention_heads"]
-        fields = {
-            "family": family,
-            "layers": config["num_hidden_layers"],
-            "hidden": config["hidden_size"],
-            "heads": heads,
-            "kv_heads": config.get("num_key_value_heads") or heads,
-            "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
-            "mlp": config["intermediate_size"],
-            "vocabulary": config["vocab_size"],
-            "max_context": config.get("max_position_embeddings", 2048),
-            "norm_eps": config.get("rms_norm_eps", 1e-6),
-            "rope": _rope_fields(config),
-            "tied_head": config.get("tie_word_embeddings", False),
-        }
-        return msgspec.convert(fields, Architecture)
-    except KeyError as missing:
-        raise ModelError(f"config.json has no {missing}.") from None
-    except (msgspec.ValidationError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise ModelError(f"config.json is not valid: {error}.") from None
+    def rope_of(self, layer: int) -> Rope:
+        return self.sliding_rope if self.sliding_rope and layer in self.sliding_layers else self.rope
 
+    def rotated_pairs(self, rope: Rope) -> int:
+        return int(self.head_dim * rope.share) // 2
 
-def _refuse_missing_features(config: dict[str, Any]) -> None:
-    implemented = {
-        "hidden_act": "silu",
-        "attention_bias": False,
-        "mlp_bias": False,
-        "partial_rotary_factor": 1.0,
-        "quantization": None,
-        "quantization_config": None,
-    }
-    for key, value in implemented.items():
-        if config.get(key) not in (None, value):
-            raise ModelError(f"config.json sets {key} to {config[key]!r}, which is not supported.")
-
-
-def _rope_fields(config: dict[str, Any]) -> dict[str, Any]:
-    """Configs spell this as `rope_parameters`, or as `rope_theta` beside `rope_scaling`."""
-    given = {"rope_theta": config.get("rope_theta", 10_000.0)}
-    given |= config.get("rope_parameters") or config.get("rope_scaling") or {}
-    kind = given.get("rope_type") or given.get("type") or "default"
-    if kind not in ("default", "linear", "llama3"):
-        raise ModelError(f"config.json asks for {kind!r} rope scaling, which is not supported.")
-    if given.get("partial_rotary_factor", 1.0) != 1.0:
-        raise ModelError("config.json sets partial_rotary_factor, which is not supported.")
-    fields = {"theta": given["rope_theta"], "kind": kind}
-    if kind != "default":
-        fields["factor"] = given["factor"]
-    if kind == "llama3":
-        fields["low_freq_factor"] = given["low_freq_factor"]
-        fields["high_freq_factor"] = given["high_freq_factor"]
-        fields["original_context"] = given["original_max_position_embeddings"]
-    return fields
+    def _check_rope(self, rope: Rope) -> None:
+        pairs = self.rotated_pairs(rope)
+        if not 0 < rope.share <= 1 or pairs < 1:
+            raise ValueError(f"its partial_rotary_factor is {rope.share}")
+        if min(rope.theta - 1, rope.factor, *rope.short_factors, *rope.long_factors) <= 0:
+            raise ValueError("its rope has a theta or a factor that is too small")
+        if rope.kind == "longrope" and not pairs == len(rope.short_factors) == len(rope.long_factors):
+            raise ValueError(f"its rope needs {pairs} short and long factors")
+        if rope.kind in ("llama3", "yarn") and not (
+            0 < rope.low_freq_factor < rope.high_freq_factor and rope.original_context > 0
+        ):
+            raise ValueError("its rope's frequency range or original context is empty")

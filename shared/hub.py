@@ -1,7 +1,8 @@
 """Checkpoints on the Hugging Face Hub, through its own cache."""
 
 import io
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  #
 
 from shardctl.shared.errors import ModelError, ModelNotFoundError
 from shardctl.shared.model import Source
-from shardctl.shared.repository import Repository, read_range
+from shardctl.shared.repository import Repository, TransientError, stream_file
 
 _TIMEOUT_SECONDS = 30
 
@@ -46,8 +47,12 @@ def _asking_hub(model: str) -> Iterator[None]:
         raise ModelNotFoundError(f"{model} has no such revision. Check --revision.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        remedy = "Check the name and HF_TOKEN." if status in (401, 403, 404) else "Try again later."
-        raise ModelError(f"The Hugging Face Hub answered HTTP {status} for {model}. {remedy}") from None
+        answer = f"The Hugging Face Hub answered HTTP {status} for {model}."
+        if status in (408, 429) or status >= 500:
+            raise TransientError(f"{answer} Try again later.", _stated_wait(error.response)) from None
+        raise ModelError(f"{answer} Check the name and HF_TOKEN.") from None
+    except (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError):
+        raise TransientError(f"The download of {model} was cut off. Try again later.") from None
     except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError, ConnectionError, httpx2.HTTPError):
         reason = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else "the Hugging Face Hub cannot be reached"
         raise ModelError(f"{model} is not on this machine, and {reason}.") from None
@@ -70,46 +75,58 @@ class HubRepository(Repository):
             except errors.CachedRepoTreeNotFoundError:
                 # This stores the listing too, so the model opens offline from now on.
                 snapshot = hub.snapshot_download(
-                    model, revision=commit, allow_patterns="config.json", tqdm_class=_silent_bar(None)
+                    model, revision=commit, allow_patterns="config.json", tqdm_class=_SilentBar
                 )
             try:
                 return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
             except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that an older library filled
                 return {file.name: file.stat().st_size for file in Path(snapshot).iterdir()}
 
-    def fetch(self, name: str, on_bytes: Callable[[int], None] | None = None) -> Path:
+    def fetch(self, name: str) -> Path:
         model, commit = self.source.location, self.source.version
         with _asking_hub(model):
-            if on_bytes and not isinstance(hub.try_to_load_from_cache(model, name, revision=commit), str):
-                on_bytes(0)  # another worker on this machine may be the one that downloads, while this one waits
-            return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_silent_bar(on_bytes)))
+            return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_SilentBar))
 
-    def read(self, name: str, start: int, end: int) -> bytes:
+    def find(self, name: str) -> Path | None:
+        cached = hub.try_to_load_from_cache(self.source.location, name, revision=self.source.version)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
         model, commit = self.source.location, self.source.version
-        cached = hub.try_to_load_from_cache(model, name, revision=commit)
-        if isinstance(cached, str):
-            return read_range(Path(cached), start, end)
+        if cached := self.find(name):
+            yield from stream_file(cached, start, end)
+            return
         url = hub.hf_hub_url(model, name, revision=commit)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}"}
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         with _asking_hub(model), hub.get_session().stream("GET", url, headers=headers) as response:
             hf_raise_for_status(response)
-            if response.status_code == 206:
-                return response.read()
-        return read_range(self.fetch(name), start, end)  # the server ignores ranges
+            at = _first_byte(response)
+            if not 0 <= at <= start:
+                raise TransientError(f"The Hugging Face Hub sent another part of {name} of {model} than was asked for.")
+            for piece in response.iter_bytes():  # a server that ignores ranges starts from the beginning
+                yield piece[max(start - at, 0) : end - at]
+                at += len(piece)
+                if at >= end and response.status_code != 206:
+                    break
+        if at < end:
+            raise TransientError(f"The download of {name} of {model} was cut off at byte {at:,}. Try again later.")
 
 
-def _silent_bar(on_bytes: Callable[[int], None] | None) -> type[tqdm]:
-    furthest = 0  # a download through Xet has two bars, for the transfer and for the file
+def _first_byte(response: httpx2.Response) -> int:
+    if response.status_code != 206:
+        return 0
+    stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+    return int(stated[1]) if stated else -1
 
-    class SilentBar(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]
 
-        def update(self, n: float | None = 1) -> None:
-            nonlocal furthest
-            self.n += n or 0
-            furthest = max(furthest, int(self.n))
-            if on_bytes:
-                on_bytes(furthest)
+def _stated_wait(response: httpx2.Response) -> float | None:
+    headers = response.headers
+    stated = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
+        r"\bt=(\d+)", headers.get("RateLimit", "")
+    )
+    return float(stated[1]) if stated and response.status_code == 429 else None
 
-    return SilentBar
+
+class _SilentBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shardctl.shared.errors import Failure
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.model import ShardSpec, Source
 from shardctl.shared.options import Options
 from shardctl.shared.progress import Progress
 from shardctl.shared.status import Status
@@ -100,6 +100,25 @@ class StepFailed(Message, frozen=True):
     epoch: str
     id: int
     reason: str
+
+
+# A worker that cannot get at a checkpoint itself, on a socket that it opens for the purpose
+
+
+class Fetch(Message, frozen=True):
+    """Asks for bytes of a weights file of a served model or, without `file`, for its manifest."""
+
+    id: Name
+    source: Source
+    file: str | None = None
+    start: Count = 0
+    end: Count = 0
+
+
+class Fetched(Message, frozen=True):
+    """Followed by one frame: the manifest, or the start of the range."""
+
+    id: str
 
 
 # From a client
@@ -214,5 +233,5 @@ class Forgotten(Message, frozen=True):
 
 FromClient = Hello | Submit | Cancel | Ack | GetStatus | Drain
 ToClient = Welcome | RequestEvent | Acked | StatusReply | Refused | Forgotten
-FromWorker = Heartbeat | Attach | StepDone | StepFailed
-ToWorker = Assign | Dismissed | Step | Refused
+FromWorker = Heartbeat | Attach | StepDone | StepFailed | Fetch
+ToWorker = Assign | Dismissed | Step | Fetched | Refused

@@ -6,10 +6,16 @@ from msgspec import Struct
 
 from shardctl.shared.architecture import Architecture
 
+# What an operator can ask for.
 Dtype = Literal["f32", "f16", "bf16", "q8", "q4"]
+# The last two are MLX's affine formats, which a checkpoint either has or has not.
+ServedDtype = Literal[Dtype, "mlx8", "mlx4"]
 
-# q8 and q4 keep one float16 scale for every 32 weights.
-BYTES_PER_WEIGHT: dict[Dtype, float] = {"f32": 4, "f16": 2, "bf16": 2, "q8": 34 / 32, "q4": 18 / 32}
+# Each quantised format spends half a bit for each weight on scales.
+BYTES_PER_WEIGHT: dict[ServedDtype, float] = {
+    **{"f32": 4, "f16": 2, "bf16": 2},
+    **{"q8": 34 / 32, "q4": 18 / 32, "mlx8": 34 / 32, "mlx4": 18 / 32},
+}
 
 # What a broker may ask of a shard at once. Engines size their buffers by these.
 MAX_STEP_TOKENS = 256
@@ -27,19 +33,45 @@ class Source(Struct, frozen=True):
     is_folder: bool = False
 
 
-class Model(Struct, frozen=True):
-    """A checkpoint as it is served. Every stage keeps a KV cache of `kv_tokens`, shared by all its sequences."""
+class Footprint(Struct, frozen=True):
+    """Bytes of weights. A tied head counts here too, though a shard with both ends holds it once."""
+
+    layer: int
+    embedding: int
+    head: int
+
+
+class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A checkpoint as it is served. Every stage keeps a KV cache of `kv_tokens`, shared by all its sequences.
+
+    `measured` is there when the architecture and the dtype do not tell the size of the weights.
+    """
 
     source: Source
     architecture: Architecture
-    dtype: Dtype
+    dtype: ServedDtype
     context: int
     kv_tokens: int
+    measured: Footprint | None = None
 
     @property
     def version(self) -> str:
         """An answer can be resumed only on a model of the same version."""
-        return f"{self.source.version}/{self.dtype}"
+        rope = self.architecture.rope
+        is_stretched = rope.kind == "longrope" and self.context > rope.original_context
+        return f"{self.source.version}/{self.dtype}{'/long' * is_stretched}"
+
+    @property
+    def footprint(self) -> Footprint:
+        if self.measured:
+            return self.measured
+        a, size = self.architecture, BYTES_PER_WEIGHT[self.dtype]
+        table = int(a.vocabulary * a.hidden * size)
+        return Footprint(int(_layer_weights(a, a.experts.count if a.experts else 1) * size), table, table)
+
+
+def _layer_weights(a: Architecture, mlps: int) -> int:
+    return a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp * mlps)
 
 
 class ShardSpec(Struct, frozen=True):
@@ -59,25 +91,20 @@ class ShardSpec(Struct, frozen=True):
 
     @property
     def layer_bytes(self) -> int:
-        a = self.model.architecture
-        layer = a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp)
-        return int((self.end - self.start) * layer * BYTES_PER_WEIGHT[self.model.dtype])
+        """The weights of its layers that one token reads, which leaves out the experts that it does not choose."""
+        a, held = self.model.architecture, (self.end - self.start) * self.model.footprint.layer
+        return held * _layer_weights(a, a.experts.active) // _layer_weights(a, a.experts.count) if a.experts else held
 
     @property
     def streamed_bytes(self) -> int:
-        """The weights that are read for every new token: all but the embedding, of which one row is."""
-        return self.layer_bytes + self.is_last * self._table_bytes
+        """The weights that are read for every new token. Of the embedding, only one row is."""
+        return self.layer_bytes + self.is_last * self.model.footprint.head
 
     @property
     def weight_bytes(self) -> int:
+        sizes = self.model.footprint
         own_embedding = self.is_first and not (self.is_last and self.model.architecture.tied_head)
-        return self.streamed_bytes + own_embedding * self._table_bytes
-
-    @property
-    def _table_bytes(self) -> int:
-        """Of the embedding, or of the head."""
-        a = self.model.architecture
-        return int(a.vocabulary * a.hidden * BYTES_PER_WEIGHT[self.model.dtype])
+        return (self.end - self.start) * sizes.layer + own_embedding * sizes.embedding + self.is_last * sizes.head
 
     @property
     def kv_bytes(self) -> int:
@@ -90,7 +117,8 @@ class ShardSpec(Struct, frozen=True):
     def scratch_bytes(self) -> int:
         """Float32 activations of the largest step, with room for a second, quantised copy, and its logits."""
         a = self.model.architecture
-        row = 2 * a.hidden + 2 * (a.heads + a.kv_heads) * a.head_dim + 2 * a.mlp
+        mlp = a.experts.active * (2 * a.mlp + a.hidden) if a.experts else 2 * a.mlp
+        row = 2 * a.hidden + 2 * (a.heads + a.kv_heads) * a.head_dim + mlp
         return 4 * (2 * MAX_STEP_TOKENS * row + self.is_last * MAX_LOGIT_ROWS * a.vocabulary)
 
     @property

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 
 class Progress(Struct, frozen=True):
-    """`done` and `total` count bytes while downloading and loading, and kernels while compiling."""
+    """`done` and `total` count kernels while compiling, and otherwise bytes."""
 
-    phase: Literal["downloading", "loading", "compiling"]
+    phase: Literal["checking", "downloading", "loading", "compiling"]
     done: int
     total: int
 

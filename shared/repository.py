@@ -2,18 +2,30 @@
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Generator
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
+from shardctl.shared.manifest import Manifest, language_tensors
 from shardctl.shared.model import Source
-from shardctl.shared.safetensors import TensorInfo, read_header
+from shardctl.shared.safetensors import read_header
+
+PIECE_BYTES = 1 << 20
 
 _INDEX = "model.safetensors.index.json"
 _SAMPLES = 256
+
+
+class TransientError(ModelError):
+    """The same request may succeed after `seconds`, if the server has said how long."""
+
+    def __init__(self, message: str, seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 class Repository(ABC):
@@ -26,15 +38,16 @@ class Repository(ABC):
         """The size of each file, by name."""
 
     @abstractmethod
-    def fetch(self, name: str, on_bytes: Callable[[int], None] | None = None) -> Path:
-        """Return a local path of the whole file, reporting how much of it has arrived if it must be downloaded."""
+    def fetch(self, name: str) -> Path:
+        """Return a local path of the whole file. For the small ones."""
 
     @abstractmethod
-    def read(self, name: str, start: int, end: int) -> bytes:
-        """Return a range of a file, without fetching the rest."""
+    def find(self, name: str) -> Path | None:
+        """Return the path of the whole file if it is on this machine already."""
 
-    def check_version(self) -> None:  # noqa: B027
-        """Raise if the files may not be those that the broker pinned. A commit on the Hub cannot change."""
+    @abstractmethod
+    def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
+        """Yield a range of a file in pieces, without fetching the rest."""
 
     def json(self, name: str) -> dict[str, Any]:
         """Return the contents of a JSON file, or nothing if there is no such file."""
@@ -48,20 +61,31 @@ class Repository(ABC):
             raise ModelError(f"{name} of {self.source.location} does not hold a JSON object.")
         return content
 
-    @cached_property
-    def tensors(self) -> dict[str, TensorInfo]:
+    def manifest(self) -> Manifest:
+        if "config.json" not in self.files:
+            raise ModelError(
+                f"{self.source.location} has no config.json. shardctl reads checkpoints as transformers saves them."
+            )
+        config, tensors = self.json("config.json"), {}
+        for name in self._weight_files():
+            tensors |= read_header(name, self.files[name], partial(self._read, name))
+        return Manifest(self.source, config, language_tensors(tensors))
+
+    def _weight_files(self) -> list[str]:
         weight_map = self.json(_INDEX).get("weight_map", {})
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
             raise ModelError(f"{_INDEX} of {self.source.location} does not map tensors to files. Download it again.")
-        tensors: dict[str, TensorInfo] = {}
-        for name in sorted(set(weight_map.values())) or ["model.safetensors"]:
+        indexed = sorted(set(weight_map.values()))
+        # Converters can leave the index of the original beside files of their own.
+        present = sorted(name for name in self.files if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name))
+        names = indexed if set(indexed) & set(self.files) else present or indexed or ["model.safetensors"]
+        for name in names:
             if name not in self.files:
                 raise ModelError(f"{self.source.location} has no {name}. shardctl reads safetensors checkpoints.")
-            tensors |= self._header(name)
-        return tensors
+        return names
 
-    def _header(self, name: str) -> dict[str, TensorInfo]:
-        return read_header(name, self.files[name], lambda start, end: self.read(name, start, end))
+    def _read(self, name: str, start: int, end: int) -> bytes:
+        return b"".join(self.stream(name, start, end))
 
 
 class Folder(Repository):
@@ -70,20 +94,30 @@ class Folder(Repository):
         folder = Path(self.source.location)
         if not folder.is_dir():
             raise ModelNotFoundError(f"The model folder {folder} does not exist on this machine.")
+        if not self.source.version.startswith(_sample_weights(folder)):
+            raise ModelError(f"The weights in {folder} on this machine differ from those that the broker opened.")
         return {file.name: file.stat().st_size for file in _list_files(folder)}
 
-    def fetch(self, name: str, on_bytes: Callable[[int], None] | None = None) -> Path:
+    def fetch(self, name: str) -> Path:
         return Path(self.source.location, name)
 
-    def read(self, name: str, start: int, end: int) -> bytes:
-        return read_range(self.fetch(name), start, end)
+    def find(self, name: str) -> Path | None:
+        return self.fetch(name) if name in self.files else None
 
-    def check_version(self) -> None:
-        if not self.source.version.startswith(_sample_weights(Path(self.source.location))):
-            raise ModelError(
-                f"The weights in {self.source.location} on this machine differ from those that the broker opened. "
-                "Copy them again, or restart the broker."
-            )
+    def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
+        if name not in self.files:
+            raise ModelError(f"{self.source.location} has no {name}.")
+        yield from stream_file(self.fetch(name), start, end)
+
+    def check_untouched(self) -> None:
+        """For the machine that pinned it. Unlike a commit on the Hub, a folder can change."""
+        if not self.source.version.endswith(_stamp(Path(self.source.location))):
+            raise ModelError(f"The files in {self.source.location} have changed since the broker opened them.")
+
+
+def stream_file(path: Path, start: int, end: int) -> Generator[bytes, None, None]:
+    for at in range(start, end, PIECE_BYTES):
+        yield read_range(path, at, min(at + PIECE_BYTES, end))
 
 
 def read_range(path: Path, start: int, end: int) -> bytes:
@@ -104,7 +138,7 @@ def pin(name: str, revision: str | None = None) -> Source:
     if folder.is_dir():
         if revision:
             raise InvalidRequestError(f"{name} is a folder, so it has no revisions. Leave out --revision.")
-        return Source(str(folder.resolve()), _fingerprint(folder), is_folder=True)
+        return Source(str(folder.resolve()), _sample_weights(folder) + _stamp(folder), is_folder=True)
     if folder.exists():
         raise ModelNotFoundError(f"{name} is a file. Name the folder that holds config.json and the weights.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
@@ -129,15 +163,15 @@ def _list_files(folder: Path) -> list[Path]:
         raise ModelError(f"The model folder {folder} cannot be read: {error.strerror}.") from None
 
 
-def _fingerprint(folder: Path) -> str:
-    """The first half is the same for every copy of the weights. The second changes whenever a file is saved."""
+def _stamp(folder: Path) -> str:
+    """Changes whenever a file is saved."""
     files = [file for file in _list_files(folder) if file.suffix in (".safetensors", ".json", ".jinja")]
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return _sample_weights(folder) + hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
 
 
 def _sample_weights(folder: Path) -> str:
-    """Tells two checkpoints of one shape apart without reading gigabytes."""
+    """The same for every copy. Tells two checkpoints of one shape apart without reading gigabytes."""
     digest = hashlib.sha256()
     for file in (file for file in _list_files(folder) if file.suffix == ".safetensors"):
         size = file.stat().st_size

@@ -10,7 +10,7 @@ from shardctl.shared.errors import ModelError
 from shardctl.shared.model import Dtype
 
 FLOAT_DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4}
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -22,6 +22,10 @@ class TensorInfo(Struct, frozen=True):
     shape: tuple[int, ...]
     start: int
     end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 class _Entry(Struct):
@@ -46,7 +50,7 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         if end > size:
             raise ModelError(f"{file} is cut off: {name} ends at byte {end:,} of {size:,}. Download it again.")
         item = _ITEM_BYTES.get(entry.dtype)
-        if start < data_start or (item and end - start != item * math.prod(entry.shape)):
+        if not data_start <= start <= end or (item and end - start != item * math.prod(entry.shape)):
             raise ModelError(f"{file} has a corrupt header: the size of {name} does not match its shape.")
         tensors[name] = TensorInfo(file, entry.dtype, entry.shape, start, end)
     return tensors

@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
-from shardctl.shared.architecture import parse_config
-from shardctl.shared.model import Model
-from shardctl.shared.repository import open_repository, pin
+from msgspec.structs import replace
+
+from shardctl.broker.library import CheckpointLibrary
+from shardctl.shared.options import ModelOrder
 
 REFERENCE = Path(__file__).parent / "reference"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,5 +23,5 @@ def tiny_case(family="llama"):
 
 
 def describe(name, dtype, context=256, kv_tokens=1024):
-    source = pin(name)
-    return Model(source, parse_config(open_repository(source).json("config.json")), dtype, context, kv_tokens)
+    model = CheckpointLibrary().describe(ModelOrder(str(name), dtype=dtype, context=context))
+    return replace(model, kv_tokens=kv_tokens)

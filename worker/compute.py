@@ -1,6 +1,5 @@
 """The thread that owns the engine and the data socket, so that a step needs no hand-over between threads."""
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -34,7 +33,6 @@ class Compute:
         self._wakeup = Wakeup()
         self._poller = zmq.Poller()
         self._poller.register(self._wakeup.fileno(), zmq.POLLIN)
-        self._thread: threading.Thread | None = None
         self._link = ""
         self._data: Socket | None = None
 
@@ -45,14 +43,13 @@ class Compute:
             self._wakeup.set()
 
     def run(self) -> None:
-        self._thread = threading.current_thread()
         while True:
             if self._applied is not self._wanted:
                 self._applied = self._wanted
                 self._attach()
                 self.holdings.assign(self._applied)
                 self._on_change()
-            elif self.holdings.load_next(self._while_loading):
+            elif self.holdings.load_next(self.while_loading):
                 self._on_change()
             else:
                 self._serve_steps()
@@ -71,9 +68,8 @@ class Compute:
                 if isinstance(step, Step) and payloads and (answer := self.holdings.run(step, payloads[0])):
                     send(self._data, *answer)
 
-    def _while_loading(self, spec: ShardSpec) -> None:
-        if threading.current_thread() is not self._thread:  # a download may report from a thread of its own
-            return
+    def while_loading(self, spec: ShardSpec) -> None:
+        """Keep up with the broker, and raise if it no longer wants the shard."""
         self._attach()
         if not is_wanted(spec, self._wanted):
             raise AbandonedError

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from shardctl.worker.engines.base import Engine
+
 # For the interpreter, the compiler and the rest of the system.
 _RESERVED_BYTES = 300_000_000
 
@@ -33,6 +35,10 @@ def usable_memory(root: Path = Path("/")) -> int:
             statistics = dict(zip(words[::2], words[1::2], strict=False))
             memory = min(memory, int(limit[0]) - int(statistics.get("anon") or statistics.get("total_rss") or 0))
     return max(memory - _RESERVED_BYTES, 0)
+
+
+def memory_of(engine: Engine) -> int:
+    return usable_memory() if engine.memory_bytes is None else engine.memory_bytes
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -7,6 +7,7 @@ import secrets
 import socket
 import threading
 import time
+from contextlib import closing
 
 import zmq
 
@@ -23,6 +24,7 @@ from shardctl.worker import sampling
 from shardctl.worker.compute import Compute
 from shardctl.worker.engines.base import Engine, Shard
 from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.relay import Relay
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +134,9 @@ class WorkerServer:
                 self.stop()
 
     def _load(self, spec: ShardSpec, on_progress: OnProgress) -> Shard:
-        shard = self._engine.load(spec, Checkpoint(spec.model.source), on_progress)
+        relay = Relay(self._dialer, spec.model.source, lambda: self._compute.while_loading(spec))
+        with closing(relay):
+            shard = self._engine.load(spec, Checkpoint(spec.model.source, on_progress, relay), on_progress)
         sampling.warm_up()  # on every stage, so that taking over the last one is quick
         return shard
 

@@ -8,28 +8,30 @@ from functools import partial
 from shardctl.broker.core import status
 from shardctl.broker.core.clients import Client, Clients
 from shardctl.broker.core.deployment import Cluster, Deployment
-from shardctl.broker.core.library import Library, Reader
+from shardctl.broker.core.library import Library, Reader, Supplier
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.roster import Roster
 from shardctl.broker.core.settings import Settings
 from shardctl.shared import messages as m
+from shardctl.shared.aliases import full_name
 from shardctl.shared.codec import Frame, VersionError, decode_for_broker
 from shardctl.shared.errors import (
     AuthenticationError,
     Failure,
     InvalidRequestError,
     ModelNotFoundError,
+    OverloadedError,
     ProtocolError,
     ShardctlError,
 )
 from shardctl.shared.keys import Role
-from shardctl.shared.model import Model
+from shardctl.shared.model import Model, Source
 from shardctl.shared.options import ModelOrder
 from shardctl.shared.status import Status, Totals
 
 log = logging.getLogger(__name__)
 
-_NEEDS_CLUSTER_KEY = (m.Heartbeat, m.Attach, m.StepDone, m.StepFailed, m.Drain)
+_NEEDS_CLUSTER_KEY = (m.Heartbeat, m.Attach, m.StepDone, m.StepFailed, m.Fetch, m.Drain)
 _HAS_PAYLOAD = (m.StepDone, m.Submit)
 
 
@@ -41,6 +43,7 @@ class Broker:
         self.totals = Totals()
         self.deployments: dict[str, Deployment] = {}
         self._library = library
+        self._suppliers: dict[Source, Supplier] = {}
         self._outbox = Outbox()
         counter = itertools.count()
 
@@ -88,7 +91,7 @@ class Broker:
             _authorize(role, message)
             self._handle(peer, message, payloads[0] if payloads else b"")
         except ShardctlError as error:
-            id = message.id if role and isinstance(message, m.Submit | m.Drain) else None
+            id = message.id if role and isinstance(message, m.Submit | m.Fetch | m.Drain) else None
             self._outbox.send(peer, m.Refused(Failure.of(error), id))
 
     def disconnected(self, peer: Peer) -> None:
@@ -134,6 +137,8 @@ class Broker:
             case m.Attach():
                 self.roster.attach(peer, message.link)
                 self._needs_review = True
+            case m.Fetch():
+                self._supply(peer, message)
             case m.Hello():
                 self.clients.hello(peer, message.topic)
             case _ if client := self.clients.heard_from(peer):
@@ -175,9 +180,24 @@ class Broker:
     def _deployment(self, name: str | None) -> Deployment:
         if not self.deployments:
             raise ModelNotFoundError("The broker serves no model. Start it with --model.")
-        if name is not None and name not in self.deployments:
-            raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.deployments)}.")
-        return self.deployments[name or next(iter(self.deployments))]
+        name = next(iter(self.deployments)) if name is None else name
+        if deployment := self.deployments.get(name) or self.deployments.get(full_name(name)):
+            return deployment
+        raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.deployments)}.")
+
+    def _supply(self, peer: Peer, fetch: m.Fetch) -> None:
+        if not any(d.model and d.model.source == fetch.source for d in self.deployments.values()):
+            # As after a restart, until the broker has opened its models again.
+            raise OverloadedError(f"The broker does not serve that version of {fetch.source.location:.200}.")
+        if fetch.source not in self._suppliers:
+            self._suppliers[fetch.source] = self._library.supplier(fetch.source)
+        job = Job(
+            partial(self._suppliers[fetch.source].read, fetch.file, fetch.start, fetch.end),
+            partial(self._outbox.send, peer, m.Fetched(fetch.id)),
+            lambda error: self._outbox.send(peer, m.Refused(Failure.of(error), fetch.id)),
+            is_transfer=True,
+        )
+        self._outbox.jobs.append(job)
 
     def _drain(self, name: str) -> None:
         worker = self.roster.named(name)

@@ -14,6 +14,7 @@ from shardctl.broker.core.requests import Request
 from shardctl.broker.core.roster import Roster, Worker
 from shardctl.broker.core.settings import Settings
 from shardctl.broker.core.shortage import Shortage
+from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import CapacityError, Failure, ShardctlError, WorkerError
 from shardctl.shared.model import Model
 from shardctl.shared.options import ModelOrder
@@ -157,8 +158,12 @@ class Deployment:
         if workers:
             shortfall = f"{name} {planner.explain_shortfall(model, _candidates(model, workers))}"
         else:
-            kind = f"{model.architecture.family} in {model.dtype}"
-            shortfall = f"No worker is there to run {name} ({kind}). Start one with `shardctl worker`."
+            family = model.architecture.family
+            engine = "cpu" if family in FAMILIES else "mlx"
+            remedy = f" --engine {engine}" if not all(w.supports(model) for w in self._cluster.roster) else ""
+            shortfall = (
+                f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `shardctl worker{remedy}`."
+            )
         return CapacityError(f"{self._last_loss} {shortfall}".lstrip())
 
     def _start(self, plan: Plan, now: float) -> None:

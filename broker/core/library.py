@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shardctl.shared.codec import Frame
-from shardctl.shared.model import Model
+from shardctl.shared.model import Model, Source
 from shardctl.shared.options import ModelOrder, Options
 from shardctl.shared.steps import Sampling
 
@@ -37,7 +37,16 @@ class Reader(Protocol):
     def prepare(self, body: Frame, options: Options) -> Prepared: ...
 
 
+class Supplier(Protocol):
+    """Answers each `Fetch` for one checkpoint."""
+
+    def read(self, file: str | None, start: int, end: int) -> bytes: ...
+
+
 class Library(Protocol):
     def describe(self, order: ModelOrder) -> Model: ...
 
     def reader(self, model: Model) -> Reader: ...
+
+    def supplier(self, source: Source) -> Supplier:
+        """Quick, unlike the others."""

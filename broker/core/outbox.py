@@ -16,11 +16,15 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Job(Generic[_Result]):
-    """Slow work. `work` runs away from the routing loop; then `done` or `failed` runs on it."""
+    """Slow work. `work` runs away from the routing loop; then `done` or `failed` runs on it.
+
+    Transfers of weights take turns among themselves, so that they never hold up a prompt.
+    """
 
     work: Callable[[], _Result]
     done: Callable[[_Result], None]
     failed: Callable[[ShardctlError], None]
+    is_transfer: bool = False
 
 
 @dataclass

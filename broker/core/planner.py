@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from shardctl.shared.model import BYTES_PER_WEIGHT, Dtype, Model, ShardSpec
+from shardctl.shared.model import BYTES_PER_WEIGHT, Dtype, Model, ServedDtype, ShardSpec
 from shardctl.shared.units import format_bytes
 
 _BISECTIONS = 24
@@ -120,9 +120,11 @@ def _options_that_fit(model: Model, candidates: tuple[Candidate, ...]) -> list[s
     halved = (model.context >> shift for shift in range(1, model.context.bit_length()))
     shorter = [context for context in halved if context >= _SHORTEST_USEFUL_CONTEXT]
 
-    def fits(dtype: Dtype, context: int) -> bool:
+    def fits(dtype: ServedDtype, context: int) -> bool:
         kv_tokens = model.kv_tokens * context // model.context
-        return place(replace(model, dtype=dtype, context=context, kv_tokens=kv_tokens), candidates, 1) is not None
+        measured = model.measured if dtype == model.dtype else None
+        other = replace(model, dtype=dtype, context=context, kv_tokens=kv_tokens, measured=measured)
+        return place(other, candidates, 1) is not None
 
     by_context = [f"--context {context}" for context in shorter if fits(model.dtype, context)]
     by_dtype = [f"--dtype {dtype}" for dtype in smaller if fits(dtype, model.context)]

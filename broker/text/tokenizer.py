@@ -4,12 +4,16 @@ import os
 import re
 import threading
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.repository import Repository
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_CONFIGS = ("config.json", "generation_config.json")
+# Early conversions of these families name only the end of a document, and their answers would never stop.
+_ENDS_OF_TURN = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|end|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # A byte-level vocabulary spells each byte as a printable character: itself where it can, else one from 256 up.
@@ -27,7 +31,7 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
         self._is_byte_level, self._has_byte_tokens = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
-        self.end_tokens = _end_tokens(repository, self._tokenizer.eos_token_id)
+        self.end_tokens = _end_tokens(repository, [self._tokenizer.eos_token_id, *self._ends_of_turn()])
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.bytes_of = cache(self._bytes_of)
         # To keep a message's control tokens as text, transformers flips a switch on the shared backend.
@@ -52,6 +56,10 @@ class Tokenizer:
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
         return ids
 
+    def _ends_of_turn(self) -> list[int]:
+        used = [spelling for spelling in _ENDS_OF_TURN if spelling in str(self._tokenizer.chat_template)]
+        return [token for token, added in self._added.items() if added.content in used]
+
     def _bytes_of(self, token: int) -> bytes:
         """What a token adds to an answer. Control tokens, and ids that only pad the vocabulary, add nothing."""
         piece: str | None = self._backend.id_to_token(token)
@@ -68,11 +76,18 @@ class Tokenizer:
         return text[1:].encode()
 
 
-def _load(repository: Repository) -> Any:
-    name = repository.source.location
+def fetch_files(repository: Repository) -> Path:
+    """Return the folder that then holds all that a tokenizer needs."""
     if "tokenizer.json" not in repository.files:
-        raise ModelError(f"{name} has no tokenizer.json. Save its tokenizer again with a current transformers.")
-    folder, *_ = [repository.fetch(file).parent for file in _FILES if file in repository.files]
+        raise ModelError(
+            f"{repository.source.location} has no tokenizer.json. Save its tokenizer again with a current transformers."
+        )
+    folder, *_ = [repository.fetch(file).parent for file in (*_FILES, *_CONFIGS) if file in repository.files]
+    return folder
+
+
+def _load(repository: Repository) -> Any:
+    name, folder = repository.source.location, fetch_files(repository)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Takes seconds to import. AutoTokenizer would rebuild some tokenizers with other rules than their files have.
@@ -87,8 +102,8 @@ def _load(repository: Repository) -> Any:
     return tokenizer
 
 
-def _end_tokens(repository: Repository, tokenizers_own: int | None) -> frozenset[int]:
+def _end_tokens(repository: Repository, tokenizers_own: list[int | None]) -> frozenset[int]:
     """Three files may each name one or several, and each of them ends an answer."""
-    named = [repository.json(file).get("eos_token_id") for file in ("config.json", "generation_config.json")]
+    named = [repository.json(file).get("eos_token_id") for file in _CONFIGS]
     groups = [ids if isinstance(ids, list) else [ids] for ids in (*named, tokenizers_own)]
     return frozenset(token for ids in groups for token in ids if isinstance(token, int))

@@ -23,7 +23,7 @@ class LocalCluster:
     """Starts at once, and splits the model over all its workers. `Client.wait_ready` waits for it to load.
 
     The workers share the machine's cores and memory equally, unless `threads` and `memory` (such as "8GB") say what
-    each has. The processes end with `close`, or with this one.
+    each has, and take turns at its GPUs unless `device` names one. The processes end with `close`, or with this one.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class LocalCluster:
         kv_tokens: int | None = None,
         stages: int | None = None,
         engine: str = "auto",
+        device: str | None = None,
         threads: int | None = None,
         memory: int | str | None = None,
         host: str = "127.0.0.1",
@@ -44,8 +45,6 @@ class LocalCluster:
         require_key: bool = False,
         log_level: Literal["debug", "info", "warning", "off"] = "off",
     ) -> None:
-        from shardctl.worker import probe  # not on the path of a plain client
-
         for name, count in (("workers", workers), ("threads", threads)):
             if count is not None and count < 1:
                 raise InvalidRequestError(f"{name} must be at least 1, not {count}.")
@@ -76,12 +75,15 @@ class LocalCluster:
             worker_options = {
                 "broker": self.address,
                 "engine": engine,
-                "threads": threads or max(probe.usable_cores() // workers, 1),
-                "memory": probe.usable_memory() // workers if memory is None else memory,
+                "device": device,
+                "threads": threads,
+                "memory": memory,
+                "shared_by": workers,
                 "log_level": log_level,
             }
-            for name in (f"worker-{number}" for number in range(1, workers + 1)):
-                self._children.append(Child(f"process of {name}", "worker", worker_options | {"name": name}, self.key))
+            for slot in range(workers):
+                own = {"name": f"worker-{slot + 1}", "slot": slot}
+                self._children.append(Child(f"process of {own['name']}", "worker", worker_options | own, self.key))
             for child in self._children[1:]:
                 child.wait_for_greeting(WorkerError)
         except BaseException:

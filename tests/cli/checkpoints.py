@@ -1,10 +1,6 @@
 """Ways to alter a copy of the tiny checkpoint."""
 
-import json
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+from tests.checkpoints import edit_json
 
 
 def rename_tensor(folder, name):

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from shardctl.cli import main
-from shardctl.worker.engines.cpu import CpuEngine
+from shardctl.worker.engines.cpu.engine import CpuEngine
 
 PAST_THE_TENTH_TOKEN = 53 + 10
 

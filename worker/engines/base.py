@@ -1,15 +1,26 @@
 """What a worker needs from an engine."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.model import Dtype, ShardSpec
+from shardctl.shared.model import ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
 from shardctl.shared.steps import Span
 from shardctl.worker.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Device:
+    """`name` is what `--device` takes."""
+
+    engine: str
+    name: str
+    description: str
+    is_accelerator: bool = False
 
 
 class Shard(Protocol):
@@ -41,12 +52,16 @@ class Shard(Protocol):
 
 
 class Engine(Protocol):
+    """Made on one thread and then used on another."""
+
     name: str
     device: str
     families: tuple[str, ...]
-    dtypes: tuple[Dtype, ...]
+    dtypes: tuple[ServedDtype, ...]
     numerics: int
     """Goes up whenever a change to the engine alters any bit of its results."""
+    memory_bytes: int | None
+    """What its device can hold, or None if it computes in the machine's own memory."""
 
     def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Shard:
         """Return a shard that is compiled and ready. `on_progress` may raise, to abandon the load."""

@@ -1,9 +1,7 @@
 """Weights in an engine's own format, kept on disk and mapped into memory."""
 
-import hashlib
 import mmap
 import os
-import re
 import struct
 import time
 import uuid
@@ -15,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import Dtype, Source
-from shardctl.shared.paths import cache_folder
+from shardctl.shared.model import ServedDtype, Source
+from shardctl.shared.store import Store
 
 # A magic string, the format's version and the size of what follows, padded so that the rest is aligned.
 _HEADER = struct.Struct("<8sQQ104x")
@@ -29,10 +27,9 @@ _HUGE_PAGE = 2 << 20
 class ConvertedWeights:
     """The files of one checkpoint in one dtype. Any number of processes may read and write them at once."""
 
-    def __init__(self, source: Source, dtype: Dtype, version: int) -> None:
-        label = re.sub(r"[^A-Za-z0-9._-]", "_", Path(source.location).name)[:64]
-        digest = hashlib.sha256(ascii((source.location, source.version)).encode()).hexdigest()[:16]
-        self.folder = cache_folder() / "weights" / f"{label}-{digest}" / dtype
+    def __init__(self, source: Source, dtype: ServedDtype, version: int) -> None:
+        self._store = Store(source)
+        self.folder = self._store.folder / dtype
         self._version = version
 
     def has(self, name: str, size: int) -> bool:
@@ -47,26 +44,11 @@ class ConvertedWeights:
         """The file appears whole or not at all."""
         draft = self.folder / f"{name}.{uuid.uuid4().hex}.draft"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._remove_abandoned_drafts()
-            with draft.open("wb") as file:
-                pending = bytearray(self._header(size))
-                for piece in pieces:
-                    pending += piece.data
-                    while len(pending) >= _HUGE_PAGE:
-                        file.write(pending[:_HUGE_PAGE])
-                        del pending[:_HUGE_PAGE]
-                file.write(pending)
-                file.flush()
-                os.fsync(file.fileno())
-            # Sharing the file of a worker that was quicker also shares its memory.
-            if not self.has(name, size):
-                draft.replace(self._path(name))
-        except OSError as error:
-            raise ModelError(
-                f"Cannot write converted weights to {self.folder}: {error.strerror or error}. "
-                "Make room there, or set SHARDCTL_HOME to another folder."
-            ) from None
+            with self._store.writing():
+                self._write_draft(draft, size, pieces)
+                # Sharing the file of a worker that was quicker also shares its memory.
+                if not self.has(name, size):
+                    draft.replace(self._path(name))
         finally:
             with suppress(OSError):
                 draft.unlink()
@@ -79,6 +61,20 @@ class ConvertedWeights:
             raise ModelError(f"Cannot read the converted weights {self._path(name)}: {error}.") from None
         contents[:: mmap.PAGESIZE].max()
         return contents[_HEADER.size :]
+
+    def _write_draft(self, draft: Path, size: int, pieces: Iterable[NDArray[np.uint8]]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._remove_abandoned_drafts()
+        with draft.open("wb") as file:
+            pending = bytearray(self._header(size))
+            for piece in pieces:
+                pending += piece.data
+                while len(pending) >= _HUGE_PAGE:
+                    file.write(pending[:_HUGE_PAGE])
+                    del pending[:_HUGE_PAGE]
+            file.write(pending)
+            file.flush()
+            os.fsync(file.fileno())
 
     def _open(self, name: str, size: int) -> mmap.mmap:
         """Even the header is read through the mapping: after an ordinary read, Linux caches the file in small pages."""

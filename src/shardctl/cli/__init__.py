@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import shardctl
-from shardctl.cli import admin, ask, bench, evaluate, local, serve
+from shardctl.cli import admin, ask, bench, doctor, evaluate, local, serve, weights
 from shardctl.cli.options import with_groups
 from shardctl.cli.terminal import say_error
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
@@ -14,14 +14,16 @@ from shardctl.shared.errors import ContextLengthError, InvalidRequestError, Shar
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _COMMANDS = {
-    "On this machine": (local.run, local.up),
+    "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, admin.keys, admin.drain),
     "Use a cluster": (ask.generate, ask.chat, admin.status),
+    "Models": (weights.models, weights.pull),
     "Measure a cluster": (bench.bench, evaluate.eval_),
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
         app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(with_groups(_command))
+app.add_typer(weights.cache, name="cache", rich_help_panel="Models")
 
 
 def _show_version(is_asked: bool) -> None:

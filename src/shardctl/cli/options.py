@@ -13,6 +13,7 @@ import typer
 from shardctl.client.base import Keywords, parse_options
 from shardctl.client.blocking import Client
 from shardctl.shared.address import DEFAULT_ADDRESS, DEFAULT_PORT
+from shardctl.shared.aliases import model_name
 from shardctl.shared.errors import AuthenticationError, InvalidRequestError
 from shardctl.shared.options import ModelOrder
 
@@ -48,8 +49,8 @@ class BrokerOptions:
             raise AuthenticationError(f"The key file {self.key_file} is empty.")
         return key
 
-    def connect(self) -> Client:
-        return Client(self.broker, self.read_key())
+    def connect(self, connect_timeout: float = 5) -> Client:
+        return Client(self.broker, self.read_key(), connect_timeout=connect_timeout)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class ListenOptions:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str | None, _model("A Hugging Face id or a folder.")] = None
+    model: Annotated[str | None, _model("A Hugging Face id, an alias from `shardctl models`, or a folder.")] = None
     revision: Annotated[str | None, _model("A branch, tag or commit on the Hub.")] = None
     dtype: Annotated[
         Literal["auto", "f32", "f16", "bf16", "q8", "q4"], _model("How weights are stored; auto is as published.")
@@ -71,14 +72,15 @@ class ModelOptions:
     stages: Annotated[int | None, _model("How many workers to split over, while there are so many.")] = None
 
     def order(self, name: str) -> ModelOrder:
-        order = ModelOrder(name, self.revision, self.dtype, self.context, self.kv_tokens, self.stages)
+        order = ModelOrder(model_name(name), self.revision, self.dtype, self.context, self.kv_tokens, self.stages)
         order.check()
         return order
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    engine: Annotated[Literal["auto", "cpu"], _worker("What computes.")] = "auto"
+    engine: Annotated[Literal["auto", "cpu", "mlx", "tinygrad"], _worker("What computes; auto prefers a GPU.")] = "auto"
+    device: Annotated[str | None, _worker("One from `shardctl doctor`; by default the engine's best.")] = None
     threads: Annotated[int | None, _worker("For each worker; by default its share of the cores.", min=1, max=1024)] = (
         None
     )

@@ -70,8 +70,8 @@ def worker(
     broker: BrokerOptions,
     options: WorkerOptions,
     name: Annotated[str | None, typer.Option(help="Its name in the cluster; by default host and process id.")] = None,
-    device: Annotated[str | None, typer.Option(help="The engine's device.")] = None,
     shared_by: Annotated[int, typer.Option(min=1, help="How many workers share this machine's cores and memory.")] = 1,
+    slot: Annotated[int, typer.Option(hidden=True)] = 0,
     log_level: LogLevel = "info",
     supervised: Supervised = False,
 ) -> None:
@@ -82,12 +82,13 @@ def worker(
         memory = None if options.memory is None else parse_bytes(options.memory)
 
         from shardctl.worker import probe
-        from shardctl.worker.engines import create_engine
+        from shardctl.worker.engines import create_engine, sharing
         from shardctl.worker.server import WorkerServer
 
         threads = options.threads or max(probe.usable_cores() // shared_by, 1)
-        engine = create_engine(options.engine, device, threads)
-        memory = probe.usable_memory() // shared_by if memory is None else memory
+        engine = create_engine(options.engine, options.device, threads, slot)
+        if memory is None:
+            memory = probe.memory_of(engine) // sharing(engine, shared_by, options.device is not None)
         server = WorkerServer(address, Key.parse(key) if key else None, engine, name, threads, memory)
 
     def leave(*_: object) -> None:

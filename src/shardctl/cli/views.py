@@ -1,14 +1,14 @@
 """A cluster's status, drawn for a terminal."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from shardctl.cli.terminal import harmless, notes, say
@@ -24,15 +24,22 @@ _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
 
 def status_view(status: Json) -> RenderableType:
-    workers = Table("worker", "state", "engine", "threads", "memory", "sequences", box=None, pad_edge=False)
-    for worker in status["workers"]:
-        memory = f"{format_bytes(worker['used_bytes'])} of {format_bytes(worker['memory_bytes'])}"
-        cells = (worker["name"], worker["state"], worker["engine"], worker["threads"], memory, worker["sequences"])
-        workers.add_row(*(_plain(cell) for cell in cells))
+    heads = ("name", "state", "engine", "device", "threads", "memory", "sequences")
+    described = [
+        w | {"memory": f"{format_bytes(w['used_bytes'])} of {format_bytes(w['memory_bytes'])}"} for w in status["workers"]
+    ]
+    workers = plain_table(("worker", *heads[1:]), [[worker[head] for head in heads] for worker in described])
     requests = status["requests"]
     load = f"{requests['running']} running, {requests['queued']} queued, {status['tokens_per_second']:.1f} tokens/s"
     models = [shard_map(model) for model in status["models"]] or [Text("No model is served.")]
     return Group(*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(load))
+
+
+def plain_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(*(Column(head, overflow="fold") for head in heads), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    return table
 
 
 def shard_map(model: Json) -> RenderableType:

@@ -12,11 +12,30 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 
 def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None):
     spec = ShardSpec(model, start, model.architecture.layers if end is None else end)
-    return create_engine(engine, None, threads).load(spec, Checkpoint(model.source), on_progress)
+    return create_engine(engine, None, threads).load(spec, Checkpoint(model.source, on_progress), on_progress)
 
 
 def some_tokens(count, seed=0):
     return [(seed * 101 + index * index * 7 + index * 31 + 5) % 256 for index in range(count)]
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def follow(pipeline, *cases):
+    """Feed the references' own tokens. Return the errors in logprob, and the margins where another token would win."""
+    errors, overturned = [], []
+    for handle, case in enumerate(cases):
+        *earlier, token = case["prompt_ids"]
+        pipeline.prefill(handle, earlier)
+        for expected, logprob, margin in zip(case["tokens"], case["logprobs"], case["margins"], strict=True):
+            logprobs = log_softmax(pipeline.step({handle: [token]})[0])
+            errors.append(abs(logprobs[expected] - logprob))
+            overturned.append(0 if logprobs.argmax() == expected else margin)
+            token = expected
+    return errors, overturned
 
 
 class Pipeline:

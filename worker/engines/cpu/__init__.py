@@ -1,17 +1,18 @@
 """The `cpu` engine: Numba kernels over explicit vectors. docs/cpu-engine.md is its manual."""
 
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from shardctl.worker.engines.cpu.engine import CpuEngine
-
-__all__ = ["CpuEngine"]
+from shardctl.shared.errors import InvalidRequestError
+from shardctl.worker.engines.base import Device, Engine
 
 
-def __getattr__(name: str) -> Any:
-    """Import the engine on first use, because the sampler needs only the vocabulary."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from shardctl.worker.engines.cpu.engine import CpuEngine
+def devices() -> list[Device]:
+    from shardctl.worker.engines.cpu.simd import target
 
-    return CpuEngine
+    return [Device("cpu", "cpu", target.describe())]
+
+
+def create(device: str, threads: int) -> Engine:
+    if device.lower() != "cpu":
+        raise InvalidRequestError(f"The cpu engine cannot use the device {device!r}. Leave out --device.")
+    from shardctl.worker.engines.cpu.engine import CpuEngine  # the sampler needs only the vocabulary
+
+    return CpuEngine(threads)

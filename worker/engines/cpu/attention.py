@@ -5,17 +5,16 @@ halves of attention are ordinary matrix products. The queries of one key-value h
 of them shares every load, whether they are the heads of one token or come from several.
 """
 
-import math
 from typing import NamedTuple
 
-from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import LARGEST_FLOAT16, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.products import add_products
-from shardctl.worker.engines.cpu.rope import rotate
-from shardctl.worker.engines.cpu.simd.elementary import clamp, exp
+from shardctl.worker.engines.cpu.rope import Angles, rotate
+from shardctl.worker.engines.cpu.rowwise import softmax
+from shardctl.worker.engines.cpu.simd.elementary import clamp
 from shardctl.worker.engines.cpu.simd.memory import load, load_tile, scatter_halves, store, store_tile
-from shardctl.worker.engines.cpu.simd.vectors import max_of, maximum, splat, sum_of, zeros
+from shardctl.worker.engines.cpu.simd.vectors import zeros
 from shardctl.worker.engines.cpu.simd.words import LANES
 
 PAGE_TOKENS = 2 * LANES
@@ -38,8 +37,10 @@ class Attention(NamedTuple):
     kv_heads: int
     group: int  # query heads for each key-value head
     head_dim: int
+    window: int  # the most tokens that a query sees
+    scale: float
     projected: Rows  # queries, keys and values, as the matrix product leaves them
-    angles: Rows
+    angles: Angles
     queries: Rows  # a row for each key-value head
     keys: Rows  # the same
     values: Rows
@@ -51,14 +52,13 @@ class Attention(NamedTuple):
 def remember(job: Attention, chunk: int, thread: int) -> None:
     """For one key-value head of one token: rotate the queries and the key, and cache the key and the value."""
     head, row = divmod(chunk, job.batch.rows[0])
-    size, angles = job.head_dim, job.angles.data + row * job.angles.stride
-    projected = job.projected.data + row * job.projected.stride
+    size, projected = job.head_dim, job.projected.data + row * job.projected.stride
     queries = job.queries.data + (head * job.queries.stride + row * job.group * size)
     for member in range(job.group):
-        rotate(projected + (head * job.group + member) * size, queries + member * size, angles, size // 2)
+        rotate(projected + (head * job.group + member) * size, queries + member * size, size, job.angles, row)
     key = projected + (job.kv_heads * job.group + head) * size
     value = key + job.kv_heads * size
-    rotate(key, key, angles, size // 2)
+    rotate(key, key, size, job.angles, row)
 
     index, slot = divmod(job.batch.positions[row], PAGE_TOKENS)
     page = head * job.keys.stride + job.batch.page_tables[job.batch.table_starts[row] + index] * PAGE_TOKENS * size
@@ -67,25 +67,6 @@ def remember(job: Attention, chunk: int, thread: int) -> None:
         scatter_halves(key_lane + at * LANES, LANES, clamp(load(key, at), -LARGEST_FLOAT16, LARGEST_FLOAT16))
         saturated = clamp(load(value, at), -LARGEST_FLOAT16, LARGEST_FLOAT16)
         store(job.values.data, page + at * PAGE_TOKENS + slot * LANES, saturated)
-
-
-@inline
-def _softmax(scores: Pointer, visible: int, padded: int, scale: float) -> None:
-    """Turn scores into weights, and leave the weights' sum at `padded`.
-
-    What lies beyond `visible` gets a weight of exactly 0, so the other queries of a tile change no bit.
-    """
-    for at in range(visible, padded):
-        scores[at] = -math.inf
-    peaks, sums = splat(-math.inf), splat(0.0)
-    for at in range(0, padded, LANES):
-        peaks = maximum(load(scores, at), peaks)
-    peak = max_of(peaks)
-    for at in range(0, padded, LANES):
-        weights = exp((load(scores, at) - peak) * scale)
-        store(scores, at, weights)
-        sums += weights
-    scores[padded] = sum_of(sums)
 
 
 def attend(job: Attention, chunk: int, thread: int) -> None:
@@ -99,10 +80,11 @@ def attend(job: Attention, chunk: int, thread: int) -> None:
     queries = job.queries.data + (head * job.queries.stride + first * size)
     scores, mixed = job.scores.data + thread * QUERY_TILE * stride, job.mixed.data + thread * QUERY_TILE * size
     page_size, padded = PAGE_TOKENS * size, pages * PAGE_TOKENS
+    first_page = max(batch.positions[first // job.group] + 1 - job.window, 0) // PAGE_TOKENS
 
-    for index in range(pages):
+    for index in range(first_page, pages):
         page = keys + table[index] * page_size
-        ahead = keys + table[index + 1] * page_size if index + 1 < pages else values + table[0] * page_size
+        ahead = keys + table[index + 1] * page_size if index + 1 < pages else values + table[first_page] * page_size
         for slot in range(0, PAGE_TOKENS, LANES):
             at = slot * size
             dots = add_products(page + at, size, queries, size, zeros(QUERY_TILE), QUERY_TILE, ahead + at, 1)
@@ -110,14 +92,15 @@ def attend(job: Attention, chunk: int, thread: int) -> None:
 
     for query in range(first, end):
         visible = batch.positions[query // job.group] + 1
-        _softmax(scores + (query - first) * stride, visible, padded, 1 / math.sqrt(size))
+        own = scores + (query - first) * stride
+        softmax(own, first_page * PAGE_TOKENS, visible - job.window, visible, padded, job.scale)
 
-    for index in range(pages):
+    for index in range(first_page, pages):
         page, ahead = values + table[index] * page_size, values + table[min(index + 1, pages - 1)] * page_size
         weights = scores + index * PAGE_TOKENS
         for dimension in range(0, size, LANES):
             at = dimension * PAGE_TOKENS
-            totals = load_tile(mixed + dimension, size, QUERY_TILE) if index else zeros(QUERY_TILE)
+            totals = load_tile(mixed + dimension, size, QUERY_TILE) if index > first_page else zeros(QUERY_TILE)
             totals = add_products(page + at, PAGE_TOKENS, weights, stride, totals, QUERY_TILE, ahead + at, 1)
             store_tile(mixed + dimension, size, totals)
 

@@ -7,10 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.architecture import Architecture
+from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, Dtype, ShardSpec
+from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
 from shardctl.shared.steps import Span
+from shardctl.worker.engines.checks import check_step
 from shardctl.worker.engines.cpu.graph import Graph
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
@@ -23,9 +25,10 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 class CpuEngine:
     name = "cpu"
     device = "cpu"
-    families: tuple[str, ...] = ("llama",)
-    dtypes: tuple[Dtype, ...] = ("f32", "f16", "bf16", "q8", "q4")
+    families: tuple[str, ...] = FAMILIES
+    dtypes: tuple[ServedDtype, ...] = tuple(BYTES_PER_WEIGHT)
     numerics = 1
+    memory_bytes: int | None = None
 
     def __init__(self, threads: int) -> None:
         if threads < 1:
@@ -37,7 +40,7 @@ class CpuEngine:
         if not 0 <= spec.start <= spec.end <= a.layers:
             raise ValueError(f"A model of {a.layers} layers has no layers {spec.start} to {spec.end}.")
         _check_sizes(a)
-        compile_kernels(spec.model, on_progress)
+        compile_kernels(spec.model, checkpoint, on_progress)
         team = Team(self.threads)
         try:
             graph = _allocate_graph(spec, self.threads)
@@ -57,7 +60,7 @@ class CpuShard:
         graph, program = self._parts()
         spec, rows = graph.spec, sum(span.count for span in spans)
         logit_rows = logit_rows if spec.is_last else ()
-        _check_step(spec, rows, inputs, logit_rows)
+        check_step(spec, spans, inputs, logit_rows)
         graph.cache.extend(spans)
         graph.aim_at(spans, logit_rows)
         (graph.tokens if spec.is_first else graph.hidden.data).array[:rows] = inputs
@@ -78,7 +81,7 @@ class CpuShard:
         self._parts()[0].cache.free(handle)
 
     def lengths(self) -> dict[int, int]:
-        return {handle: sequence.length for handle, sequence in self._parts()[0].cache.sequences.items()}
+        return dict(self._parts()[0].cache.lengths)
 
     def close(self) -> None:
         self._team.close()
@@ -109,14 +112,3 @@ def _allocate_graph(spec: ShardSpec, threads: int) -> Graph:
         raise ModelError(f"There is not enough memory for a KV cache of {spec.model.kv_tokens} tokens.") from None
 
 
-def _check_step(spec: ShardSpec, rows: int, inputs: NDArray[Any], logit_rows: Sequence[int]) -> None:
-    a = spec.model.architecture
-    if rows > MAX_STEP_TOKENS or len(logit_rows) > MAX_LOGIT_ROWS:
-        raise ValueError(f"A step may have {MAX_STEP_TOKENS} tokens, and logits for {MAX_LOGIT_ROWS} of them.")
-    dtype, shape = (np.int32, (rows,)) if spec.is_first else (np.float32, (rows, a.hidden))
-    if inputs.dtype != dtype or inputs.shape != shape:
-        raise ValueError(f"The step needs {dtype.__name__} inputs of shape {shape}, not {inputs.dtype} {inputs.shape}.")
-    if spec.is_first and not all(0 <= token < a.vocabulary for token in inputs.tolist()):
-        raise ValueError(f"A token id is outside the vocabulary of {a.vocabulary}.")
-    if not all(0 <= row < rows for row in logit_rows):
-        raise ValueError(f"Logits are wanted for a row that the step, with its {rows} rows, does not have.")

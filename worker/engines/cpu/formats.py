@@ -1,7 +1,7 @@
 """How matrices and their inputs lie in memory.
 
 A matrix is a run of panels of 16 rows, one for each lane. A float panel holds its columns one after another; a
-quantised one holds a block for every 32 columns (see simd/groups.py).
+quantised one holds a block for every 32 columns (simd/groups.py), or for each of MLX's groups (simd/affine.py).
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from shardctl.shared.model import BYTES_PER_WEIGHT, Dtype
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate
-from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, group_bytes
+from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, block_bytes, group_bytes
 from shardctl.worker.engines.cpu.simd.words import LANES
+from shardctl.worker.weights.affine import Affine, AffineRows
+from shardctl.worker.weights.parts import Format
 
 LARGEST_FLOAT16 = 65504.0
 
@@ -43,23 +45,52 @@ def panel_count(rows: int) -> int:
     return -(-rows // LANES)
 
 
-def matrix_bytes(dtype: Dtype, rows: int, columns: int) -> int:
-    return int(panel_count(rows) * LANES * columns * BYTES_PER_WEIGHT[dtype])
+def matrix_bytes(format: Format, rows: int, columns: int) -> int:
+    if isinstance(format, Affine):
+        return panel_count(rows) * columns // format.group * block_bytes(_element(format)[0])
+    return int(panel_count(rows) * LANES * columns * BYTES_PER_WEIGHT[format])
 
 
-def matrix_in(memory: NDArray[np.uint8], dtype: Dtype, rows: int, columns: int) -> Matrix:
-    element, storage = _ELEMENTS[dtype]
-    data: NDArray[Any] = memory[: matrix_bytes(dtype, rows, columns)].view(storage)
-    return Matrix(Pointer(data, element), panel_count(rows), data.size // panel_count(rows), columns)
+def matrix_in(memory: NDArray[np.uint8], format: Format, rows: int, columns: int) -> Matrix:
+    element, storage = _element(format)
+    data: NDArray[Any] = memory[: matrix_bytes(format, rows, columns)].view(storage)
+    return Matrix(Pointer(data, element), panel_count(rows), matrix_bytes(format, 1, columns) // data.itemsize, columns)
 
 
 def float_rows(count: int, width: int) -> Rows:
     return Rows(Pointer(allocate(np.float32, count, width)), width)
 
 
-def input_rows(dtype: Dtype, count: int, width: int) -> Rows:
-    """Room for the inputs of a matrix: float32 for float weights, and groups of 8-bit levels for quantised ones."""
-    if dtype not in BITS:
+def input_rows(element: str, count: int, width: int) -> Rows:
+    """Room for the inputs of weights of that element type: float32, or groups of 8-bit levels if they are quantised."""
+    levels = element.partition("/")[0]
+    if levels not in BITS:
         return float_rows(count, width)
-    stride = width // GROUP * group_bytes(dtype)
-    return Rows(Pointer(allocate(np.uint8, count, stride), dtype), stride)
+    stride = width // GROUP * group_bytes(levels)
+    return Rows(Pointer(allocate(np.uint8, count, stride), levels), stride)
+
+
+def affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
+    """Rearrange MLX's rows into panels. No value changes."""
+    words, scales, biases = (np.pad(each, ((0, -len(each) % LANES), (0, 0))) for each in rows)
+    if format.bits == 8:
+        words ^= 0x8000_8000
+    else:  # from the nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7
+        for mask, shift in ((0x0000_FF00, 8), (0x00F0_00F0, 4)):
+            differing = (words ^ words >> shift) & mask
+            words ^= differing | differing << shift
+    panels, blocks = len(words) // LANES, scales.shape[1]
+    quads = words.reshape(panels, LANES, blocks, -1).transpose(0, 2, 3, 1)
+    factors: NDArray[Any] = np.stack([scales, biases], axis=-1).reshape(panels, LANES, blocks, 2).transpose(0, 2, 3, 1)
+    if format.scales == "f16":
+        factors = factors.astype(np.float16)
+    elif format.scales == "bf16":
+        factors = (factors.view(np.uint32) >> 16).astype(np.uint16)[..., np.arange(LANES).reshape(2, -1).T.ravel()]
+    runs = [np.ascontiguousarray(run).reshape(panels, blocks, -1).view(np.uint8) for run in (quads, factors)]
+    return np.concatenate(runs, axis=-1).ravel()
+
+
+def _element(format: Format) -> tuple[str, type[np.generic]]:
+    if isinstance(format, Affine):
+        return f"q{format.bits}/{format.group}/{_ELEMENTS[format.scales][0]}", np.uint8
+    return _ELEMENTS[format]

@@ -1,92 +1,164 @@
 """The model, as the list of phases that makes one step, and the buffers that they hand their rows on in."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.architecture import Experts, Rope
 from shardctl.shared.model import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, ShardSpec
 from shardctl.shared.steps import Span
+from shardctl.worker.engines.cpu import experts
 from shardctl.worker.engines.cpu.attention import PAGE_TOKENS, QUERY_TILE, Attention, Batch, attend, remember
 from shardctl.worker.engines.cpu.formats import Matrix, Rows, float_rows, input_rows, panel_count
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
+from shardctl.worker.engines.cpu.norms import HeadNorm, Norm, add_normalised, normalise, normalise_heads
 from shardctl.worker.engines.cpu.packing import Embedding, embed
 from shardctl.worker.engines.cpu.pages import PagedCache, pages_for
 from shardctl.worker.engines.cpu.products import Product, multiply
-from shardctl.worker.engines.cpu.rope import Angles, frequencies, tabulate
-from shardctl.worker.engines.cpu.rowwise import Encoding, Norm, activate, encode, normalise
+from shardctl.worker.engines.cpu.rope import Angles, tabulate
+from shardctl.worker.engines.cpu.rowwise import CURVES, Activation, Bias, Encoding, activate, add_bias, encode
+from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.engines.cpu.team import Phase
-from shardctl.worker.engines.cpu.weights import MappedFile, head_file_name
+from shardctl.worker.engines.cpu.weights import MappedFile
+from shardctl.worker.engines.rope import frequencies
+from shardctl.worker.weights.layout import head_unit
+
+
+def _integers(count: int) -> Pointer:
+    return Pointer(allocate(np.int64, count))
 
 
 class Graph:
     def __init__(self, spec: ShardSpec, threads: int) -> None:
-        a, dtype, rows = spec.model.architecture, spec.model.dtype, MAX_STEP_TOKENS
+        a, rows, pages = spec.model.architecture, MAX_STEP_TOKENS, pages_for(spec.model.context)
         self.spec, self._a, self._group = spec, a, a.heads // a.kv_heads
         self.cache = PagedCache(spec)
-        pages = pages_for(spec.model.context)
 
-        def integers(count: int) -> Pointer:
-            return Pointer(allocate(np.int32, count))
-
-        self.tokens, self._logit_rows = integers(rows), integers(MAX_LOGIT_ROWS)
-        self._every_row = Pointer(np.arange(rows, dtype=np.int32))
+        self.tokens, self._logit_rows, self._every_row = _integers(rows), _integers(rows), Pointer(np.arange(rows))
         self._batch = Batch(
-            cell(), integers(rows), integers(rows), integers(rows * pages), cell(), integers(rows * self._group + 1)
+            cell(), _integers(rows), _integers(rows), _integers(rows * pages), cell(), _integers(rows * self._group + 1)
         )
-        self._head_rows, self._head_tiles, self._logit_count = cell(), cell(), cell()
+        self._rows = self._batch.rows
+        self._head_rows, self._head_tiles, self._logit_count, self._choices = cell(), cell(), cell(), cell()
 
+        # With experts, an MLP has a row for each choice of each token.
+        self._seats = rows * a.experts.active + a.experts.count * TILE_HEIGHT if a.experts else rows
         self.hidden = float_rows(rows, a.hidden)
         self.logits = float_rows(MAX_LOGIT_ROWS * spec.is_last, LANES * panel_count(a.vocabulary))
-        self._normalised = input_rows(dtype, rows, a.hidden)
-        self._angles = float_rows(rows, a.head_dim)
         self._projected = float_rows(rows, (a.heads + 2 * a.kv_heads) * a.head_dim)
         self._queries = float_rows(a.kv_heads, (rows * self._group + QUERY_TILE) * a.head_dim)
         self._scores = float_rows(threads * QUERY_TILE, pages * PAGE_TOKENS + LANES)
         self._mixed = float_rows(threads * QUERY_TILE, a.head_dim)
         self._attended = float_rows(rows, a.heads * a.head_dim)
-        self._attended_inputs = input_rows(dtype, rows, a.heads * a.head_dim)
-        self._gates = float_rows(rows, 2 * a.mlp)
-        self._activated = input_rows(dtype, rows, a.mlp)
+        self._gates = float_rows(self._seats, 2 * a.mlp)
+        self._outputs = float_rows(self._seats, a.hidden)
+        self._inputs_by_kind: dict[tuple[str, int, bool], Rows] = {}
 
     def phases(self, weights: Mapping[str, MappedFile]) -> Iterator[Phase]:
-        a, spec, rows = self._a, self.spec, self._batch.rows
+        a, spec, layers = self._a, self.spec, range(self.spec.start, self.spec.end)
         if spec.is_first:
-            yield Phase(embed, Embedding(weights["embedding"].matrix("table"), self.tokens, self.hidden), rows)
-        angles = Angles(self._batch.positions, Pointer(frequencies(a.rope, a.head_dim)), a.head_dim // 2, self._angles)
-        yield Phase(tabulate, angles, rows)
-        for layer, cache in zip(range(spec.start, spec.end), self.cache.memory, strict=True):
-            yield from self._attention(weights[f"layer-{layer}"], cache)
-            yield from self._mlp(weights[f"layer-{layer}"])
+            table = weights["embedding"].matrix("table")
+            yield Phase(embed, Embedding(table, self.tokens, self.hidden, float(a.embedding_scale)), self._rows)
+        angles = {rope: self._angles(rope) for rope in set(map(a.rope_of, layers))}
+        yield from (Phase(tabulate, each, self._rows) for each in angles.values())
+        for number, cache in zip(layers, self.cache.memory, strict=True):
+            layer = weights[f"layer-{number}"]
+            yield from self._attention(layer, cache, angles[a.rope_of(number)], a.window_of(number))
+            yield from self._experts(layer, a.experts) if a.experts else self._mlp(layer)
         if spec.is_last:
-            head = weights[head_file_name(a)].matrix("table")
-            yield Phase(normalise, self._norm(weights["norm"].gain("gain"), self._logit_rows), self._logit_count)
-            yield _product(head, self._normalised, self.logits, self._logit_count)
+            head = weights[head_unit(a)].matrix("table")
+            norm = self._norm(weights["norm"].vector("gain"), self.hidden, self._inputs(head), self._logit_rows)
+            yield Phase(normalise, norm, self._logit_count)
+            yield _product(head, self._inputs(head), self.logits, self._logit_count)
 
-    def _attention(self, layer: MappedFile, cache: NDArray[np.float16]) -> Iterator[Phase]:
-        a, rows = self._a, self._batch.rows
+    def _attention(self, layer: MappedFile, cache: NDArray[np.float16], angles: Angles, window: int) -> Iterator[Phase]:
+        a = self._a
         keys, values = (Rows(Pointer(half), half[0].size) for half in cache)
         attention = Attention(
-            *(self._batch, a.kv_heads, self._group, a.head_dim, self._projected, self._angles),
-            *(self._queries, keys, values, self._scores, self._mixed, self._attended),
+            *(self._batch, a.kv_heads, self._group, a.head_dim, window, 1 / math.sqrt(a.score_divisor or a.head_dim)),
+            *(self._projected, angles, self._queries, keys, values, self._scores, self._mixed, self._attended),
         )
-        yield Phase(normalise, self._norm(layer.gain("attention_norm"), self._every_row), rows)
-        yield _product(layer.matrix("qkv"), self._normalised, self._projected, rows)
+        yield from self._from_hidden(layer, "attention_norm", "qkv", self._projected)
+        if a.qk_norm:
+            gains = layer.vector("query_norm"), layer.vector("key_norm")
+            norm = HeadNorm(self._projected, a.heads, a.kv_heads, a.head_dim, *gains, float(a.norm_eps))
+            yield Phase(normalise_heads, norm, self._rows)
         yield Phase(remember, attention, self._head_rows)
         yield Phase(attend, attention, self._head_tiles)
-        yield Phase(encode, Encoding(self._attended, self._attended_inputs, a.heads * a.head_dim), rows)
-        yield _product(layer.matrix("output"), self._attended_inputs, self.hidden, rows, accumulate=True)
+        output = layer.matrix("output")
+        yield Phase(encode, Encoding(self._attended, self._inputs(output), output.columns), self._rows)
+        yield from self._onto_hidden(layer, "output", "attention_output_norm")
 
     def _mlp(self, layer: MappedFile) -> Iterator[Phase]:
-        rows = self._batch.rows
-        yield Phase(normalise, self._norm(layer.gain("mlp_norm"), self._every_row), rows)
-        yield _product(layer.matrix("gate_up"), self._normalised, self._gates, rows)
-        yield Phase(activate, Encoding(self._gates, self._activated, self._a.mlp), rows)
-        yield _product(layer.matrix("down"), self._activated, self.hidden, rows, accumulate=True)
+        yield from self._from_hidden(layer, "mlp_norm", "gate_up", self._gates)
+        yield Phase(activate, self._activation(self._inputs(layer.matrix("down")), self._every_row), self._rows)
+        yield from self._onto_hidden(layer, "down", "mlp_output_norm")
 
-    def _norm(self, gain: Pointer, source_rows: Pointer) -> Norm:
-        return Norm(self.hidden, source_rows, self._normalised, self._a.hidden, gain, float(self._a.norm_eps))
+    def _experts(self, layer: MappedFile, mixture: Experts) -> Iterator[Phase]:
+        a, choices = self._a, MAX_STEP_TOKENS * mixture.active
+        router, gate_up, down = map(layer.matrix, ("router", "gate_up", "down"))
+        inputs, activated = self._inputs(gate_up, is_seated=True), self._inputs(down, is_seated=True)
+        chunks_each = np.array([(matrix.panels // mixture.count + 1) // 2 for matrix in (gate_up, down)])
+        routing = experts.Routing(
+            *(self._rows, mixture.count, mixture.active, mixture.normalised),
+            float_rows(MAX_STEP_TOKENS, LANES * (router.panels + 1)),
+            *(_integers(choices), Pointer(allocate(np.float32, choices)), _integers(choices)),
+            *(_integers(mixture.count), _integers(mixture.count), _integers(mixture.count)),
+            *(Pointer(chunks_each), _integers(2)),
+        )
+
+        def product(index: int, matrix: Matrix, source: Rows, target: Rows) -> Phase:
+            job = experts.ExpertProduct(routing, Product(matrix, source, target, self._rows, False))
+            return Phase(experts.multiply_experts, job, routing.chunks + index)
+
+        yield from self._from_hidden(layer, "mlp_norm", "router", routing.scores)
+        yield Phase(experts.route, routing, self._rows)
+        yield Phase(experts.seat, routing, cell(1))
+        yield Phase(experts.dispatch, experts.Dispatch(routing, self._inputs(router), inputs, a.hidden), self._choices)
+        yield product(0, gate_up, inputs, self._gates)
+        yield Phase(activate, self._activation(activated, routing.seats), self._choices)
+        yield product(1, down, activated, self._outputs)
+        yield Phase(experts.combine, experts.Dispatch(routing, self._outputs, self.hidden, a.hidden), self._rows)
+
+    def _from_hidden(self, layer: MappedFile, norm: str, matrix: str, target: Rows) -> Iterator[Phase]:
+        inputs = self._inputs(layer.matrix(matrix))
+        yield Phase(normalise, self._norm(layer.vector(norm), self.hidden, inputs, self._every_row), self._rows)
+        yield from self._linear(layer, matrix, target)
+
+    def _onto_hidden(self, layer: MappedFile, matrix: str, norm: str) -> Iterator[Phase]:
+        if norm not in layer.parts:
+            yield from self._linear(layer, matrix, self.hidden, accumulate=True)
+            return
+        yield from self._linear(layer, matrix, self._outputs)
+        yield Phase(add_normalised, self._norm(layer.vector(norm), self._outputs, self.hidden, self._every_row), self._rows)
+
+    def _linear(self, layer: MappedFile, name: str, target: Rows, accumulate: bool = False) -> Iterator[Phase]:
+        matrix = layer.matrix(name)
+        yield _product(matrix, self._inputs(matrix), target, self._rows, accumulate)
+        if (bias := f"{name}_bias") in layer.parts:
+            yield Phase(add_bias, Bias(target, layer.parts[bias].rows, layer.vector(bias)), self._rows)
+
+    def _inputs(self, matrix: Matrix, is_seated: bool = False) -> Rows:
+        """Where a matrix finds its inputs. Those that take the same kind share the room."""
+        kind = matrix.data.element, matrix.columns, is_seated
+        if kind not in self._inputs_by_kind:
+            count = self._seats if is_seated else MAX_STEP_TOKENS
+            self._inputs_by_kind[kind] = input_rows(matrix.data.element, count, matrix.columns)
+        return self._inputs_by_kind[kind]
+
+    def _norm(self, gain: Pointer, source: Rows, target: Rows, source_rows: Pointer) -> Norm:
+        return Norm(source, source_rows, target, self._a.hidden, gain, float(self._a.norm_eps))
+
+    def _activation(self, target: Rows, rows: Pointer) -> Activation:
+        return Activation(self._gates, target, self._a.mlp, rows, *CURVES[self._a.activation])
+
+    def _angles(self, rope: Rope) -> Angles:
+        each = frequencies(self.spec.model, rope)
+        table = float_rows(MAX_STEP_TOKENS, 2 * len(each))
+        return Angles(self._batch.positions, Pointer(each), len(each), float(rope.magnitude), table)
 
     def aim_at(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> None:
         """Describe the next step to the phases. The cache has room for the spans already."""
@@ -98,15 +170,16 @@ class Graph:
             tile_starts += range(len(positions) * self._group, (len(positions) + span.count) * self._group, QUERY_TILE)
             positions += range(span.start, span.start + span.count)
             table_starts += [len(page_tables)] * span.count
-            page_tables += self.cache.sequences[span.handle].pages
-        batch, rows, tiles = self._batch, len(positions), len(tile_starts)
+            page_tables += self.cache.pages[span.handle]
+        a, batch, rows, tiles = self._a, self._batch, len(positions), len(tile_starts)
         batch.positions.array[:rows] = positions
         batch.table_starts.array[:rows] = table_starts
         batch.page_tables.array[: len(page_tables)] = page_tables
         batch.tile_starts.array[: tiles + 1] = [*tile_starts, rows * self._group]
         self._logit_rows.array[: len(logit_rows)] = logit_rows
         batch.rows[0], batch.tiles[0], self._logit_count[0] = rows, tiles, len(logit_rows)
-        self._head_rows[0], self._head_tiles[0] = self._a.kv_heads * rows, self._a.kv_heads * tiles
+        self._head_rows[0], self._head_tiles[0] = a.kv_heads * rows, a.kv_heads * tiles
+        self._choices[0] = rows * a.experts.active if a.experts else 0
 
 
 def _product(weights: Matrix, inputs: Rows, outputs: Rows, rows: Pointer, accumulate: bool = False) -> Phase:

@@ -69,13 +69,15 @@ class PackedJob:
         return int(compile_callback(task, self.kind, types.int64, types.int64).address)
 
 
-def by_format(for_floats: Function, for_quantised: Function) -> Function:
-    """An inline function that is one of these two, depending on what its first argument points to."""
+def by_format(for_floats: Function, for_quantised: Function, for_affine: Function | None = None) -> Function:
+    """An inline function that is one of these, depending on what its first argument points to."""
 
     def name(*_: Any) -> Any:
         raise TypeError("Only a kernel can call this.")
 
     def choose(pointer: PointerType, *_: Any) -> Function:
+        if "/" in pointer.element:
+            return for_affine or for_quantised
         return for_quantised if pointer.element in BITS else for_floats
 
     choose.__signature__ = inspect.signature(for_floats)  # type: ignore[attr-defined]

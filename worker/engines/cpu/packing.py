@@ -5,8 +5,9 @@ from typing import NamedTuple
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Matrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
+from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
 from shardctl.worker.engines.cpu.simd.elementary import clamp, nearest
-from shardctl.worker.engines.cpu.simd.groups import GROUP, block_size, quads_of, scales_of, weight_bits
+from shardctl.worker.engines.cpu.simd.groups import GROUP, block_columns, block_size, quads_of, scales_of, weight_bits
 from shardctl.worker.engines.cpu.simd.memory import gather, load, store
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, lane, select, splat, to_floats, to_ints
 from shardctl.worker.engines.cpu.simd.words import LANES
@@ -25,6 +26,7 @@ class Embedding(NamedTuple):
     table: Matrix
     tokens: Pointer
     target: Rows
+    scale: float
 
 
 @inline
@@ -91,16 +93,27 @@ def _float_column(panel: Pointer, column: int) -> Floats:
     return load(panel, column * LANES)
 
 
+@inline
+def _centred_level(block: Pointer, column: int) -> Floats:
+    bits = weight_bits(block)
+    (at, shift), zero = _place_of(column, bits), 1 << (bits - 1)
+    return to_floats(((load(quads_of(block), at) >> shift) + (zero - _stored_zero(column, bits)) & 2 * zero - 1) - zero)
+
+
 def _quantised_column(panel: Pointer, column: int) -> Floats:
-    block, bits = panel + column // GROUP * block_size(panel), weight_bits(panel)
-    at, shift = _place_of(column % GROUP, bits)
-    zero = 1 << (bits - 1)
-    level = ((load(quads_of(block), at) >> shift) + (zero - _stored_zero(column, bits)) & 2 * zero - 1) - zero
-    return to_floats(level) * load(scales_of(block), 0)
+    block = panel + column // GROUP * block_size(panel)
+    return _centred_level(block, column % GROUP) * load(scales_of(block), 0)
+
+
+def _affine_column(panel: Pointer, column: int) -> Floats:
+    index, within = divmod(column, block_columns(panel))
+    block = panel + index * block_size(panel)
+    level = _centred_level(levels_of(block, within // GROUP), within % GROUP) + (1 << (weight_bits(panel) - 1))
+    return fma(level, load(factors_of(block), 0), load(factors_of(block), LANES))
 
 
 _pack_group = by_format(_pack_floats, _pack_quantised)
-_column = by_format(_float_column, _quantised_column)
+_column = by_format(_float_column, _quantised_column, _affine_column)
 
 
 def pack(job: Packing, panel: int, thread: int) -> None:
@@ -117,4 +130,4 @@ def embed(job: Embedding, row: int, thread: int) -> None:
     token = job.tokens[row]
     panel = job.table.data + token // LANES * job.table.panel_size
     for column in range(job.table.columns):
-        job.target.data[row * job.target.stride + column] = lane(_column(panel, column), token % LANES)
+        job.target.data[row * job.target.stride + column] = lane(_column(panel, column) * job.scale, token % LANES)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Matrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
-from shardctl.worker.engines.cpu.simd.groups import GROUP, block_size, group_dots, group_scales, group_size, scales_of
+from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
+from shardctl.worker.engines.cpu.simd.groups import GROUP, block_columns, block_size, group_dots, group_scales, group_size, group_sums, scales_of, weight_bits
 from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile, prefetch, splat_column, store_tile
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zeros
@@ -23,6 +24,15 @@ class Product(NamedTuple):
     outputs: Rows
     rows: Pointer
     accumulate: bool
+
+
+class Band(NamedTuple):
+    """Some panels of a product's weights, and the rows that they multiply."""
+
+    first_panel: int
+    panels: int
+    first_row: int
+    rows: int
 
 
 def _add_float_products(
@@ -49,7 +59,26 @@ def _add_quantised_products(
     return totals
 
 
-add_products = by_format(_add_float_products, _add_quantised_products)
+def _add_affine_products(
+    panel: Pointer, columns: int, inputs: Pointer, stride: int, totals: Floats, height: int, ahead: Pointer, passes: int
+) -> Floats:
+    """Levels are counted from their middle, as in q8 and q4, so the bias to add is the weight at that level."""
+    pace, groups_in_block = (block_size(panel) + passes - 1) // passes, block_columns(panel) // GROUP
+    for index in range(columns // block_columns(panel)):
+        for line in range(0, block_size(panel), CACHE_LINE):
+            prefetch(ahead, index * pace + line)
+        block = panel + index * block_size(panel)
+        scales = load(factors_of(block), 0)
+        middles = fma(scales, 1 << (weight_bits(panel) - 1), load(factors_of(block), LANES))
+        for group in range(groups_in_block):
+            groups = inputs + (index * groups_in_block + group) * group_size(inputs)
+            dots = to_floats(group_dots(levels_of(block, group), groups, stride, height))
+            totals = fma(dots * group_scales(groups, stride, height), scales, totals)
+            totals = fma(group_sums(groups, stride, height), middles, totals)
+    return totals
+
+
+add_products = by_format(_add_float_products, _add_quantised_products, _add_affine_products)
 
 
 def _float_pair(
@@ -70,12 +99,13 @@ def _float_pair(
 def _quantised_pair(
     first: Pointer, second: Pointer, columns: int, inputs: Pointer, stride: int, height: int, ahead: int, passes: int
 ) -> tuple[Floats, Floats]:
-    pace = (block_size(first) + passes - 1) // passes
+    pace, width = (block_size(first) + passes - 1) // passes, block_columns(first)
     first_totals, second_totals = zeros(height), zeros(height)
-    for index in range(columns // GROUP):
-        at, fetched, groups = index * block_size(first), ahead + index * pace, inputs + index * group_size(inputs)
-        first_totals = add_products(first + at, GROUP, groups, stride, first_totals, height, first + fetched, 1)
-        second_totals = add_products(second + at, GROUP, groups, stride, second_totals, height, second + fetched, 1)
+    for index in range(columns // width):
+        at, fetched = index * block_size(first), ahead + index * pace
+        groups = inputs + index * (width // GROUP) * group_size(inputs)
+        first_totals = add_products(first + at, width, groups, stride, first_totals, height, first + fetched, 1)
+        second_totals = add_products(second + at, width, groups, stride, second_totals, height, second + fetched, 1)
     return first_totals, second_totals
 
 
@@ -91,12 +121,13 @@ def _finish(job: Product, panel: int, row: int, totals: Floats, height: int) -> 
 
 
 @inline
-def _multiply_pair(job: Product, chunk: int, row: int, height: int, ahead: int, passes: int) -> None:
-    """A panel from each half of the matrix. One that is left over is paired with itself."""
+def _multiply_pair(job: Product, band: Band, chunk: int, row: int, height: int, ahead: int, passes: int) -> None:
+    """A panel from each half of the band. One that is left over is paired with itself."""
     matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
-    other = chunk + (matrix.panels + 1) // 2
-    other = other if other < matrix.panels else chunk
-    first, second = matrix.data + chunk * matrix.panel_size, matrix.data + other * matrix.panel_size
+    other = chunk + (band.panels + 1) // 2
+    other = other if other < band.panels else chunk
+    first = matrix.data + (band.first_panel + chunk) * matrix.panel_size
+    second = matrix.data + (band.first_panel + other) * matrix.panel_size
     totals = _pair_products(first, second, matrix.columns, inputs, job.inputs.stride, height, ahead, passes)
     _finish(job, chunk, row, totals[0], height)
     if other != chunk:
@@ -104,9 +135,9 @@ def _multiply_pair(job: Product, chunk: int, row: int, height: int, ahead: int, 
 
 
 @inline
-def _multiply_panel(job: Product, panel: int, row: int, height: int, ahead: int, passes: int) -> None:
+def _multiply_panel(job: Product, band: Band, panel: int, row: int, height: int, ahead: int, passes: int) -> None:
     matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
-    weights = matrix.data + panel * matrix.panel_size
+    weights = matrix.data + (band.first_panel + panel) * matrix.panel_size
     totals = add_products(
         weights, matrix.columns, inputs, job.inputs.stride, zeros(height), height, weights + ahead, passes
     )
@@ -117,28 +148,33 @@ _multiply_tile = _multiply_pair if TILES_PAIR_UP else _multiply_panel
 
 
 @inline
-def _multiply_rows(job: Product, index: int) -> None:
+def _multiply_rows(job: Product, band: Band, index: int) -> None:
     """A panel or a pair times every row, a tile of rows at a time. The last tile may run on into rows not in use."""
-    rows, size = job.rows[0], job.weights.panel_size
-    passes = (rows + TILE_HEIGHT - 1) // TILE_HEIGHT
+    end, size = band.first_row + band.rows, job.weights.panel_size
+    passes = (band.rows + TILE_HEIGHT - 1) // TILE_HEIGHT
     # Several passes share the fetching of the next panel, so that memory is busy during all of them.
     ahead = size if passes > 1 else _TILE_LOOKAHEAD
-    for row in range(0, rows, TILE_HEIGHT):
-        if rows - row > _HALF_HEIGHT:
-            _multiply_tile(job, index, row, TILE_HEIGHT, ahead, passes)
-        elif rows - row > 1:
-            _multiply_tile(job, index, row, _HALF_HEIGHT, ahead, passes)
+    for row in range(band.first_row, end, TILE_HEIGHT):
+        if end - row > _HALF_HEIGHT:
+            _multiply_tile(job, band, index, row, TILE_HEIGHT, ahead, passes)
+        elif end - row > 1:
+            _multiply_tile(job, band, index, row, _HALF_HEIGHT, ahead, passes)
         else:
-            _multiply_tile(job, index, row, 1, ahead, passes)
+            _multiply_tile(job, band, index, row, 1, ahead, passes)
         ahead += size // passes
 
 
-def multiply(job: Product, chunk: int, thread: int) -> None:
+@inline
+def multiply_band(job: Product, band: Band, chunk: int) -> None:
     """A chunk is two panels, or one if that is all that is left."""
-    if job.rows[0] == 1:
-        _multiply_pair(job, chunk, 0, 1, _ROW_LOOKAHEAD, 1)
+    if band.rows == 1:
+        _multiply_pair(job, band, chunk, band.first_row, 1, _ROW_LOOKAHEAD, 1)
     elif TILES_PAIR_UP:
-        _multiply_rows(job, chunk)
+        _multiply_rows(job, band, chunk)
     else:
-        for panel in range(2 * chunk, min(2 * chunk + 2, job.weights.panels)):
-            _multiply_rows(job, panel)
+        for panel in range(2 * chunk, min(2 * chunk + 2, band.panels)):
+            _multiply_rows(job, band, panel)
+
+
+def multiply(job: Product, chunk: int, thread: int) -> None:
+    multiply_band(job, Band(0, job.weights.panels, 0, job.rows[0]), chunk)

@@ -1,13 +1,10 @@
-"""Rotary position embedding, without the C library's pow, sin and cos, which differ between machines."""
+"""Rotary position embedding, without the C library's sin and cos, which differ between machines."""
 
 import math
-from decimal import Context, Decimal
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardctl.shared.architecture import Rope
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
@@ -18,28 +15,16 @@ _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(11))
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in reversed(range(11)))
 
 
-def frequencies(rope: Rope, head_dim: int) -> NDArray[np.float32]:
-    """Radians for each position, for each pair of a head's dimensions."""
-    exact = Context(prec=30)
-    plain = np.array(
-        [float(exact.power(Decimal(rope.theta), exact.divide(-i, head_dim))) for i in range(0, head_dim, 2)]
-    )
-    kept = np.full_like(plain, rope.kind == "default")
-    if rope.kind == "llama3":
-        turns = rope.original_context * plain / _TURN
-        kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
-    return np.asarray(kept * plain + (1 - kept) * plain / rope.factor, np.float32)
-
-
 class Angles(NamedTuple):
     positions: Pointer
     frequencies: Pointer
     pairs: int
-    target: Rows  # the cosines, then the sines
+    magnitude: float
+    table: Rows  # the cosines, then the sines
 
 
 def tabulate(job: Angles, row: int, thread: int) -> None:
-    target = job.target.data + row * job.target.stride
+    target = job.table.data + row * job.table.stride
     for pair in range(job.pairs):
         # Models are trained with this product rounded to float32.
         angle = np.float64(np.float32(job.positions[row]) * job.frequencies[pair])
@@ -47,11 +32,14 @@ def tabulate(job: Angles, row: int, thread: int) -> None:
         sine = cosine = np.float64(0)
         for term in range(len(_SINE)):
             sine, cosine = sine * (angle * angle) + _SINE[term], cosine * (angle * angle) + _COSINE[term]
-        target[pair], target[job.pairs + pair] = float(cosine), float(sine * angle)
+        target[pair], target[job.pairs + pair] = float(cosine * job.magnitude), float(sine * angle * job.magnitude)
 
 
 @inline
-def rotate(source: Pointer, target: Pointer, angles: Pointer, pairs: int) -> None:
+def rotate(source: Pointer, target: Pointer, size: int, angles: Angles, row: int) -> None:
+    pairs, table = angles.pairs, angles.table.data + row * angles.table.stride
     for pair in range(pairs):
-        x, y, cosine, sine = source[pair], source[pairs + pair], angles[pair], angles[pairs + pair]
+        x, y, cosine, sine = source[pair], source[pairs + pair], table[pair], table[pairs + pair]
         target[pair], target[pairs + pair] = x * cosine - y * sine, y * cosine + x * sine
+    for unrotated in range(2 * pairs, size):
+        target[unrotated] = source[unrotated]

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.elementary import exp, nearest
@@ -27,7 +28,7 @@ def _put_quantised(inputs: Pointer, column: int, first: Floats, last: Floats) ->
     store_group(inputs + column // GROUP * group_size(inputs), largest * (1 / 127), first_levels, last_levels)
 
 
-_put_group = by_format(_put_floats, _put_quantised)
+put_group = by_format(_put_floats, _put_quantised)
 
 
 class Encoding(NamedTuple):
@@ -36,40 +37,71 @@ class Encoding(NamedTuple):
     width: int
 
 
+@inline
+def encode_row(source: Pointer, target: Pointer, width: int) -> None:
+    for column in range(0, width, GROUP):
+        put_group(target, column, load(source, column), load(source, column + LANES))
+
+
 def encode(job: Encoding, row: int, thread: int) -> None:
-    source, target = job.source.data + row * job.source.stride, job.target.data + row * job.target.stride
-    for column in range(0, job.width, GROUP):
-        _put_group(target, column, load(source, column), load(source, column + LANES))
+    encode_row(job.source.data + row * job.source.stride, job.target.data + row * job.target.stride, job.width)
 
 
-def activate(job: Encoding, row: int, thread: int) -> None:
-    """SwiGLU. A row of the source holds the gates, and then the values that they scale."""
-    gates, target = job.source.data + row * job.source.stride, job.target.data + row * job.target.stride
-    values = gates + job.width
-    for column in range(0, job.width, GROUP):
-        first, last = load(gates, column), load(gates, column + LANES)
-        first = first / (1.0 + exp(-first)) * load(values, column)
-        last = last / (1.0 + exp(-last)) * load(values, column + LANES)
-        _put_group(target, column, first, last)
-
-
-class Norm(NamedTuple):
-    source: Rows
-    source_rows: Pointer  # for each row of the target
+class Activation(NamedTuple):
+    source: Rows  # the gates, and then the values that they scale
     target: Rows
     width: int
-    gain: Pointer
-    epsilon: float
+    rows: Pointer  # for each chunk
+    # A gate x becomes x * sigmoid(linear * x + cubic * x**3).
+    linear: float
+    cubic: float
 
 
-def normalise(job: Norm, row: int, thread: int) -> None:
-    """RMS norm."""
-    source = job.source.data + job.source_rows[row] * job.source.stride
-    squares = splat(0.0)
-    for column in range(0, job.width, LANES):
-        squares = fma(load(source, column), load(source, column), squares)
-    scale = 1.0 / math.sqrt(sum_of(squares) / job.width + job.epsilon)
+_GELU = math.sqrt(8 / math.pi)
+CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
+
+
+@inline
+def _gated(job: Activation, gates: Pointer, column: int) -> Floats:
+    x = load(gates, column)
+    return x / (1.0 + exp(-x * fma(x * job.cubic, x, job.linear))) * load(gates, job.width + column)
+
+
+def activate(job: Activation, chunk: int, thread: int) -> None:
+    row = job.rows[chunk]
+    gates, target = job.source.data + row * job.source.stride, job.target.data + row * job.target.stride
     for column in range(0, job.width, GROUP):
-        first = load(source, column) * scale * load(job.gain, column)
-        last = load(source, column + LANES) * scale * load(job.gain, column + LANES)
-        _put_group(job.target.data + row * job.target.stride, column, first, last)
+        put_group(target, column, _gated(job, gates, column), _gated(job, gates, column + LANES))
+
+
+class Bias(NamedTuple):
+    target: Rows
+    width: int
+    bias: Pointer
+
+
+def add_bias(job: Bias, row: int, thread: int) -> None:
+    target = job.target.data + row * job.target.stride
+    for column in range(0, job.width, LANES):
+        store(target, column, load(target, column) + load(job.bias, column))
+
+
+@inline
+def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, end: int, scale: float) -> None:
+    """Turn whole vectors of scores into weights, and leave the weights' sum at `end`.
+
+    What is not visible gets a weight of exactly 0, so `start` and `end` change no bit.
+    """
+    for at in range(start, first_visible):
+        scores[at] = -math.inf
+    for at in range(end_visible, end):
+        scores[at] = -math.inf
+    peaks, sums = splat(-math.inf), splat(0.0)
+    for at in range(start, end, LANES):
+        peaks = maximum(load(scores, at), peaks)
+    peak = max_of(peaks)
+    for at in range(start, end, LANES):
+        weights = exp((load(scores, at) - peak) * scale)
+        store(scores, at, weights)
+        sums += weights
+    scores[end] = sum_of(sums)

@@ -6,28 +6,36 @@ from msgspec.structs import replace
 from shardctl.shared.model import Model, ShardSpec
 from shardctl.shared.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.graph import Graph
+from shardctl.worker.engines.cpu.jobs import PackedJob
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.team import Program, Team
-from shardctl.worker.engines.cpu.weights import MappedFile, packing_phase, shard_files
+from shardctl.worker.engines.cpu.team import Phase, Program, Team
+from shardctl.worker.engines.cpu.weights import MappedFile, packing_phase
+from shardctl.worker.weights.affine import Affine
+from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.layout import shard_parts
 
-_ROOM_FOR_ANY_FILE = 1 << 16
 
+def compile_kernels(model: Model, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
+    """Kernels depend on formats and not on weights, so the first and the last layer call for them all."""
+    phases: list[Phase] = []
+    for layer in {0, model.architecture.layers - 1}:
+        phases += _phases_without_weights(ShardSpec(replace(model, context=1, kv_tokens=1), layer, layer + 1), checkpoint)
+    distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
-def compile_kernels(model: Model, on_progress: OnProgress) -> None:
-    """Kernels depend on the dtype and not on sizes, so a whole model in miniature calls for the same ones."""
-    sizes = dict.fromkeys(("hidden", "head_dim", "mlp", "vocabulary"), GROUP)
-    architecture = replace(model.architecture, layers=1, heads=1, kv_heads=1, **sizes)
-    miniature = ShardSpec(replace(model, architecture=architecture, context=1, kv_tokens=1), 0, 1)
-    blank = np.zeros(_ROOM_FOR_ANY_FILE, np.uint8)
-    weights = {name: MappedFile(file, model.dtype, blank) for name, file in shard_files(miniature).items()}
-    packing, _ = packing_phase(np.zeros((LANES, GROUP), np.float32), model.dtype, threads=1)
-    phases = {phase.task: phase for phase in (packing, *Graph(miniature, threads=1).phases(weights))}
-
-    total = len(phases) + 1
-    for done, phase in enumerate(phases.values()):
+    total = len(distinct) + 1
+    for done, phase in enumerate(distinct.values()):
         on_progress(Progress("compiling", done, total))
         Program([phase])
     on_progress(Progress("compiling", total - 1, total))
     Team(1).close()
     on_progress(Progress("compiling", total, total))
+
+
+def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Phase]:
+    dtype, files = spec.model.dtype, shard_parts(spec, checkpoint)
+    formats = {part.format(dtype) for parts in files.values() for part in parts.values() if part.columns}
+    panel = np.zeros((LANES, GROUP), np.float32)
+    packings = [packing_phase(panel, format, threads=1)[0] for format in formats if not isinstance(format, Affine)]
+    weights = {name: MappedFile(parts, dtype, np.zeros(0, np.uint8)) for name, parts in files.items()}
+    return [*packings, *Graph(spec, threads=1).phases(weights)]

@@ -32,7 +32,7 @@ def misrounded_halves():
     values = np.concatenate([points, np.nextafter(points, 0), np.nextafter(points, np.inf)])
     values = np.concatenate([values, -values]).reshape(16, -1)
     rows = float_rows(*values.shape)
-    run(Phase(embed, Embedding(packed(values, "f16"), Pointer(np.arange(16, dtype=np.int32)), rows), cell(16)))
+    run(Phase(embed, Embedding(packed(values, "f16"), Pointer(np.arange(16, dtype=np.int32)), rows, 1.0), cell(16)))
     return np.count_nonzero(rows.data.array.view(np.int32) != np.float32(np.float16(values)).view(np.int32))
 
 

@@ -28,10 +28,10 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def make(tmp_path):
     """Return a variant of the tiny checkpoint. It is in a new folder, so nothing of it has been converted yet."""
     original = Path(TINY) / "model.safetensors"
-    stored = open_repository(describe(TINY, "f32").source).tensors
+    stored = open_repository(describe(TINY, "f32").source).manifest().tensors
 
     def make(dtype="q8", edit=lambda tensors: None, **settings):
-        tensors = {name: StoredTensor(original, info).rows(0, info.shape[0]).copy() for name, info in stored.items()}
+        tensors = {name: StoredTensor(original, info.start, info).floats().copy() for name, info in stored.items()}
         edit(tensors)
         header, end = {}, 0
         for name, tensor in tensors.items():

@@ -95,7 +95,7 @@ def test_groups_of_zeros_and_of_tiny_weights_stay_near_zero(dtype):
 def test_an_embedding_is_its_row_of_the_matrix(rng, dtype):
     weights = rng.normal(size=(40, 64)).astype(np.float32)
     matrix, tokens, rows = packed(weights, dtype), np.int32([39, 0, 17, 8]), float_rows(4, 64)
-    run(Phase(embed, Embedding(matrix, Pointer(tokens), rows), cell(4)))
+    run(Phase(embed, Embedding(matrix, Pointer(tokens), rows, 1.0), cell(4)))
     if dtype in BITS:
         weights = unpacked(matrix, dtype)
     elif dtype != "f32":

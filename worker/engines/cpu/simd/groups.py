@@ -4,8 +4,8 @@ A block of weights is a run of quads and then 16 float16 scales. A quad is 64 by
 of 16 rows. Weights are stored unsigned, above their zero level, and q4 keeps the next quad in the high nibbles. The
 odd columns of q8 are signed instead, so that two neighbours read as one int16 are `even + 256 * odd`.
 
-A group of inputs is a float32 scale, an int32 that cancels the weights' zero level, and 32 levels within +-127, in the
-form that this CPU multiplies fastest.
+A group of inputs is a float32 scale, an int32 that cancels the weights' zero level, the float32 sum of the inputs, and
+32 levels within +-127, in the form that this CPU multiplies fastest.
 """
 
 from collections.abc import Iterator
@@ -39,14 +39,23 @@ GROUP = 32
 BITS = {"q8": 8, "q4": 4}
 
 _QUAD_BYTES = 4 * LANES
-_CORRECTION_AT, _LEVELS_AT = 4, 8
+_CORRECTION_AT, _SUM_AT, _LEVELS_AT = 4, 8, 12
 # One register, seen as lanes of three widths.
 _BYTES, _SHORTS, _INTS = (vector_of(lane, REGISTER_BITS // lane.width) for lane in (I8, I16, I32))
 _X86_NAME = "llvm.x86.avx512.{}.512" if AVX512 else "llvm.x86.avx2.{}"
 
 
+def block_shape(element: str) -> tuple[str, int, int]:
+    """Its levels, its columns, and the bytes that follow the levels for each row. See affine.py for the long names."""
+    if element in BITS:
+        return element, GROUP, 2
+    levels, columns, factors = element.split("/")
+    return levels, int(columns), 8 if factors == "float32" else 4
+
+
 def block_bytes(element: str) -> int:
-    return LANES * (GROUP * BITS[element] // 8 + 2)
+    levels, columns, factor_bytes = block_shape(element)
+    return LANES * (columns * BITS[levels] // 8 + factor_bytes)
 
 
 def group_bytes(element: str) -> int:
@@ -60,12 +69,17 @@ def _needs_shorts(element: str) -> bool:
 
 @word
 def weight_bits(b: Builder, weights: Address) -> Value:
-    return I64(BITS[weights.element])
+    return I64(BITS[block_shape(weights.element)[0]])
 
 
 @word
 def block_size(b: Builder, weights: Address) -> Value:
     return I64(block_bytes(weights.element))
+
+
+@word
+def block_columns(b: Builder, weights: Address) -> Value:
+    return I64(block_shape(weights.element)[1])
 
 
 @word
@@ -87,6 +101,7 @@ def scales_of(b: Builder, block: Address) -> Address:
 @word
 def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, last_levels: Tile) -> None:
     levels, folded = join(b, first_levels + last_levels), b.add(*first_levels, *last_levels)
+    group.plus(b, _SUM_AT).write(b, b.fmul(scale, b.sitofp(_total(b, folded), F32)))
     if _needs_shorts(group.element):
         # `(even + 256 * odd) * x + odd * (y - 256 * x)` spares masking the even weights. It fits: 257 * 127 < 2**15.
         evens, odds = (pick(b, levels, range(first, GROUP, 2)) for first in (0, 1))
@@ -96,16 +111,20 @@ def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, la
         folded = evens if group.element == "q8" else folded
     else:
         levels = b.trunc(levels, vector_of(I8, GROUP))
-    total = fold(b, [folded], lambda b, x, y: b.add(x, y))
     zero_level = 0 if _signs_weights(group.element) else 2 ** (BITS[group.element] - 1)
     group.write(b, scale)
-    group.plus(b, _CORRECTION_AT).write(b, b.mul(total, I32(-zero_level)))
+    group.plus(b, _CORRECTION_AT).write(b, b.mul(_total(b, folded), I32(-zero_level)))
     group.plus(b, _LEVELS_AT).write(b, levels)
 
 
 @word
 def group_scales(b: Builder, groups: Address, stride: Value, height: Value) -> Tile:
     return [repeat(b, group.read(b, F32)) for group in rows_of(b, groups, stride, height.constant)]
+
+
+@word
+def group_sums(b: Builder, groups: Address, stride: Value, height: Value) -> Tile:
+    return [repeat(b, group.plus(b, _SUM_AT).read(b, F32)) for group in rows_of(b, groups, stride, height.constant)]
 
 
 @word
@@ -130,6 +149,10 @@ def group_dots(b: Builder, block: Address, groups: Address, stride: Value, heigh
             for start, parts in zip(corrections, sums, strict=True)
         ]
     return [join(b, registers) for registers in sums]
+
+
+def _total(b: Builder, ints: Value) -> Value:
+    return fold(b, [ints], lambda b, x, y: b.add(x, y))
 
 
 def _settled(b: Builder, register: Value) -> Value:

@@ -22,3 +22,8 @@ REGISTER_BITS = 512 if AVX512 else 256 if AVX2 else 128
 TILE_HEIGHT = 8 if AVX512 else 4
 # Whether there are registers for the sums of two such tiles.
 TILES_PAIR_UP = AVX512
+
+
+def describe() -> str:
+    used = {"AVX-512": AVX512, "AVX2": AVX2 and not AVX512, "VNNI": VNNI, "NEON": NEON, "dot product": NEON_DOT}
+    return f"{CPU} with {' and '.join(name for name, is_used in used.items() if is_used) or 'portable vectors'}"

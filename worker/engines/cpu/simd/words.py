@@ -65,7 +65,7 @@ class Address:
 
     @property
     def element_type(self) -> Any:
-        return _ELEMENT_TYPES[self.element]
+        return _ELEMENT_TYPES[self.element.partition("/")[0]]
 
     def plus(self, b: Builder, index: Value | int) -> "Address":
         index = I64(index) if isinstance(index, int) else index

@@ -1,0 +1,62 @@
+"""Checkpoints that tests make out of the tiny ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tests.models import REFERENCE
+
+VARIANTS = {case["name"]: case for case in map(json.loads, (REFERENCE / "variants.jsonl").read_text().splitlines())}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def make_variant(name, folder):
+    """A change of None removes its key."""
+    changes = VARIANTS[name]["changes"]
+    shutil.copytree(REFERENCE / "tiny" / VARIANTS[name]["family"], folder)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not None or key not in changes}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+def read_tensors(folder):
+    """By name: the dtype as safetensors spells it, the shape, and the bytes."""
+    content = Path(folder, "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = {name: entry for name, entry in json.loads(content[8:start]).items() if name != "__metadata__"}
+    return {name: (e["dtype"], e["shape"], content[start:][slice(*e["data_offsets"])]) for name, e in header.items()}
+
+
+def write_tensors(folder, tensors, files=1):
+    """Replace the folder's weights. Nothing is aligned, as in the files that MLX writes."""
+    for old in Path(folder).glob("model*.safetensors*"):
+        old.unlink()
+    names, weight_map = sorted(tensors), {}
+    for index in range(files):
+        file = f"model-{index + 1:05}-of-{files:05}.safetensors" if files > 1 else "model.safetensors"
+        own, header, end = names[index * len(names) // files : (index + 1) * len(names) // files], {}, 0
+        for name in own:
+            dtype, shape, content = tensors[name]
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + len(content)]}
+            weight_map[name] = file
+        text = json.dumps(header).encode()
+        text += b" " * (1 - len(text) % 2)
+        Path(folder, file).write_bytes(len(text).to_bytes(8, "little") + text + b"".join(tensors[n][2] for n in own))
+    if files > 1:
+        Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def with_a_vision_tower(folder):
+    """Gemma 3 as it is published from 4B up, in three files."""
+    shutil.copytree(REFERENCE / "tiny" / "gemma3_text", folder)
+    tensors = {f"language_model.{name}": tensor for name, tensor in read_tensors(folder).items()}
+    write_tensors(folder, tensors | {"vision_tower.vision_model.encoder.layers.0.weight": ("F16", [2, 2], bytes(8))}, 3)
+    text = json.loads((folder / "config.json").read_text())
+    for usual in ("hidden_activation", "query_pre_attn_scalar", "rope_parameters", "tie_word_embeddings"):
+        del text[usual]
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text, "vision_config": {}}))
+    return folder
