@@ -19,16 +19,10 @@ def worst(engine, model, case, cuts=()):
         return np.max(follow(pipeline, case))
 
 
-@pytest.mark.parametrize("cuts", [(), (1, 2, 3)], ids=["whole", "split"])
+@pytest.mark.parametrize("cuts", [(), (1,), (2,), (3,), (1, 2, 3)], ids=str)
 @pytest.mark.parametrize("family", [*FAMILIES, "llama_biased"])
 def test_each_family(engine, family, cuts):
     assert worst(engine, describe(REFERENCE / "tiny" / family, "f32"), tiny_case(family), cuts) < TOLERANCE
-
-
-@pytest.mark.parametrize("cut", [1, 2, 3])
-def test_stages_of_several_layers_that_differ(engine, cut):
-    model = describe(REFERENCE / "tiny" / "gemma3_text", "f32")
-    assert worst(engine, model, tiny_case("gemma3_text"), (cut,)) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", FAMILIES)
