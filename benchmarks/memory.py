@@ -30,9 +30,13 @@ def measure_memory(models: Models, model: str, dtypes: Sequence[Dtype]) -> Itera
         yield max(checks, key=lambda check: check.values[0] / check.limit)
 
 
+def peak_bytes(pid: int) -> int:
+    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) * 1024
+
+
 def _check(model: str, dtype: Dtype, pid: int, shard: dict[str, Any]) -> Check:
-    (peak_kib,) = re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     weights, pool, (start, end) = shard["weight_bytes"], shard["kv_bytes"], shard["layers"]
     limit = _SHARD_FACTOR * weights + pool + _ALLOWANCE_BYTES
     detail = f"layers {start} to {end - 1}: {weights / 1e6:.0f} MB of weights, {pool / 1e6:.0f} MB of KV pool"
-    return Check("A worker's peak memory", model, dtype, [int(peak_kib) * 1024 / 1e6], limit / 1e6, "MB", detail)
+    return Check("A worker's peak memory", model, dtype, [peak_bytes(pid) / 1e6], limit / 1e6, "MB", detail)

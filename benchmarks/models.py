@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.programs import note, run
-from benchmarks.random_checkpoint import write_random_checkpoint
+from benchmarks.random_checkpoint import LLAMA_3_2_1B, write_random_checkpoint
 from shardctl.shared.config import parse_config
 from shardctl.shared.model import Dtype, Model, ShardSpec
 from shardctl.shared.repository import open_repository, pin
@@ -13,7 +13,7 @@ from shardctl.shared.repository import open_repository, pin
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape"}
 GGUF_TYPES: dict[Dtype, str] = {"q4": "Q4_0", "q8": "Q8_0", "bf16": "BF16"}
-_SMOL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,8 @@ class Models:
 
     def folder(self, model: str) -> Path:
         if model == "360m":
-            repository = open_repository(pin(SMOL))
-            paths = [repository.fetch(name) for name in _SMOL_FILES]
-            return paths[0].parent
-        return _made(self.work / model, lambda folder: write_random_checkpoint(folder, self.folder("360m")))
+            return _fetched("model.safetensors", *_TOKENIZER_FILES)
+        return made(self.work / model, lambda folder: write_random_checkpoint(folder, LLAMA_3_2_1B, tokenizer_donor()))
 
     def streamed_bytes(self, model: str, dtype: Dtype) -> int:
         source = pin(self.location(model))
@@ -50,10 +48,20 @@ class Models:
                 self.llama_cpp / "bin" / "llama-quantize", "--pure", self.gguf(model, "bf16"), target, GGUF_TYPES[dtype]
             )
 
-        return _made(self.work / f"{model}-{GGUF_TYPES[dtype]}.gguf", convert if dtype == "bf16" else quantise)
+        return made(self.work / f"{model}-{GGUF_TYPES[dtype]}.gguf", convert if dtype == "bf16" else quantise)
 
 
-def _made(path: Path, make: Callable[[Path], None]) -> Path:
+def tokenizer_donor() -> Path:
+    return _fetched(*_TOKENIZER_FILES)
+
+
+def _fetched(*files: str) -> Path:
+    repository = open_repository(pin(SMOL))
+    first, *_ = [repository.fetch(name) for name in files]
+    return first.parent
+
+
+def made(path: Path, make: Callable[[Path], None]) -> Path:
     """An interrupted run leaves nothing that the next would take for finished."""
     if not path.exists():
         note(f"Making {path}")

@@ -1,46 +1,64 @@
-"""A seeded random checkpoint of Llama-3.2-1B's shape: the real weights are gated, and speed does not need them."""
+"""Seeded random checkpoints of well-known shapes: the real weights are gated, and speed does not need them."""
 
 import json
 import math
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-LAYERS, HIDDEN, HEADS, KV_HEADS, HEAD_DIM, MLP, VOCABULARY = 16, 2048, 32, 8, 64, 8192, 128_256
+HEADS, KV_HEADS, VOCABULARY = 32, 8, 128_256
 _DEVIATION = 0.02
 _WEIGHTS_AT_ONCE = 1 << 24
+_GROUP = 64
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "U32": 4}
 
 
-def write_random_checkpoint(folder: Path, tokenizer_donor: Path) -> None:
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    mlp: int
+    is_tied: bool
+    is_mlx_4bit: bool = False
+
+
+LLAMA_3_2_1B = Shape(16, 2048, 8192, is_tied=True)
+LLAMA_3_8B_4BIT = Shape(32, 4096, 14336, is_tied=False, is_mlx_4bit=True)
+
+
+def write_random_checkpoint(folder: Path, shape: Shape, tokenizer_donor: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    _write_config(folder, tokenizer_donor)
+    _write_config(folder, shape, tokenizer_donor)
     _write_tokenizer(folder, tokenizer_donor)
-    _write_weights(folder / "model.safetensors")
+    _write_weights(folder / "model.safetensors", shape)
 
 
-def _write_config(folder: Path, donor: Path) -> None:
+def _write_config(folder: Path, shape: Shape, donor: Path) -> None:
     donor_config = json.loads((donor / "config.json").read_bytes())
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "hidden_act": "silu",
-        "num_hidden_layers": LAYERS,
-        "hidden_size": HIDDEN,
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
-        "head_dim": HEAD_DIM,
-        "intermediate_size": MLP,
+        "head_dim": shape.hidden // HEADS,
+        "intermediate_size": shape.mlp,
         "vocab_size": VOCABULARY,
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-5,
         "rope_theta": 500_000.0,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": shape.is_tied,
         "torch_dtype": "bfloat16",
         "bos_token_id": donor_config["bos_token_id"],
         "eos_token_id": donor_config["eos_token_id"],
     }
+    if shape.is_mlx_4bit:
+        config["quantization"] = {"group_size": _GROUP, "bits": 4}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -53,46 +71,64 @@ def _write_tokenizer(folder: Path, donor: Path) -> None:
     shutil.copyfile(donor / "tokenizer_config.json", folder / "tokenizer_config.json")
 
 
-def _shapes() -> Iterator[tuple[str, tuple[int, ...]]]:
+def _modules(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
+    hidden, keys = shape.hidden, shape.hidden // HEADS * KV_HEADS
     in_each_layer = {
-        "input_layernorm": (HIDDEN,),
-        "self_attn.q_proj": (HEADS * HEAD_DIM, HIDDEN),
-        "self_attn.k_proj": (KV_HEADS * HEAD_DIM, HIDDEN),
-        "self_attn.v_proj": (KV_HEADS * HEAD_DIM, HIDDEN),
-        "self_attn.o_proj": (HIDDEN, HEADS * HEAD_DIM),
-        "post_attention_layernorm": (HIDDEN,),
-        "mlp.gate_proj": (MLP, HIDDEN),
-        "mlp.up_proj": (MLP, HIDDEN),
-        "mlp.down_proj": (HIDDEN, MLP),
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (shape.mlp, hidden),
+        "mlp.up_proj": (shape.mlp, hidden),
+        "mlp.down_proj": (hidden, shape.mlp),
     }
-    yield "model.embed_tokens.weight", (VOCABULARY, HIDDEN)
-    for layer in range(LAYERS):
-        for name, shape in in_each_layer.items():
-            yield f"model.layers.{layer}.{name}.weight", shape
-    yield "model.norm.weight", (HIDDEN,)
+    yield "model.embed_tokens", (VOCABULARY, hidden)
+    for layer in range(shape.layers):
+        yield from ((f"model.layers.{layer}.{name}", sizes) for name, sizes in in_each_layer.items())
+    yield "model.norm", (hidden,)
+    if not shape.is_tied:
+        yield "lm_head", (VOCABULARY, hidden)
 
 
-def _header() -> bytes:
+def _tensors(shape: Shape) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    for module, sizes in _modules(shape):
+        if not shape.is_mlx_4bit or len(sizes) == 1:
+            yield f"{module}.weight", "F16" if shape.is_mlx_4bit else "BF16", sizes
+            continue
+        rows, columns = sizes
+        yield f"{module}.weight", "U32", (rows, columns // 8)
+        yield from ((f"{module}.{part}", "F16", (rows, columns // _GROUP)) for part in ("scales", "biases"))
+
+
+def _header(shape: Shape) -> bytes:
     entries, start = {}, 0
-    for name, shape in _shapes():
-        end = start + 2 * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": (start, end)}
+    for name, dtype, sizes in _tensors(shape):
+        end = start + _ITEM_BYTES[dtype] * math.prod(sizes)
+        entries[name] = {"dtype": dtype, "shape": sizes, "data_offsets": (start, end)}
         start = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def _write_weights(path: Path) -> None:
+def _write_weights(path: Path, shape: Shape) -> None:
     random = np.random.default_rng(0)
     with path.open("wb") as file:
-        file.write(_header())
-        for _, shape in _shapes():
-            total = math.prod(shape)
+        file.write(_header(shape))
+        for name, dtype, sizes in _tensors(shape):
+            total = math.prod(sizes)
             for start in range(0, total, _WEIGHTS_AT_ONCE):
-                count = min(_WEIGHTS_AT_ONCE, total - start)
-                is_norm = len(shape) == 1
-                weights = (
-                    np.ones(count, np.float32) if is_norm else random.standard_normal(count, np.float32) * _DEVIATION
-                )
-                file.write((weights.view(np.uint32) >> 16).astype("<u2").tobytes())
+                file.write(_values(random, name, dtype, min(_WEIGHTS_AT_ONCE, total - start)))
+
+
+def _values(random: np.random.Generator, name: str, dtype: str, count: int) -> bytes:
+    if dtype == "U32":
+        return random.bytes(4 * count)
+    step = _DEVIATION / 4.6  # that of evenly spread levels of four bits
+    constant = 1.0 if "norm" in name else step if "scales" in name else -7.5 * step if "biases" in name else None
+    values = (
+        np.full(count, constant, np.float32) if constant else random.standard_normal(count, np.float32) * _DEVIATION
+    )
+    return (values.astype("<f2") if dtype == "F16" else (values.view(np.uint32) >> 16).astype("<u2")).tobytes()

@@ -54,7 +54,9 @@ def _natural_context(a: Architecture) -> int:
 def _stored_dtype(manifest: Manifest) -> ServedDtype:
     """From the tensors themselves, since configs can be wrong. Only float32 holds a mix of floats without loss."""
     kinds = sorted({tensor.dtype for tensor in manifest.tensors.values() if len(tensor.shape) == 2})
-    quantisation: dict[str, Any] = manifest.config.get("quantization") or manifest.config.get("quantization_config") or {}
+    quantisation: dict[str, Any] = (
+        manifest.config.get("quantization") or manifest.config.get("quantization_config") or {}
+    )
     if "U32" in kinds:
         return "mlx8" if quantisation.get("bits") == 8 else "mlx4"
     floats = [FLOAT_DTYPES[kind] for kind in kinds if kind in FLOAT_DTYPES]

@@ -1,4 +1,4 @@
-"""Short names for well-known models. Each is the publisher's own checkpoint, and with `-4bit` MLX's conversion of it."""
+"""Short names for well-known models. Each is the publisher's own checkpoint, or with `-4bit` mlx-community's."""
 
 from pathlib import Path
 

@@ -12,7 +12,11 @@ from shardctl.shared.errors import ModelError
 Config = dict[str, Any]
 
 # Run by mlx-lm's own classes alone. Each is here because a test shows that a split of it equals the whole.
-MLX_FAMILIES: tuple[str, ...] = ()
+MLX_FAMILIES: tuple[str, ...] = (
+    *("cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "glm4", "granite", "helium", "internlm3", "mimo"),
+    *("nemotron", "olmo2", "olmo3", "seed_oss", "smollm3", "stablelm", "starcoder2"),
+)
+_TIED_UNLESS_STATED = ("cohere", "cohere2", "ernie4_5", "gemma", "smollm3", "starcoder2")
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 _MUST_BE_OFF = (
@@ -115,7 +119,7 @@ def text_config(config: Config) -> Config:
         config = {key: value for key, value in config.items() if key != "text_config"} | nested
         config["model_type"] = "gemma3_text"
     family = config.get("model_type")
-    return (_FAMILIES[family][1] if family in FAMILIES else {}) | config
+    return (_FAMILIES[family][1] if isinstance(family, str) and family in FAMILIES else {}) | config
 
 
 def parse_config(config: Config) -> Architecture:
@@ -153,7 +157,7 @@ def _sizes(config: Config) -> Config:
         "max_context": config.get("max_position_embeddings", 32_768),
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "rope": {"theta": 10_000.0},
-        "tied_head": config.get("tie_word_embeddings", False),
+        "tied_head": config.get("tie_word_embeddings", config["model_type"] in _TIED_UNLESS_STATED),
     }
 
 
@@ -166,10 +170,10 @@ def _common_features(config: Config) -> Config:
     if activation not in _ACTIVATIONS:
         raise _unsupported(key, activation)
     # Spelt `rope_parameters`, which Gemma nests by kind of layer, or `rope_theta` beside `rope_scaling`.
-    stated = config.get("rope_parameters") or {}
-    stated = stated.get("full_attention", stated) | (config.get("rope_scaling") or {})
+    stated: Config = config.get("rope_parameters") or {}
+    stated = (stated.get("full_attention") or stated) | (config.get("rope_scaling") or {})
     rope = _rope(config, {"rope_theta": config.get("rope_theta", 10_000.0)} | stated)
-    features = {"activation": _ACTIVATIONS[activation], "rope": rope}
+    features: Config = {"activation": _ACTIVATIONS[activation], "rope": rope}
     if rope["kind"] == "yarn":  # publishers tell users to add the scaling, and leave the limit as it was
         stretched = int(rope["factor"] * rope["original_context"])
         features["max_context"] = max(config.get("max_position_embeddings", 0), stretched)

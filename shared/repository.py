@@ -12,7 +12,7 @@ from typing import Any
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.manifest import Manifest, language_tensors
 from shardctl.shared.model import Source
-from shardctl.shared.safetensors import read_header
+from shardctl.shared.safetensors import TensorInfo, read_header
 
 PIECE_BYTES = 1 << 20
 
@@ -66,7 +66,7 @@ class Repository(ABC):
             raise ModelError(
                 f"{self.source.location} has no config.json. shardctl reads checkpoints as transformers saves them."
             )
-        config, tensors = self.json("config.json"), {}
+        config, tensors = self.json("config.json"), dict[str, TensorInfo]()
         for name in self._weight_files():
             tensors |= read_header(name, self.files[name], partial(self._read, name))
         return Manifest(self.source, config, language_tensors(tensors))

@@ -161,9 +161,8 @@ class Deployment:
             family = model.architecture.family
             engine = "cpu" if family in FAMILIES else "mlx"
             remedy = f" --engine {engine}" if not all(w.supports(model) for w in self._cluster.roster) else ""
-            shortfall = (
-                f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `shardctl worker{remedy}`."
-            )
+            kind = f"{family} in {model.dtype}"
+            shortfall = f"No worker is there to run {name} ({kind}). Start one with `shardctl worker{remedy}`."
         return CapacityError(f"{self._last_loss} {shortfall}".lstrip())
 
     def _start(self, plan: Plan, now: float) -> None:

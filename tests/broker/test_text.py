@@ -17,6 +17,7 @@ from shardctl.shared.codec import encode_body
 from shardctl.shared.messages import Body
 from shardctl.shared.options import ModelOrder, Options
 from shardctl.shared.repository import open_repository, pin
+from tests.checkpoints import edit_json
 from tests.models import SMOL, TINY
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -113,24 +114,28 @@ def folder(tmp_path):
     return shutil.copytree(TINY, tmp_path / "model")
 
 
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def reader_of(folder):
     library = CheckpointLibrary()
     return library.reader(library.describe(ModelOrder(str(folder))))
 
 
 def test_end_of_text_is_the_union_of_three_files_and_never_shown(folder):
-    edit(folder / "config.json", eos_token_id=2)
-    edit(folder / "generation_config.json", eos_token_id=[2, 7])
+    edit_json(folder / "config.json", eos_token_id=2)
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 7])
     vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
-    edit(folder / "tokenizer_config.json", eos_token=next(piece for piece, id in vocabulary.items() if id == 9))
+    edit_json(folder / "tokenizer_config.json", eos_token=next(piece for piece, id in vocabulary.items() if id == 9))
     reader = reader_of(folder)
     assert reader.prepare(encode_body(Body("Hi")), Options()).end_tokens == {2, 7, 9}
     ignoring = reader.prepare(encode_body(Body("Hi")), Options(ignore_eos=True))
     assert (ignoring.end_tokens, [ignoring.text.push(token) for token in (2, 7, 9, 10)]) == (set(), ["", "", "", "+"])
+
+
+def test_the_end_of_a_turn_stops_even_if_no_file_says_so(folder):
+    backend = Backend.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["<|eot_id|>", "<|im_end|>"])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<|eot_id|>{% endfor %}")
+    assert reader_of(folder).prepare(encode_body(Body("Hi")), Options()).end_tokens == {256, 257}
 
 
 def test_a_missing_or_unwilling_template_is_named(folder):

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.cli.hub import Hub
+from tests.hub import Hub
 from tests.models import TINY
 
 

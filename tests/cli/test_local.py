@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from tests.cli.checkpoints import make_endless
-from tests.cli.hub import STALLING
 from tests.cli.outcomes import reply_of
+from tests.hub import STALLING
 from tests.models import TINY
 from tests.processes import READY_SECONDS, SHARDCTL, wait_until
 

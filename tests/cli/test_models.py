@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from tests.cli.checkpoints import edit_json, rename_tensor
-from tests.cli.hub import BUSY, GATED, OPEN, TOKEN
+from tests.checkpoints import edit_json
+from tests.cli.checkpoints import rename_tensor
 from tests.cli.outcomes import assert_fails, reply_of
+from tests.hub import BUSY, GATED, OPEN, TOKEN
 
 
 @pytest.fixture

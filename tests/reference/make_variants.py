@@ -16,9 +16,12 @@ from make_references import SHAPE, greedy, write_tiny
 from transformers import AutoModelForCausalLM
 
 HERE = Path(__file__).parent
-LONGROPE = dict(short_factor=[1 + i / 8 for i in range(6)], long_factor=[1.0 + 3 * i for i in range(6)], type="longrope")
+LONGROPE = dict(
+    short_factor=[1 + i / 8 for i in range(6)], long_factor=[1.0 + 3 * i for i in range(6)], type="longrope"
+)
 PHI4 = dict(rope_parameters=None, rope_theta=1e4, partial_rotary_factor=0.75, rope_scaling=LONGROPE)
 LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+YARN = dict(type="yarn", factor=4.0, original_max_position_embeddings=64)
 
 # A tiny checkpoint, changes to its config (None removes a key), and the context to serve it with.
 VARIANTS = {
@@ -30,18 +33,21 @@ VARIANTS = {
     "mistral-no-window": ("mistral", dict(sliding_window=4096, rope_parameters=None, rope_theta=1e6), 256),
     "qwen2-yarn": (
         "qwen2",
-        dict(rope_parameters=None, rope_theta=1e3, rope_scaling=dict(type="yarn", factor=4.0, original_max_position_embeddings=64)),
+        dict(rope_parameters=None, rope_theta=1e3, rope_scaling=YARN),
         256,
     ),
-    "qwen2-windows": ("qwen2", dict(use_sliding_window=True, sliding_window=9, max_window_layers=2, layer_types=None), 256),
+    "qwen2-windows": (
+        "qwen2", dict(use_sliding_window=True, sliding_window=9, max_window_layers=2, layer_types=None), 256,
+    ),
     "phi3-short": ("phi3", PHI4 | dict(original_max_position_embeddings=128), 128),
     "phi3-long": ("phi3", PHI4 | dict(original_max_position_embeddings=32), 256),
     "phi3-window": ("phi3", dict(sliding_window=20), 256),
     "gemma3-old-spelling": (
         "gemma3_text",
         dict(
-            rope_parameters=None, layer_types=None, _sliding_window_pattern=None, sliding_window_pattern=3, rope_theta=1e5,
-            rope_local_base_freq=1e3, rope_scaling=dict(rope_type="linear", factor=8.0), query_pre_attn_scalar=24,
+            rope_parameters=None, layer_types=None, _sliding_window_pattern=None, sliding_window_pattern=3,
+            rope_theta=1e5, rope_local_base_freq=1e3, rope_scaling=dict(rope_type="linear", factor=8.0),
+            query_pre_attn_scalar=24,
         ),
         256,
     ),

@@ -1,14 +1,145 @@
+"""Fetching single tensors, from a Hub and onto a disk that may both misbehave."""
+
+import errno
+import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
+from huggingface_hub import constants, hf_hub_download
 
 from shardctl import ModelError
+from shardctl.shared import origins
 from shardctl.shared.repository import pin
+from shardctl.shared.store import Store
 from shardctl.worker.weights.checkpoint import Checkpoint
+from tests.checkpoints import read_tensors, write_tensors
+from tests.hub import OPEN, Hub
 from tests.models import TINY
 
-NORM = {"model.norm.weight": (64,)}
+TENSORS = read_tensors(TINY)
+LAYER = [name for name in TENSORS if ".layers.1." in name]
+LAYER_BYTES = sum(len(TENSORS[name][2]) for name in LAYER)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The library has read its variables already, so its constants are set instead."""
+    with Hub(tmp_path / "huggingface") as started:
+        endpoint = started.env["HF_ENDPOINT"]
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", started.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(origins, "_FIRST_WAIT_SECONDS", 0)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("SHARDCTL_HOME", str(tmp_path / "home"))
+        started.source = pin(OPEN)
+        Checkpoint(started.source, print)
+        started.sent.clear()
+        yield started
+
+
+def fetch(source, names=LAYER, on_progress=lambda _: None):
+    """Assert that the tensors arrive intact."""
+    checkpoint = Checkpoint(source, on_progress)
+    checkpoint.fetch(names)
+    assert {name: checkpoint[name].raw().tobytes() for name in names} == {name: TENSORS[name][2] for name in names}
+
+
+def stored(source):
+    return [name for name in TENSORS if Store(source).path(name).exists()]
+
+
+def test_neighbours_come_in_one_request_and_only_once(hub):
+    reports = []
+    fetch(hub.source, on_progress=reports.append)
+    fetch(hub.source)
+    assert (hub.sent, stored(hub.source)) == ([LAYER_BYTES], LAYER)
+    done = [report.done for report in reports]
+    assert done == sorted(done)
+    assert (done[0], done[-1], reports[-1].total) == (0, LAYER_BYTES, LAYER_BYTES)
+
+
+def test_a_gap_is_not_fetched(hub):
+    fetch(hub.source, [LAYER[0], LAYER[3], LAYER[4]])
+    assert hub.sent == [len(TENSORS[LAYER[0]][2]), len(TENSORS[LAYER[3]][2] + TENSORS[LAYER[4]][2])]
+
+
+def test_the_hugging_face_cache_is_used_where_it_lies(hub):
+    hf_hub_download(OPEN, "model.safetensors", revision=hub.commit)
+    hub.sent.clear()
+    fetch(hub.source)
+    assert (hub.sent, stored(hub.source)) == ([], [])
+
+
+@pytest.mark.parametrize("faults", [[429, 429], [500, 503], ["cut"] * 7, ["cut", 429] * 5], ids=str)
+def test_trouble_that_passes_costs_no_byte_twice(hub, faults):
+    hub.faults += faults
+    fetch(hub.source)
+    assert (hub.faults, sum(hub.sent)) == ([], LAYER_BYTES)
+
+
+@pytest.mark.parametrize("fault", ["whole", "elsewhere"])
+def test_a_server_that_does_not_send_the_range(hub, fault):
+    hub.faults.append(fault)
+    fetch(hub.source)
+    assert hub.faults == []
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "HF_TOKEN"), (404, "HTTP 404"), (429, "HTTP 429.*later")])
+def test_trouble_that_stays_is_named_and_the_next_try_resumes(hub, status, cause):
+    hub.faults += ["cut", *[status] * 9]
+    with pytest.raises(ModelError, match=f"{OPEN}.*{cause}|{cause}"):
+        fetch(hub.source)
+    assert 0 < len(stored(hub.source)) < len(LAYER)
+    hub.faults.clear()
+    fetch(hub.source)
+    assert sum(hub.sent) == LAYER_BYTES
+
+
+DAMAGE = {
+    "a flipped bit": lambda content: bytes([content[0] ^ 1]) + content[1:],
+    "cut off": lambda content: content[:100],
+    "another format": lambda content: content[:-8] + b"\xff" + content[-7:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_tensor_is_fetched_again(hub, damage):
+    fetch(hub.source)
+    path = Store(hub.source).path(LAYER[1])
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    fetch(hub.source)
+    assert hub.sent == [LAYER_BYTES, len(TENSORS[LAYER[1]][2])]
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 1}', '{"format": 2, "manifest": null}'])
+def test_a_damaged_manifest_is_fetched_again(hub, content):
+    (Store(hub.source).folder / "manifest.json").write_text(content)
+    fetch(hub.source)
+
+
+def test_a_frozen_neighbour_that_holds_a_draft_holds_nobody_up(hub):
+    path = Store(hub.source).path(LAYER[1])
+    with FileLock(path.with_suffix(".lock")):
+        fetch(hub.source)
+    assert not [*path.parent.glob("*.draft"), *path.parent.glob("*.part")]
+
+
+def test_a_full_disk(hub, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as full, pytest.raises(ModelError, match=r"No space left on device.*SHARDCTL_HOME"):
+        full.setattr(Path, "replace", refuse)
+        fetch(hub.source)
+    assert stored(hub.source) == []
+    fetch(hub.source)
 
 
 def test_a_copy_of_a_folder_is_taken_and_other_weights_at_the_same_path_are_not(tmp_path):
@@ -16,9 +147,25 @@ def test_a_copy_of_a_folder_is_taken_and_other_weights_at_the_same_path_are_not(
     source, weights = pin(str(folder)), folder / "model.safetensors"
 
     os.utime(weights, (0, 0))
-    assert Checkpoint(source).fetch(NORM, print)["model.norm.weight"].rows(0, 64).shape == (64,)
+    fetch(source)
     assert pin(str(folder)) != source, "converted weights should not outlive a save"
 
     weights.write_bytes(weights.read_bytes()[:-8192] + bytes(8192))
     with pytest.raises(ModelError, match="differ from those that the broker opened"):
-        Checkpoint(source).fetch(NORM, print)
+        fetch(source)
+
+
+def test_an_index_that_a_converter_left_behind_is_passed_over(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    write_tensors(folder, TENSORS, files=2)
+    stale = dict.fromkeys(TENSORS, "model-00001-of-00005.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": stale}))
+    fetch(pin(str(folder)), list(TENSORS))
+
+
+def test_one_of_several_files_is_missing(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    write_tensors(folder, TENSORS, files=2)
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(ModelError, match="has no model-00002-of-00002"):
+        fetch(pin(str(folder)))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +29,7 @@ class StoredTensor:
     offset: int
     info: TensorInfo
 
-    def raw(self, start: int = 0, end: int | None = None) -> NDArray[np.generic]:
+    def raw(self, start: int = 0, end: int | None = None) -> NDArray[Any]:
         """Those rows as they are stored, with bfloat16 as uint16."""
         element = np.dtype(_ELEMENTS[self.info.dtype])
         row_shape = self.info.shape[1:][-1:]
@@ -41,7 +42,7 @@ class StoredTensor:
         """Widening is exact."""
         raw = self.raw(start, end)
         if self.info.dtype == "BF16":
-            return np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
+            return np.asarray(np.left_shift(raw, 16, dtype=np.uint32).view(np.float32))
         return raw.astype(np.float32)
 
 

@@ -45,7 +45,10 @@ class Relay:
 
     def _ask(self, file: str | None, start: int, end: int) -> bytes:
         line = self._line = self._line or Line(self._dialer)
-        fetch, deadline = Fetch(secrets.token_hex(8), self._source, file, start, end), time.monotonic() + _ANSWER_SECONDS
+        fetch, deadline = (
+            Fetch(secrets.token_hex(8), self._source, file, start, end),
+            time.monotonic() + _ANSWER_SECONDS,
+        )
         send(line.socket, fetch)
         while not line.was_cut() and time.monotonic() < deadline:
             line.socket.poll(_POLL_MS, zmq.POLLIN)

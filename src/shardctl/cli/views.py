@@ -26,7 +26,8 @@ _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 def status_view(status: Json) -> RenderableType:
     heads = ("name", "state", "engine", "device", "threads", "memory", "sequences")
     described = [
-        w | {"memory": f"{format_bytes(w['used_bytes'])} of {format_bytes(w['memory_bytes'])}"} for w in status["workers"]
+        w | {"memory": f"{format_bytes(w['used_bytes'])} of {format_bytes(w['memory_bytes'])}"}
+        for w in status["workers"]
     ]
     workers = plain_table(("worker", *heads[1:]), [[worker[head] for head in heads] for worker in described])
     requests = status["requests"]

@@ -110,5 +110,3 @@ def _allocate_graph(spec: ShardSpec, threads: int) -> Graph:
         return Graph(spec, threads)
     except (OSError, OverflowError, MemoryError):
         raise ModelError(f"There is not enough memory for a KV cache of {spec.model.kv_tokens} tokens.") from None
-
-

@@ -72,6 +72,7 @@ def input_rows(element: str, count: int, width: int) -> Rows:
 
 def affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
     """Rearrange MLX's rows into panels. No value changes."""
+    words: NDArray[Any]
     words, scales, biases = (np.pad(each, ((0, -len(each) % LANES), (0, 0))) for each in rows)
     if format.bits == 8:
         words ^= 0x8000_8000

@@ -15,7 +15,7 @@ from shardctl.worker.engines.cpu.formats import Matrix, Rows, float_rows, input_
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
 from shardctl.worker.engines.cpu.norms import HeadNorm, Norm, add_normalised, normalise, normalise_heads
 from shardctl.worker.engines.cpu.packing import Embedding, embed
-from shardctl.worker.engines.cpu.pages import PagedCache, pages_for
+from shardctl.worker.engines.cpu.pages import PagedCache
 from shardctl.worker.engines.cpu.products import Product, multiply
 from shardctl.worker.engines.cpu.rope import Angles, tabulate
 from shardctl.worker.engines.cpu.rowwise import CURVES, Activation, Bias, Encoding, activate, add_bias, encode
@@ -23,6 +23,7 @@ from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.engines.cpu.team import Phase
 from shardctl.worker.engines.cpu.weights import MappedFile
+from shardctl.worker.engines.pages import pages_for
 from shardctl.worker.engines.rope import frequencies
 from shardctl.worker.weights.layout import head_unit
 
@@ -77,10 +78,9 @@ class Graph:
     def _attention(self, layer: MappedFile, cache: NDArray[np.float16], angles: Angles, window: int) -> Iterator[Phase]:
         a = self._a
         keys, values = (Rows(Pointer(half), half[0].size) for half in cache)
-        attention = Attention(
-            *(self._batch, a.kv_heads, self._group, a.head_dim, window, 1 / math.sqrt(a.score_divisor or a.head_dim)),
-            *(self._projected, angles, self._queries, keys, values, self._scores, self._mixed, self._attended),
-        )
+        sizes = a.kv_heads, self._group, a.head_dim, window, 1 / math.sqrt(a.score_divisor or a.head_dim)
+        buffers = self._queries, keys, values, self._scores, self._mixed, self._attended
+        attention = Attention(self._batch, *sizes, self._projected, angles, *buffers)
         yield from self._from_hidden(layer, "attention_norm", "qkv", self._projected)
         if a.qk_norm:
             gains = layer.vector("query_norm"), layer.vector("key_norm")
@@ -133,7 +133,9 @@ class Graph:
             yield from self._linear(layer, matrix, self.hidden, accumulate=True)
             return
         yield from self._linear(layer, matrix, self._outputs)
-        yield Phase(add_normalised, self._norm(layer.vector(norm), self._outputs, self.hidden, self._every_row), self._rows)
+        yield Phase(
+            add_normalised, self._norm(layer.vector(norm), self._outputs, self.hidden, self._every_row), self._rows
+        )
 
     def _linear(self, layer: MappedFile, name: str, target: Rows, accumulate: bool = False) -> Iterator[Phase]:
         matrix = layer.matrix(name)

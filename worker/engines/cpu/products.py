@@ -6,7 +6,17 @@ from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Matrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
-from shardctl.worker.engines.cpu.simd.groups import GROUP, block_columns, block_size, group_dots, group_scales, group_size, group_sums, scales_of, weight_bits
+from shardctl.worker.engines.cpu.simd.groups import (
+    GROUP,
+    block_columns,
+    block_size,
+    group_dots,
+    group_scales,
+    group_size,
+    group_sums,
+    scales_of,
+    weight_bits,
+)
 from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile, prefetch, splat_column, store_tile
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zeros

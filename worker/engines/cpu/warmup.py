@@ -20,7 +20,9 @@ def compile_kernels(model: Model, checkpoint: Checkpoint, on_progress: OnProgres
     """Kernels depend on formats and not on weights, so the first and the last layer call for them all."""
     phases: list[Phase] = []
     for layer in {0, model.architecture.layers - 1}:
-        phases += _phases_without_weights(ShardSpec(replace(model, context=1, kv_tokens=1), layer, layer + 1), checkpoint)
+        phases += _phases_without_weights(
+            ShardSpec(replace(model, context=1, kv_tokens=1), layer, layer + 1), checkpoint
+        )
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
     total = len(distinct) + 1

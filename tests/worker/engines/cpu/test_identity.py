@@ -7,15 +7,23 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardctl.shared.steps import Span
-from tests.models import SMOL, TINY, describe
+from tests.models import REFERENCE, SMOL, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
 TOKENS = some_tokens(150)
+MODELS = [("tiny/llama", dtype) for dtype in ("f32", "f16", "bf16", "q8", "q4")]
+MODELS += [
+    ("tiny/mixtral", "f32"),
+    ("tiny/gemma3_text", "q8"),
+    ("mlx/qwen3_moe-4bit", "auto"),
+    ("mlx/phi3-8bit", "auto"),
+]
 
 
-@pytest.fixture(scope="module", params=["f32", "f16", "bf16", "q8", "q4"])
+@pytest.fixture(scope="module", params=MODELS, ids=str)
 def model(request):
-    return describe(TINY, request.param, kv_tokens=2048)
+    folder, dtype = request.param
+    return describe(REFERENCE / folder, dtype, kv_tokens=2048)
 
 
 @pytest.fixture(scope="module")

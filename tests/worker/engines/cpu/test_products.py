@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from shardctl.worker.engines.cpu.formats import float_rows, input_rows
+from shardctl.worker.engines.cpu.formats import affine_panels, float_rows, input_rows, matrix_in
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
 from shardctl.worker.engines.cpu.packing import Embedding, embed
 from shardctl.worker.engines.cpu.products import Product, multiply
 from shardctl.worker.engines.cpu.rowwise import Encoding, encode
 from shardctl.worker.engines.cpu.team import Phase
+from shardctl.worker.weights.affine import Affine, AffineRows
 from tests.worker.engines.cpu.phases import packed, run
 
 BITS = {"q8": 8, "q4": 4}
@@ -66,6 +67,20 @@ def test_quantised_product(rng, dtype, rows):
     inputs[0, 32:64] = 0
     expected = rounded_to_8_bits(inputs) @ unpacked(matrix, dtype).T
     np.testing.assert_allclose(product(matrix, dtype, inputs), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("format", [Affine(4, 64, "f16"), Affine(8, 32, "bf16"), Affine(4, 128, "f32")], ids=str)
+def test_affine_product_and_embedding(rng, format):
+    factors = rng.integers(-100, 100, (2, 75, 256 // format.group)).astype(np.float32) / 2**12
+    rows = AffineRows(rng.integers(2**32, size=(75, 8 * format.bits), dtype=np.uint32), *factors)
+    matrix, weights = matrix_in(affine_panels(rows, format), format, 75, 256), rows.floats(format.bits)
+    for count in (1, 3, 11):
+        inputs = rng.standard_t(3, (count, 256)).astype(np.float32)
+        found = product(matrix, matrix.data.element, inputs)[:, :75]
+        np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-3)
+    embedded = float_rows(75, 256)
+    run(Phase(embed, Embedding(matrix, Pointer(np.arange(75)), embedded, 1.0), cell(75)))
+    np.testing.assert_array_equal(embedded.data.array, weights)
 
 
 @pytest.mark.parametrize("dtype", BITS)

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub as shardctl uses, on loopback. Every model it has is the tiny one."""
+"""As much of the Hugging Face Hub as shardctl uses, on loopback. Every model it has is the same folder."""
 
 import contextlib
 import hashlib
@@ -14,14 +14,19 @@ from tests.models import TINY
 OPEN, GATED, STALLING, BUSY = "test/open", "test/gated", "test/stalling", "test/busy"
 TOKEN = "hf_accepted"
 
-_FILES = {file.name: file.read_bytes() for file in Path(TINY).iterdir()}
 _PATH = re.compile(r"(?:/api/models)?/(?P<model>[^/]+/[^/]+)(?:/(?P<route>\w+)/(?P<revision>[^/]+)(?:/(?P<file>.+))?)?")
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, cache):
+    """`faults` are spent one on each request for tensors: an HTTP status, "cut", "whole" or "elsewhere"."""
+
+    def __init__(self, cache, folder=TINY):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        self.digests = {name: hashlib.sha1(content).hexdigest() for name, content in self.files.items()}
         self.commit = secrets.token_hex(20)  # or weights that an earlier test converted would spare the download
+        self.faults = []
+        self.sent = []  # the size of each answer from a weights file
         self.has_stalled = threading.Event()
         self.is_closing = threading.Event()
         self.env = {
@@ -42,19 +47,19 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        match = _PATH.fullmatch(self.path.partition("?")[0])
+        match, hub = _PATH.fullmatch(self.path.partition("?")[0]), self.server
         model, route, revision, file = match.groups() if match else (None,) * 4
         if model == BUSY:
             self._send(503)
         elif model not in (OPEN, GATED, STALLING):
             self._send(401, {"X-Error-Code": "RepoNotFound"})
-        elif revision not in (None, "main", self.server.commit):
+        elif revision not in (None, "main", hub.commit):
             self._send(404, {"X-Error-Code": "RevisionNotFound"})
         elif route == "tree":
-            listing = [{"type": "file", "path": n, "size": len(c), "oid": _digest(c)} for n, c in _FILES.items()]
+            listing = [{"type": "file", "path": n, "size": len(c), "oid": hub.digests[n]} for n, c in hub.files.items()]
             self._send(200, body=json.dumps(listing).encode())
         elif route != "resolve":
-            self._send(200, body=json.dumps({"id": model, "sha": self.server.commit}).encode())
+            self._send(200, body=json.dumps({"id": model, "sha": hub.commit}).encode())
         elif model == GATED and self.headers["Authorization"] != f"Bearer {TOKEN}":  # its listing is public
             self._send(401, {"X-Error-Code": "GatedRepo"})
         else:
@@ -64,20 +69,31 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def _send_file(self, model, file):
-        content = _FILES[file]
-        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{_digest(content)}"'}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-            self._send(206, headers, content[int(wanted[1]) : int(wanted[2]) + 1])
-        elif (model, file, self.command) == (STALLING, "model.safetensors", "GET"):
-            self.server.has_stalled.set()
-            self.server.is_closing.wait()
+        hub, content = self.server, self.server.files[file]
+        headers = {"X-Repo-Commit": hub.commit, "ETag": f'"{hub.digests[file]}"'}
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        start, end = (int(wanted[1]), int(wanted[2]) + 1) if wanted else (0, len(content))
+        is_for_tensors = start > 8
+        fault = hub.faults.pop(0) if is_for_tensors and hub.faults else None
+        if is_for_tensors and model == STALLING:
+            hub.has_stalled.set()
+            hub.is_closing.wait()
+        elif isinstance(fault, int):
+            self._send(fault, {"Retry-After": 0})
         else:
-            self._send(200, headers, content)
+            is_partial = wanted and fault != "whole"
+            start, end = (start + (fault == "elsewhere"), end) if is_partial else (0, len(content))
+            if is_partial:
+                headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
+            body = content[start : (start + end) // 2 if fault == "cut" else end]
+            if file.endswith(".safetensors") and self.command == "GET":
+                hub.sent.append(len(body))
+            self._send(206 if is_partial else 200, headers | {"Content-Length": end - start}, body)
 
     def _send(self, status, headers=None, body=b""):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
-            for name, value in ((headers or {}) | {"Content-Length": len(body)}).items():
+            for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command == "GET":
@@ -85,7 +101,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def _digest(content):
-    return hashlib.sha1(content).hexdigest()

@@ -1,0 +1,142 @@
+"""Workers with caches of their own, and where each gets its weights from."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import zmq
+
+from shardctl import Client
+from shardctl.shared.address import Address
+from shardctl.shared.codec import decode_for_worker
+from shardctl.shared.keys import Key
+from shardctl.shared.messages import Fetch, Fetched
+from shardctl.shared.model import Source
+from shardctl.shared.repository import pin
+from shardctl.shared.transport import Dialer, send
+from tests.checkpoints import read_tensors
+from tests.cluster.streams import wait_for_stages
+from tests.hub import GATED, OPEN, STALLING, TOKEN, Hub
+from tests.models import REFERENCE, TINY, tiny_case
+from tests.processes import wait_until
+
+
+def machine(processes, name, hub=None):
+    """The environment of a machine that has no weights. Only compiled kernels are shared."""
+    home, kernels = processes.folder / f"machine-{name}", Path(os.environ["SHARDCTL_HOME"], "cache", "kernels")
+    if not home.exists():
+        kernels.mkdir(exist_ok=True)
+        (home / "cache").mkdir(parents=True)
+        (home / "cache" / "kernels").symlink_to(kernels)
+    return (hub.env if hub else {}) | {"SHARDCTL_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
+
+
+def assert_answers(client, stages, family="llama"):
+    wait_for_stages(client, stages)
+    case = tiny_case(family)
+    scores = client.score(case["prompt_ids"] + case["tokens"])
+    assert scores[-len(case["tokens"]) :] == pytest.approx(case["logprobs"], abs=0.05)
+
+
+def test_three_workers_fetch_about_one_model_and_nothing_after_a_restart(processes, tmp_path):
+    tied = REFERENCE / "tiny" / "qwen2"
+    model, embedding = (
+        (tied / "model.safetensors").stat().st_size,
+        len(read_tensors(tied)["model.embed_tokens.weight"][2]),
+    )
+
+    def serve(hub, **offline):
+        started = [
+            processes.broker("--model", OPEN, "--min-workers", 3, env=machine(processes, "broker", hub) | offline)
+        ]
+        started += [processes.worker(name, env=machine(processes, name, hub) | offline) for name in "abc"]
+        with Client(processes.address) as client:
+            assert_answers(client, 3, "qwen2")
+        for process in started:
+            process.kill()
+            process.wait()
+
+    with Hub(tmp_path / "huggingface", tied) as hub:
+        serve(hub)
+        assert model <= sum(hub.sent) <= 1.1 * model + embedding
+        hub.sent.clear()
+        serve(hub)
+        assert hub.sent == []
+    serve(hub, HF_HUB_OFFLINE="1")
+
+
+def test_a_folder_that_only_the_broker_has(processes, tmp_path):
+    """The worker is shown another folder at that path, as it would be on another machine."""
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    elsewhere = "import sys; from shardctl.shared import repository as r; from shardctl.cli import main; "
+    elsewhere += "real = r.Folder.__init__; "
+    elsewhere += (
+        "r.Folder.__init__ = lambda self, s: real(self, r.Source('/absent' + s.location, s.version, True)); main()"
+    )
+    key = processes.keys()["cluster"]
+    processes.broker("--model", folder, "--min-workers", 2, "--require-key")
+    for name in "ab":
+        processes.worker(name, "--key", key, program=[sys.executable, "-c", elsewhere], env=machine(processes, name))
+    with Client(processes.address, key) as client:
+        assert_answers(client, 2)
+    fetched = [len(list(tmp_path.glob(f"machine-{name}/cache/weights/*/tensors/*.bin"))) for name in "ab"]
+    assert sum(fetched) == len(read_tensors(folder))
+
+
+def test_workers_without_internet_or_a_token_are_served_by_the_broker(processes, tmp_path):
+    with Hub(tmp_path / "huggingface") as hub, Client(processes.address) as client:
+        processes.broker(
+            "--model", GATED, "--min-workers", 2, env=machine(processes, "broker", hub) | {"HF_TOKEN": TOKEN}
+        )
+        processes.worker("offline", env=machine(processes, "a", hub) | {"HF_HUB_OFFLINE": "1"})
+        processes.worker("tokenless", env=machine(processes, "b", hub))
+        assert_answers(client, 2)
+
+
+def test_a_pulled_model_serves_a_cluster_that_is_wholly_offline(processes, tmp_path):
+    with Hub(tmp_path / "huggingface") as hub:
+        pulled = processes.run("pull", OPEN, env=machine(processes, "broker", hub))
+    assert (pulled.returncode, f"{OPEN} at {hub.commit[:12]} is on this machine" in pulled.stderr) == (0, True)
+    processes.broker("--model", OPEN, env=machine(processes, "broker", hub) | {"HF_HUB_OFFLINE": "1"})
+    processes.worker("a", env=machine(processes, "a", hub))
+    with Client(processes.address) as client:
+        assert_answers(client, 1)
+
+
+def test_status_shows_a_download_that_began_without_a_request(processes, tmp_path):
+    with Hub(tmp_path / "huggingface") as hub, Client(processes.address) as client:
+        processes.broker("--model", STALLING, env=hub.env)
+        processes.worker("a", env=machine(processes, "a", hub))
+        wait_until(hub.has_stalled.is_set)
+        total = sum(len(content) for *_, content in read_tensors(TINY).values())
+        progress = {"phase": "downloading", "done": 0, "total": total}
+        wait_until(lambda: client.status()["models"][0]["shards"][0]["progress"] == progress)
+
+
+def test_the_broker_gives_out_nothing_but_tensors_of_its_models_and_only_to_workers(processes, tmp_path):
+    folder, keys = shutil.copytree(TINY, tmp_path / "model"), processes.keys()
+    source = pin(str(folder))
+    processes.broker("--model", folder, "--require-key")
+    with Client(processes.address, keys["client"], connect_timeout=60) as client:
+        wait_until(lambda: client.status()["models"][0]["state"] == "waiting")
+
+    def ask(role, *request):
+        dialer = Dialer(Address.parse(processes.address), Key.parse(keys[role]))
+        socket = dialer.open(zmq.DEALER)
+        socket.connect(dialer.address.endpoint)
+        send(socket, Fetch("id", *request))
+        assert socket.poll(30_000)
+        header, *payloads = socket.recv_multipart()
+        dialer.close()
+        answer = decode_for_worker(header)
+        return payloads[0] if isinstance(answer, Fetched) else answer.failure.message
+
+    weights = (folder / "model.safetensors").read_bytes()
+    assert ask("cluster", source, "model.safetensors", 9000, 9100) == weights[9000:9100]
+    assert "client key" in ask("client", source, "model.safetensors", 9000, 9100)
+    assert "no tensor" in ask("cluster", source, "../home/state/keys.json", 0, 100)
+    assert "does not serve" in ask("cluster", Source(TINY, source.version, True), "model.safetensors", 9000, 9100)
+    (folder / "model.safetensors").write_bytes(weights)
+    assert "have changed" in ask("cluster", source, "model.safetensors", 9000, 9100)
