@@ -1,0 +1,27 @@
+"""The `tinygrad` engine, for GPUs. docs/tinygrad-engine.md is its manual."""
+
+import shutil
+
+from shardctl.shared.errors import WorkerError
+from shardctl.worker.engines.base import Device, Engine
+from shardctl.worker.engines.tinygrad.gpus import find_gpus
+
+
+def devices() -> list[Device]:
+    """Found without tinygrad, whose own search can take a GPU away from its driver."""
+    found = [Device("tinygrad", gpu.name, gpu.description, is_accelerator=True) for gpu in find_gpus()]
+    if shutil.which("clang"):
+        found.append(Device("tinygrad", "CPU", "this processor, on one thread"))
+    if not found:
+        raise WorkerError(
+            "The tinygrad engine found no GPU, and no clang to compile for the processor. "
+            "Install the GPU's driver or clang, or name another back end, as in --device CL."
+        )
+    return found
+
+
+def create(device: str, threads: int) -> Engine:
+    """`threads` has no effect, since tinygrad runs a CPU kernel on the thread that launches it."""
+    from shardctl.worker.engines.tinygrad.engine import TinygradEngine  # listing devices must not import tinygrad
+
+    return TinygradEngine(device)

@@ -1,0 +1,118 @@
+"""tinygrad's devices, memory and compiler. Every setting of tinygrad's that the engine changes is changed here."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tinygrad import Context, Device, Tensor, TinyJit, UOp, helpers
+from tinygrad.device import Buffer
+
+from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.paths import cache_folder
+
+_BACK_ENDS = ("CUDA", "AMD", "METAL", "NV", "HIP", "CL", "QCOM", "WEBGPU", "CPU")
+# Left to choose, these back ends go on to interfaces that unbind the GPU's kernel driver and take its place.
+_THROUGH_THE_DRIVER = {"AMD": "KFD+AMD", "NV": "NVK+NV"}
+# tinygrad ignores their numbers, so that a second would be the first again.
+_SINGLE = ("METAL", "QCOM", "WEBGPU", "CPU")
+
+
+def full_name(device: str) -> str:
+    """As `devices()` would spell it."""
+    match = re.fullmatch(r"([A-Z]+)(?::([0-9]+))?", device.upper())
+    back_end, number = (match[1], int(match[2] or 0)) if match else ("", 0)
+    if back_end not in _BACK_ENDS or (number and back_end in _SINGLE):
+        raise InvalidRequestError(
+            f"The tinygrad engine has no device {device!r}. `shardctl doctor` lists those that it found; "
+            f"a name is one of {', '.join(_BACK_ENDS)}, with a GPU's number as in CUDA:1."
+        )
+    return back_end if back_end in _SINGLE else f"{back_end}:{number}"
+
+
+def select(device: str) -> None:
+    """Must come before any other use of tinygrad, which otherwise tries every back end in turn."""
+    back_end = device.partition(":")[0]
+    helpers.DEV.value = ";".join([_THROUGH_THE_DRIVER.get(back_end, back_end), *_THROUGH_THE_DRIVER.values()])
+    os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts, and not fastest first
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Around all that may compile, because the connection to tinygrad's cache works only on the thread that made it."""
+    helpers.CACHEDB = str(cache_folder() / "tinygrad" / "kernels.db")
+    try:
+        # A pool of compiling processes would outlive the load, in memory that nobody has budgeted.
+        with Context(PARALLEL=0, NUM_CPU_THREADS=1, JIT=1):
+            yield
+    finally:
+        if helpers._db_connection is not None:
+            helpers._db_connection.close()
+        helpers._db_connection = None
+        helpers._db_tables.clear()
+
+
+class Program:
+    """The kernels that `function` launches, compiled and recorded once, to be replayed with other `counts`.
+
+    It runs once when it is made.
+    """
+
+    def __init__(self, function: Callable[[], Any], *counts: UOp) -> None:
+        self._jit = TinyJit(lambda *_: function())
+        # TinyJit's first, unrecorded call is for functions that make their state as they run. These have none.
+        self._jit.cnt = 1
+        self(*counts)
+
+    def __call__(self, *counts: UOp) -> Tensor:
+        """The result is overwritten by the next call."""
+        return self._jit(*counts)
+
+
+def allocate(device: str, dtype: str, *shape: int) -> Tensor:
+    tensor = Tensor.empty(*shape, dtype=dtype, device=device)
+    _buffer(tensor).ensure_allocated()
+    return tensor
+
+
+def write(tensor: Tensor, values: NDArray[Any]) -> None:
+    """Set its first rows, and clear the others."""
+    padded = np.zeros(tensor.shape, tensor.dtype.fmt)
+    padded[: len(values)] = values
+    _copy(_buffer(tensor), padded)
+
+
+def write_at(tensor: Tensor, row: int, values: NDArray[Any]) -> None:
+    """Set some rows, and wait until the host's copy is no longer needed. For a part of a tensor, see `has_views`."""
+    buffer = _buffer(tensor)
+    if values.nbytes < buffer.nbytes:
+        buffer = buffer.view(values.size, buffer.dtype, row * buffer.nbytes // tensor.shape[0]).ensure_allocated()
+    _copy(buffer, values)
+    Device[tensor.device].synchronize()
+
+
+def has_views(device: str) -> bool:
+    return not device.startswith(("CL", "WEBGPU"))
+
+
+def read(tensor: Tensor) -> NDArray[Any]:
+    values: NDArray[Any] = _buffer(tensor).numpy()
+    return values.reshape(tensor.shape)
+
+
+def give_back(device: str) -> None:
+    """Return to the driver what is no longer referred to, which tinygrad would keep for reuse."""
+    Device[device].synchronize()
+    Device[device].allocator.free_cache()
+
+
+def _buffer(tensor: Tensor) -> Buffer:
+    return tensor.uop.base.buffer
+
+
+def _copy(buffer: Buffer, values: NDArray[Any]) -> None:
+    content = np.require(values, requirements="CW").reshape(-1).view(np.uint8).data
+    buffer.copy_from(Buffer("PYTHON", buffer.size, buffer.dtype, opaque=content))
