@@ -171,7 +171,9 @@ def _common_features(config: Config) -> Config:
         raise _unsupported(key, activation)
     # Spelt `rope_parameters`, which Gemma nests by kind of layer, or `rope_theta` beside `rope_scaling`.
     stated: Config = config.get("rope_parameters") or {}
-    stated = (stated.get("full_attention") or stated) | (config.get("rope_scaling") or {})
+    stated = stated.get("full_attention") or stated
+    if scaling := config.get("rope_scaling"):  # a user may have added it to a config of the other spelling
+        stated = stated | {"rope_type": None} | scaling
     rope = _rope(config, {"rope_theta": config.get("rope_theta", 10_000.0)} | stated)
     features: Config = {"activation": _ACTIVATIONS[activation], "rope": rope}
     if rope["kind"] == "yarn":  # publishers tell users to add the scaling, and leave the limit as it was

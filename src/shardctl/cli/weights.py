@@ -40,9 +40,8 @@ def pull(
     source = pin(model_name(model), revision)
     if source.is_folder:
         raise InvalidRequestError(f"{model} is a folder on this machine, so there is nothing to download.")
-    with Bars(
-        "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), console=notes, transient=True
-    ) as bars:
+    columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
+    with Bars(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bars:
         bar = bars.add_task("downloading", total=None)
 
         def show(progress: Progress) -> None:

@@ -8,7 +8,7 @@ import pytest
 from shardctl.shared.config import FAMILIES
 from tests.checkpoints import VARIANTS, make_variant, with_a_vision_tower
 from tests.models import REFERENCE, SMOL, TINY, TOLERANCE, describe, smol_cases, tiny_case
-from tests.worker.engines.pipeline import Pipeline, follow
+from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
 ROUNDED_TOLERANCE = 0.3
 CONVERTED = sorted(folder.name for folder in (REFERENCE / "mlx").iterdir())
@@ -37,9 +37,11 @@ def test_another_dtype(engine, dtype):
     assert worst(engine, describe(TINY, dtype), tiny_case(), (2,)) < tolerance
 
 
-def test_four_bits_stay_near_on_average(engine):
-    with Pipeline(describe(TINY, "q4"), engine=engine) as pipeline:
-        assert 0.01 < np.mean(follow(pipeline, tiny_case())[0]) < ROUNDED_TOLERANCE
+def test_four_bits_are_the_same_model_roughly(engine):
+    """Random weights have nothing to spare, so single logprobs move far. Wrong weights would correlate near 0."""
+    with Pipeline(describe(TINY, "q4"), engine=engine) as rounded, Pipeline(describe(TINY, "f32")) as exact:
+        logits = [pipeline.feed(0, some_tokens(16)).ravel() for pipeline in (rounded, exact)]
+    assert 0.75 < np.corrcoef(*logits)[0, 1] < 0.999
 
 
 @pytest.mark.parametrize("name", VARIANTS)
