@@ -1,6 +1,9 @@
 # Needs only Python 3.11 or newer. Everything is installed into $(VENV).
 
 VENV ?= .venv
+# Add mlx and tinygrad to test those engines too: make test EXTRAS=dev,mlx,tinygrad
+EXTRAS ?= dev
+PYTEST_ARGS ?= --numprocesses 2 --dist loadfile
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
@@ -14,10 +17,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 demo: $(VENV)/.installed
 	$(BIN)/shardctl run "$(PROMPT)" --workers 2 --max-tokens 128
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -34,6 +37,6 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml constraints.txt
 	$(INSTALL) .
 	@touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.created pyproject.toml constraints.txt
-	$(INSTALL) '.[dev]'
+$(VENV)/.installed-$(EXTRAS): $(VENV)/.created pyproject.toml constraints.txt
+	$(INSTALL) '.[$(EXTRAS)]'
 	@touch $@ $(VENV)/.installed

@@ -1,14 +1,17 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from shardctl.shared.architecture import Rope
 from shardctl.worker.engines.cpu.compiler import kernel
 from shardctl.worker.engines.cpu.formats import float_rows
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
-from shardctl.worker.engines.cpu.rope import Angles, frequencies, tabulate
+from shardctl.worker.engines.cpu.rope import Angles, tabulate
 from shardctl.worker.engines.cpu.simd.elementary import exp, log
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.team import Phase
+from shardctl.worker.engines.rope import frequencies
+from tests.models import TINY, describe
 from tests.worker.engines.cpu.phases import run
 
 
@@ -46,8 +49,10 @@ def test_edges():
 
 @pytest.mark.parametrize(("rope", "stretch"), [(Rope(1e4), 1), (Rope(5e5, "linear", factor=4.0), 4)])
 def test_rope_angles_far_into_a_context(rope, stretch):
-    speeds, positions, table = frequencies(rope, 64), np.int32([0, 1, 355, 8191, 1_000_003]), float_rows(5, 64)
+    model = describe(TINY, "f32")
+    speeds = frequencies(replace(model, architecture=replace(model.architecture, head_dim=64)), rope)
+    positions, table = np.int32([0, 1, 355, 8191, 1_000_003]), float_rows(5, 64)
     np.testing.assert_allclose(speeds, rope.theta ** (-np.arange(32) / 32) / stretch, rtol=1e-7)
-    run(Phase(tabulate, Angles(Pointer(positions), Pointer(speeds), 32, table), cell(5)))
+    run(Phase(tabulate, Angles(Pointer(positions), Pointer(speeds), 32, 1.0, table), cell(5)))
     angles = np.outer(positions.astype(np.float32), speeds).astype(np.float64)
     np.testing.assert_allclose(table.data.array, np.hstack([np.cos(angles), np.sin(angles)]), atol=1e-7)
