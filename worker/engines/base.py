@@ -60,8 +60,10 @@ class Engine(Protocol):
     dtypes: tuple[ServedDtype, ...]
     numerics: int
     """Goes up whenever a change to the engine alters any bit of its results."""
-    memory_bytes: int | None
-    """What its device can hold, or None if it computes in the machine's own memory."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """What its device can hold, or None if it computes in the machine's own memory. Raises if that is unknown."""
 
     def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Shard:
         """Return a shard that is compiled and ready. `on_progress` may raise, to abandon the load."""

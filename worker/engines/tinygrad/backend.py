@@ -114,5 +114,5 @@ def _buffer(tensor: Tensor) -> Buffer:
 
 
 def _copy(buffer: Buffer, values: NDArray[Any]) -> None:
-    content = np.require(values, requirements="CW").reshape(-1).view(np.uint8).data
+    content = np.require(values, requirements=("C", "W")).reshape(-1).view(np.uint8).data
     buffer.copy_from(Buffer("PYTHON", buffer.size, buffer.dtype, opaque=content))

@@ -130,5 +130,6 @@ def result_for(x: Tensor, width: int | None = None, dtype: str = "float32") -> T
 def _build(kernel: Callable[..., UOp], is_gpu: bool, *buffers: UOp, **constants: Hashable) -> UOp:
     loops = Loops(is_gpu)
     body = kernel(loops, *buffers, **constants).end(*loops.outputs)
+    name = f"shard{kernel.__name__}"  # `rotate` and `mix` alone are taken in OpenCL
     # The loops are arranged already, and estimates of the work would be evaluated at every launch.
-    return body.sink(arg=KernelInfo(kernel.__name__.lstrip("_"), opts_to_apply=(), estimates=Estimates()))
+    return body.sink(arg=KernelInfo(name, opts_to_apply=(), estimates=Estimates()))

@@ -95,3 +95,9 @@ def test_any_thread_may_compile():
     with ThreadPoolExecutor(1) as other_thread:
         np.testing.assert_array_equal(other_thread.submit(logits, 352).result(), here)
     assert (cache_folder() / "tinygrad" / "kernels.db").exists()
+
+
+def test_a_context_of_less_than_a_page():
+    model, tokens = describe(TINY, "f32", context=8), some_tokens(8)
+    with Pipeline(model, engine="tinygrad") as own, Pipeline(model) as other:
+        np.testing.assert_allclose(own.feed(0, tokens, 7), other.feed(0, tokens), atol=0.02)
