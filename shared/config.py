@@ -143,6 +143,15 @@ def parse_config(config: Config) -> Architecture:
         raise ModelError(f"config.json is not valid: {error}.") from None
 
 
+def stated_rope(config: Config) -> Config:
+    """Spelt `rope_parameters`, which Gemma nests by kind of layer, or `rope_scaling`, which a user may have added."""
+    stated: Config = config.get("rope_parameters") or {}
+    stated = stated.get("full_attention") or stated
+    if scaling := config.get("rope_scaling"):
+        stated = stated | {"rope_type": None} | scaling
+    return {key: value for key, value in stated.items() if value is not None}
+
+
 def _sizes(config: Config) -> Config:
     heads = config["num_attention_heads"]
     return {
@@ -169,12 +178,7 @@ def _common_features(config: Config) -> Config:
     activation = config.get(key) or "silu"
     if activation not in _ACTIVATIONS:
         raise _unsupported(key, activation)
-    # Spelt `rope_parameters`, which Gemma nests by kind of layer, or `rope_theta` beside `rope_scaling`.
-    stated: Config = config.get("rope_parameters") or {}
-    stated = stated.get("full_attention") or stated
-    if scaling := config.get("rope_scaling"):  # a user may have added it to a config of the other spelling
-        stated = stated | {"rope_type": None} | scaling
-    rope = _rope(config, {"rope_theta": config.get("rope_theta", 10_000.0)} | stated)
+    rope = _rope(config, {"rope_theta": config.get("rope_theta", 10_000.0)} | stated_rope(config))
     features: Config = {"activation": _ACTIVATIONS[activation], "rope": rope}
     if rope["kind"] == "yarn":  # publishers tell users to add the scaling, and leave the limit as it was
         stretched = int(rope["factor"] * rope["original_context"])
@@ -194,7 +198,6 @@ def _windows(config: Config, slides: Callable[[int], bool]) -> Config:
 
 
 def _rope(config: Config, given: Config) -> Config:
-    given = {key: value for key, value in given.items() if value is not None}
     kind = given.get("rope_type") or given.get("type") or "default"
     if config["model_type"] == "phi3" and kind in ("su", "yarn"):  # its earlier names there
         kind = "longrope"

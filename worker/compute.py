@@ -12,8 +12,8 @@ from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import OnProgress
 from shardctl.shared.transport import Dialer, Socket, Wakeup, receive, send
 from shardctl.worker.core.holdings import AbandonedError, Holdings, is_wanted
+from shardctl.worker.core.shard import Shard
 from shardctl.worker.core.stage import Sampler
-from shardctl.worker.engines.base import Shard
 
 
 class Compute:

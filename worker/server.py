@@ -22,7 +22,8 @@ from shardctl.shared.pulse import HEARTBEAT_SECONDS, Pulse
 from shardctl.shared.transport import Dialer, Line, Wakeup, receive, send
 from shardctl.worker import sampling
 from shardctl.worker.compute import Compute
-from shardctl.worker.engines.base import Engine, Shard
+from shardctl.worker.core.shard import Shard
+from shardctl.worker.engines.base import Engine
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.relay import Relay
 

@@ -1,6 +1,7 @@
 """SmolLM2 on three real workers: whatever is lost in the middle of four answers, they go on unchanged."""
 
 import signal
+import time
 
 import pytest
 
@@ -57,8 +58,9 @@ def test_a_killed_worker(trio, index):
     victim, failovers = trio.stage(index), totals(trio.client)["failovers"]
     trio.survives(victim.kill)
     assert (len(stages(trio.client)), totals(trio.client)["failovers"]) == (2, failovers + 1)
+    wait_until(lambda: trio.client.status()["tokens_per_second"] == 0)  # by then the last frees have gone round
     steps = [worker["steps"] for worker in trio.client.status()["workers"]]
-    wait_until(lambda: trio.client.status()["tokens_per_second"] == 0)  # which takes seconds
+    time.sleep(0.5)
     assert [worker["steps"] for worker in trio.client.status()["workers"]] == steps, "survivors should be idle"
 
 

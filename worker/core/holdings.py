@@ -9,8 +9,8 @@ from shardctl.shared.errors import Failure, ShardctlError, WorkerError
 from shardctl.shared.messages import Assign, ShardReport, Step, StepDone, StepFailed
 from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import OnProgress, Progress
+from shardctl.worker.core.shard import Shard
 from shardctl.worker.core.stage import Sampler, run_step
-from shardctl.worker.engines.base import Shard
 
 log = logging.getLogger(__name__)
 

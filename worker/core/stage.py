@@ -9,7 +9,7 @@ from shardctl.shared.codec import Frame
 from shardctl.shared.messages import Step
 from shardctl.shared.model import ShardSpec
 from shardctl.shared.steps import Draw, Fork, Free, Sample, Truncate
-from shardctl.worker.engines.base import Shard
+from shardctl.worker.core.shard import Shard
 
 Sampler = Callable[[NDArray[np.float32], Sequence[Draw]], list[Sample]]
 

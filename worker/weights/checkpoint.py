@@ -56,7 +56,8 @@ class Checkpoint:
         self._repository = open_repository(source)
         self._origins = Origins([self._repository, relay] if relay else [self._repository])
         self._fetched: dict[str, StoredTensor] = {}
-        self.manifest = self._store.manifest(self._origins, lambda: on_progress(Progress("downloading", 0, 0)))
+        nearest = Origins([relay or self._repository])  # the broker has read the headers already
+        self.manifest = self._store.manifest(nearest, lambda: on_progress(Progress("downloading", 0, 0)))
 
     def info(self, name: str) -> TensorInfo:
         info = self.manifest.tensors.get(name)

@@ -45,7 +45,13 @@ def _examine(name: str) -> list[dict[str, Any]]:
     from shardctl.worker import probe
     from shardctl.worker.engines import create_engine, devices_of
 
-    blank: dict[str, Any] = {"engine": name, "device": None, "description": None, "is_accelerator": False, "memory_bytes": None}
+    blank: dict[str, Any] = {
+        "engine": name,
+        "device": None,
+        "description": None,
+        "is_accelerator": False,
+        "memory_bytes": None,
+    }
     try:
         devices = devices_of(name)
     except ShardctlError as error:

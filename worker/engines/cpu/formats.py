@@ -72,8 +72,8 @@ def input_rows(element: str, count: int, width: int) -> Rows:
 
 def affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
     """Rearrange MLX's rows into panels. No value changes."""
-    words: NDArray[Any]
-    words, scales, biases = (np.pad(each, ((0, -len(each) % LANES), (0, 0))) for each in rows)
+    padding = (0, -len(rows.words) % LANES), (0, 0)
+    words, scales, biases = np.pad(rows.words, padding), np.pad(rows.scales, padding), np.pad(rows.biases, padding)
     if format.bits == 8:
         words ^= 0x8000_8000
     else:  # from the nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from shardctl.shared.architecture import Architecture
-from shardctl.shared.config import FAMILIES, Config
+from shardctl.shared.config import FAMILIES, Config, stated_rope
 from shardctl.shared.errors import ModelError
 from shardctl.shared.model import Model
 
@@ -100,12 +100,7 @@ def _assumptions(a: Architecture) -> Config:
 
 def _rope(a: Architecture, config: Config) -> Config:
     """In the older spelling, which is the only one that most classes read."""
-    stated: Config = config.get("rope_parameters") or {}
-    sliding = stated.get("sliding_attention")
-    stated = stated.get("full_attention") or stated
-    if scaling := config.get("rope_scaling"):  # a user may have added it to a config of the other spelling
-        stated = stated | {"rope_type": None} | scaling
-    stated = {key: value for key, value in stated.items() if value is not None}
+    stated, sliding = stated_rope(config), (config.get("rope_parameters") or {}).get("sliding_attention")
     settings = {key: stated.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in stated}
     if sliding and sliding != {"rope_type": "default"} | settings:
         raise _refusal(a, "rope_parameters.sliding_attention", sliding)
