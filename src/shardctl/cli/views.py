@@ -1,8 +1,8 @@
 """A cluster's status, drawn for a terminal."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.live import Live
@@ -20,26 +20,49 @@ from shardctl.shared.units import format_bytes
 Json = dict[str, Any]
 
 _MAP_WIDTH = 24
+_GAUGE_WIDTH = 10
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
+
+
+class Pace(NamedTuple):
+    """The share of the last moments that a worker spent computing, and what a step took it."""
+
+    busy: float
+    step_seconds: float
 
 
 def status_view(status: Json) -> RenderableType:
     heads = ("name", "state", "engine", "device", "threads", "memory", "sequences")
-    described = [
-        w | {"memory": f"{format_bytes(w['used_bytes'])} of {format_bytes(w['memory_bytes'])}"}
-        for w in status["workers"]
-    ]
-    workers = plain_table(("worker", *heads[1:]), [[worker[head] for head in heads] for worker in described])
-    requests = status["requests"]
-    load = f"{requests['running']} running, {requests['queued']} queued, {status['tokens_per_second']:.1f} tokens/s"
-    models = [shard_map(model) for model in status["models"]] or [Text("No model is served.")]
-    return Group(*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(load))
+    rows = [[(worker | {"memory": _memory(worker)})[head] for head in heads] for worker in status["workers"]]
+    return _overview(status, plain_table(("worker", *heads[1:]), rows), _load(status))
+
+
+def top_view(status: Json, paces: Mapping[str, Pace]) -> RenderableType:
+    placed = {shard["worker"] for model in status["models"] for shard in model["shards"]}
+    workers = plain_table(("worker", "state", "engine", "memory", "busy", "ms/step"), [])
+    for worker in status["workers"]:
+        name, engine, device = worker["name"], worker["engine"], worker["device"]
+        state = "idle" if worker["state"] == "ready" and name not in placed else worker["state"]
+        pace = paces.get(name)
+        busy = pace.busy if pace else 0
+        workers.add_row(
+            *map(plain, (name, state, engine if device == engine else f"{engine} {device}", _memory(worker))),
+            _bar(0, round(busy * _GAUGE_WIDTH), _GAUGE_WIDTH, "green").append(f" {busy:4.0%}"),
+            f"{pace.step_seconds * 1000:.1f}" if pace else "-",
+        )
+    failovers = status["totals"]["failovers"]
+    return _overview(status, workers, f"{_load(status)}, {failovers} failover{'' if failovers == 1 else 's'}")
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Names come from other machines, so they are neither markup nor escape codes."""
+    return Text(harmless(str(value)), style)
 
 
 def plain_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(*(Column(head, overflow="fold") for head in heads), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(_plain, row))
+        table.add_row(*map(plain, row))
     return table
 
 
@@ -47,15 +70,18 @@ def shard_map(model: Json) -> RenderableType:
     facts = f"{model['dtype']}, {model['layers']} layers, context {model['context']:,}, " if model["dtype"] else ""
     title = Text.assemble((harmless(model["id"]), "bold"), f"  {facts}{model['state']}")
     rows = Table.grid(padding=(0, 2), pad_edge=True)
-    for index, shard in enumerate(model["shards"]):
+    starts = sorted({shard["layers"][0] for shard in model["shards"]})
+    # A replica or a rank is named only where there is more than one.
+    places = [place for place in ("replica", "rank") if any(shard[place] for shard in model["shards"])]
+    for shard in sorted(model["shards"], key=lambda shard: (shard["replica"], shard["layers"], shard["rank"])):
         start, end = shard["layers"]
         left = min(start * _MAP_WIDTH // model["layers"], _MAP_WIDTH - 1)
         right = max(end * _MAP_WIDTH // model["layers"], left + 1)
-        held = ("#" if notes.options.ascii_only else "█") * (right - left)
-        bar = Text.assemble(("." * left, "dim"), (held, _COLOURS[index % 6]), ("." * (_MAP_WIDTH - right), "dim"))
+        bar = _bar(left, right, _MAP_WIDTH, _COLOURS[starts.index(start) % len(_COLOURS)])
         detail = _progress(shard["progress"]) if shard["progress"] else format_bytes(shard["weight_bytes"])
-        rows.add_row(_plain(shard["worker"]), f"layers {start}-{end - 1}", bar, detail)
-    return Group(title, _plain(model["problem"]["message"]) if model["problem"] else rows)
+        place = (f"{name} {shard[name]}" for name in places)
+        rows.add_row(plain(shard["worker"]), *place, f"layers {start}-{end - 1}", bar, detail)
+    return Group(title, plain(model["problem"]["message"]) if model["problem"] else rows)
 
 
 def show_loading(client: Client, check: Callable[[], None]) -> None:
@@ -70,7 +96,7 @@ def show_loading(client: Client, check: Callable[[], None]) -> None:
                 raise Failure(**model["problem"]).error()
             if model["state"] == "ready":
                 break
-            spinner.update(text=_plain(f"{model['id']}: {model['state']}"))
+            spinner.update(text=plain(f"{model['id']}: {model['state']}"))
             live.update(Group(spinner, _loading_rows(model["shards"])))
             if not notes.is_terminal:  # a log gets a line for each phase
                 phases = {f"{s['worker']}: {s['progress']['phase']}" for s in model["shards"] if s["progress"]}
@@ -81,13 +107,32 @@ def show_loading(client: Client, check: Callable[[], None]) -> None:
     notes.print(shard_map(model))
 
 
+def _overview(status: Json, workers: Table, summary: str) -> RenderableType:
+    models = [shard_map(model) for model in status["models"]] or [Text("No model is served.")]
+    return Group(*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(summary))
+
+
+def _load(status: Json) -> str:
+    requests = status["requests"]
+    return f"{requests['running']} running, {requests['queued']} queued, {status['tokens_per_second']:.1f} tokens/s"
+
+
+def _memory(worker: Json) -> str:
+    return f"{format_bytes(worker['used_bytes'])} of {format_bytes(worker['memory_bytes'])}"
+
+
+def _bar(left: int, right: int, width: int, colour: str) -> Text:
+    filled = ("#" if notes.options.ascii_only else "█") * (right - left)
+    return Text.assemble(("." * left, "dim"), (filled, colour), ("." * (width - right), "dim"))
+
+
 def _loading_rows(shards: list[Json]) -> Table:
     rows = Table.grid(padding=(0, 2), pad_edge=True)
     for shard in shards:
         progress = shard["progress"]
         done, total = (progress["done"], progress["total"]) if progress else (int(shard["state"] == "ready"), 1)
         bar = ProgressBar(total=total, completed=done, width=_MAP_WIDTH)
-        rows.add_row(_plain(shard["worker"]), bar, _progress(progress) if progress else shard["state"])
+        rows.add_row(plain(shard["worker"]), bar, _progress(progress) if progress else shard["state"])
     return rows
 
 
@@ -95,8 +140,3 @@ def _progress(progress: Json) -> str:
     if progress["phase"] == "compiling":
         return f"compiling kernels, {progress['done']} of {progress['total']}"
     return f"{progress['phase']} {format_bytes(progress['done'])} of {format_bytes(progress['total'])}"
-
-
-def _plain(value: object) -> Text:
-    """Names come from other machines, so they are neither markup nor escape codes."""
-    return Text(harmless(str(value)))
