@@ -1,0 +1,90 @@
+// The conversation, and the form that adds to it.
+
+import { Answer } from "./answer.js";
+import { streamAnswer } from "./api.js";
+import { byId, element, update } from "./dom.js";
+import { shortName } from "./format.js";
+
+const NEAR_THE_END_PX = 48;
+
+const field = byId("message");
+const picker = byId("model");
+
+let messages = [];
+let running = null; // the AbortController of the answer that is being written
+
+export function startChat() {
+  byId("composer").addEventListener("submit", (event) => {
+    event.preventDefault();
+    send();
+  });
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    send();
+  });
+  byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
+  byId("stop").addEventListener("click", () => running?.abort());
+  byId("clear").addEventListener("click", clear);
+  followTheEnd(byId("transcript"), byId("turns"));
+}
+
+export function offerModels(models) {
+  const chosen = picker.value;
+  update(picker, models.map(({ id }) => element("option", { value: id, title: id }, shortName(id))));
+  if (picker.value !== chosen && models.some(({ id }) => id === chosen)) picker.value = chosen;
+  picker.hidden = models.length < 2;
+}
+
+async function send() {
+  const content = field.value.trim();
+  if (!content || running) return;
+  field.value = "";
+  const question = { role: "user", content };
+  const answer = new Answer();
+  byId("turns").append(element("article", { class: "question", "aria-label": "You" }, content), answer.node);
+  answer.node.scrollIntoView();
+  setRunning(new AbortController());
+  await receive(answer, [...messages, question], running.signal);
+  setRunning(null);
+  byId("spoken").textContent = answer.spoken;
+  // Many chat templates insist that turns alternate, so a question without an answer is not sent again.
+  if (answer.text) messages.push(question, { role: "assistant", content: answer.text });
+  else field.value ||= content;
+}
+
+async function receive(answer, conversation, signal) {
+  try {
+    for await (const chunk of streamAnswer(picker.value || undefined, conversation, signal)) answer.add(chunk);
+    answer.end();
+  } catch (error) {
+    answer.end(signal.aborted ? { wasStopped: true } : { problem: error.message });
+  }
+}
+
+function setRunning(controller) {
+  const focused = document.activeElement;
+  running = controller;
+  byId("stop").hidden = !running;
+  byId("send").hidden = byId("clear").hidden = Boolean(running);
+  if (focused.hidden) (running ? byId("stop") : field).focus();
+}
+
+function clear() {
+  messages = [];
+  byId("turns").replaceChildren();
+  byId("clear").hidden = true;
+  field.focus();
+}
+
+/** Keep the newest text in view, unless the reader has scrolled up. */
+function followTheEnd(view, content) {
+  let isFollowing = true;
+  let top = 0;
+  view.addEventListener("scroll", () => {
+    const isNearTheEnd = view.scrollHeight - view.scrollTop - view.clientHeight < NEAR_THE_END_PX;
+    isFollowing = isNearTheEnd || (isFollowing && view.scrollTop >= top);
+    top = view.scrollTop;
+  });
+  new ResizeObserver(() => isFollowing && view.scrollTo(0, view.scrollHeight)).observe(content);
+}

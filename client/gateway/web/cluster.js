@@ -1,0 +1,75 @@
+// The cluster's half of the page: its health, its totals, the pipelines and the list of events.
+
+import { byId, element, update } from "./dom.js";
+import { count, facts, number } from "./format.js";
+import { drawIdleWorkers, drawModel } from "./pipeline.js";
+import { HISTORY_SECONDS, toneOf } from "./watch.js";
+
+const EVENTS_SHOWN = 8;
+
+export function showCluster(watch) {
+  const { models, workers } = watch.status;
+  const state = models.map((model) => watch.stateOf(model)).find((state) => state !== "ready") ?? "ready";
+  if (models.length) showHealth(toneOf(state), facts(state, count(workers.length, "worker")));
+  else showHealth("plain", "no model");
+  byId("outage").hidden = true;
+  update(
+    byId("picture"),
+    drawTotals(watch),
+    models.map((model) => drawModel(model, watch)),
+    models.length === 0 && element("p", { class: "hint" }, "No model is served."),
+    drawIdleWorkers(watch),
+  );
+  showNews(watch);
+}
+
+/** The last picture stays, dimmed. */
+export function showOutage(watch, message) {
+  showHealth("bad", "unreachable");
+  update(byId("outage"), message);
+  byId("outage").hidden = false;
+  showNews(watch);
+}
+
+function showHealth(tone, text) {
+  update(byId("health"), element("span", { class: `state ${tone}` }, text));
+}
+
+function showNews(watch) {
+  const list = byId("events");
+  for (const { tone, text } of watch.takeNews()) {
+    const time = element("time", {}, new Date().toLocaleTimeString([], { hourCycle: "h23" }));
+    list.prepend(element("li", { class: tone }, time, element("span", {}, text)));
+  }
+  while (list.children.length > EVENTS_SHOWN) list.lastChild.remove();
+}
+
+function drawTotals(watch) {
+  const { tokens_per_second: speed, requests, totals } = watch.status;
+  const total = (label, ...value) => element("div", {}, element("dt", {}, label), element("dd", {}, value));
+  return element(
+    "dl",
+    { class: "totals" },
+    total("tokens/s", speed.toFixed(1), drawSpeedHistory(watch.readings)),
+    total("running", number(requests.running)),
+    total("queued", number(requests.queued)),
+    total("failovers", number(totals.failovers)),
+  );
+}
+
+function drawSpeedHistory(readings) {
+  const now = readings.at(-1).time;
+  const peak = Math.max(1, ...readings.map(({ status }) => status.tokens_per_second));
+  const points = readings.map(({ time, status }) => [time - now, -status.tokens_per_second / peak]);
+  const chart = svg("svg", { viewBox: `${-HISTORY_SECONDS} -1 ${HISTORY_SECONDS} 1`, preserveAspectRatio: "none" });
+  chart.ariaHidden = "true";
+  chart.append(svg("polygon", { points: [[points[0][0], 0], ...points, [0, 0]].join(" ") }));
+  chart.append(svg("polyline", { points: points.join(" ") }));
+  return chart;
+}
+
+function svg(tag, attributes) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}

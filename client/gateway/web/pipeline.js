@@ -1,0 +1,136 @@
+// A model as its replicas, a replica as a chain of stages, and a stage as the workers that hold its layers.
+
+import { element } from "./dom.js";
+import { bytes, count, facts, layers, number, shortName } from "./format.js";
+import { toneOf } from "./watch.js";
+
+const COLOURS = 6;
+
+// A worker keeps its colour, so that the eye can follow layers from one to another.
+const colours = new Map();
+
+export function drawModel(model, watch) {
+  const state = watch.stateOf(model);
+  const replicas = groups(model.shards, (shard) => shard.replica);
+  const cache = model.kv_tokens_running + model.kv_tokens_cached;
+  const details = facts(
+    model.dtype,
+    model.layers && count(model.layers, "layer"),
+    model.context && `context ${number(model.context)}`,
+    cache > 0 && `${count(cache, "token")} in cache`,
+  );
+  return element(
+    "article",
+    { class: "model" },
+    element(
+      "div",
+      { class: "heading" },
+      element("h2", { title: model.id }, shortName(model.id)),
+      element("span", { class: `state ${toneOf(state)}` }, state),
+    ),
+    element("p", { class: "details" }, details),
+    replicas.length === 0 && model.layers && drawLayers(model, []),
+    replicas.map((shards) => [
+      replicas.length > 1 && element("h3", { class: "caption" }, `Replica ${shards[0].replica}`),
+      drawLayers(model, shards),
+      drawStages(model, shards, watch),
+    ]),
+    model.problem && element("p", { class: `problem ${toneOf(state)}` }, model.problem.message),
+  );
+}
+
+export function drawIdleWorkers(watch) {
+  const { workers, models } = watch.status;
+  if (workers.length === 0) {
+    const command = element("code", {}, "shardctl worker");
+    return element("p", { class: "hint" }, "No workers have joined. Start one with ", command, ".");
+  }
+  const placed = new Set(models.flatMap(({ shards }) => shards.map(({ worker }) => worker)));
+  const idle = workers.filter(({ name }) => !placed.has(name));
+  return (
+    idle.length > 0 && [
+      element("h2", { class: "caption" }, "Idle workers"),
+      element("div", { class: "idle" }, idle.map(drawIdleWorker)),
+    ]
+  );
+}
+
+/** A cell for each layer, in the colour of the worker that holds it. The cards below say the same in words. */
+function drawLayers(model, shards) {
+  const cells = Array.from({ length: model.layers }, (_, layer) => {
+    const holders = shards.filter(({ layers: [start, end] }) => start <= layer && layer < end);
+    const parts = holders.map(({ worker, state }) => element("i", { class: `${colourOf(worker)} ${state}` }));
+    return element("span", {}, parts);
+  });
+  return element("div", { class: "layers", "aria-hidden": "true" }, cells);
+}
+
+function drawStages(model, shards, watch) {
+  const isFlowing = model.state === "ready" && model.kv_tokens_running > 0;
+  const stages = groups(shards, (shard) => shard.layers[0]).map((ranks) => {
+    const cards = ranks.toSorted((a, b) => a.rank - b.rank).map((shard) => drawShard(shard, ranks.length, watch));
+    return element("li", {}, cards);
+  });
+  return element("ol", { class: isFlowing ? "stages flowing" : "stages", "aria-label": "Stages" }, stages);
+}
+
+function drawShard(shard, ranks, watch) {
+  const worker = watch.status.workers.find(({ name }) => name === shard.worker);
+  if (!worker) return null; // it has just left, and the next status has the new plan
+  const held = facts(layers(shard.layers), ranks > 1 && `rank ${shard.rank}`);
+  const activity = shard.state === "ready" ? drawPace(watch.paceOf(worker)) : drawProgress(shard.progress);
+  return card(worker, colourOf(worker.name), held, element("div", { class: "gauges" }, drawMemory(worker), activity));
+}
+
+function drawIdleWorker(worker) {
+  return card(worker, "", `${bytes(worker.memory_bytes - worker.used_bytes)} free`);
+}
+
+function card({ name, state, engine, device, threads }, colour, held, gauges) {
+  const hardware = facts(engine, device !== engine && device, count(threads, "thread"));
+  return element(
+    "div",
+    { class: `worker ${colour}`, role: "group", "aria-label": `Worker ${name}` },
+    element(
+      "div",
+      { class: "heading" },
+      element("strong", {}, name),
+      state !== "ready" && element("span", { class: "state warn" }, state),
+      element("span", { class: "held" }, held),
+    ),
+    element("p", { class: "details" }, hardware),
+    gauges,
+  );
+}
+
+function drawMemory({ used_bytes: used, memory_bytes: total }) {
+  return gauge("memory", `${bytes(used)} of ${bytes(total)}`, used / total);
+}
+
+function drawPace({ busy, stepSeconds }) {
+  const speed = stepSeconds !== null && `${(stepSeconds * 1000).toFixed(stepSeconds < 0.1 ? 1 : 0)} ms/step`;
+  return gauge("busy", facts(`${Math.round(busy * 100)}%`, speed), busy);
+}
+
+function drawProgress(progress) {
+  if (!progress) return gauge("loading", "", 0);
+  const { phase, done, total } = progress;
+  const amount = phase === "compiling" ? `${done} of ${count(total, "kernel")}` : `${bytes(done)} of ${bytes(total)}`;
+  return gauge(phase, amount, done / total);
+}
+
+function gauge(label, reading, share) {
+  const bar = element("progress", { value: share || 0, "aria-hidden": "true" });
+  return element("div", { class: "gauge" }, element("span", {}, label), element("span", {}, reading), bar);
+}
+
+function colourOf(name) {
+  if (!colours.has(name)) colours.set(name, `colour-${colours.size % COLOURS}`);
+  return colours.get(name);
+}
+
+/** The items that share a number, in the order of that number. */
+function groups(items, numberOf) {
+  const numbers = [...new Set(items.map(numberOf))].sort((a, b) => a - b);
+  return numbers.map((wanted) => items.filter((item) => numberOf(item) === wanted));
+}

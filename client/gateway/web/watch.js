@@ -1,0 +1,90 @@
+// What no single status says: how busy each worker is, and what has changed.
+
+import { shortName } from "./format.js";
+
+const RATE_SECONDS = 2;
+export const HISTORY_SECONDS = 60;
+
+/** How a model's state should be taken. */
+export const toneOf = (state) => ({ ready: "good", failed: "bad" })[state] ?? "warn";
+
+export class Watch {
+  /** The last minute's `{ time, status }`, oldest first. */
+  readings = [];
+  #news = [];
+  #isLost = false;
+  #recovering = new Set();
+
+  get status() {
+    return this.readings.at(-1).status;
+  }
+
+  see(status, time) {
+    const before = this.readings.at(-1)?.status;
+    if (this.#isLost) this.#tell("good", "The cluster answers again.");
+    this.#isLost = false;
+    if (before) {
+      this.#compareWorkers(before, status);
+      this.#compareModels(before, status);
+    }
+    this.readings = [...this.readings.filter((old) => time - old.time <= HISTORY_SECONDS), { time, status }];
+  }
+
+  miss() {
+    if (!this.#isLost) this.#tell("bad", "The cluster does not answer.");
+    this.#isLost = true;
+  }
+
+  /** The `{ tone, text }` of what has happened since the last call. */
+  takeNews() {
+    return this.#news.splice(0);
+  }
+
+  /** The model's own state, or "recovering" while it is being loaded again after a failover. */
+  stateOf(model) {
+    return model.state === "loading" && this.#recovering.has(model.id) ? "recovering" : model.state;
+  }
+
+  /** The share of the last moments that a worker spent computing, and what a step took it, if it made any. */
+  paceOf(worker) {
+    const now = this.readings.at(-1).time;
+    const { time, status } = this.readings.findLast((old) => now - old.time >= RATE_SECONDS) ?? this.readings[0];
+    const before = status.workers.find(({ name }) => name === worker.name);
+    // One that has joined again counts from zero.
+    if (!before || worker.steps <= before.steps) return { busy: 0, stepSeconds: null };
+    const seconds = Math.max(worker.busy_seconds - before.busy_seconds, 0);
+    return { busy: Math.min(seconds / (now - time), 1), stepSeconds: seconds / (worker.steps - before.steps) };
+  }
+
+  #compareWorkers(before, after) {
+    const states = (status) => new Map(status.workers.map(({ name, state }) => [name, state]));
+    const [was, is] = [states(before), states(after)];
+    for (const [name, state] of was) {
+      if (!is.has(name)) this.#tell(state === "draining" ? "plain" : "bad", `${name} left.`);
+    }
+    for (const [name, state] of is) {
+      if (!was.has(name)) this.#tell("good", `${name} joined.`);
+      else if (state === "draining" && was.get(name) !== state) this.#tell("plain", `${name} is draining.`);
+    }
+  }
+
+  #compareModels(before, after) {
+    const hasFailedOver = after.totals.failovers > before.totals.failovers;
+    if (hasFailedOver) this.#tell("warn", "Failover: the layers are being placed again.");
+    for (const model of after.models) {
+      const old = before.models.find(({ id }) => id === model.id);
+      if (hasFailedOver && model.state !== "ready") this.#recovering.add(model.id);
+      if (model.state === "ready") this.#recovering.delete(model.id);
+      if (!old || describe(old) !== describe(model)) this.#tell(toneOf(model.state), describe(model));
+    }
+  }
+
+  #tell(tone, text) {
+    this.#news.push({ tone, text });
+  }
+}
+
+function describe({ id, state, shards }) {
+  const workers = [...new Set(shards.map(({ worker }) => worker))].join(", ");
+  return `${shortName(id)} ${state === "failed" ? "has" : "is"} ${state}${workers && ` on ${workers}`}.`;
+}
