@@ -87,7 +87,9 @@ class Judge:
         cluster, error, end = self._cluster, transcript.error, transcript.ended_at
         during = [sample for sample in self._samples if transcript.asked_at <= sample[0] <= end]
         if isinstance(error, BrokerError):
-            away = [time for time, _, cut_off in during if transcript.client.name in cut_off]
+            # The timeout is the connection's, so an outage counts from before this request was made.
+            since = min(transcript.asked_at, end - cluster.setup.reconnect_timeout)
+            away = [t for t, _, cut_off in self._samples if since <= t <= end and transcript.client.name in cut_off]
             return _seconds_suffered(away, end) >= cluster.setup.reconnect_timeout - _LAST_HEARD_SECONDS
         if isinstance(error, WorkerError) and "in a row" in str(error):
             records = (broker.watch.interruptions.get(transcript.id, ()) for broker in cluster.brokers)
@@ -99,7 +101,8 @@ class Judge:
             return False
         wanted = max(cluster.setup.needed, cluster.settings.min_workers if "waiting for workers" in str(error) else 0)
         short = [time for time, fit, _ in during if fit < wanted]
-        return _seconds_suffered(short, end) >= cluster.settings.capacity_wait
+        # A shortage begins between two samples.
+        return _seconds_suffered(short, end) > cluster.settings.capacity_wait - _SAMPLE_SECONDS
 
     def _sample(self):
         cluster = self._cluster
