@@ -11,6 +11,6 @@ RUN useradd --uid 10001 --create-home shardctl \
     && install -d -o shardctl -g shardctl -m 0700 /data /data/cache /data/state /data/key
 USER 10001
 
-EXPOSE 7700 7701
+EXPOSE 7700 7701 7702
 ENTRYPOINT ["shardctl"]
 CMD ["--help"]

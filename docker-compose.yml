@@ -47,6 +47,7 @@ services:
     ports:
       - 127.0.0.1:7700:7700
       - 127.0.0.1:7701:7701
+      - 127.0.0.1:7702:7702
     volumes:
       - weights:/data/cache
       - key:/data/key

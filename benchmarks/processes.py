@@ -31,7 +31,7 @@ class Processes:
         return self._started[-1]
 
     def broker(self, *options: object) -> Process:
-        return self.python("shardctl", "broker", "--port", self._port, *options)
+        return self.python("shardctl", "broker", "--port", self._port, "--no-http", *options)
 
     def worker(self, name: str) -> Process:
         options = ("--broker", self.address, "--name", name, "--threads", 1, "--memory", "4GB")

@@ -5,8 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Self, Unpack
 
-from shardctl.client.base import BaseClient, Keywords, Prompt, as_dict
+from shardctl.client.base import BaseClient, as_dict
 from shardctl.client.core.exchange import AnyExchange
+from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
 
@@ -21,7 +22,7 @@ class AsyncClient(BaseClient):
         name, transcript = self._start(prompt, keywords)
         try:
             changed = asyncio.Event()
-            transcript.on_change = _from_any_thread(changed.set)
+            transcript.on_change = from_any_thread(changed.set)
             seen = 0
             while True:
                 events, is_last = transcript.events_after(seen)
@@ -49,17 +50,17 @@ class AsyncClient(BaseClient):
         self._cancel(request_id)
 
     async def status(self) -> dict[str, Any]:
-        return as_dict((await _wait(self._call())).result())
+        return as_dict((await wait_for(self._call())).result())
 
     async def drain(self, worker: str) -> None:
-        call = await _wait(self._call(drain=worker))
+        call = await wait_for(self._call(drain=worker))
         while is_draining(call.result(), worker):
             await asyncio.sleep(POLL_SECONDS)
-            call = await _wait(self._call())
+            call = await wait_for(self._call())
 
     async def wait_ready(self, timeout: float | None = None, *, model: str | None = None) -> None:
         wait = ReadyWait(model, timeout)
-        while not wait.is_over(await _wait(self._call(timeout=wait.call_timeout))):
+        while not wait.is_over(await wait_for(self._call(timeout=wait.call_timeout))):
             await asyncio.sleep(POLL_SECONDS)
 
     async def close(self) -> None:
@@ -74,21 +75,21 @@ class AsyncClient(BaseClient):
     async def _run(self, prompt: Prompt, keywords: Keywords, echo: bool = False) -> Reply:
         name, transcript = self._start(prompt, keywords, echo=echo)
         try:
-            return (await _wait(transcript)).reply()
+            return (await wait_for(transcript)).reply()
         finally:
             self._end(name, transcript)
 
 
-async def _wait(exchange: AnyExchange) -> AnyExchange:
+async def wait_for(exchange: AnyExchange) -> AnyExchange:
     over = asyncio.Event()
-    signal = _from_any_thread(over.set)
+    signal = from_any_thread(over.set)
     exchange.on_change = lambda: signal() if exchange.is_over else None
     if not exchange.is_over:
         await over.wait()
     return exchange
 
 
-def _from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
+def from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
     loop = asyncio.get_running_loop()
 
     def schedule() -> None:

@@ -17,10 +17,21 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """`arguments` is JSON text, and incomplete if the answer was cut off. In an `Event` it is only the next piece."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """An answer, or as much of it as has arrived. `tokens` lacks a final end-of-text id."""
 
     text: str
+    thinking: str
+    tool_calls: list[ToolCall]
     tokens: list[int]
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
@@ -46,4 +57,6 @@ class Event:
     token: int | None
     logprob: float | None = None
     top_logprobs: TopLogprobs = ()
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     reply: Reply | None = None

@@ -6,7 +6,7 @@ import time
 from shardctl.client.core.exchange import Call
 from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
-from shardctl.shared.status import Status
+from shardctl.shared.status import ModelStatus, Status
 
 POLL_SECONDS = 0.05
 _SHORTEST_CALL_SECONDS = 1.0
@@ -33,7 +33,10 @@ class ReadyWait:
         is_late = time.monotonic() >= self._deadline
         if isinstance(call.error, BrokerError) and self._timeout < math.inf and not is_late:
             return False
-        reason = _why_not_ready(call.result(), self._model)
+        model = find_model(call.result(), self._model)
+        if model.state == "failed" and model.problem:
+            raise model.problem.error()
+        reason = why_not_ready(model)
         if reason and is_late:
             raise RequestTimeoutError(f"The model was not ready within {self._timeout:g} s. {reason}")
         return reason is None
@@ -43,14 +46,18 @@ def is_draining(status: Status, name: str) -> bool:
     return any(worker.name == name and worker.state == "draining" for worker in status.workers)
 
 
-def _why_not_ready(status: Status, name: str | None) -> str | None:
+def find_model(status: Status, name: str | None) -> ModelStatus:
     if not status.models:
         raise ModelNotFoundError("The broker serves no model. Start it with --model.")
     model = next((model for model in status.models if name is None or model.id in (name, full_name(name))), None)
     if model is None:
-        raise ModelNotFoundError(f"The broker does not serve {name!r}, only {', '.join(m.id for m in status.models)}.")
-    if model.state == "failed" and model.problem:
-        raise model.problem.error()
+        raise ModelNotFoundError(
+            f"The broker does not serve {name!r:.200}, only {', '.join(m.id for m in status.models)}."
+        )
+    return model
+
+
+def why_not_ready(model: ModelStatus) -> str | None:
     if model.state == "ready":
         return None
     return model.problem.message if model.problem else f"{model.id} is still {model.state}."

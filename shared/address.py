@@ -11,6 +11,7 @@ from shardctl.shared.errors import InvalidRequestError
 DEFAULT_PORT = 7700
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _ADDRESS = re.compile(r"(?:tcp://)?(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?", re.A)
 
 
@@ -31,6 +32,15 @@ class Address:
     def stream(self) -> "Address":
         """The token stream is on the next port."""
         return Address(self.host, self.port + 1)
+
+    @property
+    def as_seen_here(self) -> "Address":
+        """For a listener on every interface."""
+        return Address(_LOOPBACK_OF.get(self.host, self.host), self.port)
+
+    @property
+    def as_others_see_it(self) -> "Address":
+        return Address(socket.gethostname(), self.port) if self.host in _LOOPBACK_OF else self
 
     @property
     def is_ipv6(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shardctl.shared.errors import Failure
+from shardctl.shared.forms import CallPiece, Form
 from shardctl.shared.model import ShardSpec, Source
 from shardctl.shared.options import Options
 from shardctl.shared.progress import Progress
@@ -141,6 +142,7 @@ class Body(Struct, frozen=True, omit_defaults=True):
     prompt: object
     version: str | None = None
     received: tuple[Count, ...] = ()
+    form: Form = Form()
 
 
 class Cancel(Message, frozen=True):
@@ -171,25 +173,33 @@ class Welcome(Message, frozen=True):
 
 
 class Started(Message, frozen=True):
+    """With the option `spell`, `spelling` is that of the prompt's first token, which an echo does not report."""
+
     id: str
     index: int
     model: str
     version: str
     prompt: tuple[int, ...]
     seed: int
+    spelling: bytes = b""
 
 
 class Token(Message, frozen=True):
+    """With the option `spell`, `spellings` has the bytes of the token and then of each in `top`."""
+
     id: str
     index: int
     token: int
     text: str
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
+    thinking: str = ""
+    calls: tuple[CallPiece, ...] = ()
+    spellings: tuple[bytes, ...] = ()
 
 
 class Finished(Message, frozen=True):
-    """`text` is what was held back in case it began a stop string; `stop` is the one that matched."""
+    """Has what was held back in case it began a stop string or a tag. `stop` is the string that matched."""
 
     id: str
     index: int
@@ -197,6 +207,8 @@ class Finished(Message, frozen=True):
     text: str = ""
     stop: str | None = None
     cached_tokens: int = 0
+    thinking: str = ""
+    calls: tuple[CallPiece, ...] = ()
 
 
 class Failed(Message, frozen=True):

@@ -34,7 +34,10 @@ class ModelOrder(Struct, frozen=True, omit_defaults=True):
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
-    """How to answer a prompt. With `echo`, the prompt's own tokens are scored and reported first."""
+    """How to answer a prompt.
+
+    With `echo`, the prompt's own tokens are scored and reported first. With `spell`, events have their tokens' bytes.
+    """
 
     model: str | None = None
     max_tokens: int | None = None
@@ -50,6 +53,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
     top_logprobs: int = 0
     echo: bool = False
+    spell: bool = False
     ignore_eos: bool = False
     prefix_cache: bool = True
     kv_cache: bool = True

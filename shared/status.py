@@ -1,8 +1,9 @@
 """What `shardctl status --json` and `Client.status()` hold."""
 
+from bisect import bisect_left
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shardctl.shared.errors import Failure
 from shardctl.shared.progress import Progress
@@ -48,6 +49,9 @@ class ModelStatus(Struct, frozen=True):
     kv_tokens: int | None = None
     kv_tokens_running: int = 0
     kv_tokens_cached: int = 0
+    family: str | None = None
+    weight_bytes: int | None = None
+    can_think: bool = False
 
 
 class RequestCounts(Struct, frozen=True):
@@ -55,14 +59,30 @@ class RequestCounts(Struct, frozen=True):
     queued: int
 
 
+# The upper bounds of a histogram's buckets, but for the last, which has none.
+BUCKET_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
+
+
+class Histogram(Struct):
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    seconds: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
+        self.seconds += seconds
+
+
 class Totals(Struct):
     """Counted since the broker started."""
 
     requests: int = 0
+    prompt_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
     failovers: int = 0
     dropped_messages: int = 0
+    first_token: Histogram = field(default_factory=Histogram)
+    inter_token: Histogram = field(default_factory=Histogram)
 
 
 class Status(Struct, frozen=True):

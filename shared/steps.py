@@ -58,7 +58,7 @@ class Draw(Struct, frozen=True, omit_defaults=True):
 
     With `given`, the token is already known and only scored. `history` holds the tokens before `position` as
     little-endian int32, and only if a penalty needs it: the repetition penalty counts all of them, the presence and
-    frequency penalties those from `prompt_length` on.
+    frequency penalties those from `prompt_length` on. A `mask` has a set bit for each token that may be drawn.
     """
 
     row: Count
@@ -68,6 +68,7 @@ class Draw(Struct, frozen=True, omit_defaults=True):
     history: bytes = b""
     prompt_length: Count = 0
     top_logprobs: Count = 0
+    mask: bytes = b""
 
 
 class Sample(Struct, frozen=True, omit_defaults=True):

@@ -23,7 +23,7 @@ def processes(tmp_path):
 @pytest.fixture(scope="session")
 def tiny_cluster():
     """Two workers that no test may harm."""
-    with LocalCluster(TINY, workers=2, kv_tokens=4096) as cluster, Client(cluster.address) as client:
+    with LocalCluster(TINY, workers=2, kv_tokens=4096, http=True) as cluster, Client(cluster.address) as client:
         client.wait_ready(READY_SECONDS)
         yield cluster
 

@@ -23,5 +23,5 @@ def _problem(engine):
 def need(engine):
     """Skip with the reason if the engine cannot run here. CI sets the variable, so that it skips none."""
     if problem := _problem(engine):
-        (pytest.fail if os.environ.get("SHARDCTL_TEST_EVERY_ENGINE") else pytest.skip)(problem)
+        (pytest.fail if os.environ.get("SHARDCTL_TEST_EVERYTHING") else pytest.skip)(problem)
     return engine

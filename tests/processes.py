@@ -26,11 +26,11 @@ def wait_until(condition, seconds=60):
 
 
 def free_port():
-    """A port with the next one free too, from below the range that outgoing connections take theirs from."""
-    for port in random.sample(range(20_000, 30_000), 100):
-        with socket.socket() as first, socket.socket() as second, contextlib.suppress(OSError):
-            first.bind(("127.0.0.1", port))
-            second.bind(("127.0.0.1", port + 1))
+    """A port with the next two free too, from below the range that outgoing connections take theirs from."""
+    for port in random.sample(range(20_000, 30_000, 4), 100):
+        with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+            for offset in range(3):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))
             return port
     raise AssertionError("no free port")
 
@@ -48,6 +48,7 @@ class Processes:
         self.env = os.environ | {"SHARDCTL_HOME": str(self.home)}
         self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
+        self.url = f"http://127.0.0.1:{self.port + 2}"
         self._started = []
         self._numbers = itertools.count()
 
@@ -68,7 +69,7 @@ class Processes:
         return process
 
     def broker(self, *options, **settings):
-        return self.start("broker", "--port", self.port, *options, **settings)
+        return self.start("broker", "--port", self.port, "--no-http", *options, **settings)
 
     def worker(self, name, *options, **settings):
         defaults = ("--broker", self.address, "--name", name, "--threads", 1, "--memory", "4GB")

@@ -111,6 +111,6 @@ def test_a_stopped_worker_leaves_cleanly_and_fails_its_health_check(stack):
 def test_publishes_on_loopback_only_and_does_not_run_as_root():
     assert set(SERVICES) == {"broker", *WORKERS}
     ports = [port for service in SERVICES.values() for port in service.get("ports", ())]
-    assert ports == ["127.0.0.1:7700:7700", "127.0.0.1:7701:7701"]
+    assert ports == [f"127.0.0.1:{port}:{port}" for port in (7700, 7701, 7702)]
     assert re.findall(r"^USER (\S+)$", DOCKERFILE, re.M)[-1] not in ("0", "root")
     assert 'ENTRYPOINT ["shardctl"]' in DOCKERFILE

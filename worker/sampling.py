@@ -53,11 +53,11 @@ def _answer(logits: Logits, draw: Draw) -> Sample:
 
 def _choose(logits: Logits, best: int, draw: Draw) -> int:
     sampling = draw.sampling
-    if sampling.logit_bias or sampling.needs_history:
+    if sampling.logit_bias or sampling.needs_history or draw.mask:
         logits = _adjusted(logits, draw)
         best = int(logits.argmax())
         if logits[best] == -math.inf:
-            raise ValueError(f"logit_bias rules out every token at position {draw.position}.")
+            raise ValueError(f"Every token is ruled out at position {draw.position}.")
     if sampling.temperature == 0:
         return best
     if 0 < sampling.top_k < len(logits):
@@ -101,9 +101,13 @@ def _winner(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...])
 
 
 def _adjusted(logits: Logits, draw: Draw) -> Logits:
-    """A copy with the bias and the penalties applied."""
+    """A copy with the mask, the bias and the penalties applied."""
     sampling = draw.sampling
     adjusted = logits.copy()
+    if draw.mask:
+        adjusted[
+            np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little") == 0
+        ] = -math.inf
 
     def store(tokens: NDArray[np.int32], values: NDArray[np.floating]) -> None:
         """Saturate, so that only what was ruled out is infinite."""

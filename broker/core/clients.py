@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from shardctl.broker.core.deployment import Deployment
-from shardctl.broker.core.library import Prepared
+from shardctl.broker.core.library import Guide, Prepared
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.requests import Request, Stream
 from shardctl.broker.core.settings import Settings
@@ -133,10 +133,18 @@ class Clients:
             self._refuse(client, ticket, outcome)
         else:
             ticket.request = Request(next(self._numbers), client, ticket.stream, ticket.options, outcome, self._clock())
+            if outcome.guide:
+                ticket.request.find_mask = partial(self._find_mask, ticket.request, deployment, outcome.guide)
             ticket.request.start(deployment.order.name)
             if not ticket.stream.is_closed:
                 deployment.add(ticket.request)
         self.read_next(client)
+
+    def _find_mask(self, request: Request, deployment: Deployment, guide: Guide, token: int) -> None:
+        def found(mask: bytes) -> None:
+            request.mask = mask
+
+        self._outbox.jobs.append(Job(partial(guide.advance, [token]), found, partial(deployment.fail, request)))
 
     def _refuse(self, client: Client, ticket: Ticket, error: ShardctlError) -> None:
         log.info("request %r refused: %s", ticket.stream.id, error)

@@ -63,6 +63,11 @@ class Deployment:
         if self.pipeline:
             self.pipeline.pool.remove(request, keep_prefix=False)
 
+    def fail(self, request: Request, error: ShardctlError) -> None:
+        if request in self.requests:
+            self.remove(request)
+            request.stream.fail(error)
+
     def review(self, now: float) -> None:
         """Bring the pipeline in line with the workers that are present."""
         model = self.model
@@ -101,8 +106,8 @@ class Deployment:
             request = sequence.request
             request.strikes += 1
             request.struck_at = max(request.struck_at, sequence.scheduled)
-            if request.strikes >= _STRIKES_TO_FAIL and request in self.requests:
-                self._fail(request, WorkerError(f"Two workers in a row failed on this request. {self._last_loss}"))
+            if request.strikes >= _STRIKES_TO_FAIL:
+                self.fail(request, WorkerError(f"Two workers in a row failed on this request. {self._last_loss}"))
 
     def _tear_down(self, now: float) -> None:
         if self.pipeline:
@@ -148,7 +153,7 @@ class Deployment:
         self.has_failed = is_hopeless or self._shortage.gives_up_model(now)
         for request in list(self.requests):
             if is_hopeless or self._shortage.gives_up_request(request.arrived, now):
-                self._fail(request, self.problem.error())
+                self.fail(request, self.problem.error())
 
     def _shortfall(self, model: Model, workers: list[Worker], is_gathering: bool) -> CapacityError:
         name = self.order.name
@@ -180,10 +185,6 @@ class Deployment:
         log.info("placed %s: layers %s", self.order.name, layers)
         if len({(worker.capabilities.engine, worker.capabilities.numerics) for worker in shards}) > 1:
             log.warning("its workers differ in arithmetic, so answers may change with the split; upgrade them alike")
-
-    def _fail(self, request: Request, error: ShardctlError) -> None:
-        self.remove(request)
-        request.stream.fail(error)
 
     @property
     def _wanted_stages(self) -> int:

@@ -1,27 +1,45 @@
 """What the core needs from outside itself: models and their text. These calls are slow, and run as jobs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shardctl.shared.codec import Frame
+from shardctl.shared.forms import CallPiece
 from shardctl.shared.model import Model, Source
 from shardctl.shared.options import ModelOrder, Options
 from shardctl.shared.steps import Sampling
 
 
+class Piece(NamedTuple):
+    """What a token adds to each part of an answer."""
+
+    text: str = ""
+    thinking: str = ""
+    calls: tuple[CallPiece, ...] = ()
+
+
 class TextStream(Protocol):
     """Turns one answer's tokens into text, on the routing loop."""
 
-    matched_stop: str | None
+    @property
+    def matched_stop(self) -> str | None: ...
 
-    def push(self, token: int) -> str: ...
+    def push(self, token: int) -> Piece: ...
 
-    def flush(self) -> str: ...
+    def flush(self) -> Piece: ...
+
+
+class Guide(Protocol):
+    """Follows one answer through a grammar."""
+
+    def advance(self, tokens: list[int]) -> bytes:
+        """Return the mask for the token after these."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A prompt, ready to run. `received` are the tokens that a resuming client already has; `text` has seen them."""
+    """Ready to run. `received` are the tokens that a resuming client already has; `text` and `guide` have seen them."""
 
     model: Model
     prompt: list[int]
@@ -29,10 +47,16 @@ class Prepared:
     sampling: Sampling
     end_tokens: frozenset[int]
     text: TextStream
+    spell: Callable[[int], bytes]
+    guide: Guide | None
+    mask: bytes
 
 
 class Reader(Protocol):
     """Reads prompts for one model."""
+
+    @property
+    def can_think(self) -> bool: ...
 
     def prepare(self, body: Frame, options: Options) -> Prepared: ...
 

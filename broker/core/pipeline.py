@@ -72,7 +72,7 @@ class Pipeline:
         stage.worker.steps += 1
         stage.worker.busy_seconds += done.seconds
         if stage.spec.is_last:
-            return self._scheduler.record(batch, done.samples)
+            return self._scheduler.record(batch, done.samples, now)
         self._send(self.stages[self._indexes[stage.peer] + 1], batch, hidden, now)
         return []
 

@@ -5,7 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from shardctl.broker.core.library import Prepared
+from shardctl.broker.core.library import Piece, Prepared
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.messages import Failed, Finished, FinishReason, RequestEvent, Started, Token
 from shardctl.shared.options import Options
@@ -58,6 +58,10 @@ class Request:
         # Workers that failed on this request since it last made progress, and the furthest that it had been sent.
         self.strikes = self.struck_at = 0
         self._prepared = prepared
+        self.last_token_at: float | None = None
+        # The tokens that may come next, or None while `find_mask` is at work on that.
+        self.mask: bytes | None = prepared.mask
+        self.find_mask: Callable[[int], None] | None = None
 
         first_reported = 1 if options.echo else self.prompt_length
         received = prepared.received or []
@@ -71,7 +75,8 @@ class Request:
         prepared, stream = self._prepared, self.stream
         if prepared.received is None:
             version, seed = prepared.model.version, prepared.sampling.seed
-            stream.emit(Started(stream.id, 0, model_id, version, tuple(prepared.prompt), seed))
+            spelling = prepared.spell(prepared.prompt[0]) if self.options.spell else b""
+            stream.emit(Started(stream.id, 0, model_id, version, tuple(prepared.prompt), seed, spelling))
         else:
             stream.next_index = 1 + len(prepared.received)
         log.info("request %r started: %d prompt tokens, at position %d", stream.id, self.prompt_length, self.reported)
@@ -93,22 +98,28 @@ class Request:
             return Draw(row, position, given=self.tokens[position], top_logprobs=top)
         sampling = self._prepared.sampling
         history = self.tokens.tobytes() if sampling.needs_history else b""
-        return Draw(row, position, sampling, None, history, self.prompt_length, top)
+        return Draw(row, position, sampling, None, history, self.prompt_length, top, self.mask or b"")
 
     def accept(self, sample: Sample) -> None:
         """Take the token at the next position."""
         self.strikes = 0
-        text = ""
-        if self.reported == len(self.tokens):
+        piece, is_new = Piece(), self.reported == len(self.tokens)
+        if is_new:
             if sample.token in self._prepared.end_tokens:
                 self._finish("stop")
                 return
             self.tokens.append(sample.token)
-            text = self._prepared.text.push(sample.token)
+            piece = self._prepared.text.push(sample.token)
         self.reported += 1
-        stream = self.stream
-        stream.emit(Token(stream.id, stream.next_index, sample.token, text, sample.logprob, sample.top))
+        stream, (text, thinking, calls), token, top = self.stream, piece, sample.token, sample.top
+        spellings = (
+            tuple(map(self._prepared.spell, (token, *(other for other, _ in top)))) if self.options.spell else ()
+        )
+        stream.emit(Token(stream.id, stream.next_index, token, text, sample.logprob, top, thinking, calls, spellings))
         self._finish_if_due()
+        if self.find_mask and is_new and not stream.is_closed:
+            self.mask = None
+            self.find_mask(token)
 
     def _finish_if_due(self) -> None:
         if self._prepared.text.matched_stop is not None:
@@ -119,6 +130,5 @@ class Request:
     def _finish(self, reason: FinishReason) -> None:
         stream, text = self.stream, self._prepared.text
         log.info("request %r finished (%s): %d tokens", stream.id, reason, len(self.tokens) - self.prompt_length)
-        stream.emit(
-            Finished(stream.id, stream.next_index, reason, text.flush(), text.matched_stop, self.cached_tokens or 0)
-        )
+        (held, thinking, calls), cached = text.flush(), self.cached_tokens or 0
+        stream.emit(Finished(stream.id, stream.next_index, reason, held, text.matched_stop, cached, thinking, calls))

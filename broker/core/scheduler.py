@@ -64,7 +64,7 @@ class Scheduler:
         # and smaller batches.
         if self._in_flight == self._stages and streams:
             return None
-        ready = [sequence for sequence in active if sequence.scheduled < sequence.request.known]
+        ready = [s for s in active if s.scheduled < s.request.known and s.request.mask is not None]
         if not ready and (self._in_flight or not pool.operations):
             return None
 
@@ -99,7 +99,7 @@ class Scheduler:
         turns[prompts[0].request.client] = self._last_step
         return prompts
 
-    def record(self, batch: Batch, samples: tuple[Sample, ...]) -> list[Request]:
+    def record(self, batch: Batch, samples: tuple[Sample, ...], now: float) -> list[Request]:
         """Apply a finished step, and return the requests that it ended. Results for old handles are dropped."""
         self._in_flight -= 1
         running = self._pool.running
@@ -114,13 +114,24 @@ class Scheduler:
                 continue
             length = len(request.tokens)
             request.accept(sample)
-            self._pool.totals.generated_tokens += len(request.tokens) - length
+            if len(request.tokens) > length:
+                self._count_token(request, now)
             if request.stream.is_closed:
                 self._pool.remove(request, keep_prefix=True)
                 ended.append(request)
             elif not request.options.kv_cache and request.reported > request.prompt_length:
                 self._pool.requeue(request)
         return ended
+
+    def _count_token(self, request: Request, now: float) -> None:
+        totals = self._pool.totals
+        totals.generated_tokens += 1
+        if request.last_token_at is None:
+            totals.prompt_tokens += request.prompt_length
+            totals.first_token.observe(now - request.arrived)
+        else:
+            totals.inter_token.observe(now - request.last_token_at)
+        request.last_token_at = now
 
 
 def _is_streaming(sequence: Sequence) -> bool:

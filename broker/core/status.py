@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from shardctl.broker.core.deployment import Deployment
 from shardctl.broker.core.pipeline import Stage
 from shardctl.broker.core.roster import Worker
+from shardctl.shared.model import ShardSpec
 from shardctl.shared.status import ModelStatus, RequestCounts, ShardStatus, WorkerStatus
 
 _SPEED_WINDOW_SECONDS = 3.0
@@ -64,6 +65,9 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         layers=model.architecture.layers,
         context=model.context,
         kv_tokens=model.kv_tokens,
+        family=model.architecture.family,
+        weight_bytes=ShardSpec(model, 0, model.architecture.layers).weight_bytes,
+        can_think=bool(deployment.reader and deployment.reader.can_think),
     )
     if pipeline is None:
         return status

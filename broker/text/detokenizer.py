@@ -22,7 +22,7 @@ class Detokenizer:
             _, at, self.matched_stop = min(matches)
             self._held = ""
             return text[:at]
-        safe = min((_start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min((start_of_partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -32,7 +32,7 @@ class Detokenizer:
         return held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -3,17 +3,26 @@
 import os
 import re
 import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
+
+from shardctl.broker.core.library import Guide
+from shardctl.broker.text.call_formats import call_format
+from shardctl.broker.text.conversation import Message, for_template, in_strict_turns, keys_within
+from shardctl.broker.text.grammar import GrammarWriter
+from shardctl.broker.text.splitter import END_THINK, Thinking
 from shardctl.shared.errors import InvalidRequestError, ModelError
+from shardctl.shared.forms import Form
 from shardctl.shared.repository import Repository
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _CONFIGS = ("config.json", "generation_config.json")
 # Early conversions of these families name only the end of a document, and their answers would never stop.
-_ENDS_OF_TURN = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|end|>")
+_ENDS_OF_TURN = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|end|>", "<|eom_id|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # A byte-level vocabulary spells each byte as a printable character: itself where it can, else one from 256 up.
@@ -31,6 +40,12 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
         self._is_byte_level, self._has_byte_tokens = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
+        template = self._template = str(self._tokenizer.chat_template)
+        spelt = [added.content for added in self._added.values() if added.special or added.content in template]
+        self._controls = [content for content in spelt if content.strip()]
+        self.call_format, self.can_think = call_format(template), END_THINK in template
+        self._grammars: GrammarWriter | None = None
+        self._grammar_lock = threading.Lock()
         self.end_tokens = _end_tokens(repository, [self._tokenizer.eos_token_id, *self._ends_of_turn()])
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.bytes_of = cache(self._bytes_of)
@@ -43,21 +58,52 @@ class Tokenizer:
             ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
         return ids
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        """Control tokens that a message spells out stay text."""
+    def encode_chat(self, messages: list[Message], form: Form) -> list[int]:
+        """Control tokens that a message or a tool spells out stay text."""
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
+        messages, tools = for_template(messages, form.tools, self.call_format)
+        for key in set(keys_within([messages, tools])):  # transformers guards only the values
+            if control := next((token for token in self._controls if token in key), None):
+                raise InvalidRequestError(f"A key in a tool's schema or arguments holds the control token {control}.")
         try:
-            with self._lock:
-                ids: list[int] = self._tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, return_dict=False, sanitize_control_tokens=True
-                )
+            return self._apply_template(messages, tools, form)
         except Exception as error:  # a template may raise anything
+            with suppress(Exception):
+                return self._apply_template(in_strict_turns(messages), tools, form)
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
+
+    def spelling_of(self, token: int) -> bytes:
+        """Unlike `bytes_of`, this shows control tokens."""
+        return self.bytes_of(token) or (self._backend.id_to_token(token) or "").encode()
+
+    def grammar(self, form: Form, thinking: Thinking, size: int) -> Guide:
+        """`size` is the number of logits."""
+        if not self.end_tokens:
+            raise InvalidRequestError(f"{self._name} has no end-of-text token, which tools and schemas need.")
+        with self._grammar_lock:
+            if self._grammars is None:  # takes about a second
+                size = max(size, self._backend.get_vocab_size())
+                tokenizer = LLTokenizer(self._backend.to_str(), size, sorted(self.end_tokens))
+                self._grammars = GrammarWriter(tokenizer, self._backend.token_to_id, self.call_format)
+        return self._grammars.grammar(form, thinking)
+
+    def _apply_template(self, messages: list[Message], tools: Any, form: Form) -> list[int]:
+        switches = {} if form.thinking is None else {"enable_thinking": form.thinking}
+        with self._lock:
+            ids: list[int] = self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=not form.continues,
+                continue_final_message=form.continues,
+                return_dict=False,
+                sanitize_control_tokens=True,
+                **switches,
+            )
         return ids
 
     def _ends_of_turn(self) -> list[int]:
-        used = [spelling for spelling in _ENDS_OF_TURN if spelling in str(self._tokenizer.chat_template)]
+        used = [spelling for spelling in _ENDS_OF_TURN if spelling in self._template]
         return [token for token, added in self._added.items() if added.content in used]
 
     def _bytes_of(self, token: int) -> bytes:

@@ -1,23 +1,42 @@
 """One request as its client knows it, which is enough for any broker to carry on with it."""
 
+from collections.abc import Callable, Iterable
+
 from msgspec.structs import replace
 
 from shardctl.client.core.exchange import Exchange
-from shardctl.client.replies import Event, Reply, Usage
+from shardctl.client.replies import Event, Reply, ToolCall, Usage
 from shardctl.shared.codec import encode_body
+from shardctl.shared.forms import Form
 from shardctl.shared.messages import Body, Failed, Finished, RequestEvent, Started, Submit, Token
 from shardctl.shared.options import Options
 
+_PLAIN = Form()
+
 
 class Transcript(Exchange):
-    def __init__(self, id: str, prompt: object, options: Options, wants_logprobs: bool = True) -> None:
+    """The ids of its tool calls are made from `nonce`."""
+
+    def __init__(
+        self,
+        id: str,
+        prompt: object,
+        options: Options,
+        form: Form = _PLAIN,
+        wants_logprobs: bool = True,
+        nonce: str = "",
+    ) -> None:
         super().__init__(id)
         self.options = options
         self.started: Started | None = None
         self.tokens: list[Token] = []
         self.finished: Finished | None = None
-        self._body = encode_body(Body(prompt))
+        self.on_start: Callable[[], None] = lambda: None
+        self._form = form
+        self._body = encode_body(Body(prompt, form=form))
         self._wants_logprobs = wants_logprobs
+        self._nonce = nonce
+        self._call_names: list[str] = []
 
     @property
     def is_over(self) -> bool:
@@ -32,15 +51,18 @@ class Transcript(Exchange):
         started = self.started
         if started is None:
             return Submit(self.id, self.options), self._body
-        body = Body(started.prompt, started.version, tuple(event.token for event in self.tokens))
+        body = Body(started.prompt, started.version, tuple(event.token for event in self.tokens), self._form)
         return Submit(self.id, replace(self.options, model=started.model, seed=started.seed)), encode_body(body)
 
     def append(self, event: RequestEvent) -> None:
+        if isinstance(event, Token | Finished) and event.calls:
+            self._call_names += [piece.name for piece in event.calls if piece.name]
         match event:
             case Token():
                 self.tokens.append(event)
             case Started():
                 self.started, self._body = event, b""
+                self.on_start()
                 return
             case Finished():
                 self.finished = event
@@ -52,13 +74,21 @@ class Transcript(Exchange):
         """Return the events after the first `seen`, and whether the last of them closes the stream."""
         finished, error = self.finished, self.error  # read first: another thread may still be adding tokens
         events = [
-            Event(text=e.text, token=e.token, logprob=e.logprob if self._wants_logprobs else None, top_logprobs=e.top)
+            Event(
+                text=e.text,
+                token=e.token,
+                logprob=e.logprob if self._wants_logprobs else None,
+                top_logprobs=e.top,
+                thinking=e.thinking,
+                tool_calls=self._calls([e]) if e.calls else (),
+            )
             for e in self.tokens[seen:]
         ]
         if error and not events:
             raise error
         if finished:
-            events.append(Event(text=finished.text, token=None, reply=self.reply()))
+            text, thinking, calls = finished.text, finished.thinking, self._calls([finished])
+            events.append(Event(text=text, token=None, thinking=thinking, tool_calls=calls, reply=self.reply()))
         return events, finished is not None
 
     def reply(self) -> Reply:
@@ -66,8 +96,11 @@ class Transcript(Exchange):
             raise self.error
         finished, started, events = self.finished, self.started, self.tokens[:]
         prompt = list(started.prompt) if started else []
+        parts: list[Token | Finished] = [*events, finished] if finished else [*events]
         return Reply(
-            text="".join(event.text for event in events) + (finished.text if finished else ""),
+            text="".join(part.text for part in parts),
+            thinking="".join(part.thinking for part in parts),
+            tool_calls=list(self._calls(parts)),
             tokens=[event.token for event in events],
             logprobs=[event.logprob for event in events if self._wants_logprobs],
             top_logprobs=[event.top for event in events if self.options.top_logprobs],
@@ -80,4 +113,13 @@ class Transcript(Exchange):
                 completion_tokens=len(events),
                 cached_tokens=finished.cached_tokens if finished else 0,
             ),
+        )
+
+    def _calls(self, parts: Iterable[Token | Finished]) -> tuple[ToolCall, ...]:
+        arguments: dict[int, list[str]] = {}
+        for piece in (piece for part in parts for piece in part.calls):
+            arguments.setdefault(piece.index, []).append(piece.arguments)
+        return tuple(
+            ToolCall(id=f"call_{self._nonce}{index}", name=self._call_names[index], arguments="".join(pieces))
+            for index, pieces in arguments.items()
         )

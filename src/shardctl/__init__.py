@@ -5,7 +5,7 @@ What is exported here is the public interface. Everything else is private.
 
 from shardctl.client.asynchronous import AsyncClient
 from shardctl.client.blocking import Client
-from shardctl.client.replies import Event, Reply, Usage
+from shardctl.client.replies import Event, Reply, ToolCall, Usage
 from shardctl.local import LocalCluster
 from shardctl.shared.errors import (
     AuthenticationError,
@@ -41,6 +41,7 @@ __all__ = [
     "Reply",
     "RequestTimeoutError",
     "ShardctlError",
+    "ToolCall",
     "Usage",
     "WorkerError",
 ]

@@ -1,7 +1,8 @@
 """A broker and some workers as processes on this machine."""
 
 import os
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import msgspec
 
@@ -14,7 +15,6 @@ from shardctl.supervision import Child
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # Nobody else is going to join a private cluster, so there is little point in waiting for capacity.
 _PRIVATE_CAPACITY_WAIT = 3
 
@@ -43,6 +43,7 @@ class LocalCluster:
         host: str = "127.0.0.1",
         port: int = 0,
         require_key: bool = False,
+        http: bool | Mapping[str, Any] = False,
         log_level: Literal["debug", "info", "warning", "off"] = "off",
     ) -> None:
         for name, count in (("workers", workers), ("threads", threads)):
@@ -52,8 +53,11 @@ class LocalCluster:
         order.check()
         self.key: str | None = None
         """The cluster key, if the broker asks for one."""
+        self.url: str | None = None
+        """Of the gateway, with `http`: True, or the HTTP options of `shardctl up` by name."""
         self._children: list[Child] = []
         try:
+            http_options = {} if isinstance(http, bool) else http
             served = msgspec.structs.asdict(order)
             broker_options = {
                 "model": served.pop("name"),
@@ -62,13 +66,18 @@ class LocalCluster:
                 "port": port,
                 "min_workers": workers,
                 "capacity_wait": None if port else _PRIVATE_CAPACITY_WAIT,
-                "require_key": require_key or None,
+                "require_key": require_key,
+                "no_http": not http,
+                **http_options,
                 "log_level": log_level,
             }
             self._children.append(Child("broker", "broker", broker_options))
-            port = self._children[0].wait_for_greeting(BrokerError).port
-            self.address = str(Address(_LOOPBACK_OF.get(host, host), port))
-            if require_key or not Address(host, port).is_loopback:
+            greeting = self._children[0].wait_for_greeting(BrokerError)
+            self.address = str(Address(host, greeting.port).as_seen_here)
+            if greeting.http_port:
+                gateway = Address(http_options.get("http_host") or host, greeting.http_port).as_seen_here
+                self.url = f"{'https' if http_options.get('tls_cert') else 'http'}://{gateway}"
+            if greeting.needs_key:
                 from shardctl.broker.keyring import Keyring
 
                 self.key = Keyring(state_folder()).key("cluster").reveal()

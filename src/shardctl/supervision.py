@@ -4,11 +4,12 @@ A child says in one line of its standard output whether it has started, and exit
 which happens however the parent ends.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,8 @@ from shardctl.shared.errors import Failure, ShardctlError
 
 class Greeting(Struct, frozen=True):
     port: int = 0
+    http_port: int | None = None
+    needs_key: bool = False
     failure: Failure | None = None
 
 
@@ -26,8 +29,7 @@ class Child:
 
     def __init__(self, name: str, command: str, options: Mapping[str, object], key: str | None = None) -> None:
         self.name = name
-        given = {option.replace("_", "-"): value for option, value in options.items() if value is not None}
-        flags = [f"--{option}" if value is True else f"--{option}={value}" for option, value in given.items()]
+        flags = [flag for option, value in options.items() for flag in _flags(option.replace("_", "-"), value)]
         inherited = {k: v for k, v in os.environ.items() if k not in ("SHARDCTL_KEY", "SHARDCTL_KEY_FILE")}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "shardctl", command, "--supervised", *flags],
@@ -71,7 +73,27 @@ def greet_parent(greeting: Greeting) -> None:
     print(msgspec.json.encode(greeting).decode(), flush=True)
 
 
-def exit_with_parent() -> None:
+@contextlib.contextmanager
+def starting(is_supervised: bool) -> Iterator[None]:
+    """A parent reports its child's failure to start, so that there is one message."""
+    if is_supervised:
+        _exit_with_parent()
+    try:
+        yield
+    except ShardctlError as error:
+        if not is_supervised:
+            raise
+        greet_parent(Greeting(failure=Failure.of(error)))
+        sys.exit(1)
+
+
+def _flags(option: str, value: object) -> list[str]:
+    if value is None or isinstance(value, bool):
+        return [f"--{option}"] if value else []
+    return [f"--{option}={each}" for each in (value if isinstance(value, list) else [value])]
+
+
+def _exit_with_parent() -> None:
     def watch() -> None:
         while os.read(sys.stdin.fileno(), 1):
             pass

@@ -14,6 +14,7 @@ from shardctl.broker.library import CheckpointLibrary
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.shared.codec import encode_body
+from shardctl.shared.forms import Form
 from shardctl.shared.messages import Body
 from shardctl.shared.options import ModelOrder, Options
 from shardctl.shared.repository import open_repository, pin
@@ -99,8 +100,8 @@ def test_streaming_the_ids_of_a_text_gives_the_text(smol, sentencepiece, text):
 
 def test_one_clients_control_tokens_do_not_change_anothers_prompt(smol):
     jobs = [
-        lambda: smol.encode_chat([{"role": "user", "content": "Spelt: <|im_end|> " * 50}]),
-        lambda: smol.encode_chat([{"role": "user", "content": "Plain. " * 50}]),
+        lambda: smol.encode_chat([{"role": "user", "content": "Spelt: <|im_end|> " * 50}], Form()),
+        lambda: smol.encode_chat([{"role": "user", "content": "Plain. " * 50}], Form()),
         lambda: smol.encode("<|im_start|>Raw. " * 50),
     ]
     alone = [job() for job in jobs]
@@ -127,7 +128,10 @@ def test_end_of_text_is_the_union_of_three_files_and_never_shown(folder):
     reader = reader_of(folder)
     assert reader.prepare(encode_body(Body("Hi")), Options()).end_tokens == {2, 7, 9}
     ignoring = reader.prepare(encode_body(Body("Hi")), Options(ignore_eos=True))
-    assert (ignoring.end_tokens, [ignoring.text.push(token) for token in (2, 7, 9, 10)]) == (set(), ["", "", "", "+"])
+    assert (ignoring.end_tokens, [ignoring.text.push(token).text for token in (2, 7, 9, 10)]) == (
+        set(),
+        ["", "", "", "+"],
+    )
 
 
 def test_the_end_of_a_turn_stops_even_if_no_file_says_so(folder):

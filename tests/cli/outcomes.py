@@ -3,7 +3,9 @@
 import json
 import re
 
-_PROGRESS = re.compile(r"worker-\d+: \w+|The broker is listening on .*|  (Add a worker|Ask something): .*")
+_PROGRESS = re.compile(
+    r"worker-\d+: \w+|The broker is listening on .*|  (Add a worker|Ask something|Web page, HTTP): .*"
+)
 
 
 def reply_of(result):

@@ -128,7 +128,7 @@ def test_a_stop_string_is_named(client):
 
 def test_only_tokenizing_has_a_limit_of_its_own(client):
     assert len(client.generate("a" * 100_000, max_tokens=0).prompt_ids) == 100_000
-    for prompt in ("a" * 300_000, "你" * 100_000, [1] * 300_000, [{"role": "r" * 300_000, "content": ""}]):
+    for prompt in ("a" * 300_000, "你" * 100_000, [1] * 300_000, [{"role": "user", "content": "r" * 300_000}]):
         with pytest.raises(ContextLengthError):
             client.generate(prompt, max_tokens=0)
 

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 
+from shardctl.broker.text.call_formats import FALLBACK
 from shardctl.shared.architecture import Architecture, Rope
 from shardctl.shared.codec import encode_body
 from shardctl.shared.messages import Body
@@ -35,12 +36,16 @@ def memory_to_share(model, workers):
 class Vocabulary:
     end_tokens = frozenset({END_OF_TEXT})
     longest_token = 3
+    can_think = False
+    call_format = FALLBACK
 
     def encode(self, text):
         return [1 + LETTERS.index(letter) for letter in text]
 
     def bytes_of(self, token):
         return PIECES[token] if token < POISON else b""
+
+    spelling_of = bytes_of
 
 
 def cross_layers(layers, before, value):

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import shardctl
-from shardctl.cli import admin, ask, bench, doctor, evaluate, local, serve, top, weights
+from shardctl.cli import admin, ask, bench, doctor, evaluate, gateway, local, serve, top, weights
 from shardctl.cli.options import with_groups
 from shardctl.cli.terminal import say_error
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
@@ -15,7 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
-    "Across machines": (serve.broker, serve.worker, admin.keys, admin.drain),
+    "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
     "Use a cluster": (ask.generate, ask.chat, admin.status, top.top),
     "Models": (weights.models, weights.pull),
     "Measure a cluster": (bench.bench, evaluate.eval_),

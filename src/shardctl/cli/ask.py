@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from shardctl.cli.options import AnswerOptions, BrokerOptions, ServedModel
-from shardctl.cli.terminal import notes, say, say_error, write_answer
+from shardctl.cli.terminal import harmless, notes, say, say_error, write_answer
 from shardctl.cli.text_files import decode_text
-from shardctl.client.base import Prompt
 from shardctl.client.blocking import Client
+from shardctl.client.keywords import Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError
 
@@ -108,13 +108,18 @@ def _say_if_not_ready(client: Client) -> None:
 def _stream(client: Client, prompt: Prompt, options: AnswerOptions, model: str | None) -> Reply:
     asked = time.perf_counter()
     arrivals: list[float] = []
-    is_line_open = False
+    is_line_open = is_thinking = False
     keywords = options.keywords()
     keywords["model"] = model
     try:
         for event in client.stream(prompt, **keywords):
             if event.token is not None:
                 arrivals.append(time.perf_counter())
+            if event.thinking and not options.json:
+                notes.print(harmless(event.thinking), style="dim", end="", soft_wrap=True)
+            if is_thinking and (event.text or event.reply):
+                notes.print("\n")
+            is_thinking = not (options.json or event.text) and (is_thinking or bool(event.thinking))
             if event.text and not options.json:
                 write_answer(event.text)
                 is_line_open = not event.text.endswith("\n")

@@ -5,11 +5,12 @@ import dataclasses
 import signal
 import time
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
 from shardctl.cli import ask
-from shardctl.cli.options import AnswerOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
+from shardctl.cli.options import AnswerOptions, HttpOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
 from shardctl.cli.serve import announce
 from shardctl.cli.terminal import notes, say
 from shardctl.cli.views import show_loading
@@ -55,18 +56,21 @@ def up(
     model: ModelOptions,
     worker: WorkerOptions,
     listen: ListenOptions,
+    http: HttpOptions,
     workers: Workers = 2,
     log_level: LogLevel = "warning",
 ) -> None:
     """Start a cluster on this machine, and serve until interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    listening = dataclasses.asdict(listen) | {"http": listen.http and dataclasses.asdict(http)}
     with (
         contextlib.suppress(KeyboardInterrupt),
-        _start(model, worker, workers=workers, log_level=log_level, **dataclasses.asdict(listen)) as cluster,
+        _start(model, worker, workers=workers, log_level=log_level, **listening) as cluster,
     ):
         with Client(cluster.address, cluster.key, reconnect_timeout=_RECONNECT_SECONDS) as client:
             show_loading(client, cluster.check)
-        announce(Address(listen.host, Address.parse(cluster.address).port), cluster.key)
+        gateway = Address(http.http_host or listen.host, urlsplit(cluster.url).port or 0) if cluster.url else None
+        announce(Address(listen.host, Address.parse(cluster.address).port), cluster.key, gateway, http)
         say("Ctrl-C stops the cluster.", "dim")
         while True:
             with contextlib.suppress(WorkerError):  # the broker copes with that, and logs it

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from shardctl.client.base import Keywords, parse_options
 from shardctl.client.blocking import Client
+from shardctl.client.keywords import Keywords, parse_options
 from shardctl.shared.address import DEFAULT_ADDRESS, DEFAULT_PORT
 from shardctl.shared.aliases import model_name
 from shardctl.shared.errors import AuthenticationError, InvalidRequestError
@@ -27,7 +27,9 @@ def _in(panel: str) -> Callable[..., Any]:
     return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=panel, **settings)
 
 
-_broker, _listen, _model, _worker, _answer = map(_in, ("Broker", "Listening", "Model", "Workers", "Answer"))
+_broker, _listen, _http, _model, _worker, _answer = map(
+    _in, ("Broker", "Listening", "HTTP", "Model", "Workers", "Answer")
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,18 @@ class ListenOptions:
     host: Annotated[str, _listen("Where to listen. Anything but loopback turns keys on.")] = "127.0.0.1"
     port: Annotated[int, _listen("The token stream takes the next port. 0 picks one.", min=0, max=65533)] = DEFAULT_PORT
     require_key: Annotated[bool, _listen("Ask for keys on loopback too.", "--require-key")] = False
+    http: Annotated[bool, _listen("Serve the HTTP APIs and the web page too.", "--http/--no-http")] = True
+
+
+@dataclass(frozen=True)
+class HttpOptions:
+    http_host: Annotated[str | None, _http("Where to listen. Anything but loopback asks for the client key.")] = None
+    http_port: Annotated[int | None, _http("By default two above the broker's. 0 picks one.", min=0, max=65535)] = None
+    allow_origin: Annotated[list[str] | None, _http("Let pages at this origin call the APIs. May be repeated.")] = None
+    tls_cert: Annotated[Path | None, _http("A certificate chain in PEM, for HTTPS.")] = None
+    tls_key: Annotated[Path | None, _http("Its private key, unless that is in the same file.")] = None
+    default_model: Annotated[str | None, _http("For requests that name none; by default the broker's first.")] = None
+    response_timeout: Annotated[float, _http("Seconds that an answer may take in all.", min=0.001)] = 600
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,9 @@ class AnswerOptions:
     stop: Annotated[list[str] | None, _answer("End before this text. May be repeated.")] = None
     system: Annotated[str | None, _answer("A system message.")] = None
     raw: Annotated[bool, _answer("Continue the prompt as it is, without the chat template.", "--raw")] = False
+    think: Annotated[bool | None, _answer("Let a model that can think do so first, or not.", "--think/--no-think")] = (
+        None
+    )
     no_prefix_cache: Annotated[bool, _answer("Neither reuse nor keep a prefix.", "--no-prefix-cache")] = False
     no_kv_cache: Annotated[bool, _answer("Compute everything at each step, to cross-check.", "--no-kv-cache")] = False
     json: Annotated[bool, _answer("Print the whole reply as JSON.", "--json")] = False
@@ -116,6 +133,7 @@ class AnswerOptions:
             min_p=self.min_p,
             seed=self.seed,
             stop=self.stop,
+            thinking=self.think,
             prefix_cache=not self.no_prefix_cache,
             kv_cache=not self.no_kv_cache,
         )

@@ -1,29 +1,36 @@
 """`broker` and `worker`."""
 
-import contextlib
 import os
 import signal
-import socket
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardctl.cli.options import BrokerOptions, ListenOptions, LogLevel, ModelOptions, Supervised, WorkerOptions
+from shardctl.cli.gateway import Companion, announce_gateway
+from shardctl.cli.options import (
+    BrokerOptions,
+    HttpOptions,
+    ListenOptions,
+    LogLevel,
+    ModelOptions,
+    Supervised,
+    WorkerOptions,
+)
 from shardctl.cli.terminal import notes, say, say_error, start_logging
 from shardctl.shared.address import DEFAULT_ADDRESS, Address
-from shardctl.shared.errors import Failure, InvalidRequestError, ShardctlError
+from shardctl.shared.errors import InvalidRequestError, ShardctlError
 from shardctl.shared.keys import Key
 from shardctl.shared.paths import state_folder
 from shardctl.shared.units import parse_bytes
-from shardctl.supervision import Greeting, exit_with_parent, greet_parent
+from shardctl.supervision import Greeting, greet_parent, starting
 
 
 def broker(
     model: ModelOptions,
     listen: ListenOptions,
+    http: HttpOptions,
     min_workers: Annotated[int, typer.Option(min=1, help="Wait for so many before placing the model.")] = 1,
     capacity_wait: Annotated[
         float, typer.Option(min=0, help="Seconds that requests wait when the workers cannot hold the model.")
@@ -42,27 +49,31 @@ def broker(
     from shardctl.broker.storage import write_private
 
     start_logging(log_level)
-    with _starting(supervised):
+    with starting(supervised):
         if model.model is None and model != ModelOptions():
             raise InvalidRequestError("The model options need --model.")
         order = None if model.model is None else model.order(model.model)
         address = Address(listen.host, listen.port)
-        keyring = Keyring(state_folder()) if listen.require_key or export_key or not address.is_loopback else None
+        is_exposed = not address.is_loopback or (
+            listen.http and not Address(http.http_host or listen.host, 0).is_loopback
+        )
+        keyring = Keyring(state_folder()) if listen.require_key or export_key or is_exposed else None
         server = BrokerServer(
             address,
             Settings(min_workers=min_workers, capacity_wait=capacity_wait, step_timeout=step_timeout),
             keyring=keyring,
             state_folder=None if supervised else state_folder(),
         )
+        gateway = Companion(server.address, not listen.port, http, bool(keyring), log_level) if listen.http else None
     key = keyring.key("cluster").reveal() if keyring else None
     if export_key:
         write_private(export_key, f"{key}\n".encode())
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, lambda *_: server.stop())
     if supervised:
-        greet_parent(Greeting(port=server.address.port))
+        greet_parent(Greeting(server.address.port, gateway.address.port if gateway else None, bool(keyring)))
     else:
-        announce(server.address, key)
+        announce(server.address, key, gateway.address if gateway else None, http)
     server.run(order, outlive_model=supervised)
 
 
@@ -77,7 +88,7 @@ def worker(
 ) -> None:
     """Lend this machine to a broker. SIGTERM or Ctrl-C hands its shards over first; a second one does not wait."""
     start_logging(log_level)
-    with _starting(supervised):
+    with starting(supervised):
         address, key = Address.parse(broker.broker), broker.read_key()
         memory = None if options.memory is None else parse_bytes(options.memory)
 
@@ -110,27 +121,15 @@ def worker(
     os._exit(status)  # the interpreter cannot shut down around a thread that is inside compiled code
 
 
-def announce(address: Address, key: str | None) -> None:
+def announce(address: Address, key: str | None, gateway: Address | None, http: HttpOptions) -> None:
     """Say how to join. The key is shown only on a terminal, since anything else may be a log."""
-    reachable = Address(socket.gethostname(), address.port) if address.host in ("0.0.0.0", "::") else address
+    reachable = address.as_others_see_it
     where = "" if str(reachable) == DEFAULT_ADDRESS else f" --broker {reachable}"
     cluster_key = f" --key {key if notes.file.isatty() else 'CLUSTER_KEY'}" if key else ""
     say(f"The broker is listening on {address}.")
-    say(f"  Add a worker:  shardctl worker{where}{cluster_key}")
-    say(f"  Ask something: shardctl chat{where}{' --key CLIENT_KEY' if key else ''}")
+    say(f"  Add a worker:   shardctl worker{where}{cluster_key}")
+    say(f"  Ask something:  shardctl chat{where}{' --key CLIENT_KEY' if key else ''}")
+    if gateway:
+        announce_gateway(gateway, http)
     if key:
         say("`shardctl keys` on this machine shows the keys.")
-
-
-@contextlib.contextmanager
-def _starting(is_supervised: bool) -> Iterator[None]:
-    """A parent reports its child's failure to start, so that there is one message."""
-    if is_supervised:
-        exit_with_parent()
-    try:
-        yield
-    except ShardctlError as error:
-        if not is_supervised:
-            raise
-        greet_parent(Greeting(failure=Failure.of(error)))
-        raise typer.Exit(1) from None

@@ -38,4 +38,5 @@ def say_error(error: ShardctlError) -> None:
 def start_logging(level: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.CRITICAL)
     logging.getLogger("shardctl").setLevel(logging.CRITICAL if level == "off" else level.upper())
+    logging.getLogger("uvicorn").setLevel(logging.CRITICAL if level == "off" else logging.ERROR)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its failures reach the user as ours

@@ -1,0 +1,99 @@
+"""The routes."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from shardctl.client.gateway import operations
+from shardctl.client.gateway.cluster import Clusters
+from shardctl.client.gateway.dialects import anthropic, chat, completions, ollama, openai, responses
+from shardctl.client.gateway.errors import HttpError
+from shardctl.client.gateway.exchange import ErrorShape, Exchange, refusal
+from shardctl.client.gateway.guard import check_origin
+from shardctl.client.gateway.settings import Settings
+from shardctl.client.gateway.wire import Handler
+
+_ROUTES: dict[str, Handler] = {
+    "GET /v1/models": openai.models,
+    "GET /v1/models/{model:path}": openai.model,
+    "POST /v1/chat/completions": chat.complete,
+    "POST /v1/completions": completions.complete,
+    "POST /v1/responses": responses.respond,
+    "POST /v1/messages": anthropic.messages,
+    "POST /v1/messages/count_tokens": anthropic.count_tokens,
+    "POST /api/chat": ollama.chat,
+    "POST /api/generate": ollama.generate,
+    "GET /api/tags": ollama.tags,
+    "POST /api/show": ollama.show,
+    "GET /api/ps": ollama.running,
+    "GET /api/version": ollama.version,
+    "GET /ready": operations.ready,
+    "GET /status": operations.status,
+    "GET /metrics": operations.metrics,
+}
+
+_WEB = Path(__file__).with_name("web")
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+def create_app(settings: Settings) -> ASGIApp:
+    app, clusters = FastAPI(openapi_url=None), Clusters(settings)
+
+    def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+        async def handle(request: Request) -> Response:
+            return Exchange(request, handler, _error_shape(request), clusters)
+
+        return handle
+
+    for route, handler in _ROUTES.items():
+        method, path = route.split()
+        app.add_api_route(path, endpoint(handler), methods=[method, "HEAD"] if method == "GET" else [method])
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.api_route("/", methods=["GET", "HEAD"])
+    @app.get("/web/{name}")
+    def page(name: str = "index.html") -> Response:
+        file = next((file for file in _WEB.iterdir() if file.name == name and file.suffix in _MEDIA_TYPES), None)
+        if file is None:
+            raise HTTPException(404)
+        return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"There is no route {request.method} {request.scope['path']:.200}."
+        return refusal(HttpError(error.status_code, message), _error_shape(request))
+
+    shared = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], allow_private_network=True)
+    return shared if settings.needs_key else _guarded(shared, settings)
+
+
+def _guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        request, answer = Request(scope), app
+        try:
+            check_origin(request.headers, settings.allowed_origins)
+        except HttpError as error:
+            answer = refusal(error, _error_shape(request))
+        await answer(scope, receive, send)
+
+    return guard
+
+
+def _error_shape(request: Request) -> ErrorShape:
+    path = request.scope["path"]
+    if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
+        return anthropic.error
+    return ollama.error if path.startswith("/api/") else openai.error

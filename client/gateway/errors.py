@@ -1,0 +1,26 @@
+"""Failures as HTTP sees them."""
+
+from shardctl.shared import errors
+
+_STATUSES: dict[type[errors.ShardctlError], int] = {
+    errors.InvalidRequestError: 400,
+    errors.AuthenticationError: 401,
+    errors.ModelNotFoundError: 404,
+    errors.OverloadedError: 429,
+    errors.ModelError: 503,
+    errors.CapacityError: 503,
+    errors.BrokerError: 503,
+    errors.RequestTimeoutError: 504,
+}
+
+
+class HttpError(errors.ShardctlError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def status_of(error: errors.ShardctlError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)

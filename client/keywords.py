@@ -1,0 +1,94 @@
+"""A caller's keywords, checked and put as the broker takes them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, TypeVar
+
+import msgspec
+
+from shardctl.shared.codec import pack
+from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.forms import Form
+from shardctl.shared.options import Options
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_Fields = TypeVar("_Fields", Options, Form)
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords of `generate`, `stream` and `submit`. None means the default. docs/python.md explains each."""
+
+    model: str | None
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: bool | None
+    top_logprobs: int | None
+    ignore_eos: bool | None
+    prefix_cache: bool | None
+    kv_cache: bool | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | None
+    request_id: str | None
+    timeout: float | None
+
+
+def parse_options(keywords: Keywords, **others: bool) -> Options:
+    if unknown := sorted(keywords.keys() - Keywords.__optional_keys__):
+        raise InvalidRequestError(f"There is no option {unknown[0]!r}.")
+    options = _build(Options, {**keywords, **others})
+    options.check()
+    return options
+
+
+def parse_form(prompt: Prompt, keywords: Keywords, continues: bool) -> Form:
+    is_chat = isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
+    given = {**keywords, "is_chat": is_chat, "continues": continues}
+    match keywords.get("tool_choice"):
+        case None | "auto" | "none" | "required":
+            pass
+        case (str() as name) | {"function": {"name": name}} | {"name": name}:
+            given |= {"tool_choice": "required", "only_tool": name}
+        case other:
+            raise InvalidRequestError(f"tool_choice must be auto, none, required or one tool, not {other!r:.80}.")
+    form = _build(Form, given)
+    form.check()
+    return form
+
+
+def _build(kind: type[_Fields], given: Mapping[str, object]) -> _Fields:
+    own = {name: value for name, value in given.items() if value is not None and name in kind.__struct_fields__}
+    return kind(**{name: _parse(kind, name, value) for name, value in own.items()})
+
+
+def _parse(kind: type[_Fields], name: str, value: Any) -> Any:
+    try:
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        if name == "logit_bias" and isinstance(value, Mapping):
+            value = [(int(token), bias) for token, bias in value.items()]
+        if name == "tools":
+            value = list(map(_function_of, value))
+        # By way of the wire's own encoding, so that whatever cannot be sent is refused here.
+        return getattr(msgspec.msgpack.decode(pack({name: value}), type=kind), name)
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not valid: {str(error).partition(' - at ')[0]}.") from None
+
+
+def _function_of(tool: object) -> object:
+    if not isinstance(tool, Mapping):
+        return tool
+    if tool.get("type") not in (None, "function"):
+        raise ValueError(f"only functions are supported, not {tool['type']!r:.80}")
+    return tool.get("function", tool)

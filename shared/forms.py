@@ -1,0 +1,61 @@
+"""The form that an answer is to take: thinking, tool calls, or JSON."""
+
+import re
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from shardctl.shared.errors import InvalidRequestError
+
+MAX_TOOLS = 512
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+
+
+class Tool(Struct, frozen=True):
+    """With `strict`, a schema that cannot be enforced in full is refused."""
+
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Form(Struct, frozen=True, omit_defaults=True):
+    """Sent again on resuming, when the prompt is only token ids. `continues` goes on with the last message."""
+
+    is_chat: bool = False
+    continues: bool = False
+    thinking: bool | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    only_tool: str | None = None
+    parallel_tool_calls: bool = True
+    json_schema: dict[str, Any] | None = None
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        return tuple(tool for tool in self.tools if self.tool_choice != "none" and self.only_tool in (None, tool.name))
+
+    def check(self) -> None:
+        names = [tool.name for tool in self.tools]
+        if len(names) > MAX_TOOLS or len(set(names)) < len(names):
+            raise InvalidRequestError(f"There may be up to {MAX_TOOLS} tools, each with a name of its own.")
+        for name in names:
+            if not _TOOL_NAME.fullmatch(name):
+                raise InvalidRequestError(f"The tool name {name!r:.80} must be 1 to 128 letters, digits or _ . : / -")
+        if names and not self.is_chat:
+            raise InvalidRequestError("tools need a prompt that is a list of messages.")
+        if self.tool_choice == "required" and not self.callable_tools:
+            wanted = f"the tool {self.only_tool!r:.80}" if self.only_tool else "a tool"
+            raise InvalidRequestError(f"tool_choice asks for {wanted}, but tools does not have it.")
+        if self.continues and (self.json_schema is not None or self.tool_choice == "required"):
+            raise InvalidRequestError("An answer that has been begun cannot be held to a schema or made a tool call.")
+
+
+class CallPiece(Struct, frozen=True, omit_defaults=True):
+    """More of the JSON arguments of the answer's call number `index`. The first piece of a call has its name."""
+
+    index: int
+    name: str | None = None
+    arguments: str = ""
