@@ -1,6 +1,6 @@
 // One answer of the model, drawn as it arrives.
 
-import { element, update } from "./dom.js";
+import { element, update, withCommands } from "./dom.js";
 import { count, facts } from "./format.js";
 import { markdown } from "./markdown.js";
 
@@ -39,7 +39,7 @@ export class Answer {
   end({ wasStopped, problem } = {}) {
     cancelAnimationFrame(this.#frame);
     this.#draw(wasStopped ? "stopped" : this.#finishReason === "length" && "cut off at the length limit");
-    if (problem) this.#footer.before(element("p", { class: "problem", role: "alert" }, problem));
+    if (problem) this.#footer.before(element("p", { class: "problem", role: "alert" }, withCommands(problem)));
     this.node.removeAttribute("aria-busy");
   }
 

@@ -1,6 +1,6 @@
 // The cluster's half of the page: its health, its totals, the pipelines and the list of events.
 
-import { byId, element, update } from "./dom.js";
+import { byId, element, update, withCommands } from "./dom.js";
 import { count, facts, number } from "./format.js";
 import { drawIdleWorkers, drawModel } from "./pipeline.js";
 import { HISTORY_SECONDS, toneOf } from "./watch.js";
@@ -26,7 +26,7 @@ export function showCluster(watch) {
 /** The last picture stays, dimmed. */
 export function showOutage(watch, message) {
   showHealth("bad", "unreachable");
-  update(byId("outage"), message);
+  update(byId("outage"), withCommands(message));
   byId("outage").hidden = false;
   showNews(watch);
 }

@@ -14,6 +14,11 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
+/** A message of shardctl's, whose commands stand between backticks. */
+export function withCommands(message) {
+  return message.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
+}
+
 /** Give `parent` these children, keeping the nodes that it can: selections, focus and animations live in them. */
 export function update(parent, ...children) {
   updateChildren(parent, element("div", {}, children));

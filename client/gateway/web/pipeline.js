@@ -1,6 +1,6 @@
 // A model as its replicas, a replica as a chain of stages, and a stage as the workers that hold its layers.
 
-import { element } from "./dom.js";
+import { element, withCommands } from "./dom.js";
 import { bytes, count, facts, layers, number, shortName } from "./format.js";
 import { toneOf } from "./watch.js";
 
@@ -35,16 +35,12 @@ export function drawModel(model, watch) {
       drawLayers(model, shards),
       drawStages(model, shards, watch),
     ]),
-    model.problem && element("p", { class: `problem ${toneOf(state)}` }, model.problem.message),
+    model.problem && element("p", { class: `problem ${toneOf(state)}` }, withCommands(model.problem.message)),
   );
 }
 
 export function drawIdleWorkers(watch) {
   const { workers, models } = watch.status;
-  if (workers.length === 0) {
-    const command = element("code", {}, "shardctl worker");
-    return element("p", { class: "hint" }, "No workers have joined. Start one with ", command, ".");
-  }
   const placed = new Set(models.flatMap(({ shards }) => shards.map(({ worker }) => worker)));
   const idle = workers.filter(({ name }) => !placed.has(name));
   return (

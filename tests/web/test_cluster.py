@@ -1,0 +1,81 @@
+"""The page against real brokers and workers."""
+
+import re
+
+import pytest
+
+from shardctl import Client
+from tests.cluster.conftest import Rig
+from tests.cluster.streams import stages, totals
+from tests.processes import wait_until
+from tests.web.visit import expect, wait_for_gateway
+
+TOKENS = 120
+# Printable letters only, so that the tiny model's noise is visible and does not end early.
+LETTERS = dict.fromkeys(range(64, 90), 100)
+
+
+@pytest.fixture
+def rig(processes, visit):
+    """The page of a two-worker cluster, whose answers are slow until the file `rig.linger` is removed."""
+    with Client(processes.address) as client:
+        rig = Rig(processes, client)
+        rig.start("ab", "--stages", 2, "--http")
+        rig.linger = processes.folder / "linger"
+        rig.linger.touch()
+        wait_for_gateway(processes.url)
+        visit.add_to_chats(seed=1, max_tokens=TOKENS, logit_bias=LETTERS)
+        visit.open(processes.url)
+        yield rig
+
+
+def test_a_killed_worker_leaves_the_picture_and_the_answer_carries_on(rig, visit):
+    survivor, victim = stages(rig.client)
+    expect(visit.workers).to_have_text([survivor, victim])
+    visit.ask("Tell me a story.")
+    expect(visit.figures).to_contain_text("tokens/s")
+    expect(visit.page.get_by_role("group", name=f"Worker {victim}")).to_contain_text("ms/step")
+
+    rig.workers[victim].kill()
+    expect(visit.workers).to_have_text([survivor])
+    expect(visit.page.get_by_role("group", name=f"Worker {survivor}")).to_contain_text(re.compile("layers 0.3"))
+    expect(visit.events).to_contain_text(f"{victim} left.")
+    expect(visit.events).to_contain_text("Failover")
+    expect(visit.button("Stop")).to_be_visible()
+    rig.linger.unlink()
+    visit.wait_for_answer()
+    expect(visit.figures).to_contain_text(f" {TOKENS} tokens")
+
+    question = [{"role": "user", "content": "Tell me a story."}]
+    assert visit.text.inner_text() == rig.client.generate(question, seed=1, max_tokens=TOKENS, logit_bias=LETTERS).text
+
+
+def test_stop_cancels_the_request_and_keeps_the_text(rig, visit):
+    visit.ask("Tell me a story.")
+    expect(visit.figures).to_contain_text("tokens/s")
+    visit.button("Stop").click()
+    expect(visit.figures).to_contain_text("stopped")
+    wait_until(lambda: rig.client.status()["requests"]["running"] == 0)
+    assert 0 < len(visit.text.inner_text()) <= totals(rig.client)["generated_tokens"] < TOKENS
+    expect(visit.field).to_be_focused()
+
+
+def test_the_key_is_asked_for_once_and_stays_out_of_urls(processes, visit):
+    processes.broker("--require-key", "--http")
+    wait_for_gateway(processes.url)
+    key = processes.keys()["client"]
+    visit.open(processes.url)
+    field, refusal = visit.page.get_by_label("Client key"), visit.page.get_by_text("not accepted")
+    expect(field).to_be_focused()
+    expect(refusal).to_be_hidden()
+
+    field.fill("wrong")
+    field.press("Enter")
+    expect(refusal).to_be_visible()
+    field.fill(f" {key} ")
+    field.press("Enter")
+    expect(visit.health).to_have_text("no model")
+    visit.page.reload()
+    visit.ask("Hello")
+    expect(visit.answer.get_by_role("alert")).to_contain_text("model")  # the broker's own refusal: the key was sent
+    assert not [url for url in visit.requests if key in url or "wrong" in url]
