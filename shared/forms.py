@@ -53,6 +53,9 @@ class Form(Struct, frozen=True, omit_defaults=True):
             raise InvalidRequestError("An answer that has been begun cannot be held to a schema or made a tool call.")
 
 
+PLAIN = Form()
+
+
 class CallPiece(Struct, frozen=True, omit_defaults=True):
     """More of the JSON arguments of the answer's call number `index`. The first piece of a call has its name."""
 

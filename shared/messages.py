@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shardctl.shared.errors import Failure
-from shardctl.shared.forms import CallPiece, Form
+from shardctl.shared.forms import PLAIN, CallPiece, Form
 from shardctl.shared.model import ShardSpec, Source
 from shardctl.shared.options import Options
 from shardctl.shared.progress import Progress
@@ -142,7 +142,7 @@ class Body(Struct, frozen=True, omit_defaults=True):
     prompt: object
     version: str | None = None
     received: tuple[Count, ...] = ()
-    form: Form = Form()
+    form: Form = PLAIN
 
 
 class Cancel(Message, frozen=True):

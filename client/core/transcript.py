@@ -7,11 +7,9 @@ from msgspec.structs import replace
 from shardctl.client.core.exchange import Exchange
 from shardctl.client.replies import Event, Reply, ToolCall, Usage
 from shardctl.shared.codec import encode_body
-from shardctl.shared.forms import Form
+from shardctl.shared.forms import PLAIN, Form
 from shardctl.shared.messages import Body, Failed, Finished, RequestEvent, Started, Submit, Token
 from shardctl.shared.options import Options
-
-_PLAIN = Form()
 
 
 class Transcript(Exchange):
@@ -22,7 +20,7 @@ class Transcript(Exchange):
         id: str,
         prompt: object,
         options: Options,
-        form: Form = _PLAIN,
+        form: Form = PLAIN,
         wants_logprobs: bool = True,
         nonce: str = "",
     ) -> None:

@@ -1,5 +1,6 @@
 """`shardctl worker`, with an engine that misbehaves while the file named by FAULT_FILE says so."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -32,8 +33,9 @@ class FaultyShard:
         if fault() == "raise":
             raise RuntimeError("the device fell off the bus")
         wait_while("hang")
-        if Path(os.environ["FAULT_FILE"]).with_name("linger").exists() and spans[0].start >= PAST_THE_TENTH_TOKEN:
-            time.sleep(0.2)
+        with contextlib.suppress(FileNotFoundError):
+            seconds = float(Path(os.environ["FAULT_FILE"]).with_name("linger").read_text() or 0.2)
+            time.sleep(seconds * (spans[0].start >= PAST_THE_TENTH_TOKEN))
         return self._shard.forward(spans, inputs, logit_rows)
 
 

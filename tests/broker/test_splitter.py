@@ -1,0 +1,57 @@
+"""Thinking, text and tool calls come apart in the same way however the answer is cut into tokens."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardctl.broker.text.call_formats import LLAMA, MISTRAL, QWEN
+from shardctl.broker.text.detokenizer import Detokenizer
+from shardctl.broker.text.splitter import Calls, Splitter
+
+AWKWARD = {"text": 'a "}" \\', "nested": {"list": [{}], "é": '{"name": "get", "arguments": '}}
+TWO = [("get", AWKWARD), ("get_more", {})]
+SPELT = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in TWO]
+
+# The state at the start, the format, what the model writes; and then the thinking, the text and the calls.
+CASES = [
+    (
+        "maybe",
+        None,
+        "\n<think>\nA < b.\n\nSo.\n</think>\n\nYes, <think> it. ",
+        "A < b.\n\nSo.",
+        "Yes, <think> it. ",
+        [],
+    ),
+    ("maybe", None, " <thin ice", "", " <thin ice", []),
+    ("maybe", None, "<thi", "", "<thi", []),
+    ("begun", None, "Hm.</think>Yes", "Hm.", "Yes", []),
+    ("begun", None, "Cut off </thi", "Cut off </thi", "", []),
+    ("never", None, "<think>a</think>", "", "<think>a</think>", []),
+    ("never", QWEN, f"Let me see.\n\n{QWEN.write(TWO)}", "", "Let me see.", SPELT),
+    ("maybe", QWEN, f"<think>\n<tool_call>?</think>\n\n{QWEN.write(TWO)}", "<tool_call>?", "", SPELT),
+    ("never", QWEN, "A <tool and space ", "", "A <tool and space ", []),
+    ("never", QWEN, '<tool_call>\n{"name": "ge', "", "", []),
+    ("never", QWEN, '<tool_call>\n{"name": "get", "arguments": {"a": 1', "", "", [("get", '{"a": 1')]),
+    ("never", MISTRAL, MISTRAL.write(TWO), "", "", SPELT),
+    ("never", LLAMA, LLAMA.write(TWO[:1]), "", "", SPELT[:1]),
+    ("never", LLAMA, '{"name": "get", "age": 3}', "", '{"name": "get", "age": 3}', []),
+    ("never", LLAMA, f"Write {LLAMA.write(TWO[1:])}", "", f"Write {LLAMA.write(TWO[1:])}", []),
+]
+
+
+@pytest.mark.parametrize(("start", "format", "written", "thinking", "text", "calls"), CASES)
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@given(cuts=st.sets(st.integers(0, 250), max_size=60) | st.just(set(range(250))))
+def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, cuts):
+    raw = written.encode()
+    tokens = [raw[a:b] for a, b in itertools.pairwise(sorted({0, len(raw)} | {c for c in cuts if c < len(raw)}))]
+    splitter = Splitter(Detokenizer(tokens.__getitem__, (), []), start, format and Calls(format, ["get", "get_more"]))
+    pieces = [*map(splitter.push, range(len(tokens))), splitter.flush()]
+    found = []
+    for piece in (call for each in pieces for call in each.calls):
+        found += [(piece.name, "")] * bool(piece.name)
+        found[piece.index] = found[piece.index][0], found[piece.index][1] + piece.arguments
+    assert ("".join(p.thinking for p in pieces), "".join(p.text for p in pieces), found) == (thinking, text, calls)
