@@ -1,7 +1,7 @@
 """The engine and its shards, as a worker sees them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from shardctl.shared.config import FAMILIES, MLX_FAMILIES
 from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
+from shardctl.shared.speeds import Speeds
 from shardctl.shared.steps import Span
+from shardctl.worker.core.group import Group
 from shardctl.worker.engines.checks import check_step
+from shardctl.worker.engines.mlx import gauge
 from shardctl.worker.engines.mlx.attention import Batch
 from shardctl.worker.engines.mlx.cache import Cache
 from shardctl.worker.engines.mlx.hardware import Hardware
@@ -25,6 +28,7 @@ class MlxEngine:
     name = "mlx"
     families: tuple[str, ...] = FAMILIES + MLX_FAMILIES
     dtypes: tuple[ServedDtype, ...] = tuple(BYTES_PER_WEIGHT)
+    rank_links: Literal["ours", "unencrypted"] | None = "unencrypted"
     numerics = 1
 
     def __init__(self, hardware: Hardware) -> None:
@@ -32,7 +36,10 @@ class MlxEngine:
         self.memory_bytes = hardware.memory_bytes()
         self._hardware = hardware
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> "MlxShard":
+    def measure(self) -> Speeds:
+        return gauge.measure(self._hardware)
+
+    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> "MlxShard":
         layers = spec.model.architecture.layers
         if not 0 <= spec.start <= spec.end <= layers:
             raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")

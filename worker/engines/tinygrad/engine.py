@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,12 @@ from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import ModelError, WorkerError
 from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress, Progress
+from shardctl.shared.speeds import Speeds
 from shardctl.shared.steps import Span
+from shardctl.worker.core.group import Group
 from shardctl.worker.engines.checks import check_step
 from shardctl.worker.engines.pages import PAGE_TOKENS, PageTable, pool_pages
-from shardctl.worker.engines.tinygrad import backend
+from shardctl.worker.engines.tinygrad import backend, gauge
 from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, Token
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 from shardctl.worker.engines.tinygrad.matrices import TILE_ROWS, Matrix, multiply
@@ -43,6 +45,7 @@ class TinygradEngine:
     name = "tinygrad"
     families: tuple[str, ...] = FAMILIES
     dtypes: tuple[ServedDtype, ...] = tuple(BYTES_PER_WEIGHT)
+    rank_links: Literal["ours", "unencrypted"] | None = None
     numerics = 1
 
     def __init__(self, device: str) -> None:
@@ -68,7 +71,12 @@ class TinygradEngine:
             raise WorkerError(f"The free memory of {self.device} cannot be found out. Give it, as in --memory 8GB.")
         return max(free - _RESERVED_BYTES, 0)
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> "TinygradShard":
+    def measure(self) -> Speeds:
+        return gauge.measure(self.device)
+
+    def load(
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None
+    ) -> "TinygradShard":
         layers = spec.model.architecture.layers
         if not 0 <= spec.start < spec.end <= layers:
             raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")

@@ -41,7 +41,7 @@ def pretend(monkeypatch):
 
 def load_on(engine, on_progress=lambda _: None):
     model = describe(TINY, "f32")
-    return engine.load(ShardSpec(model, 0, 4), Checkpoint(model.source, on_progress), on_progress)
+    return engine.load(ShardSpec(model, 0, 4), Checkpoint(model.source, on_progress), on_progress, None)
 
 
 @pytest.mark.parametrize(("gpus", "names"), [([], []), ([MAC], ["metal"]), (CARDS, ["cuda:0", "cuda:1"])])
