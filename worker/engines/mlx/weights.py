@@ -1,5 +1,8 @@
 """Fills a model's parameters from a checkpoint, a few rows at a time, so that loading needs little else in memory."""
 
+import itertools
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,11 +31,24 @@ class _Parameter:
     packing: dict[str, Any]
     is_packed: bool
 
+    @property
+    def layer(self) -> int | None:
+        match = re.match(r"model\.layers\.(\d+)\.", self.name)
+        return int(match[1]) if match else None
+
 
 def load_weights(
-    model: Any, dtype: ServedDtype, floats: mx.Dtype, checkpoint: Checkpoint, on_progress: OnProgress
+    model: Any,
+    dtype: ServedDtype,
+    floats: mx.Dtype,
+    checkpoint: Checkpoint,
+    on_progress: OnProgress,
+    on_layer: Callable[[int], None] | None,
 ) -> None:
-    """The model's own parameters say which tensors are wanted, and in what shape."""
+    """The model's own parameters say which tensors are wanted, and in what shape.
+
+    `on_layer` is called as soon as a layer is complete, so that a rank can drop most of it before the next is read.
+    """
     parameters = [
         _plan(f"{path}.{name}", module, value.shape, dtype, checkpoint)
         for path, module in reversed(model.named_modules())
@@ -42,15 +58,16 @@ def load_weights(
     tensors = [tensor for parameter in parameters for tensor in parameter.part.tensors]
     checkpoint.fetch(tensors)
     done, total = 0, sum(checkpoint.info(tensor).size for tensor in tensors)
-    loaded: dict[str, mx.array] = {}
-    for parameter in parameters:
-        on_progress(Progress("loading", done, total))
-        names = affine_names(parameter.name) if parameter.packing else [parameter.name]
-        loaded.update(zip(names, _read(parameter, floats), strict=True))
-        done += sum(checkpoint.info(tensor).size for tensor in parameter.part.tensors)
-    packings = {parameter.name: parameter.packing for parameter in parameters}
-    nn.quantize(model, class_predicate=lambda path, _: packings.get(f"{path}.weight", False))
-    model.load_weights(list(loaded.items()), strict=True)
+    for layer, together in itertools.groupby(parameters, lambda parameter: parameter.layer):
+        unit = list(together)
+        _quantise(model, {parameter.name: parameter.packing for parameter in unit})
+        for parameter in unit:
+            on_progress(Progress("loading", done, total))
+            names = affine_names(parameter.name) if parameter.packing else [parameter.name]
+            model.load_weights(list(zip(names, _read(parameter, floats), strict=True)), strict=False)
+            done += sum(checkpoint.info(tensor).size for tensor in parameter.part.tensors)
+        if on_layer and layer is not None:
+            on_layer(layer)
     on_progress(Progress("loading", total, total))
 
 
@@ -74,6 +91,12 @@ def _pieces(name: str, shape: tuple[int, ...], checkpoint: Checkpoint) -> list[P
     matrix = rest.removesuffix(".weight")
     matrix = _MIXTRAL_NAMES[matrix] if block.endswith("block_sparse_moe") else matrix
     return [Piece.whole(f"{block}.experts.{expert}.{matrix}.weight", *shape[1:]) for expert in range(shape[0])]
+
+
+def _quantise(model: Any, packings: dict[str, dict[str, Any]]) -> None:
+    """Only swaps the modules for their quantised kind. MLX is lazy, and their values are replaced unseen."""
+    if any(packings.values()):
+        nn.quantize(model, class_predicate=lambda path, _: packings.get(f"{path}.weight", False))
 
 
 def _read(parameter: _Parameter, floats: mx.Dtype) -> list[mx.array]:

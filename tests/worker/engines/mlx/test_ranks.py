@@ -1,0 +1,120 @@
+"""Tensor parallelism over MLX's ring. Every rank is a process that takes seconds to start, so tests share them."""
+
+import json
+import shutil
+import threading
+
+import numpy as np
+import psutil
+import pytest
+
+from shardctl.shared.errors import LinkError, ModelError
+from shardctl.shared.model import ShardSpec
+from shardctl.shared.steps import Span
+from shardctl.worker.engines import create_engine
+from shardctl.worker.weights.checkpoint import Checkpoint
+from tests.models import REFERENCE, TINY, TOLERANCE, describe, tiny_case
+from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
+from tests.worker.engines.ranks import Ranks, at_once, linked
+
+ONE_TOKEN = [Span(0, 0, 1)], np.zeros(1, np.int32), [0]
+
+
+def rank_processes():
+    """Any child that is left unreaped counts too."""
+    children = psutil.Process().children()
+    return [child for child in children if child.status() == "zombie" or "mlx.rank_process" in str(child.cmdline())]
+
+
+@pytest.fixture(autouse=True)
+def _leaves_no_process():
+    before = rank_processes()
+    yield
+    assert set(rank_processes()) <= set(before)
+
+
+def load_ranks(model, meshes, on_progress=lambda _: None):
+    def load(rank):
+        spec = ShardSpec(model, 0, model.architecture.layers, rank, len(meshes), whole_tables=True)
+        checkpoint = Checkpoint(model.source, on_progress)
+        return create_engine("mlx", "cpu", 1).load(spec, checkpoint, on_progress, meshes[rank])
+
+    return at_once(load, range(len(meshes)))
+
+
+@pytest.mark.parametrize("family", ["llama", "llama_biased", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text"])
+def test_two_ranks_of_each_dense_family(family):
+    cuts = (1,) if family == "qwen2" else ()
+    with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2, engine="mlx") as pipeline:
+        assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE
+
+
+def test_a_quantised_checkpoint_whose_groups_are_cut_in_two():
+    folder = REFERENCE / "mlx" / "llama-4bit"
+    with Pipeline(describe(folder, "auto"), ranks=2, engine="mlx") as pipeline:
+        assert np.max(follow(pipeline, json.loads((folder / "expected.json").read_text()))) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "reason"),
+    [
+        ("tiny/mixtral", 2, "cannot slice a mixtral"),
+        ("tiny/llama", 3, "3 ranks do not divide 2 key-value heads"),
+        ("mlx/qwen2-4bit", 2, "48 columns of a quantised matrix"),
+    ],
+)
+def test_what_cannot_be_sliced_is_left_to_a_pipeline(name, ranks, reason):
+    with pytest.raises(LinkError, match=reason):
+        Ranks(describe(REFERENCE / name, "auto"), 0, 4, ranks, "mlx")
+
+
+def test_a_damaged_checkpoint_is_not_blamed_on_the_link(tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    content = (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes(content[:-2] + b"\xff\xff")
+    with pytest.raises(ModelError, match="not finite"):
+        Ranks(describe(folder, "f32"), 0, 4, 2, "mlx")
+
+
+def test_sequences_are_kept_until_a_peer_is_killed():
+    with Pipeline(describe(TINY, "f32"), ranks=2, engine="mlx") as pipeline:
+        (ranks,), tokens = pipeline.shards, some_tokens(9)
+        expected = pipeline.feed(1, tokens)
+        ranks.fork(2, 1, 6)
+        ranks.truncate(2, 4)
+        ranks.free(1)
+        with pytest.raises(ValueError, match="no sequence 1"):
+            ranks.free(1)
+        assert ranks.lengths() == {2: 4}
+        np.testing.assert_allclose(pipeline.feed(2, tokens[4:]), expected[4:], atol=1e-2)
+
+        ranks.shards[1]._process.kill()
+        for shard, reason in zip(ranks.shards, ("ring broke", "killed by signal 9"), strict=True):
+            with pytest.raises(LinkError, match=reason):
+                shard.forward(*ONE_TOKEN)
+        assert not any(psutil.pid_exists(shard._process.pid) for shard in ranks.shards)
+
+
+def test_a_rank_that_waits_on_the_ring_ends_when_its_group_is_given_up():
+    given_up, progress = threading.Event(), []
+    shards = load_ranks(describe(TINY, "f32"), linked(2, lambda: not given_up.is_set()), progress.append)
+    assert progress[-1].phase == "loading" and progress[-1].done == progress[-1].total > 0
+    given_up.set()
+    with pytest.raises(LinkError, match="given this group of ranks up"):
+        shards[0].forward(*ONE_TOKEN)
+    assert not psutil.pid_exists(shards[0]._process.pid)
+    at_once(lambda shard: shard.close(), shards)
+
+
+def test_a_rank_that_waits_on_the_ring_ends_with_its_worker():
+    def die():
+        """What the end of a worker does to the pipe. It is called only while a step waits."""
+        if shards:
+            shards[0]._process.stdin.close()
+        return True
+
+    shards = []
+    shards += load_ranks(describe(TINY, "f32"), linked(2, die))
+    with pytest.raises(LinkError, match="exited with status 0"):
+        shards[0].forward(*ONE_TOKEN)
+    at_once(lambda shard: shard.close(), shards)
