@@ -22,7 +22,9 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for stages, streams in _LAYOUTS:
         with Processes() as processes, Client(processes.address) as client:
-            broker = psutil.Process(processes.broker("--model", DEFAULT_MODEL, "--min-workers", stages).pid)
+            broker = psutil.Process(
+                processes.broker("--model", DEFAULT_MODEL, "--min-workers", stages, "--stages", stages).pid
+            )
             for number in range(stages):
                 processes.python("benchmarks.hollow_worker", processes.address, number)
             client.wait_ready(timeout=300)

@@ -56,7 +56,7 @@ class Cluster:
         self._client.wait_ready(timeout=300)
 
     def _start_broker(self) -> Process:
-        return self._processes.broker("--model", MODEL, "--min-workers", WORKERS)
+        return self._processes.broker("--model", MODEL, "--min-workers", WORKERS, "--stages", WORKERS)
 
 
 def main() -> None:

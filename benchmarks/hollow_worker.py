@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from shardctl.shared.address import Address
 from shardctl.shared.model import MAX_STEP_TOKENS, ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
+from shardctl.shared.speeds import Speeds
 from shardctl.shared.steps import Draw, Sample, Span
 from shardctl.worker import sampling
-from shardctl.worker.server import WorkerServer
+from shardctl.worker.server import Offer, WorkerServer
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 _SAMPLE = Sample(token=1000, logprob=-1.0)
@@ -42,10 +43,14 @@ class HollowEngine:
     device = "none"
     families: tuple[str, ...] = ("llama",)
     dtypes: tuple[ServedDtype, ...] = ("bf16",)
+    rank_links = None
     numerics = 0
     memory_bytes: int | None = None
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> HollowShard:
+    def measure(self) -> Speeds:
+        return Speeds()
+
+    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: object) -> HollowShard:
         return HollowShard(spec)
 
 
@@ -56,4 +61,4 @@ def _sample(logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[Sample]:
 if __name__ == "__main__":
     address, name = sys.argv[1:]
     sampling.sample = _sample
-    WorkerServer(Address.parse(address), None, HollowEngine(), name, 1, 10**10).run()
+    WorkerServer(Address.parse(address), None, HollowEngine(), Offer(name, 1, 10**10)).run()

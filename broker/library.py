@@ -14,6 +14,7 @@ from shardctl.shared.model import BYTES_PER_WEIGHT, Footprint, Model, ServedDtyp
 from shardctl.shared.options import ModelOrder
 from shardctl.shared.repository import open_repository, pin
 from shardctl.shared.safetensors import FLOAT_DTYPES
+from shardctl.shared.slices import most_ranks
 from shardctl.shared.store import load_manifest
 
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
@@ -32,6 +33,12 @@ class CheckpointLibrary:
         kv_tokens = order.kv_tokens or 2 * context
         if kv_tokens < context:
             raise InvalidRequestError(f"--kv-tokens is {kv_tokens:,}, which cannot hold one context of {context:,}.")
+        most = most_ranks(architecture) if architecture.family in FAMILIES else 1
+        if (order.tensor_parallel or 1) > most:
+            raise InvalidRequestError(
+                f"--tensor-parallel is {order.tensor_parallel}, but {order.name} divides among {most} at most: it has "
+                f"{architecture.kv_heads} key-value heads and an MLP of {architecture.mlp:,}."
+            )
         stored = _stored_dtype(manifest)
         dtype = stored if order.dtype == "auto" else order.dtype
         is_predictable = architecture.family in FAMILIES and dtype not in ("mlx4", "mlx8")

@@ -18,7 +18,8 @@ from shardctl.broker.library import CheckpointLibrary
 from shardctl.broker.sockets import Publisher, Router, bind, room_for_clients
 from shardctl.broker.state import Served, StateFile
 from shardctl.shared.address import Address
-from shardctl.shared.errors import BrokerError
+from shardctl.shared.errors import BrokerError, ShardctlError
+from shardctl.shared.model import Model
 from shardctl.shared.options import ModelOrder
 from shardctl.shared.repository import pin
 from shardctl.shared.transport import Context, Wakeup
@@ -45,7 +46,9 @@ class BrokerServer:
         if keyring is None and not address.is_loopback:
             raise BrokerError(f"A broker on {address.host} needs keys, since other machines can reach it.")
         settings = dataclasses.replace(settings, max_clients=room_for_clients(settings.max_clients))
-        self._core = Broker(secrets.token_hex(6), library or CheckpointLibrary(), settings, now=0.0)
+        self._core = Broker(
+            secrets.token_hex(6), secrets.token_bytes(32), library or CheckpointLibrary(), settings, now=0.0
+        )
         self._context: Context = zmq.Context()
         self._router = Router(self._context, self._core.disconnected)
         self._publisher = Publisher(self._context)
@@ -53,6 +56,7 @@ class BrokerServer:
         self._wakeup = Wakeup()
         self._jobs = Jobs(self._wakeup)
         self._is_stopping = False
+        self._own: ModelOrder | None = None
         try:
             if self._doorman:
                 self._doorman.guard(self._router.socket)
@@ -64,9 +68,9 @@ class BrokerServer:
             raise
 
     def run(self, order: ModelOrder | None, *, outlive_model: bool = False) -> None:
-        """Serve `order`, or else what was served last time, until `stop`.
+        """Serve `order`, or else last time's, and the models that were loaded since, until `stop`.
 
-        A model that cannot be opened is raised, unless `outlive_model` leaves it for clients to be told of.
+        If `order` cannot be opened that is raised, unless `outlive_model` leaves it for clients to be told of.
         """
         try:
             self._serve(order)
@@ -80,17 +84,15 @@ class BrokerServer:
         self._wakeup.set()
 
     def _serve(self, order: ModelOrder | None) -> None:
-        remembered = {served.order: served.model for served in self._state.models} if self._state else {}
-        for wanted in [order] if order else list(remembered):
-            wanted.check()
+        earlier = self._state.models if self._state else ()
+        remembered = {served.order: served.model for served in earlier}
+        self._own = order or next((served.order for served in earlier if not served.is_loaded), None)
+        loaded = [s.order for s in earlier if s.is_loaded and not (self._own and s.order.name == self._own.name)]
+        for wanted in filter(None, [self._own, *loaded]):
             model = remembered.get(wanted)
-            if (
-                model
-                and model.source.is_folder
-                and pin(wanted.name if order else model.source.location) != model.source
-            ):
-                model = None  # its files have changed, or the name now means another folder
-            self._core.serve(wanted, model)
+            if model and model.source.is_folder and not _is_at(model, wanted.name if wanted is order else None):
+                model = None
+            self._core.models.load(wanted, model)
 
     def _loop(self, outlive_model: bool) -> None:
         core, router, doorman = self._core, self._router, self._doorman
@@ -133,15 +135,17 @@ class BrokerServer:
             self._jobs.start(job)
 
     def _keep_house(self, outlive_model: bool) -> None:
-        deployments = self._core.deployments.values()
+        deployments = list(self._core.models)
         for deployment in deployments:
-            if deployment.open_failure and not outlive_model:
+            if deployment.open_failure and deployment.order is self._own and not outlive_model:
                 raise deployment.open_failure.error()
         if self._doorman:
             self._doorman.refresh()
-        if self._state and all(deployment.reader for deployment in deployments):
+        if self._state and all(d.reader or d.open_failure for d in deployments):
             try:
-                self._state.save(tuple(Served(d.order, d.model) for d in deployments if d.model))
+                self._state.save(
+                    tuple(Served(d.order, d.model, d.order is not self._own) for d in deployments if d.model)
+                )
             except BrokerError as error:
                 log.warning("the model will not be remembered: %s", error)
 
@@ -150,3 +154,11 @@ class BrokerServer:
         self._router.monitor.close()
         self._context.destroy(linger=0)
         self._wakeup.close()
+
+
+def _is_at(model: Model, name: str | None) -> bool:
+    """Whether its files are as they were, and the name, if one was given anew, still means that folder."""
+    try:
+        return pin(name or model.source.location) == model.source
+    except ShardctlError:
+        return False

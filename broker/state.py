@@ -12,8 +12,11 @@ FORMAT = 1
 
 
 class Served(Struct, frozen=True):
+    """`is_loaded` tells one from `shardctl load` from the broker's own --model, which the next --model replaces."""
+
     order: ModelOrder
     model: Model
+    is_loaded: bool = False
 
 
 class _State(storage.Stored, frozen=True):

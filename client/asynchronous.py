@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, as_dict
@@ -10,6 +11,7 @@ from shardctl.client.core.exchange import AnyExchange
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
+from shardctl.shared.messages import Drain
 
 
 class AsyncClient(BaseClient):
@@ -53,7 +55,7 @@ class AsyncClient(BaseClient):
         return as_dict((await wait_for(self._call())).result())
 
     async def drain(self, worker: str) -> None:
-        call = await wait_for(self._call(drain=worker))
+        call = await wait_for(self._call(partial(Drain, worker=worker)))
         while is_draining(call.result(), worker):
             await asyncio.sleep(POLL_SECONDS)
             call = await wait_for(self._call())

@@ -6,6 +6,7 @@ import secrets
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ from shardctl.client.waiting import parse_timeout
 from shardctl.shared.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.keys import Key
-from shardctl.shared.messages import Drain, GetStatus
+from shardctl.shared.messages import GetStatus, Order
 from shardctl.shared.status import Status
 
 _MAX_REQUEST_ID_LENGTH = 100
@@ -89,9 +90,8 @@ class BaseClient:
         if transcript := self._named.get(request_id):
             self._connection.cancel(transcript)
 
-    def _call(self, drain: str | None = None, timeout: float = math.inf) -> Call:
-        id = f"call#{next(self._numbers)}"
-        call = Call(GetStatus(id) if drain is None else Drain(id, drain))
+    def _call(self, message: Callable[[str], GetStatus | Order] = GetStatus, timeout: float = math.inf) -> Call:
+        call = Call(message(f"call#{next(self._numbers)}"))
         self._connection.ask(call, timeout)
         return call
 

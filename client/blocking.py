@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Generator
+from functools import partial
 from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, as_dict
@@ -10,6 +11,7 @@ from shardctl.client.core.exchange import AnyExchange
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
+from shardctl.shared.messages import Drain
 
 
 class Client(BaseClient):
@@ -54,19 +56,19 @@ class Client(BaseClient):
         self._cancel(request_id)
 
     def status(self) -> dict[str, Any]:
-        return as_dict(_wait(self._call()).result())
+        return as_dict(wait_for(self._call()).result())
 
     def drain(self, worker: str) -> None:
         """Have a worker hand its shards over and exit, and wait until it has. Needs the cluster key."""
-        call = _wait(self._call(drain=worker))
+        call = wait_for(self._call(partial(Drain, worker=worker)))
         while is_draining(call.result(), worker):
             time.sleep(POLL_SECONDS)
-            call = _wait(self._call())
+            call = wait_for(self._call())
 
     def wait_ready(self, timeout: float | None = None, *, model: str | None = None) -> None:
         """Wait until the model can answer, and raise if it never will. With a timeout, wait for the broker too."""
         wait = ReadyWait(model, timeout)
-        while not wait.is_over(_wait(self._call(timeout=wait.call_timeout))):
+        while not wait.is_over(wait_for(self._call(timeout=wait.call_timeout))):
             time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
@@ -82,12 +84,12 @@ class Client(BaseClient):
     def _run(self, prompt: Prompt, keywords: Keywords, echo: bool = False) -> Reply:
         name, transcript = self._start(prompt, keywords, echo=echo)
         try:
-            return _wait(transcript).reply()
+            return wait_for(transcript).reply()
         finally:
             self._end(name, transcript)
 
 
-def _wait(exchange: AnyExchange) -> AnyExchange:
+def wait_for(exchange: AnyExchange) -> AnyExchange:
     over = threading.Event()
     exchange.on_change = lambda: over.set() if exchange.is_over else None
     if not exchange.is_over:

@@ -48,7 +48,7 @@ def is_draining(status: Status, name: str) -> bool:
 
 def find_model(status: Status, name: str | None) -> ModelStatus:
     if not status.models:
-        raise ModelNotFoundError("The broker serves no model. Start it with --model.")
+        raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
     model = next((model for model in status.models if name is None or model.id in (name, full_name(name))), None)
     if model is None:
         raise ModelNotFoundError(

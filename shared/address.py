@@ -1,5 +1,6 @@
 """Where a broker listens."""
 
+import contextlib
 import ipaddress
 import re
 import socket
@@ -53,6 +54,15 @@ class Address:
         except (OSError, UnicodeError):
             return False
         return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+    def own_host(self) -> str:
+        """This machine's address on the way there. Connecting a datagram socket sends nothing."""
+        with contextlib.suppress(OSError, UnicodeError):
+            family, kind, protocol, _, where = min(socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM))
+            with socket.socket(family, kind, protocol) as probe:
+                probe.connect(where)
+                return str(probe.getsockname()[0])
+        return ""
 
     @property
     def endpoint(self) -> str:

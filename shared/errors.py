@@ -53,6 +53,12 @@ class WorkerError(ShardctlError):
     code = "worker"
 
 
+class LinkError(WorkerError):
+    """The ranks of a tensor-parallel stage cannot reach each other."""
+
+    code = "link"
+
+
 class BrokerError(ShardctlError):
     """The broker could not start, or cannot be reached."""
 

@@ -7,9 +7,10 @@ from msgspec import Meta, Struct
 from shardctl.shared.errors import Failure
 from shardctl.shared.forms import PLAIN, CallPiece, Form
 from shardctl.shared.model import ShardSpec, Source
-from shardctl.shared.options import Options
+from shardctl.shared.options import ModelOrder, Options
 from shardctl.shared.progress import Progress
-from shardctl.shared.status import Status
+from shardctl.shared.speeds import Speeds
+from shardctl.shared.status import PlanReport, Status
 from shardctl.shared.steps import CacheOperation, Count, Draw, Sample, Span
 
 TOPIC_BYTES = 24
@@ -38,6 +39,10 @@ class Capabilities(Struct, frozen=True):
     dtypes: tuple[str, ...]
     numerics: int
     memory_bytes: Count
+    speeds: Speeds = Speeds()
+    # Its address on the way to the broker, and whether it can be a rank of a tensor-parallel stage.
+    host: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
+    can_rank: bool = False
 
 
 class ShardReport(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +52,16 @@ class ShardReport(Struct, frozen=True, omit_defaults=True):
     progress: Progress | None = None
     failure: Failure | None = None
     sequences: Count = 0
+    # Where a rank waits for the others.
+    address: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
+
+
+class Ping(Message, frozen=True):
+    padding: bytes = b""
+
+
+class Pong(Message, frozen=True):
+    pass
 
 
 class Heartbeat(Message, frozen=True):
@@ -57,12 +72,20 @@ class Heartbeat(Message, frozen=True):
     draining: bool = False
 
 
+class Meeting(Struct, frozen=True):
+    """Where each rank of a stage listens, and the key of their links in this epoch."""
+
+    addresses: tuple[str, ...]
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
 class Assign(Message, frozen=True):
     """All that the broker wants of a worker: these shards, by epoch, and a data socket attached as `link`."""
 
     link: str
     shards: dict[str, ShardSpec]
     keep_others: bool = False
+    meetings: dict[str, Meeting] = {}
 
 
 class Dismissed(Message, frozen=True):
@@ -98,9 +121,12 @@ class StepDone(Message, frozen=True):
 
 
 class StepFailed(Message, frozen=True):
+    """With `is_link`, the fault is not its engine's, but between it and another rank."""
+
     epoch: str
     id: int
     reason: str
+    is_link: bool = False
 
 
 # A worker that cannot get at a checkpoint itself, on a socket that it opens for the purpose
@@ -163,6 +189,21 @@ class GetStatus(Message, frozen=True):
 class Drain(Message, frozen=True):
     id: Name
     worker: str
+
+
+class Load(Message, frozen=True):
+    id: Name
+    order: ModelOrder
+
+
+class Unload(Message, frozen=True):
+    id: Name
+    model: str
+
+
+class GetPlan(Message, frozen=True):
+    id: Name
+    order: ModelOrder
 
 
 # On a client's token stream. The events of a request are numbered from 0: Started, each Token, Finished or Failed.
@@ -230,6 +271,7 @@ class Acked(Message, frozen=True):
 class StatusReply(Message, frozen=True):
     id: str
     status: Status
+    plan: PlanReport | None = None
 
 
 class Refused(Message, frozen=True):
@@ -243,7 +285,8 @@ class Forgotten(Message, frozen=True):
     """The broker does not know this client, which must start again and resume its requests."""
 
 
-FromClient = Hello | Submit | Cancel | Ack | GetStatus | Drain
+Order = Drain | Load | Unload | GetPlan
+FromClient = Hello | Submit | Cancel | Ack | GetStatus | Order
 ToClient = Welcome | RequestEvent | Acked | StatusReply | Refused | Forgotten
-FromWorker = Heartbeat | Attach | StepDone | StepFailed | Fetch
-ToWorker = Assign | Dismissed | Step | Fetched | Refused
+FromWorker = Ping | Heartbeat | Attach | StepDone | StepFailed | Fetch
+ToWorker = Pong | Assign | Dismissed | Step | Fetched | Refused

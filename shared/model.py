@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from shardctl.shared.architecture import Architecture
+from shardctl.shared.slices import Slice, slice_of
 
 # What an operator can ask for.
 Dtype = Literal["f32", "f16", "bf16", "q8", "q4"]
@@ -67,19 +68,29 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
             return self.measured
         a, size = self.architecture, BYTES_PER_WEIGHT[self.dtype]
         table = int(a.vocabulary * a.hidden * size)
-        return Footprint(int(_layer_weights(a, a.experts.count if a.experts else 1) * size), table, table)
+        return Footprint(int(_held_weights(a) * size), table, table)
 
 
 def _layer_weights(a: Architecture, mlps: int) -> int:
     return a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp * mlps)
 
 
-class ShardSpec(Struct, frozen=True):
-    """Layers `start` to `end` (half-open) of a model, with the embedding before layer 0 and the head after the last."""
+def _held_weights(a: Architecture) -> int:
+    return _layer_weights(a, a.experts.count if a.experts else 1)
+
+
+class ShardSpec(Struct, frozen=True, omit_defaults=True):
+    """Layers `start` to `end` (half-open) of a model, with the embedding before layer 0 and the head after the last.
+
+    With several `ranks`, it is one's slice of them; with `whole_tables`, of the layers alone.
+    """
 
     model: Model
     start: int
     end: int
+    rank: int = 0
+    ranks: int = 1
+    whole_tables: bool = False
 
     @property
     def is_first(self) -> bool:
@@ -90,28 +101,50 @@ class ShardSpec(Struct, frozen=True):
         return self.end == self.model.architecture.layers
 
     @property
+    def slice(self) -> Slice:
+        return slice_of(self.model.architecture, self.rank, self.ranks)
+
+    @property
+    def architecture(self) -> Architecture:
+        """Of this slice."""
+        return self.model.architecture if self.ranks == 1 else self.slice.architecture(self.model.architecture)
+
+    @property
+    def footprint(self) -> Footprint:
+        """Of this slice."""
+        whole, own, sizes = self.model.architecture, self.architecture, self.model.footprint
+        if self.ranks == 1:
+            return sizes
+        rows = whole.vocabulary if self.whole_tables else own.vocabulary
+        tables = (size * rows // whole.vocabulary for size in (sizes.embedding, sizes.head))
+        return Footprint(sizes.layer * _held_weights(own) // _held_weights(whole), *tables)
+
+    @property
     def layer_bytes(self) -> int:
         """The weights of its layers that one token reads, which leaves out the experts that it does not choose."""
-        a, held = self.model.architecture, (self.end - self.start) * self.model.footprint.layer
-        return held * _layer_weights(a, a.experts.active) // _layer_weights(a, a.experts.count) if a.experts else held
+        a = self.architecture
+        read = self.footprint.layer * _layer_weights(a, a.experts.active if a.experts else 1) // _held_weights(a)
+        return (self.end - self.start) * read
 
     @property
     def streamed_bytes(self) -> int:
         """The weights that are read for every new token. Of the embedding, only one row is."""
-        return self.layer_bytes + self.is_last * self.model.footprint.head
+        return self.layer_bytes + self.is_last * self.footprint.head
 
     @property
     def weight_bytes(self) -> int:
-        sizes = self.model.footprint
+        sizes = self.footprint
         own_embedding = self.is_first and not (self.is_last and self.model.architecture.tied_head)
         return (self.end - self.start) * sizes.layer + own_embedding * sizes.embedding + self.is_last * sizes.head
 
     @property
-    def kv_bytes(self) -> int:
+    def kv_bytes_per_token(self) -> int:
         """Keys and values in float16."""
-        a = self.model.architecture
-        tokens = self.model.kv_tokens + MAX_SEQUENCES * MAX_PAGE_TOKENS
-        return tokens * (self.end - self.start) * 2 * a.kv_heads * a.head_dim * 2
+        return (self.end - self.start) * 2 * self.architecture.kv_heads * self.model.architecture.head_dim * 2
+
+    @property
+    def kv_bytes(self) -> int:
+        return (self.model.kv_tokens + MAX_SEQUENCES * MAX_PAGE_TOKENS) * self.kv_bytes_per_token
 
     @property
     def scratch_bytes(self) -> int:
@@ -119,7 +152,8 @@ class ShardSpec(Struct, frozen=True):
         a = self.model.architecture
         mlp = a.experts.active * (2 * a.mlp + a.hidden) if a.experts else 2 * a.mlp
         row = 2 * a.hidden + 2 * (a.heads + a.kv_heads) * a.head_dim + mlp
-        return 4 * (2 * MAX_STEP_TOKENS * row + self.is_last * MAX_LOGIT_ROWS * a.vocabulary)
+        copies_of_logits = self.is_last * (1 if self.ranks == 1 else 3)  # as computed, as sent, and joined
+        return 4 * (2 * MAX_STEP_TOKENS * row + copies_of_logits * MAX_LOGIT_ROWS * a.vocabulary)
 
     @property
     def memory_bytes(self) -> int:

@@ -16,6 +16,8 @@ MAX_TOP_LOGPROBS = 20
 # For a prompt that is only to be tokenized, and so need not fit the context.
 MAX_COUNTED_TOKENS = 262_144
 
+Objective = Literal["latency", "throughput"]
+
 _Rule = tuple[str, Callable[[Any], bool]]
 
 
@@ -28,6 +30,9 @@ class ModelOrder(Struct, frozen=True, omit_defaults=True):
     context: int | None = None
     kv_tokens: int | None = None
     stages: int | None = None
+    tensor_parallel: int | None = None
+    replicas: int | None = None
+    optimize: Objective = "latency"
 
     def check(self) -> None:
         _check(self, _ORDER_RULES)
@@ -72,6 +77,9 @@ _ORDER_RULES: dict[str, _Rule] = {
     "context": ("at least 2", lambda value: value >= 2),
     "kv_tokens": _POSITIVE_COUNT,
     "stages": _POSITIVE_COUNT,
+    "tensor_parallel": _POSITIVE_COUNT,
+    "replicas": _POSITIVE_COUNT,
+    "optimize": ("latency or throughput", lambda value: value in ("latency", "throughput")),
 }
 
 _OPTION_RULES: dict[str, _Rule] = {

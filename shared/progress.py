@@ -9,7 +9,7 @@ from msgspec import Struct
 class Progress(Struct, frozen=True):
     """`done` and `total` count kernels while compiling, and otherwise bytes."""
 
-    phase: Literal["checking", "downloading", "loading", "compiling"]
+    phase: Literal["linking", "checking", "downloading", "loading", "compiling"]
     done: int
     total: int
 

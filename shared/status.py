@@ -7,10 +7,11 @@ from msgspec import Struct, field
 
 from shardctl.shared.errors import Failure
 from shardctl.shared.progress import Progress
+from shardctl.shared.speeds import Speeds
 
 
 class WorkerStatus(Struct, frozen=True):
-    """`sequences` counts those in its KV caches, cached prefixes included."""
+    """`sequences` counts those in its KV caches, cached prefixes included. `speeds` follow its latest steps."""
 
     name: str
     state: Literal["connecting", "ready", "draining"]
@@ -22,6 +23,7 @@ class WorkerStatus(Struct, frozen=True):
     sequences: int
     steps: int
     busy_seconds: float
+    speeds: Speeds
 
 
 class ShardStatus(Struct, frozen=True):
@@ -52,6 +54,10 @@ class ModelStatus(Struct, frozen=True):
     family: str | None = None
     weight_bytes: int | None = None
     can_think: bool = False
+    # For one stream.
+    predicted_tokens_per_second: float | None = None
+    # Where the placement is not what was ordered, why.
+    note: str | None = None
 
 
 class RequestCounts(Struct, frozen=True):
@@ -91,3 +97,32 @@ class Status(Struct, frozen=True):
     requests: RequestCounts
     totals: Totals
     tokens_per_second: float
+
+
+class PlannedShard(Struct, frozen=True):
+    worker: str
+    layers: tuple[int, int]
+    replica: int
+    rank: int
+    memory_bytes: int
+
+
+class Verdict(Struct, frozen=True):
+    worker: str
+    is_used: bool
+    reason: str
+
+
+class PlanReport(Struct, frozen=True):
+    """What `shardctl plan --json` holds. Speeds are predicted: for one stream, and in all under load."""
+
+    model: str
+    dtype: str
+    layers: int
+    context: int
+    shards: tuple[PlannedShard, ...]
+    tokens_per_second: float
+    total_tokens_per_second: float
+    workers: tuple[Verdict, ...]
+    problem: str | None = None
+    suggestion: str | None = None

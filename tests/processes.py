@@ -69,7 +69,7 @@ class Processes:
         return process
 
     def broker(self, *options, **settings):
-        return self.start("broker", "--port", self.port, "--no-http", *options, **settings)
+        return self.start("broker", "--port", self.port, "--no-http", "--no-announce", *options, **settings)
 
     def worker(self, name, *options, **settings):
         defaults = ("--broker", self.address, "--name", name, "--threads", 1, "--memory", "4GB")

@@ -8,10 +8,9 @@ import zmq
 from shardctl.shared.codec import decode_for_worker
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.messages import Assign, Attach, Step
-from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import OnProgress
 from shardctl.shared.transport import Dialer, Socket, Wakeup, receive, send
-from shardctl.worker.core.holdings import AbandonedError, Holdings, is_wanted
+from shardctl.worker.core.holdings import Holding, Holdings
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.core.stage import Sampler
 
@@ -22,7 +21,7 @@ class Compute:
     def __init__(
         self,
         dialer: Dialer,
-        load: Callable[[ShardSpec, OnProgress], Shard],
+        load: Callable[[Holding, OnProgress], Shard],
         sample: Sampler,
         on_change: Callable[[], None],
     ) -> None:
@@ -42,41 +41,49 @@ class Compute:
             self._wanted = assignment
             self._wakeup.set()
 
+    @property
+    def wanted(self) -> Assign:
+        return self._wanted
+
     def run(self) -> None:
         while True:
-            if self._applied is not self._wanted:
-                self._applied = self._wanted
-                self._attach()
-                self.holdings.assign(self._applied)
+            self._apply()
+            if self.holdings.load_next(self.while_loading):
                 self._on_change()
-            elif self.holdings.load_next(self.while_loading):
-                self._on_change()
-            else:
-                self._serve_steps()
-
-    def _serve_steps(self) -> None:
-        while self._applied is self._wanted:
-            ready = dict(self._poller.poll())
-            if self._data is None or self._data not in ready:
-                self._wakeup.clear()
                 continue
-            for header, *payloads in receive(self._data, most=1):
-                try:
-                    step = decode_for_worker(header)
-                except ProtocolError:
-                    continue  # the control socket reports another version; a lost step is noticed by its deadline
-                if isinstance(step, Step) and payloads and (answer := self.holdings.run(step, payloads[0])):
-                    send(self._data, *answer)
+            while self._applied is self._wanted:
+                if self._data in dict(self._poller.poll()):
+                    self._serve_step()
+                else:
+                    self._wakeup.clear()
 
-    def while_loading(self, spec: ShardSpec) -> None:
-        """Keep up with the broker, and raise if it no longer wants the shard."""
-        self._attach()
-        if not is_wanted(spec, self._wanted):
-            raise AbandonedError
+    def while_loading(self, holding: Holding) -> None:
+        """Keep up with the broker and with the steps of other shards, and raise if this one is no longer wanted."""
+        self._apply()
+        self.holdings.check_wanted(holding)
+        self._serve_step()
+
+    def _apply(self) -> None:
+        if self._applied is not self._wanted:
+            self._applied = self._wanted
+            self._attach()
+            self.holdings.assign(self._applied)
+            self._on_change()
+
+    def _serve_step(self) -> None:
+        if self._data is None:
+            return
+        for header, *payloads in receive(self._data, most=1):
+            try:
+                step = decode_for_worker(header)
+            except ProtocolError:
+                continue  # the control socket reports another version; a lost step is noticed by its deadline
+            if isinstance(step, Step) and payloads and (answer := self.holdings.run(step, payloads[0])):
+                send(self._data, *answer)
 
     def _attach(self) -> None:
         """Open a new data socket whenever the broker names a new link."""
-        link = self._wanted.link
+        link = self._applied.link
         if link == self._link:
             return
         if self._data is not None:

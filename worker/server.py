@@ -7,25 +7,26 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import closing
+from dataclasses import dataclass
 
 import zmq
+from msgspec.structs import replace
 
-from shardctl.shared.address import Address
+from shardctl.shared.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.codec import VersionError, decode_for_worker
 from shardctl.shared.errors import InvalidRequestError, ProtocolError, WorkerError
 from shardctl.shared.keys import Key
 from shardctl.shared.messages import MAX_NAME_LENGTH, Assign, Capabilities, Dismissed, Heartbeat, Refused
-from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import OnProgress
 from shardctl.shared.pulse import HEARTBEAT_SECONDS, Pulse
 from shardctl.shared.transport import Dialer, Line, Wakeup, receive, send
 from shardctl.worker import sampling
 from shardctl.worker.compute import Compute
+from shardctl.worker.core.holdings import Holding
+from shardctl.worker.core.link_meter import LinkMeter
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.engines.base import Engine
-from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.relay import Relay
+from shardctl.worker.loader import load_shard
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +35,20 @@ _PROGRESS_SECONDS = 0.1
 _HANDOVER_SECONDS = 8.0
 
 
+@dataclass(frozen=True)
+class Offer:
+    name: str | None
+    threads: int
+    memory_bytes: int
+    is_unencrypted_allowed: bool = False
+
+
 class WorkerServer:
     """Needs a process of its own: a step cannot be interrupted, so the compute thread ends with the process."""
 
-    def __init__(
-        self, broker: Address, key: Key | None, engine: Engine, name: str | None, threads: int, memory_bytes: int
-    ) -> None:
-        name = f"{socket.gethostname()[:64]}-{os.getpid()}" if name is None else name
+    def __init__(self, broker: Address | None, key: Key | None, engine: Engine, offer: Offer) -> None:
+        """Without `broker`, it looks for the one that the key belongs to."""
+        name = f"{socket.gethostname()[:64]}-{os.getpid()}" if offer.name is None else offer.name
         if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"A worker's name has 1 to {MAX_NAME_LENGTH} printable characters.")
         self.capabilities = Capabilities(
@@ -48,14 +56,18 @@ class WorkerServer:
             instance=secrets.token_hex(8),
             engine=engine.name,
             device=engine.device,
-            threads=threads,
+            threads=offer.threads,
             families=engine.families,
             dtypes=engine.dtypes,
             numerics=engine.numerics,
-            memory_bytes=memory_bytes,
+            memory_bytes=offer.memory_bytes,
+            speeds=engine.measure(),
+            can_rank=engine.rank_links == "ours"
+            or (engine.rank_links == "unencrypted" and offer.is_unencrypted_allowed),
         )
         self._engine = engine
-        self._dialer = Dialer(broker, key)
+        self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
+        self._searching_key, self._has_complained = None if broker else key, False
         self._wakeup = Wakeup()
         self._compute = Compute(self._dialer, self._load, sampling.sample, self._wakeup.set)
         self._leave_by = math.inf
@@ -64,8 +76,13 @@ class WorkerServer:
     def run(self) -> None:
         """Serve until drained or stopped. A broker that is not there is waited for."""
         threading.Thread(target=self._run_compute, name="compute", daemon=True).start()
-        log.info("worker %r is looking for the broker at %s", self.capabilities.name, self._dialer.address)
+        where = "on this network" if self._searching_key else f"at {self._dialer.address}"
+        log.info("worker %r is looking for the broker %s", self.capabilities.name, where)
         while not self._is_done:
+            if not self._find_broker():
+                if self._leave_by < math.inf:  # there is nobody to hand over to
+                    self.stop()
+                continue
             line = Line(self._dialer)
             try:
                 self._converse(line)
@@ -92,7 +109,7 @@ class WorkerServer:
         poller = zmq.Poller()
         for source in (line.socket, line.monitor.socket, self._wakeup.fileno()):
             poller.register(source, zmq.POLLIN)
-        pulse, has_joined = Pulse(time.monotonic()), False
+        pulse, meter, has_joined = Pulse(time.monotonic()), LinkMeter(), False
         while not self._is_done:
             has_news = self._wakeup.fileno() in dict(poller.poll(int(_PROGRESS_SECONDS * 1000)))
             if has_news:
@@ -101,8 +118,11 @@ class WorkerServer:
             for header, *_ in receive(line.socket):
                 pulse.heard(now)
                 self._obey(header)
-                if not has_joined:
-                    has_joined = True
+                meter.answered(time.perf_counter())
+                if meter.is_done and not has_joined:
+                    has_joined = has_news = True
+                    speeds = replace(self.capabilities.speeds, **meter.figures())
+                    self.capabilities = replace(self.capabilities, speeds=speeds, host=self._dialer.address.own_host())
                     log.info("joined the broker at %s", self._dialer.address)
             is_draining = self._leave_by < math.inf
             if is_draining and not has_joined:
@@ -114,7 +134,9 @@ class WorkerServer:
             shards = self._compute.holdings.reports()
             is_loading = any(shard.state == "loading" for shard in shards)
             interval = 0 if has_news else _PROGRESS_SECONDS if is_loading else HEARTBEAT_SECONDS
-            if line.is_up and pulse.beat(now, interval):
+            if line.is_up and (ping := meter.ping(time.perf_counter())):
+                send(line.socket, ping)
+            if has_joined and pulse.beat(now, interval):
                 send(line.socket, Heartbeat(self.capabilities, shards, is_draining))
 
     def _obey(self, header: bytes) -> None:
@@ -134,12 +156,20 @@ class WorkerServer:
                 log.info("drained")
                 self.stop()
 
-    def _load(self, spec: ShardSpec, on_progress: OnProgress) -> Shard:
-        relay = Relay(self._dialer, spec.model.source, lambda: self._compute.while_loading(spec))
-        with closing(relay):
-            shard = self._engine.load(spec, Checkpoint(spec.model.source, on_progress, relay), on_progress)
-        sampling.warm_up()  # on every stage, so that taking over the last one is quick
-        return shard
+    def _load(self, holding: Holding, on_progress: OnProgress) -> Shard:
+        return load_shard(self._engine, self._dialer, lambda: self._compute.wanted, holding, on_progress)
+
+    def _find_broker(self) -> bool:
+        if self._searching_key is None:
+            return True
+        from shardctl.shared.discovery import find_broker
+
+        found = find_broker(self._searching_key)
+        self._dialer.address = found or self._dialer.address
+        if not found and not self._has_complained:
+            log.warning("no broker announces itself for this key. Still looking; --broker HOST:PORT always works")
+        self._has_complained = not found
+        return bool(found)
 
     def _run_compute(self) -> None:
         try:

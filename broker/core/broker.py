@@ -4,46 +4,45 @@ import itertools
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import get_args
 
 from shardctl.broker.core import status
+from shardctl.broker.core.assignments import assign
+from shardctl.broker.core.catalogue import Catalogue
 from shardctl.broker.core.clients import Client, Clients
-from shardctl.broker.core.deployment import Cluster, Deployment
-from shardctl.broker.core.library import Library, Reader, Supplier
+from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.library import Library
 from shardctl.broker.core.outbox import Job, Outbox, Peer
+from shardctl.broker.core.pipeline import Pipeline
 from shardctl.broker.core.roster import Roster
 from shardctl.broker.core.settings import Settings
 from shardctl.shared import messages as m
-from shardctl.shared.aliases import full_name
 from shardctl.shared.codec import Frame, VersionError, decode_for_broker
 from shardctl.shared.errors import (
     AuthenticationError,
     Failure,
     InvalidRequestError,
-    ModelNotFoundError,
-    OverloadedError,
     ProtocolError,
     ShardctlError,
 )
 from shardctl.shared.keys import Role
-from shardctl.shared.model import Model, Source
-from shardctl.shared.options import ModelOrder
-from shardctl.shared.status import Status, Totals
+from shardctl.shared.status import PlanReport, Status, Totals
 
 log = logging.getLogger(__name__)
 
-_NEEDS_CLUSTER_KEY = (m.Heartbeat, m.Attach, m.StepDone, m.StepFailed, m.Fetch, m.Drain)
+_NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.Order))
 _HAS_PAYLOAD = (m.StepDone, m.Submit)
+# A review takes time for each worker. With more than this many, what is not a loss waits for the next tick.
+_PROMPTLY_REVIEWED_WORKERS = 64
 
 
 class Broker:
-    """Set `now`, tell it what happened, and then do what `settle` returns."""
+    """Set `now`, tell it what happened, and then do what `settle` returns. Keys for ranks are made from `secret`."""
 
-    def __init__(self, boot_id: str, library: Library, settings: Settings, now: float) -> None:
+    def __init__(self, boot_id: str, secret: bytes, library: Library, settings: Settings, now: float) -> None:
         self.now = now
         self.totals = Totals()
-        self.deployments: dict[str, Deployment] = {}
-        self._library = library
-        self._suppliers: dict[Source, Supplier] = {}
+        self._secret = secret
         self._outbox = Outbox()
         counter = itertools.count()
 
@@ -52,28 +51,9 @@ class Broker:
 
         self.roster = Roster(self._outbox, new_id)
         self.clients = Clients(settings, self._outbox, lambda: self.now)
-        self._cluster = Cluster(self.roster, settings, self._outbox, self.totals, new_id)
+        self._cluster = Cluster(self.roster, settings, self._outbox, self.totals, new_id, self._evict)
+        self.models = Catalogue(self._cluster, library, lambda: self.now)
         self._speed = status.Speedometer()
-        self._needs_review = False
-
-    def serve(self, order: ModelOrder, remembered: Model | None = None) -> None:
-        """Serve a model. One that is remembered from before a restart is not looked up again, so it cannot change."""
-        deployment = self.deployments[order.name] = Deployment(order, self._cluster, self.now, remembered is not None)
-
-        def failed(error: ShardctlError) -> None:
-            deployment.open_failure, self._needs_review = Failure.of(error), True
-
-        def opened(reader: Reader) -> None:
-            deployment.reader, self._needs_review = reader, True
-
-        def described(model: Model) -> None:  # workers can load while the tokenizer does
-            deployment.model, self._needs_review = model, True
-            self._outbox.jobs.append(Job(partial(self._library.reader, model), opened, failed))
-
-        if remembered:
-            described(remembered)
-        else:
-            self._outbox.jobs.append(Job(partial(self._library.describe, order), described, failed))
 
     def receive(self, peer: Peer, role: Role | None, header: bytes, payloads: Sequence[Frame]) -> None:
         """`role` is what the peer's key allows, or None if that key has been replaced since it connected."""
@@ -91,54 +71,61 @@ class Broker:
             _authorize(role, message)
             self._handle(peer, message, payloads[0] if payloads else b"")
         except ShardctlError as error:
-            id = message.id if role and isinstance(message, m.Submit | m.Fetch | m.Drain) else None
-            self._outbox.send(peer, m.Refused(Failure.of(error), id))
+            self._refuse(
+                peer, message.id if role and isinstance(message, m.Submit | m.Fetch | m.Order) else None, error
+            )
 
     def disconnected(self, peer: Peer) -> None:
         self.roster.disconnected(peer, self.now)
         self.clients.disconnected(peer)
-        self._needs_review = True
+        self._cluster.needs_review = True
 
     def tick(self) -> None:
         self.roster.expire(self.now)
         self.clients.expire()
-        for deployment in self.deployments.values():
-            if deployment.pipeline and (stage := deployment.pipeline.overdue(self.now)):
-                self.roster.blame(stage.worker, f"spent {self.now - stage.busy_since:.0f} s on one step", self.now)
+        for pipeline in self._cluster.pipelines.values():
+            if stage := pipeline.overdue(self.now):
+                for rank in stage.ranks:  # those that were only waiting for another are back at once
+                    self.roster.blame(rank.worker, f"spent {self.now - stage.busy_since:.0f} s on one step", self.now)
         self._speed.read(self.now, self.totals.generated_tokens)
-        self._needs_review = True
+        self._cluster.needs_review = True
 
     def settle(self) -> Outbox:
         """Act on all that has happened since the last call."""
-        if self._needs_review:
-            self._needs_review = False
+        cluster = self._cluster
+        if cluster.needs_review:
             self._review()
-        for deployment in self.deployments.values():
-            if deployment.pipeline:
-                deployment.pipeline.dispatch(self.now)
+        for pipeline in list(cluster.active):
+            pipeline.dispatch(self.now)
+            if pipeline.is_idle:
+                del cluster.active[pipeline]
         return self._outbox.take()
 
     def status(self) -> Status:
         return Status(
             workers=tuple(status.describe_worker(w) for w in sorted(self.roster, key=lambda worker: worker.name)),
-            models=tuple(status.describe_model(deployment) for deployment in self.deployments.values()),
-            requests=status.count_requests(self.deployments.values(), sum(len(c.unread) for c in self.clients)),
+            models=tuple(map(status.describe_model, self.models)),
+            requests=status.count_requests(self.models, sum(len(client.unread) for client in self.clients)),
             totals=self.totals,
             tokens_per_second=self._speed.rate,
         )
 
     def _handle(self, peer: Peer, message: m.FromClient | m.FromWorker, payload: Frame) -> None:
+        is_small = len(self.roster) <= _PROMPTLY_REVIEWED_WORKERS
         match message:
             case m.StepDone() | m.StepFailed():
                 self._on_step(peer, message, payload)
             case m.Heartbeat():
-                self.roster.heartbeat(peer, message, self.now)
-                self._needs_review = True
+                self._cluster.needs_review |= self.roster.heartbeat(peer, message, self.now) and is_small
             case m.Attach():
                 self.roster.attach(peer, message.link)
-                self._needs_review = True
-            case m.Fetch():
-                self._supply(peer, message)
+                self._cluster.needs_review |= is_small
+            case m.Ping():
+                self._outbox.send(peer, m.Pong())
+            case m.Fetch(id, source, file, start, end):
+                work = partial(self.models.supplier(source).read, file, start, end)
+                answer = partial(self._outbox.send, peer, m.Fetched(id))
+                self._outbox.jobs.append(Job(work, answer, partial(self._refuse, peer, id), is_transfer=True))
             case m.Hello():
                 self.clients.hello(peer, message.topic)
             case _ if client := self.clients.heard_from(peer):
@@ -147,81 +134,69 @@ class Broker:
                 self._outbox.send(peer, m.Forgotten())
 
     def _on_step(self, peer: Peer, result: m.StepDone | m.StepFailed, hidden: Frame) -> None:
-        for deployment in self.deployments.values():
-            pipeline = deployment.pipeline
-            stage = pipeline.stage_at(peer) if pipeline and pipeline.epoch == result.epoch else None
-            if not pipeline or not stage or stage.is_lost:
-                continue
-            try:
-                if isinstance(result, m.StepFailed):
-                    raise ProtocolError(f"failed at a step ({result.reason:.300})")
-                for request in pipeline.advance(stage, result, hidden, self.now):
-                    del deployment.requests[request]
-            except ProtocolError as error:
-                self.totals.dropped_messages += isinstance(result, m.StepDone)
-                self.roster.blame(stage.worker, str(error), self.now)
-                self._needs_review = True
+        pipeline = self._cluster.pipelines.get(result.epoch)
+        if not pipeline or not (place := pipeline.place_of(peer)):
+            return
+        stage, rank = place
+        try:
+            if isinstance(result, m.StepDone):
+                for request in pipeline.advance(stage, rank, result, hidden, self.now):
+                    self.models.by_name[pipeline.name].remove(request)
+                return
+            if not result.is_link or len(stage.ranks) == 1:
+                raise ProtocolError(f"failed at a step ({result.reason:.300})")
+            stage.broken_link = f"Worker {rank.worker.name!r} lost another rank ({result.reason:.300})."
+        except ProtocolError as error:
+            self.totals.dropped_messages += isinstance(result, m.StepDone)
+            self.roster.blame(rank.worker, str(error), self.now)
+        self._cluster.needs_review = True
 
     def _on_client(self, client: Client, message: m.FromClient, body: Frame) -> None:
         match message:
             case m.Ack():
                 self.clients.acknowledge(client, message)
             case m.Submit():
-                self.clients.submit(client, message, body, self._deployment(message.options.model))
+                self.clients.submit(client, message, body, self.models.find(message.options.model))
                 self.totals.requests += 1
             case m.Cancel():
                 self.clients.cancel(client, message.id)
-            case m.GetStatus():
-                self._outbox.send(client.peer, m.StatusReply(message.id, self.status()))
-            case m.Drain():
-                self._drain(message.worker)
-                self._outbox.send(client.peer, m.StatusReply(message.id, self.status()))
+            case m.GetPlan(id, order):
+                self.models.plan(order, partial(self._answer, client.peer, id), partial(self._refuse, client.peer, id))
+            case m.Drain(worker=name):
+                self._drain(name)
+            case m.Load(order=order):
+                self.models.load(order)
+            case m.Unload(model=name):
+                self.models.unload(name)
+        if isinstance(message, m.GetStatus | m.Drain | m.Load | m.Unload):
+            self._answer(client.peer, message.id)
 
-    def _deployment(self, name: str | None) -> Deployment:
-        if not self.deployments:
-            raise ModelNotFoundError("The broker serves no model. Start it with --model.")
-        name = next(iter(self.deployments)) if name is None else name
-        if deployment := self.deployments.get(name) or self.deployments.get(full_name(name)):
-            return deployment
-        raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.deployments)}.")
+    def _answer(self, peer: Peer, id: str, plan: PlanReport | None = None) -> None:
+        self._outbox.send(peer, m.StatusReply(id, self.status(), plan))
 
-    def _supply(self, peer: Peer, fetch: m.Fetch) -> None:
-        if not any(d.model and d.model.source == fetch.source for d in self.deployments.values()):
-            # As after a restart, until the broker has opened its models again.
-            raise OverloadedError(f"The broker does not serve that version of {fetch.source.location:.200}.")
-        if fetch.source not in self._suppliers:
-            self._suppliers[fetch.source] = self._library.supplier(fetch.source)
-        job = Job(
-            partial(self._suppliers[fetch.source].read, fetch.file, fetch.start, fetch.end),
-            partial(self._outbox.send, peer, m.Fetched(fetch.id)),
-            lambda error: self._outbox.send(peer, m.Refused(Failure.of(error), fetch.id)),
-            is_transfer=True,
-        )
-        self._outbox.jobs.append(job)
+    def _refuse(self, peer: Peer, id: str | None, error: ShardctlError) -> None:
+        self._outbox.send(peer, m.Refused(Failure.of(error), id))
 
     def _drain(self, name: str) -> None:
         worker = self.roster.named(name)
         if worker is None:
             present = ", ".join(worker.name for worker in self.roster) or "none"
-            raise InvalidRequestError(f"There is no worker {name!r:.200}. Workers: {present}.")
-        worker.is_draining = self._needs_review = True
+            raise InvalidRequestError(f"There is no worker {name!r:.200}. Workers: {present:.1000}.")
+        worker.is_draining = self._cluster.needs_review = True
+        self.roster.changed()
+
+    def _evict(self, pipeline: Pipeline) -> None:
+        self.models.by_name[pipeline.name].evict(pipeline, self.now)
 
     def _review(self) -> None:
-        for deployment in self.deployments.values():
-            deployment.review(self.now)
+        self._cluster.needs_review = False
+        for deployment in self.models:
+            deployment.check(self.now)
+        for deployment in self.models:
+            deployment.plan(self.now)
         for client in self.clients:
             self.clients.read_next(client)
-        pipelines = [deployment.pipeline for deployment in self.deployments.values() if deployment.pipeline]
-        # While a model is not placed, what workers hold of it may be wanted again.
-        keep_others = len(pipelines) < len(self.deployments)
-        for worker in self.roster:
-            shards = {p.epoch: stage.spec for p in pipelines for stage in p.stages if stage.worker is worker}
-            assignment = m.Assign(worker.link, shards, keep_others)
-            if worker.is_draining and not shards:
-                self.roster.dismiss(worker)
-            elif assignment != worker.assignment:
-                worker.assignment = assignment
-                self._outbox.send(worker.control, assignment)
+        assign(self._cluster, any(deployment.is_unsettled(self.now) for deployment in self.models), self._secret)
 
 
 def _authorize(role: Role | None, message: m.Message) -> None:

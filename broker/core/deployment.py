@@ -1,39 +1,28 @@
-"""One served model: its requests, and the pipeline that runs them, replaced whenever workers come or go."""
+"""One served model: its requests, and the pipelines that run them, which change as workers come and go."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
 
-from shardctl.broker.core import planner
+from shardctl.broker.core import routing
+from shardctl.broker.core.adviser import Advice, Adviser
+from shardctl.broker.core.cluster import Cluster
 from shardctl.broker.core.library import Reader
-from shardctl.broker.core.outbox import Outbox
-from shardctl.broker.core.pipeline import Pipeline, Stage
-from shardctl.broker.core.planner import Candidate, Plan
-from shardctl.broker.core.pool import Pool
+from shardctl.broker.core.pipeline import Pipeline, Stage, Surroundings
+from shardctl.broker.core.planning import planner, reasons
+from shardctl.broker.core.planning.costs import Placement, Replica
 from shardctl.broker.core.requests import Request
-from shardctl.broker.core.roster import Roster, Worker
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.roster import Worker
 from shardctl.broker.core.shortage import Shortage
 from shardctl.shared.config import FAMILIES
-from shardctl.shared.errors import CapacityError, Failure, ShardctlError, WorkerError
+from shardctl.shared.errors import CapacityError, Failure, LinkError, ShardctlError, WorkerError
 from shardctl.shared.model import Model
 from shardctl.shared.options import ModelOrder
-from shardctl.shared.status import Totals
 
 log = logging.getLogger(__name__)
 
 _STRIKES_TO_FAIL = 2
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """What every deployment shares."""
-
-    roster: Roster
-    settings: Settings
-    outbox: Outbox
-    totals: Totals
-    new_id: Callable[[], str]
+# After a move for speed alone, the next must wait this long, and each later one twice as long.
+_FIRST_DWELL_SECONDS = 60.0
 
 
 class Deployment:
@@ -41,67 +30,128 @@ class Deployment:
         self.order = order
         self.model: Model | None = None
         self.reader: Reader | None = None
-        self.pipeline: Pipeline | None = None
-        self.requests: dict[Request, None] = {}  # oldest first
+        self.pipelines: list[Pipeline] = []
+        # Oldest first, each with its pipeline once one is ready for it.
+        self.requests: dict[Request, Pipeline | None] = {}
         # Why there is no pipeline, and whether waiting for that to pass has been given up.
         self.problem: Failure | None = None
         self.has_failed = False
         self.open_failure: Failure | None = None
         self._cluster = cluster
-        self._was_placed = self._was_ready = False
+        self._adviser = Adviser(order, cluster)
+        self._was_placed = self._was_ready = self._awaits_idle = False
         self._shortage = Shortage(cluster.settings.capacity_wait, now)
-        self._last_loss = ""
+        self._shortfall = self._last_loss = ""
         self._grace_until = now + is_remembered * cluster.settings.restart_grace
+        self._dwell, self._dwell_until = _FIRST_DWELL_SECONDS, -math.inf
+
+    @property
+    def note(self) -> str | None:
+        note = reasons.departure(self.order, tuple(pipeline.planned for pipeline in self.pipelines))
+        troubles = (rank.worker.rank_trouble for pipeline in self.pipelines for rank in pipeline.ranks)
+        return note and f"{note} {next(filter(None, troubles), '')}".rstrip()
+
+    def is_unsettled(self, now: float) -> bool:
+        """Whether shards that are not in use now may be wanted again in a moment."""
+        return not self.open_failure and (
+            not self.pipelines or now < self._grace_until or not self._adviser.is_up_to_date
+        )
 
     def add(self, request: Request) -> None:
         self.requests[request] = None
-        if self.pipeline:
-            self.pipeline.pool.add(request)
+        if self.open_failure:
+            self.fail(request, self.open_failure.error())
+        else:
+            self._route(request)
 
     def remove(self, request: Request) -> None:
-        del self.requests[request]
-        if self.pipeline:
-            self.pipeline.pool.remove(request, keep_prefix=False)
+        if pipeline := self.requests.pop(request):
+            del pipeline.requests[request]
+            if not request.stream.is_closed:
+                pipeline.pool.remove(request, keep_prefix=False)
 
     def fail(self, request: Request, error: ShardctlError) -> None:
         if request in self.requests:
             self.remove(request)
             request.stream.fail(error)
 
-    def review(self, now: float) -> None:
-        """Bring the pipeline in line with the workers that are present."""
+    def close(self, failure: Failure, now: float) -> None:
+        self.open_failure, self._cluster.needs_review = failure, True
+        for request in list(self.requests):
+            self.fail(request, failure.error())
+        for pipeline in list(self.pipelines):
+            self._tear_down(pipeline, now)
+
+    def check(self, now: float) -> None:
+        """Give up the pipelines that have lost a worker, and put to use those that have become ready."""
+        was_ready = [pipeline for pipeline in self.pipelines if pipeline.is_ready]
+        for pipeline in list(self.pipelines):
+            self._check_stages(pipeline, now)
+        if any(pipeline.is_ready and not pipeline.is_draining for pipeline in self.pipelines):
+            for pipeline in [pipeline for pipeline in self.pipelines if pipeline.is_draining]:
+                self._tear_down(pipeline, now)
+        if was_ready != [pipeline for pipeline in self.pipelines if pipeline.is_ready]:
+            for request, its in list(self.requests.items()):
+                if its is None or request not in its.pool.running:
+                    self._route(request)
+
+    def plan(self, now: float) -> None:
+        """Bring the pipelines in line with the workers that are present."""
         model = self.model
         if model is None or self.open_failure:
-            self.pipeline = None
             return
-        if self.pipeline:
-            self._check_stages(self.pipeline, now)
-        if self.pipeline:
-            self._reconsider(model, self.pipeline, now)
-        if not self.pipeline:
-            self._place(model, now)
+        if advice := self._adviser.take():
+            self._follow(model, advice, now)
+        if self._awaits_idle and not self.requests:
+            self._awaits_idle = False
+            self._adviser.forget()
+        if not self.pipelines and any(w.is_attaching(now) and w.held(model) for w in self._cluster.roster):
+            return  # a moment's wait costs less than moving its weights
+        is_gathering = self._gather(model, now)
+        if not is_gathering:
+            self._adviser.consult(model, self._staying, now)
+        if not self.pipelines and (is_gathering or self._adviser.is_up_to_date):
+            self._go_without(model, is_gathering, now)
+        elif self._shortfall and self._adviser.is_up_to_date and not self._staying:
+            self._finish_and_leave(now)
+
+    @property
+    def _staying(self) -> list[Pipeline]:
+        return [pipeline for pipeline in self.pipelines if not pipeline.is_draining]
+
+    def _route(self, request: Request) -> None:
+        if earlier := self.requests[request]:
+            del earlier.requests[request]
+            earlier.pool.remove(request, keep_prefix=False)
+        pipeline = self.requests[request] = routing.choose(self.pipelines, request)
+        if pipeline:
+            pipeline.requests[request] = self._cluster.active[pipeline] = None
+            pipeline.pool.add(request)
 
     def _check_stages(self, pipeline: Pipeline, now: float) -> None:
-        reports = [stage.worker.report(pipeline.epoch) for stage in pipeline.stages]
+        if lost := next((stage for stage in pipeline.stages if stage.loss), None):
+            self._fail_over(pipeline, lost, now)
+            return
+        reports = [rank.worker.report(pipeline.epoch) for rank in pipeline.ranks]
         pipeline.is_ready = all(report and report.state == "ready" for report in reports)
         if pipeline.is_ready:
             self._was_ready = True
             self._shortage.ready()
-        for stage, report in zip(pipeline.stages, reports, strict=True):
-            if stage.is_lost:
-                self._fail_over(stage, now)
-                return
-            if report and report.failure:
-                log.warning("worker %r cannot load its shard: %s", stage.worker.name, report.failure.message)
-                stage.worker.failed_to_load(stage.spec.model, report.failure, now)
-                self._tear_down(now)
+        for rank, report in zip(pipeline.ranks, reports, strict=True):
+            if report and (failure := report.failure):
+                log.warning("worker %r cannot load its shard: %s", rank.worker.name, failure.message)
+                if failure.code == LinkError.code:
+                    rank.worker.rank_trouble = failure.message
+                else:
+                    rank.worker.failed_to_load(pipeline.model, failure, now)
+                self._tear_down(pipeline, now)
                 return
 
-    def _fail_over(self, stage: Stage, now: float) -> None:
-        self._last_loss = f"Worker {stage.worker.name!r} {stage.worker.trouble}."
-        log.warning("%s Recovering requests %s", self._last_loss, [request.stream.id for request in self.requests])
+    def _fail_over(self, pipeline: Pipeline, stage: Stage, now: float) -> None:
+        self._last_loss = stage.loss
+        log.warning("%s Recovering requests %s", stage.loss, [request.stream.id for request in pipeline.requests])
         self._cluster.totals.failovers += 1
-        self._tear_down(now)
+        self._tear_down(pipeline, now)
         for sequence in stage.queue[0].sequences if stage.queue else ():
             request = sequence.request
             request.strikes += 1
@@ -109,45 +159,83 @@ class Deployment:
             if request.strikes >= _STRIKES_TO_FAIL:
                 self.fail(request, WorkerError(f"Two workers in a row failed on this request. {self._last_loss}"))
 
-    def _tear_down(self, now: float) -> None:
-        if self.pipeline:
-            self.pipeline.abandon()
-        self.pipeline = None
-        self._shortage.lost(now)
-
-    def _reconsider(self, model: Model, pipeline: Pipeline, now: float) -> None:
-        is_draining = any(stage.worker.is_draining for stage in pipeline.stages)
-        could_grow = not self.requests and len(pipeline.stages) < self._wanted_stages
-        if not is_draining and not could_grow:
-            return
-        plan = self._plan(model, now)
-        if plan and (is_draining or len(plan) > len(pipeline.stages)):
-            self._tear_down(now)
-            self._start(plan, now)
-        elif is_draining:  # nobody can take over, so what has begun may finish first
-            pipeline.pool.is_admitting = False
-            if not any(request.has_begun for request in self.requests):
-                self._last_loss = "A worker was drained."
-                self._tear_down(now)
-
-    def _place(self, model: Model, now: float) -> None:
-        if any(worker.is_attaching(now) and worker.held(model) for worker in self._cluster.roster):
-            return  # a moment's wait costs less than moving its weights
-        settings, workers = self._cluster.settings, self._usable(model, now)
-        present = [worker for worker in self._cluster.roster if worker.data is not None]
+    def _gather(self, model: Model, now: float) -> bool:
+        """Say whether workers are still expected. Shards that add up to the model are used without waiting."""
+        settings, roster = self._cluster.settings, self._cluster.roster
+        if self._was_placed and now >= self._grace_until:
+            return False
+        workers = self._adviser.usable(model, now)
         if not self._was_placed and any(worker.held(model) for worker in workers):
             # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
             self._was_placed, self._grace_until = True, now + settings.restart_grace
-        plan = None if self._was_placed and now >= self._grace_until else self._held_plan(model, workers)
-        is_gathering = now < self._grace_until or (not self._was_placed and len(present) < settings.min_workers)
-        if plan or (not is_gathering and (plan := self._plan(model, now))):
-            self._start(plan, now)
-            return
+        holders = [worker for worker in workers if worker.held(model) and not self.pipelines]
+        if holders and (held := planner.already_held(model, self._adviser.describe(model, holders, may_evict=False))):
+            self._start(model, held, {worker.name: worker for worker in holders}, now)
+        present = sum(worker.data is not None for worker in roster)
+        return now < self._grace_until or (not self._was_placed and present < settings.min_workers)
 
-        failures = [worker.load_failure(model, now) for worker in present]
+    def _follow(self, model: Model, advice: Advice, now: float) -> None:
+        self._shortfall = advice.shortfall
+        is_better = advice.is_nearer or (advice.is_faster and now >= self._dwell_until)
+        starts_afresh = not advice.kept or (is_better and not self.requests)
+        wanted = advice.best if starts_afresh else advice.more
+        self._awaits_idle = is_better and not starts_afresh
+        if advice.kept != self._staying or not self._make_room(model, wanted, advice, now):
+            self._adviser.forget()
+            return
+        if advice.kept and starts_afresh and not advice.is_nearer:
+            self._dwell_until, self._dwell = now + self._dwell, 2 * self._dwell
+        layouts = set(map(_layout, wanted))
+        for pipeline in list(self.pipelines) if starts_afresh and wanted else ():
+            if _layout(pipeline.planned) not in layouts:
+                self._tear_down(pipeline, now)
+        running = {_layout(pipeline.planned) for pipeline in self.pipelines}
+        for replica in (replica for replica in wanted if _layout(replica) not in running):
+            self._start(model, replica, advice.workers, now)
+        if wanted and self.note:
+            log.warning("%s: %s", self.order.name, self.note)
+
+    def _make_room(self, model: Model, placement: Placement, advice: Advice, now: float) -> bool:
+        """Say whether a plan still holds. A model without a pipeline takes the place of other models' spare ones."""
+        usable, name = set(self._adviser.usable(model, now)), self.order.name
+        needed = {
+            advice.workers[machine.name]: spec.memory_bytes
+            for replica in placement
+            for stage in replica
+            for machine, spec in zip(stage.unit, stage.specs(model), strict=True)
+        }
+
+        def crowded(may_evict: bool) -> set[Worker]:
+            taken = self._cluster.taken(lambda other: other.name != name and not (may_evict and other.is_spare))
+            return {w for w, size in needed.items() if size + taken[w] > w.capabilities.memory_bytes}
+
+        if needed.keys() - usable or crowded(may_evict=not advice.kept):
+            return False
+        in_the_way = crowded(may_evict=False)
+        for other in list(self._cluster.pipelines.values()) if in_the_way else ():
+            if other.name != name and other.is_spare and any(rank.worker in in_the_way for rank in other.ranks):
+                self._cluster.evict(other)
+        return True
+
+    def evict(self, pipeline: Pipeline, now: float) -> None:
+        requests = list(pipeline.requests)
+        self._tear_down(pipeline, now)
+        for request in requests:
+            self._route(request)
+
+    def _finish_and_leave(self, now: float) -> None:
+        """Nobody can take over from a draining worker, so what has begun may finish first."""
+        for pipeline in list(self.pipelines):
+            pipeline.pool.is_admitting = False
+            if not any(request.has_begun for request, its in self.requests.items() if its in (pipeline, None)):
+                self._last_loss = "A worker was drained."
+                self._tear_down(pipeline, now)
+
+    def _go_without(self, model: Model, is_gathering: bool, now: float) -> None:
+        failures = [worker.load_failure(model, now) for worker in self._cluster.roster if worker.data is not None]
         # A model that has run is sound, and whoever ran it may be back.
         is_hopeless = bool(failures) and all(failures) and not self._was_ready
-        self.problem = next(filter(None, failures), None) or Failure.of(self._shortfall(model, workers, is_gathering))
+        self.problem = next(filter(None, failures), None) or Failure.of(self._lack(model, is_gathering, now))
         if is_gathering:
             self._shortage.gathering(now)
         self.has_failed = is_hopeless or self._shortage.gives_up_model(now)
@@ -155,55 +243,48 @@ class Deployment:
             if is_hopeless or self._shortage.gives_up_request(request.arrived, now):
                 self.fail(request, self.problem.error())
 
-    def _shortfall(self, model: Model, workers: list[Worker], is_gathering: bool) -> CapacityError:
-        name = self.order.name
+    def _lack(self, model: Model, is_gathering: bool, now: float) -> CapacityError:
+        name, workers, cluster = self.order.name, len(self._adviser.usable(model, now)), self._cluster
         if is_gathering:
-            joined = f"{len(workers)} of {max(self._cluster.settings.min_workers, len(workers))} have joined"
+            joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
             return CapacityError(f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`.")
         if workers:
-            shortfall = f"{name} {planner.explain_shortfall(model, _candidates(model, workers))}"
-        else:
-            family = model.architecture.family
-            engine = "cpu" if family in FAMILIES else "mlx"
-            remedy = f" --engine {engine}" if not all(w.supports(model) for w in self._cluster.roster) else ""
-            kind = f"{family} in {model.dtype}"
-            shortfall = f"No worker is there to run {name} ({kind}). Start one with `shardctl worker{remedy}`."
-        return CapacityError(f"{self._last_loss} {shortfall}".lstrip())
+            others = " Other models take the rest; `shardctl unload` frees it." * bool(cluster.pipelines)
+            return CapacityError(f"{self._last_loss} {name} {self._shortfall}{others}".lstrip())
+        family = model.architecture.family
+        engine = "cpu" if family in FAMILIES else "mlx"
+        remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.roster) else f' --engine {engine}'}"
+        lack = f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{remedy}`."
+        return CapacityError(f"{self._last_loss} {lack}".lstrip())
 
-    def _start(self, plan: Plan, now: float) -> None:
+    def _start(self, model: Model, replica: Replica, workers: dict[str, Worker], now: float) -> None:
         cluster = self._cluster
-        workers = {worker.name: worker for worker in cluster.roster}
-        pool = Pool(next(iter(plan.values())).model.kv_tokens, cluster.totals)
-        for request in self.requests:
-            pool.add(request)
-        shards = {workers[name]: spec for name, spec in plan.items()}
-        self.pipeline = Pipeline(cluster.new_id(), shards, pool, cluster.settings, cluster.outbox, now)
-        self.problem, self.has_failed, self._last_loss = None, False, ""
-        self._shortage.loading(now, is_first=not self._was_placed)
-        self._grace_until, self._was_placed = 0.0, True
-        layers = ", ".join(f"{spec.start}-{spec.end - 1} on {name!r}" for name, spec in plan.items())
+        surroundings = Surroundings(cluster.settings, cluster.outbox, cluster.totals)
+        pipeline = Pipeline(self.order.name, cluster.new_id(), model, replica, workers, surroundings, now)
+        if not self.pipelines:
+            self._shortage.loading(now, is_first=not self._was_placed)
+        self.pipelines.append(pipeline)
+        cluster.pipelines[pipeline.epoch] = pipeline
+        pipeline.is_spare = len(self.pipelines) > (self.order.replicas or 1)
+        self.problem, self.has_failed, self._last_loss, self._was_placed = None, False, "", True
+        layers = ", ".join(f"{s.start}-{s.end - 1} on {' + '.join(repr(m.name) for m in s.unit)}" for s in replica)
         log.info("placed %s: layers %s", self.order.name, layers)
-        if len({(worker.capabilities.engine, worker.capabilities.numerics) for worker in shards}) > 1:
-            log.warning("its workers differ in arithmetic, so answers may change with the split; upgrade them alike")
+        if len({(rank.worker.capabilities.engine, rank.worker.capabilities.numerics) for rank in pipeline.ranks}) > 1:
+            log.warning("its workers differ in engine or version, so answers may change with the split")
 
-    @property
-    def _wanted_stages(self) -> int:
-        return self.order.stages or self._cluster.settings.min_workers
-
-    def _usable(self, model: Model, now: float) -> list[Worker]:
-        attached = (worker for worker in self._cluster.roster if worker.data is not None and not worker.is_draining)
-        return [worker for worker in attached if worker.supports(model) and not worker.load_failure(model, now)]
-
-    def _held_plan(self, model: Model, workers: list[Worker]) -> Plan | None:
-        return planner.already_held(model, _candidates(model, workers))
-
-    def _plan(self, model: Model, now: float) -> Plan | None:
-        """Workers whose engines have just failed are used only if there is no other way."""
-        usable = self._usable(model, now)
-        trusted = [worker for worker in usable if now >= worker.shunned_until]
-        plans = (planner.place(model, _candidates(model, team), self._wanted_stages) for team in (trusted, usable))
-        return next(filter(None, plans), None)
+    def _tear_down(self, pipeline: Pipeline, now: float) -> None:
+        pipeline.abandon()
+        self.requests.update(dict.fromkeys(pipeline.requests))
+        self.pipelines.remove(pipeline)
+        del self._cluster.pipelines[pipeline.epoch]
+        self._cluster.active.pop(pipeline, None)
+        self._cluster.roster.changed()
+        self._grace_until = -math.inf
+        for needed in self.pipelines[: self.order.replicas or 1]:
+            needed.is_spare = False
+        if not self.pipelines:
+            self._shortage.lost(now)
 
 
-def _candidates(model: Model, workers: list[Worker]) -> tuple[Candidate, ...]:
-    return tuple(Candidate(worker.name, worker.capabilities.memory_bytes, worker.held(model)) for worker in workers)
+def _layout(replica: Replica) -> tuple[object, ...]:
+    return tuple((stage.start, stage.end, *(machine.name for machine in stage.unit)) for stage in replica)

@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 class Job(Generic[_Result]):
     """Slow work. `work` runs away from the routing loop; then `done` or `failed` runs on it.
 
-    Transfers of weights take turns among themselves, so that they never hold up a prompt.
+    Jobs that may wait for the network take turns among themselves, so that they never hold up a prompt.
     """
 
     work: Callable[[], _Result]

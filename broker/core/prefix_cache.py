@@ -24,6 +24,9 @@ class PrefixCache:
         self._entries[handle] = tokens
         self.tokens += len(tokens)
 
+    def longest_match(self, tokens: "array[int]") -> int:
+        return max((_common_length(held, tokens) for held in self._entries.values()), default=0)
+
     def fork(self, handle: int, tokens: "array[int]", room: int, slots: int) -> int:
         """Start `handle` from the longest cached prefix of `tokens`, and return its length.
 

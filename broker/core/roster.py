@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from shardctl.broker.core.gauges import Gauge
 from shardctl.broker.core.outbox import Outbox, Peer
 from shardctl.shared.errors import Failure, WorkerError
 from shardctl.shared.messages import Assign, Capabilities, Dismissed, Heartbeat, ShardReport
 from shardctl.shared.model import Model, ShardSpec
 from shardctl.shared.pulse import SILENCE_SECONDS
+from shardctl.shared.speeds import Speeds
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +36,16 @@ class Worker:
     # The last reason that a link of its was given up.
     trouble: str = ""
     faults: int = 0
-    # Until when it has reason not to take up a new epoch: it is loading, or in a step of an old one.
+    # Until when it has reason to be late: it is loading, or in a step of an old epoch.
     busy_until: float = -math.inf
     shunned_until: float = -math.inf
     load_failures: dict[Model, tuple[Failure, float]] = field(default_factory=dict)
     steps: int = 0
     busy_seconds: float = 0.0
+    answered: float = -math.inf
+    gauges: dict[Model, Gauge] = field(default_factory=dict)
+    # Why it could not link up with other ranks. Forgotten when another worker joins.
+    rank_trouble: str = ""
 
     @property
     def name(self) -> str:
@@ -53,6 +59,11 @@ class Worker:
     def is_attaching(self, now: float) -> bool:
         """Whether its data connection is expected any moment."""
         return self.data is None and self.shunned_until <= now < self.link_offered + _ATTACH_SECONDS
+
+    def gauge(self, model: Model, estimate: Speeds) -> Gauge:
+        if model not in self.gauges:
+            self.gauges[model] = Gauge.starting_at(estimate)
+        return self.gauges[model]
 
     def report(self, epoch: str) -> ShardReport | None:
         return next((shard for shard in self.shards if shard.epoch == epoch), None)
@@ -76,7 +87,10 @@ class Roster:
     def __init__(self, outbox: Outbox, new_id: Callable[[], str]) -> None:
         self._outbox = outbox
         self._new_id = new_id
+        # Goes up with every change that could alter a plan.
+        self.version = 0
         self._by_name: dict[str, Worker] = {}
+        self._by_link: dict[str, Worker] = {}
         self._by_peer: dict[Peer, Worker] = {}
         self._dismissed: dict[Peer, Dismissed] = {}
         # Control connections that were given up but have not closed. Old heartbeats may still come over them.
@@ -85,25 +99,38 @@ class Roster:
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self._by_name.values()))
 
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def changed(self) -> None:
+        self.version += 1
+
     def named(self, name: str) -> Worker | None:
         return self._by_name.get(name)
 
-    def heartbeat(self, peer: Peer, beat: Heartbeat, now: float) -> None:
+    def heartbeat(self, peer: Peer, beat: Heartbeat, now: float) -> bool:
+        """Say whether it brought news. Its answer is how the worker knows that the broker is there."""
         if peer in self._dismissed:
             self._outbox.send(peer, self._dismissed[peer])
-            return
+            return False
         if peer in self._former and beat.capabilities.name in self._by_name:
-            return
+            return False
         worker = self._by_peer.get(peer) or self._register(peer, beat.capabilities, now)
+        is_news = worker.assignment is None or list(map(_gist, beat.shards)) != list(map(_gist, worker.shards))
         worker.heard, worker.shards = now, beat.shards
-        worker.is_draining |= beat.draining
+        if beat.draining and not worker.is_draining:
+            worker.is_draining = is_news = True
+            self.changed()
         if any(shard.state == "loading" for shard in beat.shards):
             worker.busy_until = now + SILENCE_SECONDS
-        worker.assignment = None  # so that it is sent again, which is how the worker knows the broker is there
+        if worker.assignment:
+            self._outbox.send(peer, worker.assignment)
+        return is_news
 
     def attach(self, peer: Peer, link: str) -> None:
-        worker = next((worker for worker in self if worker.link == link and worker.data is None), None)
-        if worker and peer not in self._by_peer:
+        worker = self._by_link.get(link)
+        if worker and worker.data is None and peer not in self._by_peer:
+            self.changed()
             worker.data = peer
             self._by_peer[peer] = worker
 
@@ -144,6 +171,8 @@ class Roster:
         elif earlier:
             taken = WorkerError(f"Another worker joined under the name {worker.name!r}. Give each its own --name.")
             self.dismiss(earlier, Failure.of(taken))
+        for other in self._by_name.values() if capabilities.can_rank else ():
+            other.rank_trouble = ""
         self._former.discard(peer)
         self._by_name[worker.name] = self._by_peer[peer] = worker
         self._relink(worker, "", now)
@@ -159,8 +188,15 @@ class Roster:
     def _relink(self, worker: Worker, trouble: str, now: float) -> None:
         self._detach(worker, trouble)
         worker.link, worker.link_offered = self._new_id(), now
+        self._by_link[worker.link], worker.assignment = worker, None
 
     def _detach(self, worker: Worker, trouble: str) -> None:
         if worker.data is not None:
             del self._by_peer[worker.data]
+        self._by_link.pop(worker.link, None)
+        self.changed()
         worker.data, worker.link, worker.trouble = None, "", trouble
+
+
+def _gist(shard: ShardReport) -> tuple[str, str, str]:
+    return shard.epoch, shard.state, shard.address

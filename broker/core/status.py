@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from shardctl.broker.core.deployment import Deployment
-from shardctl.broker.core.pipeline import Stage
+from shardctl.broker.core.pipeline import Rank
+from shardctl.broker.core.planning import costs
 from shardctl.broker.core.roster import Worker
 from shardctl.shared.model import ShardSpec
 from shardctl.shared.status import ModelStatus, RequestCounts, ShardStatus, WorkerStatus
@@ -46,11 +47,12 @@ def describe_worker(worker: Worker) -> WorkerStatus:
         sequences=sum(shard.sequences for shard in worker.shards),
         steps=worker.steps,
         busy_seconds=round(worker.busy_seconds, 4),
+        speeds=next(reversed(worker.gauges.values())).speeds if worker.gauges else capabilities.speeds,
     )
 
 
 def describe_model(deployment: Deployment) -> ModelStatus:
-    name, model, pipeline = deployment.order.name, deployment.model, deployment.pipeline
+    name, model, pipelines = deployment.order.name, deployment.model, deployment.pipelines
     if deployment.open_failure:
         return ModelStatus(name, "failed", deployment.open_failure, ())
     if model is None:
@@ -69,32 +71,38 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         weight_bytes=ShardSpec(model, 0, model.architecture.layers).weight_bytes,
         can_think=bool(deployment.reader and deployment.reader.can_think),
     )
-    if pipeline is None:
+    if not pipelines:
         return status
+    ready = [pipeline for pipeline in pipelines if pipeline.is_ready]
+    fastest = min(ready or pipelines, key=lambda pipeline: pipeline.planned_seconds)
     return replace(
         status,
-        state="ready" if pipeline.is_ready and deployment.reader else "loading",
-        shards=tuple(_describe_shard(stage, pipeline.epoch) for stage in pipeline.stages),
-        kv_tokens_running=pipeline.pool.running_tokens,
-        kv_tokens_cached=pipeline.pool.cache.tokens,
+        state="ready" if ready and deployment.reader else "loading",
+        shards=tuple(_describe_shard(rank, p.epoch, number) for number, p in enumerate(pipelines) for rank in p.ranks),
+        kv_tokens_running=sum(pipeline.pool.running_tokens for pipeline in ready),
+        kv_tokens_cached=sum(pipeline.pool.cache.tokens for pipeline in ready),
+        predicted_tokens_per_second=round(costs.stream_speed(model, (fastest.as_measured(),)), 2),
+        note=deployment.note,
     )
 
 
 def count_requests(deployments: Iterable[Deployment], unread: int) -> RequestCounts:
     running, live = 0, unread
     for deployment in deployments:
-        running += len(deployment.pipeline.pool.running) if deployment.pipeline else 0
+        running += sum(len(pipeline.pool.running) for pipeline in deployment.pipelines)
         live += len(deployment.requests)
     return RequestCounts(running, live - running)
 
 
-def _describe_shard(stage: Stage, epoch: str) -> ShardStatus:
-    report, spec = stage.worker.report(epoch), stage.spec
+def _describe_shard(rank: Rank, epoch: str, replica: int) -> ShardStatus:
+    report, spec = rank.worker.report(epoch), rank.spec
     return ShardStatus(
-        worker=stage.worker.name,
+        worker=rank.worker.name,
         layers=(spec.start, spec.end),
         state="ready" if report and report.state == "ready" else "loading",
         progress=report.progress if report else None,
         weight_bytes=spec.weight_bytes,
         kv_bytes=spec.kv_bytes,
+        replica=replica,
+        rank=spec.rank,
     )

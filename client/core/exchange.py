@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.messages import Drain, GetStatus, Message
-from shardctl.shared.status import Status
+from shardctl.shared.messages import GetStatus, Message, Order, StatusReply
+from shardctl.shared.status import PlanReport, Status
 
 
 class Exchange(ABC):
@@ -40,10 +40,11 @@ AnyExchange = TypeVar("AnyExchange", bound=Exchange)
 class Call(Exchange):
     """A question that may safely be asked twice. The answer is the cluster's status."""
 
-    def __init__(self, message: GetStatus | Drain) -> None:
+    def __init__(self, message: GetStatus | Order) -> None:
         super().__init__(message.id)
         self._message = message
         self._status: Status | None = None
+        self.plan: PlanReport | None = None
 
     @property
     def is_over(self) -> bool:
@@ -52,8 +53,8 @@ class Call(Exchange):
     def submission(self) -> tuple[Message, None]:
         return self._message, None
 
-    def answer(self, status: Status) -> None:
-        self._status = status
+    def answer(self, reply: StatusReply) -> None:
+        self.plan, self._status = reply.plan, reply.status
         self.on_change()
 
     def result(self) -> Status:

@@ -97,7 +97,7 @@ class Session:
                     self._submit(exchange, now)
             case m.StatusReply() if isinstance(call := self.pending.get(message.id), Call):
                 del self.pending[call.id]
-                call.answer(message.status)
+                call.answer(message)
             case m.Refused(failure, None):
                 self.fail_all(failure.error())
                 self._is_forgotten = True

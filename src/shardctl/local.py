@@ -9,7 +9,7 @@ import msgspec
 from shardctl.shared.address import Address
 from shardctl.shared.errors import BrokerError, InvalidRequestError, WorkerError
 from shardctl.shared.model import Dtype
-from shardctl.shared.options import ModelOrder
+from shardctl.shared.options import ModelOrder, Objective
 from shardctl.shared.paths import state_folder
 from shardctl.supervision import Child
 
@@ -36,21 +36,33 @@ class LocalCluster:
         context: int | None = None,
         kv_tokens: int | None = None,
         stages: int | None = None,
+        tensor_parallel: int | None = None,
+        replicas: int | None = None,
+        optimize: Objective = "latency",
         engine: str = "auto",
         device: str | None = None,
         threads: int | None = None,
         memory: int | str | None = None,
+        mlx_distributed: bool = False,
         host: str = "127.0.0.1",
         port: int = 0,
         require_key: bool = False,
         http: bool | Mapping[str, Any] = False,
+        announce: bool = True,
         log_level: Literal["debug", "info", "warning", "off"] = "off",
     ) -> None:
         for name, count in (("workers", workers), ("threads", threads)):
             if count is not None and count < 1:
                 raise InvalidRequestError(f"{name} must be at least 1, not {count}.")
-        order = ModelOrder(os.fspath(model), revision, dtype, context, kv_tokens, stages or workers)
+        order = ModelOrder(
+            os.fspath(model), revision, dtype, context, kv_tokens, stages, tensor_parallel, replicas, optimize
+        )
         order.check()
+        if (in_a_stage := (tensor_parallel or 1) * (replicas or 1)) > workers:
+            raise InvalidRequestError(
+                f"That many ranks and replicas need {in_a_stage} workers, and there are {workers}."
+            )
+        order = msgspec.structs.replace(order, stages=stages or workers // in_a_stage)
         self.key: str | None = None
         """The cluster key, if the broker asks for one."""
         self.url: str | None = None
@@ -67,6 +79,7 @@ class LocalCluster:
                 "min_workers": workers,
                 "capacity_wait": None if port else _PRIVATE_CAPACITY_WAIT,
                 "require_key": require_key,
+                "no_announce": not announce,
                 "no_http": not http,
                 **http_options,
                 "log_level": log_level,
@@ -87,6 +100,7 @@ class LocalCluster:
                 "device": device,
                 "threads": threads,
                 "memory": memory,
+                "mlx_distributed": mlx_distributed,
                 "shared_by": workers,
                 "log_level": log_level,
             }

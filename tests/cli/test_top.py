@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import termios
+from functools import partial
 
 import pytest
 from rich.console import Console
@@ -32,7 +33,10 @@ class Terminal:
         self._output = b""
         env = processes.env | {"TERM": "xterm", "COLUMNS": "200", "LINES": "30"}
         ends = dict.fromkeys(("stdin", "stdout", "stderr"), self._inside)
-        self.process = subprocess.Popen([*SHARDCTL, "top", "--broker", address], env=env, **ends)
+        # A test run in the background passes on that it ignores Ctrl-C.
+        interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        command = [*SHARDCTL, "top", "--broker", address]
+        self.process = subprocess.Popen(command, env=env, preexec_fn=interruptible, **ends)
 
     def output(self):
         with contextlib.suppress(BlockingIOError):

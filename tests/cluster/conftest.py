@@ -18,7 +18,9 @@ class Rig:
         self.processes, self.client, self.workers = processes, client, {}
 
     def start(self, names, *options):
-        self.broker = self.processes.broker("--model", TINY, "--min-workers", len(names), *options)
+        self.broker = self.processes.broker(
+            "--model", TINY, "--min-workers", len(names), "--stages", len(names), *options
+        )
         for name in names:
             self.add(name)
         wait_for_stages(self.client, len(names))

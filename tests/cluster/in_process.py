@@ -12,7 +12,7 @@ from shardctl.shared.options import ModelOrder
 @contextmanager
 def broker_thread(port, model, **settings):
     server = BrokerServer(Address("127.0.0.1", port), Settings(**settings))
-    thread = threading.Thread(target=server.run, args=(ModelOrder(model),))
+    thread = threading.Thread(target=server.run, args=(ModelOrder(model, stages=settings.get("min_workers")),))
     thread.start()
     try:
         yield server

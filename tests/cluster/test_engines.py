@@ -13,7 +13,7 @@ from tests.models import SMOL, TOLERANCE, smol_cases
 def test_one_worker_of_each_engine_answer_together(processes):
     for engine in map(need, ENGINES):
         processes.worker(engine, "--engine", engine)
-    processes.broker("--model", SMOL, "--dtype", "f32", "--context", 128, "--min-workers", 3)
+    processes.broker("--model", SMOL, "--dtype", "f32", "--context", 128, "--min-workers", 3, "--stages", 3)
     case = smol_cases()[0]
     with Client(processes.address) as client:
         wait_for_stages(client, 3)

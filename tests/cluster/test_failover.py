@@ -14,7 +14,7 @@ from tests.processes import Processes, wait_until
 class Trio:
     def __init__(self, processes, client):
         self.processes, self.client = processes, client
-        self.broker = processes.broker("--model", SMOL, "--min-workers", 3)
+        self.broker = processes.broker("--model", SMOL, "--min-workers", 3, "--stages", 3)
         self.workers = {name: processes.worker(name) for name in "abc"}
         wait_for_stages(client, 3)
         self.undisturbed = answer(client, prefix_cache=False)

@@ -64,7 +64,7 @@ def test_with_no_other_worker_the_engines_error_is_reported_and_the_next_request
 
 
 def test_a_link_that_resets_in_the_middle_of_a_tensor(rig, undisturbed):
-    rig.broker = rig.processes.broker("--model", TINY, "--min-workers", 2)
+    rig.broker = rig.processes.broker("--model", TINY, "--min-workers", 2, "--stages", 2)
     with Proxy(rig.processes.port) as proxy:
         rig.add("a", "--broker", proxy.address)
         rig.add("b")
@@ -126,7 +126,7 @@ def test_a_load_or_a_step_that_outlasts_the_heartbeat_timeout_loses_nobody(rig, 
 
 
 def test_without_capacity_requests_wait_and_then_fail_with_the_shortfall(rig, undisturbed):
-    rig.broker = rig.processes.broker("--model", TINY, "--min-workers", 2, "--capacity-wait", 1)
+    rig.broker = rig.processes.broker("--model", TINY, "--min-workers", 2, "--stages", 2, "--capacity-wait", 1)
     for name in "ab":
         rig.add(name, "--memory", "2.2MB")
     wait_for_stages(rig.client, 2)
@@ -187,7 +187,11 @@ def test_a_client_that_leaves_while_queued_in_prefill_and_in_decode_is_freed_eve
 
 
 def test_hundreds_of_requests_a_third_cancelled_leave_nothing_behind(processes):
-    members = [processes.broker("--model", TINY, "--min-workers", 2), processes.worker("a"), processes.worker("b")]
+    members = [
+        processes.broker("--model", TINY, "--min-workers", 2, "--stages", 2),
+        processes.worker("a"),
+        processes.worker("b"),
+    ]
     choices = random.Random(0)
 
     def five_hundred(client):

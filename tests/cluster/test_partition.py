@@ -76,7 +76,9 @@ def test_answers_survive_a_partition_and_its_healing(hosts, processes, pytestcon
     open_repository(model.source).fetch("model.safetensors")  # the hosts have no internet
     offline, address, keys = {"HF_HUB_OFFLINE": "1"}, f"{HUB}:{processes.port}", processes.keys()
 
-    processes.broker("--host", HUB, "--model", SMOL, "--min-workers", 2, program=hosts["hub"] + SHARDCTL, env=offline)
+    processes.broker(
+        "--host", HUB, "--model", SMOL, "--min-workers", 2, "--stages", 2, program=hosts["hub"] + SHARDCTL, env=offline
+    )
     for host in "ab":
         options = ("--broker", address, "--key", keys["cluster"])
         processes.worker(host, *options, program=hosts[host] + SHARDCTL, env=offline)

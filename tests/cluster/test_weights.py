@@ -49,7 +49,9 @@ def test_three_workers_fetch_about_one_model_and_nothing_after_a_restart(process
 
     def serve(hub, **offline):
         started = [
-            processes.broker("--model", OPEN, "--min-workers", 3, env=machine(processes, "broker", hub) | offline)
+            processes.broker(
+                "--model", OPEN, "--min-workers", 3, "--stages", 3, env=machine(processes, "broker", hub) | offline
+            )
         ]
         started += [processes.worker(name, env=machine(processes, name, hub) | offline) for name in "abc"]
         with Client(processes.address) as client:
@@ -76,7 +78,7 @@ def test_a_folder_that_only_the_broker_has(processes, tmp_path):
         "r.Folder.__init__ = lambda self, s: real(self, r.Source('/absent' + s.location, s.version, True)); main()"
     )
     key = processes.keys()["cluster"]
-    processes.broker("--model", folder, "--min-workers", 2, "--require-key")
+    processes.broker("--model", folder, "--min-workers", 2, "--stages", 2, "--require-key")
     for name in "ab":
         processes.worker(name, "--key", key, program=[sys.executable, "-c", elsewhere], env=machine(processes, name))
     with Client(processes.address, key) as client:
@@ -88,7 +90,13 @@ def test_a_folder_that_only_the_broker_has(processes, tmp_path):
 def test_workers_without_internet_or_a_token_are_served_by_the_broker(processes, tmp_path):
     with Hub(tmp_path / "huggingface") as hub, Client(processes.address) as client:
         processes.broker(
-            "--model", GATED, "--min-workers", 2, env=machine(processes, "broker", hub) | {"HF_TOKEN": TOKEN}
+            "--model",
+            GATED,
+            "--min-workers",
+            2,
+            "--stages",
+            2,
+            env=machine(processes, "broker", hub) | {"HF_TOKEN": TOKEN},
         )
         processes.worker("offline", env=machine(processes, "a", hub) | {"HF_HUB_OFFLINE": "1"})
         processes.worker("tokenless", env=machine(processes, "b", hub))

@@ -32,6 +32,8 @@ def values_of(kind):
             return st.one_of(*map(values_of, kind.types))
         case inspect.VarTupleType():
             return st.lists(values_of(kind.item_type), max_size=2).map(tuple)
+        case inspect.ListType():
+            return st.lists(values_of(kind.item_type), max_size=2)
         case inspect.TupleType():
             return st.tuples(*map(values_of, kind.item_types))
         case inspect.DictType():

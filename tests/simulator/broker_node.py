@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.text.reader import PromptReader
 from shardctl.shared.errors import ShardctlError
+from shardctl.shared.model import Source
 from shardctl.shared.options import ModelOrder
 from tests.simulator.clock import Process
 from tests.simulator.invariants import BrokerWatch
@@ -21,7 +22,7 @@ class ToyLibrary:
         self._model = model
 
     def describe(self, order):
-        return self._model
+        return self._model if order.name == "toy" else replace(self._model, source=Source(order.name, "v1"))
 
     def reader(self, model):
         return PinnedReader(model, Vocabulary())
@@ -41,9 +42,11 @@ class BrokerNode(Process):
         self._peers = {}
         self._subscribers = {}
         self._is_due = False
-        self.core = Broker(boot_id, ToyLibrary(cluster.model), cluster.settings, now=0.0)
-        self.core.serve(ModelOrder("toy", stages=cluster.setup.stages), remembered)
-        self.deployment = self.core.deployments["toy"]
+        self.core = Broker(boot_id, b"secret", ToyLibrary(cluster.model), cluster.settings, now=0.0)
+        setup = cluster.setup
+        order = ModelOrder("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
+        self.core.models.load(order, remembered)
+        self.deployment = self.core.models.find("toy")
         self.watch = BrokerWatch(self.core, self.deployment, cluster.settings)
         cluster.network.listen(self)
         self.every(TICK_SECONDS, partial(self._handle, self.core.tick))

@@ -17,6 +17,8 @@ from tests.simulator.worker_node import WorkerNode
 class Setup:
     workers: int = 2
     stages: int | None = 2
+    replicas: int | None = 1
+    optimize: str = "latency"
     # How many workers it takes to hold the model.
     needed: int = 1
     context: int = 1024
@@ -58,22 +60,30 @@ class Cluster:
         return self.brokers[-1]
 
     @property
+    def pipelines(self):
+        return self.broker.deployment.pipelines[:] if self.broker.is_alive else []
+
+    @property
     def pipeline(self):
-        return self.broker.deployment.pipeline if self.broker.is_alive else None
+        return next(iter(self.pipelines), None)
+
+    @property
+    def running(self):
+        return [request for pipeline in self.pipelines for request in pipeline.pool.running]
 
     @property
     def stages(self):
-        """The workers in the pipeline, in its order."""
-        return [self.workers[stage.worker.name] for stage in self.pipeline.stages] if self.pipeline else []
+        """The workers in the pipelines, in their order."""
+        return [self.workers[rank.worker.name] for pipeline in self.pipelines for rank in pipeline.ranks]
 
     def start_broker(self):
         remembered = self.model if any(broker.deployment.reader for broker in self.brokers) else None
         self.brokers.append(BrokerNode(self, f"boot{len(self.brokers)}", remembered))
 
-    def start_worker(self, name=None):
+    def start_worker(self, name=None, memory_bytes=None, slowness=1.0):
         name = name or f"w{len(self.workers)}"
-        memory_bytes = memory_to_share(self.model, self.setup.needed)
-        worker = self.workers[name] = WorkerNode(self, name, f"i{next(self._instances)}", memory_bytes)
+        memory_bytes = memory_bytes or memory_to_share(self.model, self.setup.needed)
+        worker = self.workers[name] = WorkerNode(self, name, f"i{next(self._instances)}", memory_bytes, slowness)
         return worker
 
     def start_client(self):

@@ -50,8 +50,9 @@ class Faults:
 
     def _count_steps(self):
         stages = self._left and self._cluster.stages
-        if stages and len(stages[0].steps) != self._steps_seen:
-            self._steps_seen, self._due = len(stages[0].steps), self._due - 1
+        firsts = [self._cluster.workers[p.ranks[0].worker.name] for p in self._cluster.pipelines] if stages else []
+        if stages and (steps := sum(len(worker.steps) for worker in firsts)) != self._steps_seen:
+            self._steps_seen, self._due = steps, self._due - 1
             if self._due == 0:
                 self._clock.after(self._random.uniform(0, self._cluster.setup.step_seconds), self._strike)
 
@@ -81,10 +82,12 @@ class Faults:
             self._due = random.randint(1, 15)
 
     def _phases(self, victim, target):
-        pipeline = self._cluster.pipeline
-        if not pipeline or (target == "stage" and victim not in self._cluster.stages):
-            return set()
-        running = pipeline.pool.running
+        hit = [
+            p
+            for p in self._cluster.pipelines
+            if target != "stage" or any(r.worker.name == victim.name for r in p.ranks)
+        ]
+        running = [request for pipeline in hit for request in pipeline.pool.running]
         return {_phase(r) for r in running if target != "client" or r.stream.id in victim.session.pending}
 
     def _bite(self, kind, worker):
@@ -243,7 +246,7 @@ class Faults:
             transcript = self._random.choice(transcripts)
             self.cancelled.add(transcript.id)
             client.do(client.cancel, transcript)
-            running = self._cluster.pipeline.pool.running if self._cluster.pipeline else ()
+            running = self._cluster.running
             self.hits.update({("cancel", _phase(r)) for r in running if r.stream.id == transcript.id})
         return _LATER
 

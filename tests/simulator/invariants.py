@@ -12,10 +12,8 @@ class BrokerWatch:
         self._core = core
         self._deployment = deployment
         self._settings = settings
-        self._pipeline = None
+        self._handles = {}  # those that have been used, for each pipeline
         self._epochs = set()
-        self._handles = set()
-        self._failovers = 0
         self.first_ready = math.inf
         # By request id: the position that it had reached at each failover that found it in a step.
         self.interruptions = {}
@@ -25,14 +23,20 @@ class BrokerWatch:
         clients, live = self._core.clients, self._deployment.requests
         tickets = [ticket for client in clients for ticket in client.tickets.values()]
         assert len(tickets) == clients._tickets <= self._settings.max_requests, "tickets are miscounted"
-        unfinished = {ticket.request for ticket in tickets if ticket.request and not ticket.stream.is_closed}
+        unfinished = {
+            t.request for t in tickets if t.request and not t.stream.is_closed and t.deployment is self._deployment
+        }
         assert unfinished == live.keys(), "the live requests are not those that clients wait for"
-        pipeline = self._deployment.pipeline
-        if pipeline is None:
-            return
-        pool = pipeline.pool
+        assert all(live.values()) or not any(p.is_ready for p in self._deployment.pipelines), "a request has no replica"
+        for pipeline in self._deployment.pipelines:
+            self._check_pool(pipeline)
+
+    def _check_pool(self, pipeline):
+        pool, own = pipeline.pool, {request for request, its in self._deployment.requests.items() if its is pipeline}
         placed = [*pool.running, *(request for queue in pool._waiting.values() for request in queue)]
-        assert len(placed) == len(live) and unfinished.issuperset(placed), "the pool has lost or kept a request"
+        assert len(placed) == len(own) and own == set(placed) == pipeline.requests.keys(), (
+            "the pool has lost or kept one"
+        )
         # Steps that are on their way when a backlog fills still report their tokens.
         most = self._settings.max_backlog + (len(pipeline.stages) + 1) * MAX_LOGIT_ROWS
         for request, sequence in pool.running.items():
@@ -42,23 +46,27 @@ class BrokerWatch:
             assert len(request.stream.backlog) <= limit, f"the backlog of {request.stream.id} is over its limit"
 
     def check_settled(self, outbox, now):
-        pipeline = self._deployment.pipeline
+        pipelines = self._deployment.pipelines
         assert self._core.totals.dropped_messages == 0, "the broker dropped a message from a sound peer"
-        if pipeline is not self._pipeline:
-            self._on_new_pipeline(pipeline)
-        if pipeline and pipeline.is_ready:
-            self.first_ready = min(self.first_ready, now)
+        for gone in self._handles.keys() - pipelines:
+            self._on_pipeline_gone(gone)
+        for pipeline in pipelines:
+            if pipeline not in self._handles:
+                self._on_new_pipeline(pipeline)
+            if pipeline.is_ready:
+                self.first_ready = min(self.first_ready, now)
         if not outbox.sends:
             return
         self._check_roster()
-        if pipeline is None:
-            return
-        in_flight = sum(len(stage.queue) for stage in pipeline.stages)
-        assert in_flight <= len(pipeline.stages) + 1, f"{in_flight} steps are in flight"
-        assert not any(stage.is_lost for stage in pipeline.stages), "a lost stage is still in the pipeline"
-        for peer, step, _ in outbox.sends:
-            if isinstance(step, Step) and step.epoch == pipeline.epoch and peer == pipeline.stages[0].peer:
-                self._check_step(step, pipeline.pool)
+        names = [rank.worker.name for pipeline in pipelines for rank in pipeline.ranks]
+        assert len(names) == len(set(names)), "a worker has two shards of one model"
+        for pipeline in pipelines:
+            in_flight = sum(len(stage.queue) for stage in pipeline.stages)
+            assert in_flight <= len(pipeline.stages) + 1, f"{in_flight} steps are in flight"
+            assert not any(stage.loss for stage in pipeline.stages), "a lost stage is still in the pipeline"
+            for peer, step, _ in outbox.sends:
+                if isinstance(step, Step) and step.epoch == pipeline.epoch and peer == pipeline.ranks[0].peer:
+                    self._check_step(step, pipeline)
 
     def _check_roster(self):
         roster = self._core.roster
@@ -67,27 +75,28 @@ class BrokerWatch:
         peers = {peer: worker for worker in workers for peer in (worker.control, worker.data) if peer}
         assert peers == roster._by_peer, "the roster's connections are not its workers'"
 
-    def _check_step(self, step, pool):
+    def _check_step(self, step, pipeline):
+        pool, handles = pipeline.pool, self._handles[pipeline]
         created = [operation.handle for operation in step.operations if isinstance(operation, Fork)]
         for handle in created + [span.handle for span in step.spans if span.start == 0]:
-            assert handle not in self._handles, f"handle {handle} is used again"
-            self._handles.add(handle)
+            assert handle not in handles, f"handle {handle} is used again"
+            handles.add(handle)
         assert sum(span.count for span in step.spans) <= self._settings.step_tokens, "a step is over its budget"
         cached = pool.cache._entries
         assert pool.cache.tokens == sum(map(len, cached.values())), "the prefix cache is miscounted"
         assert pool.running_tokens + pool.cache.tokens <= self._deployment.model.kv_tokens, "the pool is overdrawn"
         assert len(pool.running) + len(cached) <= MAX_SEQUENCES, "the pool has too many sequences"
 
+    def _on_pipeline_gone(self, pipeline):
+        del self._handles[pipeline]
+        batches = [stage.queue[0] for stage in pipeline.stages if stage.queue and stage.loss]
+        for request in {sequence.request for batch in batches for sequence in batch.sequences}:
+            self.interruptions.setdefault(request.stream.id, []).append(request.reported)
+
     def _on_new_pipeline(self, pipeline):
-        if self._core.totals.failovers > self._failovers:
-            self._failovers = self._core.totals.failovers
-            batches = [stage.queue[0] for stage in self._pipeline.stages if stage.queue and stage.is_lost]
-            for request in {sequence.request for batch in batches for sequence in batch.sequences}:
-                self.interruptions.setdefault(request.stream.id, []).append(request.reported)
-        self._pipeline, self._handles = pipeline, set()
-        if pipeline:
-            assert pipeline.epoch not in self._epochs, f"epoch {pipeline.epoch} is used again"
-            self._epochs.add(pipeline.epoch)
-            edges = [edge for stage in pipeline.stages for edge in (stage.spec.start, stage.spec.end)]
-            layers = self._deployment.model.architecture.layers
-            assert [0, *edges[1::2]] == [*edges[::2], layers], f"the stages {edges} do not add up to the model"
+        assert pipeline.epoch not in self._epochs, f"epoch {pipeline.epoch} is used again"
+        self._epochs.add(pipeline.epoch)
+        self._handles[pipeline] = set()
+        edges = [edge for rank in pipeline.ranks for edge in (rank.spec.start, rank.spec.end)]
+        layers = self._deployment.model.architecture.layers
+        assert [0, *edges[1::2]] == [*edges[::2], layers], f"the stages {edges} do not add up to the model"

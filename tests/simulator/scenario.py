@@ -30,10 +30,13 @@ def random_setup(random):
         chunk_tokens=random.choice([3, 8, 32, 256]) if context < 100 else random.choice([32, 256]),
         max_backlog=random.choice([6, 16, 1024, 1024]) if context < 100 else 1024,
     )
+    needed = random.choice([1, 1, random.randint(1, min(workers, 3))])
     return Setup(
         workers=workers,
-        stages=random.choice([None, workers, workers, random.randint(1, 4)]),
-        needed=random.choice([1, 1, random.randint(1, min(workers, 3))]),
+        stages=random.choice([None, workers, workers, random.randint(needed, 4)]),
+        replicas=random.choice([1, None]),
+        optimize=random.choice(["latency", "throughput"]),
+        needed=needed,
         context=context,
         kv_tokens=int(context * random.choice([1, 1.5, 2, 8])),
         settings=settings,

@@ -7,6 +7,7 @@ import pytest
 
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.core.clients import Clients
+from shardctl.broker.core.deployment import Deployment
 from shardctl.broker.core.pipeline import Pipeline
 from shardctl.broker.core.pool import Pool
 from shardctl.broker.core.prefix_cache import PrefixCache
@@ -21,7 +22,16 @@ from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS
 
 BUGS = {
-    "accept a result from a stale epoch": (Broker._on_step, " and pipeline.epoch == result.epoch", ""),
+    "accept a result from a stale epoch": (
+        Broker._on_step,
+        "self._cluster.pipelines.get(result.epoch)",
+        "next((p for p in self._cluster.pipelines.values() if p.place_of(peer)), None)",
+    ),
+    "leave a request in the pool that it moves from": (
+        Deployment._route,
+        "earlier.pool.remove(request, keep_prefix=False)",
+        "pass",
+    ),
     "accept a result for an old handle": (Scheduler.record, "running.get(request) is not sequence", "False"),
     "cache above confirmed": (Pool.remove, "request.tokens[: sequence.confirmed]", "request.tokens[:]"),
     "skip the Free of a cancelled request": (Pool.remove, "self.operations.append(Free(sequence.handle))", "pass"),

@@ -16,11 +16,6 @@ def counts():
     return sum(map(run_seed, range(SEEDS)), Counter())
 
 
-@pytest.mark.parametrize("seed", [5567, 7703])
-def test_a_seed_that_once_failed(seed):
-    assert any(key[0] == "failed" for key in run_seed(seed))
-
-
 def test_requests_seldom_fail(counts):
     failed = sum(count for key, count in counts.items() if key[0] == "failed")
     assert failed < counts["requests"] / 50

@@ -29,14 +29,13 @@ def check_nothing_is_left(cluster):
     """Wait for the cluster to go idle. Then it must hold the prefix cache and nothing else."""
 
     def is_idle():
-        pipeline = cluster.pipeline
-        is_busy = pipeline and (pipeline.pool.operations or any(stage.queue for stage in pipeline.stages))
+        is_busy = any(p.pool.operations or any(stage.queue for stage in p.stages) for p in cluster.pipelines)
         return not is_busy and not any(client.tickets for client in cluster.broker.core.clients)
 
     def stays_idle():
-        pipeline, steps = cluster.pipeline, sum(len(worker.steps) for worker in cluster.workers.values())
+        pipelines, steps = cluster.pipelines, sum(len(worker.steps) for worker in cluster.workers.values())
         cluster.run_for(1.2)
-        return (pipeline, steps) == (cluster.pipeline, sum(len(worker.steps) for worker in cluster.workers.values()))
+        return (pipelines, steps) == (cluster.pipelines, sum(len(worker.steps) for worker in cluster.workers.values()))
 
     for _ in range(6):  # a late worker may still cause a new plan
         cluster.run_until(is_idle, within=600, what="the broker to go idle")
@@ -46,12 +45,12 @@ def check_nothing_is_left(cluster):
         raise AssertionError("the cluster does not stay idle")
 
     assert not cluster.broker.deployment.requests, "the broker still has requests"
-    cached = cluster.pipeline.pool.cache._entries if cluster.pipeline else {}
+    cached = {rank.worker.name: p.pool.cache._entries for p in cluster.pipelines for rank in p.ranks}
     for worker in cluster.workers.values():
         listed = cluster.broker.core.roster.named(worker.name)
         if worker.is_alive and not worker.is_stuck and listed and listed.data:
             held = {handle: length for shard in worker.shards for handle, length in shard.lengths().items()}
-            wanted = {handle: len(tokens) for handle, tokens in cached.items()} if worker in cluster.stages else {}
+            wanted = {handle: len(tokens) for handle, tokens in cached.get(worker.name, {}).items()}
             assert held == wanted, f"{worker.name} holds {held} in place of {wanted}"
 
 

@@ -3,11 +3,15 @@
 import math
 from collections import deque
 
+from msgspec.structs import replace
+
 from shardctl.shared.codec import decode_for_worker
-from shardctl.shared.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat
+from shardctl.shared.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
+from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import Progress
 from shardctl.shared.pulse import HEARTBEAT_SECONDS, Pulse
-from shardctl.worker.core.holdings import AbandonedError, Holdings, is_wanted
+from shardctl.shared.speeds import Speeds
+from shardctl.worker.core.holdings import Holdings
 from tests.simulator.clock import Process
 from tests.simulator.engine import MisuseError, ToyShard, sample
 from tests.simulator.model import LAYERS
@@ -18,9 +22,15 @@ _LOAD_SLICES = 3
 
 
 class WorkerNode(Process):
-    def __init__(self, cluster, name, instance, memory_bytes):
+    def __init__(self, cluster, name, instance, memory_bytes, slowness):
         super().__init__(cluster.clock, name)
-        self.capabilities = Capabilities(name, instance, "toy", "none", 1, ("llama",), ("f32",), 1, memory_bytes)
+        read, setup = ShardSpec(cluster.model, 0, LAYERS).streamed_bytes, cluster.setup
+        pace = slowness * (setup.step_seconds + setup.token_seconds)
+        speeds = Speeds(read / pace, read / 4 / (slowness * setup.token_seconds), 2 * setup.latency)
+        self.capabilities = Capabilities(
+            name, instance, "toy", "none", 1, ("llama",), ("f32",), 1, memory_bytes, speeds
+        )
+        self.slowness = slowness
         self.holdings = Holdings(self._load, sample, lambda: self.clock.now)
         self.load_seconds = cluster.setup.load_seconds
         self.data = None
@@ -95,10 +105,7 @@ class WorkerNode(Process):
     def _compute(self):
         while True:
             if self._applied is not self._wanted:
-                self._applied = self._wanted
-                self._attach()
-                self.holdings.assign(self._applied)
-                self._poll(0)
+                self._apply()
             elif self._inbox and not self._missing():
                 yield from self._run_step(*self._inbox.popleft())
             elif spec := self._missing():
@@ -106,6 +113,13 @@ class WorkerNode(Process):
                 self._poll(0)
             else:
                 yield None
+
+    def _apply(self):
+        if self._applied is not self._wanted:
+            self._applied = self._wanted
+            self._attach()
+            self.holdings.assign(self._applied)
+            self._poll(0)
 
     def _wake(self):
         if self._is_idle:
@@ -123,11 +137,13 @@ class WorkerNode(Process):
         seconds = (setup.step_seconds + setup.token_seconds * sum(span.count for span in step.spans)) * layers / LAYERS
         extra = self.extra_step_seconds() if layers else 0.0
         self.is_stuck = extra > 0
+        seconds *= self.slowness
         yield seconds + extra
         self.is_stuck = False
         if answer := self.holdings.run(step, payload):
             self.steps.append((start, self.clock.now, step))
-            self.data.send(*answer)
+            done, hidden = answer  # a call takes no virtual time
+            self.data.send(replace(done, seconds=seconds + extra) if isinstance(done, StepDone) else done, hidden)
 
     def _missing(self):
         return next((report.spec for report in self.holdings.reports() if report.state == "loading"), None)
@@ -136,16 +152,15 @@ class WorkerNode(Process):
         """A call cannot take virtual time, so the time is spent first, doing what a load's progress reports do."""
         for _ in range(_LOAD_SLICES):
             yield self.load_seconds / _LOAD_SLICES
-            self._attach()
-            if not is_wanted(spec, self._wanted):
-                break
-        self.holdings.load_next(self._while_loading)
+            self._apply()
+            if self._inbox:
+                yield from self._run_step(*self._inbox.popleft())
+            if self._missing() != spec:
+                return
+        self.holdings.load_next(self.holdings.check_wanted)
 
-    def _while_loading(self, spec):
-        if not is_wanted(spec, self._wanted):
-            raise AbandonedError
-
-    def _load(self, spec, on_progress):
+    def _load(self, holding, on_progress):
+        spec = holding.spec
         on_progress(Progress("loading", 0, 1))
         self.before_load()
         needed = spec.memory_bytes + sum(shard.spec.memory_bytes for shard in self.shards)
@@ -155,10 +170,10 @@ class WorkerNode(Process):
         return self.loaded[-1]
 
     def _attach(self):
-        if self._wanted.link != self._link:
+        if self._applied.link != self._link:
             if self.data:
                 self.data.close()
-            self._link = self._wanted.link
+            self._link = self._applied.link
             self._inbox.clear()
             self._dial_data()
             self.data.send(Attach(self._link))

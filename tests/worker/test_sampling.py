@@ -208,7 +208,7 @@ def test_a_broken_row_is_refused(place, value, message, options):
 def test_impossible_draws_are_refused():
     with pytest.raises(ValueError, match="are all -inf"):
         answer([-np.inf, -np.inf])
-    with pytest.raises(ValueError, match="rules out every token"):
+    with pytest.raises(ValueError, match="Every token is ruled out"):
         answer([0, -np.inf], logit_bias=((0, -math.inf),))
     for options in ({"given": 2}, {"given": -1}, {"logit_bias": ((2, 1.0),)}):
         with pytest.raises(ValueError, match="outside the vocabulary of 2"):

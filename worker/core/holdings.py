@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from shardctl.shared.codec import Frame
-from shardctl.shared.errors import Failure, ShardctlError, WorkerError
+from shardctl.shared.errors import Failure, LinkError, ShardctlError, WorkerError
 from shardctl.shared.messages import Assign, ShardReport, Step, StepDone, StepFailed
 from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import OnProgress, Progress
@@ -27,20 +28,22 @@ class Holding:
     progress: Progress | None = None
     failure: Failure | None = None
     sequences: int = 0
+    address: str = ""
     # A step failed half way, so the cache is not what the steps behind it expect.
     is_spoilt: bool = False
 
     def report(self) -> ShardReport:
         if self.shard:
-            return ShardReport(self.epoch, self.spec, "ready", sequences=self.sequences)
-        return ShardReport(self.epoch, self.spec, "failed" if self.failure else "loading", self.progress, self.failure)
+            return ShardReport(self.epoch, self.spec, "ready", sequences=self.sequences, address=self.address)
+        state: Literal["failed", "loading"] = "failed" if self.failure else "loading"
+        return ShardReport(self.epoch, self.spec, state, self.progress, self.failure, address=self.address)
 
 
 class Holdings:
     """One thread makes every call, except that any may ask for `reports`."""
 
     def __init__(
-        self, load: Callable[[ShardSpec, OnProgress], Shard], sample: Sampler, clock: Callable[[], float]
+        self, load: Callable[[Holding, OnProgress], Shard], sample: Sampler, clock: Callable[[], float]
     ) -> None:
         self._load = load
         self._sample = sample
@@ -56,34 +59,40 @@ class Holdings:
         held: dict[ShardSpec, Holding] = {}
         for epoch, spec in assignment.shards.items():
             holding = self._held.get(spec)
-            if holding is None or (holding.failure and holding.epoch != epoch):
+            # A rank's links serve one epoch only.
+            if holding is None or ((holding.failure or spec.ranks > 1) and holding.epoch != epoch):
                 holding = Holding(spec, epoch)
             elif holding.epoch != epoch:
                 _empty(holding)
                 holding.epoch = epoch
             held[spec] = holding
         self._by_epoch = {holding.epoch: holding for holding in held.values()}
+        has_room = assignment.keep_others and all(self._held.get(spec) is holding for spec, holding in held.items())
         for spec, holding in self._held.items():
-            if spec not in held and is_wanted(spec, assignment) and not holding.failure:
+            if spec not in held and has_room and not holding.failure and spec.ranks == 1:
                 _empty(holding)
                 holding.epoch, held[spec] = "", holding
-            elif spec not in held and holding.shard:
+            elif held.get(spec) is not holding and holding.shard:
                 holding.shard.close()
         self._held = held
 
-    def load_next(self, on_progress: Callable[[ShardSpec], None]) -> bool:
-        """Load one missing shard, and say whether there was one. `on_progress` may raise AbandonedError."""
+    def check_wanted(self, holding: Holding) -> None:
+        if self._held.get(holding.spec) is not holding:
+            raise AbandonedError
+
+    def load_next(self, on_progress: Callable[[Holding], None]) -> bool:
+        """Load one missing shard, and say whether there was one. `on_progress` may call any other method."""
         holding = next((h for h in self._held.values() if not h.shard and not h.failure), None)
         if holding is None:
             return False
 
         def report(progress: Progress) -> None:
             holding.progress = progress
-            on_progress(holding.spec)
+            on_progress(holding)
 
         layers = f"layers {holding.spec.start}-{holding.spec.end - 1} of {holding.spec.model.source.location}"
         try:
-            holding.shard = self._load(holding.spec, report)
+            holding.shard = self._load(holding, report)
             log.info("holding %s", layers)
         except AbandonedError:
             log.info("stopped loading %s", layers)
@@ -106,13 +115,9 @@ class Holdings:
             log.error("step %d failed: %r", step.id, error)
             log.debug("the step's traceback", exc_info=True)
             holding.is_spoilt = True
-            return StepFailed(step.epoch, step.id, repr(error)), None
+            return StepFailed(step.epoch, step.id, repr(error), isinstance(error, LinkError)), None
         holding.sequences = len(holding.shard.lengths())
         return StepDone(step.epoch, step.id, self._clock() - started, samples), hidden
-
-
-def is_wanted(spec: ShardSpec, assignment: Assign) -> bool:
-    return spec in assignment.shards.values() or (assignment.keep_others and not assignment.shards)
 
 
 def _empty(holding: Holding) -> None:

@@ -17,7 +17,7 @@ Sampler = Callable[[NDArray[np.float32], Sequence[Draw]], list[Sample]]
 def run_step(
     shard: Shard, spec: ShardSpec, sample: Sampler, step: Step, payload: Frame
 ) -> tuple[tuple[Sample, ...], bytes]:
-    """Return the samples from the last stage, or the hidden states from any other."""
+    """Return the samples from the last stage, or the hidden states from any other. Only rank 0 has either."""
     for operation in step.operations:
         match operation:
             case Fork(handle, parent, length):
@@ -33,6 +33,8 @@ def run_step(
     else:
         inputs = np.frombuffer(payload, "<f4").reshape(-1, spec.model.architecture.hidden)
     output = shard.forward(step.spans, inputs, [draw.row for draw in step.draws])
+    if spec.rank:
+        return (), b""
     if spec.is_last:
         return tuple(sample(output, step.draws)) if step.draws else (), b""
     return (), output.tobytes()

@@ -1,10 +1,12 @@
 """What a worker needs from an engine."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from shardctl.shared.model import ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
+from shardctl.shared.speeds import Speeds
+from shardctl.worker.core.group import Group
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.weights.checkpoint import Checkpoint
 
@@ -26,6 +28,8 @@ class Engine(Protocol):
     device: str
     families: tuple[str, ...]
     dtypes: tuple[ServedDtype, ...]
+    rank_links: Literal["ours", "unencrypted"] | None
+    """What its tensor-parallel ranks send their activations over, if it has any."""
     numerics: int
     """Goes up whenever a change to the engine alters any bit of its results."""
 
@@ -33,5 +37,11 @@ class Engine(Protocol):
     def memory_bytes(self) -> int | None:
         """What its device can hold, or None if it computes in the machine's own memory. Raises if that is unknown."""
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Shard:
-        """Return a shard that is compiled and ready. `on_progress` may raise, to abandon the load."""
+    def measure(self) -> Speeds:
+        """Its memory bandwidth and its arithmetic, within a second or so."""
+
+    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> Shard:
+        """Return a shard that is compiled and ready. `on_progress` may raise, to abandon the load.
+
+        A spec with several ranks comes with their group, which the shard closes. Only rank 0's results are used.
+        """

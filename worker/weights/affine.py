@@ -34,3 +34,9 @@ class AffineRows(NamedTuple):
         """The same weights with more bits, or in smaller groups."""
         words = self.words if own.bits == wider.bits else self.levels(own.bits).view(np.uint32)
         return AffineRows(words, *(np.repeat(x, own.group // wider.group, axis=1) for x in (self.scales, self.biases)))
+
+    def cut(self, columns: range, format: Affine) -> "AffineRows":
+        words, groups = (
+            slice(columns.start // each, columns.stop // each) for each in (32 // format.bits, format.group)
+        )
+        return AffineRows(self.words[:, words], self.scales[:, groups], self.biases[:, groups])

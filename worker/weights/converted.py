@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import ServedDtype, Source
+from shardctl.shared.model import Source
 from shardctl.shared.store import Store
 
 # A magic string, the format's version and the size of what follows, padded so that the rest is aligned.
@@ -25,11 +25,11 @@ _HUGE_PAGE = 2 << 20
 
 
 class ConvertedWeights:
-    """The files of one checkpoint in one dtype. Any number of processes may read and write them at once."""
+    """The files of one checkpoint in one dtype and slice. Any number of processes may read and write them at once."""
 
-    def __init__(self, source: Source, dtype: ServedDtype, version: int) -> None:
+    def __init__(self, source: Source, variant: str, version: int) -> None:
         self._store = Store(source)
-        self.folder = self._store.folder / dtype
+        self.folder = self._store.folder / variant
         self._version = version
 
     def has(self, name: str, size: int) -> bool:

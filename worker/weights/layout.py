@@ -6,19 +6,24 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.parts import Part, Piece
 
 Parts = dict[str, Part]
+# A size in the whole model, and this rank's share of it.
+_Width = tuple[int, range]
 
 
 def shard_parts(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, Parts]:
-    """By unit: `layer-N`, `embedding`, `norm`, and `head` unless it is the embedding."""
+    """Its rank's slice of each unit: `layer-N`, `embedding`, `norm`, and `head` unless it is the embedding."""
     a = spec.model.architecture
-    units = {f"layer-{layer}": _Layer(a, layer, checkpoint).parts() for layer in range(spec.start, spec.end)}
+
+    def table(tensor: str) -> Parts:
+        return {"table": Part(checkpoint, [Piece.whole(tensor, a.vocabulary, a.hidden).cut(spec.slice.vocabulary)])}
+
+    units = {f"layer-{layer}": _Layer(spec, layer, checkpoint).parts() for layer in range(spec.start, spec.end)}
     if spec.is_first or (spec.is_last and a.tied_head):
-        table = Piece.whole("model.embed_tokens.weight", a.vocabulary, a.hidden)
-        units["embedding"] = {"table": Part(checkpoint, [table])}
+        units["embedding"] = table("model.embed_tokens.weight")
     if spec.is_last:
         units["norm"] = {"gain": Part(checkpoint, [Piece.whole("model.norm.weight", a.hidden)], a.gain_offset)}
     if spec.is_last and not a.tied_head:
-        units["head"] = {"table": Part(checkpoint, [Piece.whole("lm_head.weight", a.vocabulary, a.hidden)])}
+        units["head"] = table("lm_head.weight")
     return units
 
 
@@ -29,8 +34,8 @@ def head_unit(a: Architecture) -> str:
 class _Layer:
     """`qkv` is the queries, keys and values; `gate_up` the gates and what they scale, for each expert in turn."""
 
-    def __init__(self, a: Architecture, layer: int, checkpoint: Checkpoint) -> None:
-        self._a = a
+    def __init__(self, spec: ShardSpec, layer: int, checkpoint: Checkpoint) -> None:
+        self._a, self._own = spec.model.architecture, spec.slice
         self._prefix = f"model.layers.{layer}."
         self._checkpoint = checkpoint
 
@@ -47,48 +52,62 @@ class _Layer:
         return parts
 
     def _attention(self) -> Parts:
-        a = self._a
-        queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
+        a, heads = self._a, self._own.kv_heads
+        queries, keys = (
+            (a.kv_heads * size, range(heads.start * size, heads.stop * size))
+            for size in (a.heads // a.kv_heads * a.head_dim, a.head_dim)
+        )
         qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        parts = self._linear("qkv", self._fused("self_attn.qkv_proj", qkv), a.hidden, a.qkv_bias)
-        parts |= self._linear("output", {"self_attn.o_proj": a.hidden}, queries, a.output_bias)
+        parts = self._from_hidden("qkv", qkv, "self_attn.qkv_proj", a.qkv_bias)
+        parts |= self._onto_hidden("output", "self_attn.o_proj", queries, a.output_bias)
         if a.qk_norm:
             parts["query_norm"] = self._gain("self_attn.q_norm", a.head_dim)
             parts["key_norm"] = self._gain("self_attn.k_norm", a.head_dim)
         return parts
 
     def _mlp(self) -> Parts:
-        a = self._a
-        gate_up = self._fused("mlp.gate_up_proj", {"mlp.gate_proj": a.mlp, "mlp.up_proj": a.mlp})
-        down = self._linear("down", {"mlp.down_proj": a.hidden}, a.mlp, a.mlp_bias)
-        return self._linear("gate_up", gate_up, a.hidden, a.mlp_bias) | down
+        width, has_bias = (self._a.mlp, self._own.mlp), self._a.mlp_bias
+        parts = self._from_hidden(
+            "gate_up", {"mlp.gate_proj": width, "mlp.up_proj": width}, "mlp.gate_up_proj", has_bias
+        )
+        return parts | self._onto_hidden("down", "mlp.down_proj", width, has_bias)
 
     def _experts(self, experts: Experts) -> Parts:
-        a = self._a
+        a, own = self._a, self._own.mlp
         block = "block_sparse_moe" if self._has("block_sparse_moe.gate") else "mlp"
 
         def matrix(expert: int, name: str, mixtrals_name: str, rows: int, columns: int) -> Piece:
             if self._has(stacked := f"{block}.switch_mlp.{name}"):  # as MLX stores them
-                shape = experts.count, rows, columns
-                return Piece(f"{self._prefix}{stacked}.weight", shape, range(expert * rows, (expert + 1) * rows))
+                return self._piece(stacked, experts.count, rows, columns).cut(range(expert * rows, (expert + 1) * rows))
             return self._piece(f"{block}.experts.{expert}.{name if block == 'mlp' else mixtrals_name}", rows, columns)
 
         each, halves = range(experts.count), (("gate_proj", "w1"), ("up_proj", "w3"))
+        router = self._piece(f"{block}.gate", experts.count, a.hidden)
+        gate_up = [matrix(expert, *half, a.mlp, a.hidden).cut(own) for expert in each for half in halves]
+        down = [matrix(expert, "down_proj", "w2", a.hidden, a.mlp).cut(columns=own) for expert in each]
         return {
-            "router": Part(self._checkpoint, [self._piece(f"{block}.gate", experts.count, a.hidden)], is_delicate=True),
-            "gate_up": Part(self._checkpoint, [matrix(e, *half, a.mlp, a.hidden) for e in each for half in halves]),
-            "down": Part(self._checkpoint, [matrix(e, "down_proj", "w2", a.hidden, a.mlp) for e in each]),
+            "router": Part(self._checkpoint, [router], is_delicate=True),
+            "gate_up": Part(self._checkpoint, gate_up),
+            "down": Part(self._checkpoint, down),
         }
 
-    def _linear(self, name: str, modules: dict[str, int], columns: int, has_bias: bool) -> Parts:
-        parts = {name: Part(self._checkpoint, [self._piece(module, rows, columns) for module, rows in modules.items()])}
-        if has_bias:
-            biases = [Piece.whole(f"{self._prefix}{module}.bias", rows) for module, rows in modules.items()]
-            parts[f"{name}_bias"] = Part(self._checkpoint, biases)
-        return parts
+    def _from_hidden(self, name: str, modules: dict[str, _Width], fused: str, has_bias: bool) -> Parts:
+        """The modules' rows, which some checkpoints have in one tensor."""
+        total, at, weights, biases = sum(size for size, _ in modules.values()), 0, [], []
+        for module, (size, own) in modules.items():
+            if self._has(fused):
+                module, size, own, at = fused, total, range(at + own.start, at + own.stop), at + size
+            weights.append(self._piece(module, size, self._a.hidden).cut(own))
+            biases.append(Piece.whole(f"{self._prefix}{module}.bias", size).cut(own))
+        return self._linear(name, weights, biases * has_bias)
 
-    def _fused(self, module: str, separate: dict[str, int]) -> dict[str, int]:
-        return {module: sum(separate.values())} if self._has(module) else separate
+    def _onto_hidden(self, name: str, module: str, width: _Width, has_bias: bool) -> Parts:
+        (size, own), bias = width, Piece.whole(f"{self._prefix}{module}.bias", self._a.hidden)
+        return self._linear(name, [self._piece(module, self._a.hidden, size).cut(columns=own)], [bias] * has_bias)
+
+    def _linear(self, name: str, weights: list[Piece], biases: list[Piece]) -> Parts:
+        pieces = {name: weights, f"{name}_bias": biases}
+        return {name: Part(self._checkpoint, each) for name, each in pieces.items() if each}
 
     def _gain(self, module: str, size: int) -> Part:
         return Part(self._checkpoint, [self._piece(module, size)], self._a.gain_offset)

@@ -20,15 +20,19 @@ _GROUPS = (32, 64, 128)
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of a tensor, whose `shape` is what the config calls for, however it is packed."""
+    """Some rows and columns of a tensor, whose `shape` is what the config calls for, however it is packed."""
 
     tensor: str
     shape: tuple[int, ...]
     rows: range
+    columns: range | None = None
 
     @classmethod
     def whole(cls, tensor: str, *shape: int) -> "Piece":
         return cls(tensor, shape, range(math.prod(shape[:-1]) if len(shape) > 1 else shape[0]))
+
+    def cut(self, rows: range | None = None, columns: range | None = None) -> "Piece":
+        return Piece(self.tensor, self.shape, self.rows[rows.start : rows.stop] if rows else self.rows, columns)
 
 
 class Part:
@@ -42,7 +46,8 @@ class Part:
     ) -> None:
         self.name = pieces[0].tensor
         self.rows = sum(len(piece.rows) for piece in pieces)
-        self.columns = pieces[0].shape[-1] if len(pieces[0].shape) > 1 else 0
+        self._columns = pieces[0].columns or range(pieces[0].shape[-1] if len(pieces[0].shape) > 1 else 0)
+        self.columns = len(self._columns)
         """0 for a vector."""
         self._checkpoint = checkpoint
         self._pieces = pieces
@@ -50,6 +55,8 @@ class Part:
         self._is_delicate = is_delicate or not self.columns
         self._formats = {piece.tensor: stored_format(checkpoint, piece.tensor, piece.shape) for piece in pieces}
         self._stored = _holding_all(self._formats.values())
+        if isinstance(self._stored, Affine):  # a slice may begin or end inside a group
+            self._stored = self._stored._replace(group=math.gcd(self._stored.group, self._columns.start, self.columns))
 
     @property
     def tensors(self) -> list[str]:
@@ -74,6 +81,7 @@ class Part:
             else:
                 runs.append(_finite(name, self._checkpoint[name].floats(first, last)))
         values = runs[0] if len(runs) == 1 else np.concatenate(runs)
+        values = np.ascontiguousarray(values[:, self._columns.start : self._columns.stop]) if self.columns else values
         return values + np.float32(self._offset) if self._offset else values
 
     def affine(self, start: int, end: int) -> AffineRows:
@@ -82,7 +90,9 @@ class Part:
         for name, first, last in self._runs(start, end):
             own = self._formats[name]
             assert isinstance(own, Affine) and isinstance(self._stored, Affine)
-            runs.append(self._affine_rows(name, first, last).widened(own, self._stored))
+            runs.append(
+                self._affine_rows(name, first, last).widened(own, self._stored).cut(self._columns, self._stored)
+            )
         return AffineRows(*map(np.concatenate, zip(*runs, strict=True)))
 
     def _runs(self, start: int, end: int) -> Iterator[tuple[str, int, int]]:

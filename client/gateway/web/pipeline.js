@@ -36,6 +36,7 @@ export function drawModel(model, watch) {
       drawStages(model, shards, watch),
     ]),
     model.problem && element("p", { class: `problem ${toneOf(state)}` }, withCommands(model.problem.message)),
+    model.note && element("p", { class: "problem" }, withCommands(model.note)),
   );
 }
 
@@ -111,7 +112,8 @@ function drawPace({ busy, stepSeconds }) {
 function drawProgress(progress) {
   if (!progress) return gauge("loading", "", 0);
   const { phase, done, total } = progress;
-  const amount = phase === "compiling" ? `${done} of ${count(total, "kernel")}` : `${bytes(done)} of ${bytes(total)}`;
+  const counted = { compiling: `${done} of ${count(total, "kernel")}`, linking: count(total, "rank") };
+  const amount = counted[phase] ?? `${bytes(done)} of ${bytes(total)}`;
   return gauge(phase, amount, done / total);
 }
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import shardctl
-from shardctl.cli import admin, ask, bench, doctor, evaluate, gateway, local, serve, top, weights
+from shardctl.cli import admin, ask, bench, doctor, evaluate, gateway, local, placing, serve, top, weights
 from shardctl.cli.options import with_groups
 from shardctl.cli.terminal import say_error
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
@@ -17,7 +17,7 @@ _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
     "Use a cluster": (ask.generate, ask.chat, admin.status, top.top),
-    "Models": (weights.models, weights.pull),
+    "Models": (placing.load, placing.unload, placing.plan, weights.models, weights.pull),
     "Measure a cluster": (bench.bench, evaluate.eval_),
 }
 for _panel, _commands in _COMMANDS.items():

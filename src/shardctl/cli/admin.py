@@ -23,7 +23,7 @@ def status(
     with broker.connect() as client:
         found = client.status()
     if expect_worker is not None and not any(worker["name"] == expect_worker for worker in found["workers"]):
-        raise WorkerError(f"No worker {expect_worker!r} has joined the broker at {broker.broker}.")
+        raise WorkerError(f"No worker {expect_worker!r} has joined the broker at {broker.address}.")
     if as_json:
         print(json.dumps(found, indent=2))
     else:

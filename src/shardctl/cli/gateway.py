@@ -37,7 +37,7 @@ def gateway(
             listen=Address(
                 http.http_host or "127.0.0.1", DEFAULT_PORT + 2 if http.http_port is None else http.http_port
             ),
-            broker=broker.broker,
+            broker=broker.address,
             key=broker.read_key(),
             require_key=require_key,
             allowed_origins=tuple(origin.lower().rstrip("/") for origin in http.allow_origin or ()),

@@ -10,11 +10,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from shardctl.client.blocking import Client
 from shardctl.client.keywords import Keywords, parse_options
+from shardctl.client.operator import Operator
 from shardctl.shared.address import DEFAULT_ADDRESS, DEFAULT_PORT
 from shardctl.shared.aliases import model_name
-from shardctl.shared.errors import AuthenticationError, InvalidRequestError
+from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
+from shardctl.shared.keys import Key
 from shardctl.shared.options import ModelOrder
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
@@ -34,7 +35,10 @@ _broker, _listen, _http, _model, _worker, _answer = map(
 
 @dataclass(frozen=True)
 class BrokerOptions:
-    broker: Annotated[str, _broker("HOST:PORT of the broker.", envvar="SHARDCTL_BROKER")] = DEFAULT_ADDRESS
+    broker: Annotated[
+        str | None,
+        _broker(f"HOST:PORT. By default {DEFAULT_ADDRESS}, or with a key, wherever it is.", envvar="SHARDCTL_BROKER"),
+    ] = None
     key: Annotated[str | None, _broker("The key, if the broker asks for one.", envvar="SHARDCTL_KEY")] = None
     key_file: Annotated[Path | None, _broker("Read the key from this file.", envvar="SHARDCTL_KEY_FILE")] = None
 
@@ -51,8 +55,19 @@ class BrokerOptions:
             raise AuthenticationError(f"The key file {self.key_file} is empty.")
         return key
 
-    def connect(self, connect_timeout: float = 5) -> Client:
-        return Client(self.broker, self.read_key(), connect_timeout=connect_timeout)
+    @functools.cached_property
+    def address(self) -> str:
+        key = self.read_key()
+        if self.broker or not key:
+            return self.broker or DEFAULT_ADDRESS
+        from shardctl.shared.discovery import find_broker
+
+        if found := find_broker(Key.parse(key)):
+            return str(found)
+        raise BrokerError("No broker for this key is on this machine or announces itself. Name it with --broker.")
+
+    def connect(self, connect_timeout: float = 5) -> Operator:
+        return Operator(self.address, self.read_key(), connect_timeout=connect_timeout)
 
 
 @dataclass(frozen=True)
@@ -61,6 +76,7 @@ class ListenOptions:
     port: Annotated[int, _listen("The token stream takes the next port. 0 picks one.", min=0, max=65533)] = DEFAULT_PORT
     require_key: Annotated[bool, _listen("Ask for keys on loopback too.", "--require-key")] = False
     http: Annotated[bool, _listen("Serve the HTTP APIs and the web page too.", "--http/--no-http")] = True
+    announce: Annotated[bool, _listen("Off loopback, let a key find this broker.", "--announce/--no-announce")] = True
 
 
 @dataclass(frozen=True)
@@ -83,10 +99,15 @@ class ModelOptions:
     ] = "auto"
     context: Annotated[int | None, _model("Tokens in a request; by default the model's limit, up to 8192.")] = None
     kv_tokens: Annotated[int | None, _model("Tokens of KV cache for all requests; by default two contexts.")] = None
-    stages: Annotated[int | None, _model("How many workers to split over, while there are so many.")] = None
+    stages: Annotated[int | None, _model("Split into this many, or fewer if workers are lacking.")] = None
+    tensor_parallel: Annotated[int | None, _model("How many workers compute each stage together.")] = None
+    replicas: Annotated[int | None, _model("How many copies; by default as many as there is room for.")] = None
+    optimize: Annotated[
+        Literal["latency", "throughput"], _model("What to place for: one stream's speed, or the total under load.")
+    ] = "latency"
 
     def order(self, name: str) -> ModelOrder:
-        order = ModelOrder(model_name(name), self.revision, self.dtype, self.context, self.kv_tokens, self.stages)
+        order = ModelOrder(model_name(name), *dataclasses.astuple(self)[1:])
         order.check()
         return order
 
@@ -99,6 +120,9 @@ class WorkerOptions:
         None
     )
     memory: Annotated[str | None, _worker("For each worker, like 8GB; by default its share of what is free.")] = None
+    mlx_distributed: Annotated[
+        bool, _worker("Let mlx workers be tensor-parallel, over MLX's own unencrypted links.", "--mlx-distributed")
+    ] = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`broker` and `worker`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -74,7 +75,12 @@ def broker(
         greet_parent(Greeting(server.address.port, gateway.address.port if gateway else None, bool(keyring)))
     else:
         announce(server.address, key, gateway.address if gateway else None, http)
-    server.run(order, outlive_model=supervised)
+    with contextlib.ExitStack() as stack:
+        if keyring and listen.announce and not address.is_loopback:
+            from shardctl.shared.discovery import announcing
+
+            stack.enter_context(announcing(server.address, keyring.key("client")))
+        server.run(order, outlive_model=supervised)
 
 
 def worker(
@@ -89,18 +95,19 @@ def worker(
     """Lend this machine to a broker. SIGTERM or Ctrl-C hands its shards over first; a second one does not wait."""
     start_logging(log_level)
     with starting(supervised):
-        address, key = Address.parse(broker.broker), broker.read_key()
+        address, key = Address.parse(broker.broker) if broker.broker else None, broker.read_key()
         memory = None if options.memory is None else parse_bytes(options.memory)
 
         from shardctl.worker import probe
         from shardctl.worker.engines import create_engine, sharing
-        from shardctl.worker.server import WorkerServer
+        from shardctl.worker.server import Offer, WorkerServer
 
         threads = options.threads or max(probe.usable_cores() // shared_by, 1)
         engine = create_engine(options.engine, options.device, threads, slot)
         if memory is None:
             memory = probe.memory_of(engine) // sharing(engine, shared_by, options.device is not None)
-        server = WorkerServer(address, Key.parse(key) if key else None, engine, name, threads, memory)
+        offer = Offer(name, threads, memory, options.mlx_distributed)
+        server = WorkerServer(address, Key.parse(key) if key else None, engine, offer)
 
     def leave(*_: object) -> None:
         server.drain()
@@ -133,3 +140,5 @@ def announce(address: Address, key: str | None, gateway: Address | None, http: H
         announce_gateway(gateway, http)
     if key:
         say("`shardctl keys` on this machine shows the keys.")
+    if not address.is_loopback:
+        say("On the same network, the key alone finds this broker, unless it has --no-announce.")

@@ -91,7 +91,7 @@ def _describe(model: Json) -> str:
 
 async def _top(broker: BrokerOptions) -> None:
     console = Console(highlight=False)
-    async with AsyncClient(broker.broker, broker.read_key(), reconnect_timeout=_RECONNECT_SECONDS) as client:
+    async with AsyncClient(broker.address, broker.read_key(), reconnect_timeout=_RECONNECT_SECONDS) as client:
         watch = Watch(await client.status(), time.monotonic())
         if sys.stdout.isatty():
             following = asyncio.create_task(_follow(client, watch, console))

@@ -14,7 +14,7 @@ from rich.text import Text
 from shardctl.cli.terminal import harmless, notes, say
 from shardctl.client.blocking import Client
 from shardctl.client.waiting import POLL_SECONDS
-from shardctl.shared.errors import Failure
+from shardctl.shared.errors import Failure, ModelNotFoundError
 from shardctl.shared.units import format_bytes
 
 Json = dict[str, Any]
@@ -81,18 +81,28 @@ def shard_map(model: Json) -> RenderableType:
         detail = _progress(shard["progress"]) if shard["progress"] else format_bytes(shard["weight_bytes"])
         place = (f"{name} {shard[name]}" for name in places)
         rows.add_row(plain(shard["worker"]), *place, f"layers {start}-{end - 1}", bar, detail)
-    return Group(title, plain(model["problem"]["message"]) if model["problem"] else rows)
+    return Group(
+        title,
+        plain(model["problem"]["message"]) if model["problem"] else rows,
+        *[plain(model["note"], "yellow")] * bool(model["note"]),
+    )
 
 
-def show_loading(client: Client, check: Callable[[], None]) -> None:
-    """Show the progress of a cluster's one model until it is ready, and then its shard map."""
+def show_loading(client: Client, check: Callable[[], None] = lambda: None, name: str | None = None) -> None:
+    """Show a model's progress until it is ready, and then its shard map. By default, a cluster's one model.
+
+    A model that is named is given up as soon as the workers that are present turn out not to hold it.
+    """
     told: set[str] = set()
     with Live(console=notes, transient=True, refresh_per_second=8) as live:
         spinner = Spinner("dots")
         while True:
             check()
-            (model,) = client.status()["models"]
-            if model["state"] == "failed":
+            status = client.status()
+            model = next((model for model in status["models"] if name in (None, model["id"])), None)
+            if model is None:
+                raise ModelNotFoundError(f"{name} was unloaded.")
+            if model["state"] == "failed" or (name and model["problem"] and status["workers"]):
                 raise Failure(**model["problem"]).error()
             if model["state"] == "ready":
                 break
@@ -137,6 +147,8 @@ def _loading_rows(shards: list[Json]) -> Table:
 
 
 def _progress(progress: Json) -> str:
+    if progress["phase"] == "linking":
+        return "linking up with the other ranks"
     if progress["phase"] == "compiling":
         return f"compiling kernels, {progress['done']} of {progress['total']}"
     return f"{progress['phase']} {format_bytes(progress['done'])} of {format_bytes(progress['total'])}"

@@ -64,7 +64,7 @@ def models(broker: BrokerOptions, as_json: Json = False) -> None:
     except BrokerError:
         if broker != BrokerOptions():
             raise
-        absence = f"No broker answers at {broker.broker}."
+        absence = f"No broker answers at {broker.address}."
     if as_json:
         print(json.dumps({"served": served, "aliases": ALIASES}, indent=2))
         return

@@ -1,6 +1,7 @@
 """Shards of one model, chained in this process."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 
@@ -8,11 +9,12 @@ from shardctl.shared.model import MAX_STEP_TOKENS, ShardSpec
 from shardctl.shared.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
+from tests.worker.engines.ranks import Ranks
 
 
 def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None):
     spec = ShardSpec(model, start, model.architecture.layers if end is None else end)
-    return create_engine(engine, None, threads).load(spec, Checkpoint(model.source, on_progress), on_progress)
+    return create_engine(engine, None, threads).load(spec, Checkpoint(model.source, on_progress), on_progress, None)
 
 
 def some_tokens(count, seed=0):
@@ -39,9 +41,10 @@ def follow(pipeline, *cases):
 
 
 class Pipeline:
-    def __init__(self, model, cuts=(), **options):
+    def __init__(self, model, cuts=(), ranks=1, **options):
         edges = [0, *cuts, model.architecture.layers]
-        self.shards = [load(model, start, end, **options) for start, end in itertools.pairwise(edges)]
+        make = load if ranks == 1 else partial(Ranks, ranks=ranks)
+        self.shards = [make(model, start, end, **options) for start, end in itertools.pairwise(edges)]
 
     def __enter__(self):
         return self

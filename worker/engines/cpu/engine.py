@@ -1,7 +1,7 @@
 """The engine and its shards, as a worker sees them. Kernels check nothing, so every argument is checked here."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,12 +11,16 @@ from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import ModelError
 from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.progress import OnProgress
+from shardctl.shared.speeds import Speeds
 from shardctl.shared.steps import Span
+from shardctl.worker.core.group import Group
 from shardctl.worker.engines.checks import check_step
-from shardctl.worker.engines.cpu.graph import Graph
+from shardctl.worker.engines.cpu import gauge
+from shardctl.worker.engines.cpu.graph import Graph, Phases
+from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.team import Program, Team
+from shardctl.worker.engines.cpu.team import Phase, Program, Team
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -27,6 +31,7 @@ class CpuEngine:
     device = "cpu"
     families: tuple[str, ...] = FAMILIES
     dtypes: tuple[ServedDtype, ...] = tuple(BYTES_PER_WEIGHT)
+    rank_links: Literal["ours", "unencrypted"] | None = "ours"
     numerics = 1
     memory_bytes: int | None = None
 
@@ -35,41 +40,53 @@ class CpuEngine:
             raise ValueError(f"An engine needs at least one thread, not {threads}.")
         self.threads = threads
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> "CpuShard":
-        a = spec.model.architecture
-        if not 0 <= spec.start <= spec.end <= a.layers:
-            raise ValueError(f"A model of {a.layers} layers has no layers {spec.start} to {spec.end}.")
-        _check_sizes(a)
-        compile_kernels(spec.model, checkpoint, on_progress)
+    def measure(self) -> Speeds:
+        return gauge.measure(self.threads)
+
+    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> "CpuShard":
+        layers = spec.model.architecture.layers
+        if not 0 <= spec.start <= spec.end <= layers:
+            raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
+        _check_sizes(spec.architecture)
+        compile_kernels(spec, checkpoint, on_progress)
         team = Team(self.threads)
         try:
             graph = _allocate_graph(spec, self.threads)
-            program = Program(list(graph.phases(load_weights(spec, checkpoint, team, on_progress))))
+            parts = list(_compiled(graph.phases(load_weights(spec, checkpoint, team, on_progress))))
         except BaseException:
             team.close()
             raise
-        return CpuShard(graph, program, team)
+        return CpuShard(graph, parts, team, group)
 
 
 class CpuShard:
-    def __init__(self, graph: Graph, program: Program, team: Team) -> None:
-        self._loaded: tuple[Graph, Program] | None = graph, program
+    """A step is one program, unless the shard is a rank: then it is cut wherever the ranks must meet."""
+
+    def __init__(self, graph: Graph, parts: list[Program | AllReduce], team: Team, group: Group | None) -> None:
+        self._loaded: tuple[Graph, list[Program | AllReduce]] | None = graph, parts
         self._team = team
+        self._group = group
+        self._vocabulary = graph.spec.slice.vocabulary
 
     def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        graph, program = self._parts()
+        (graph, parts), group, own = self._parts(), self._group, self._vocabulary
         spec, rows = graph.spec, sum(span.count for span in spans)
         logit_rows = logit_rows if spec.is_last else ()
         check_step(spec, spans, inputs, logit_rows)
         graph.cache.extend(spans)
         graph.aim_at(spans, logit_rows)
+        if group and spec.is_first:
+            inputs = np.where((own.start <= inputs) & (inputs < own.stop), inputs - own.start, -1)
         (graph.tokens if spec.is_first else graph.hidden.data).array[:rows] = inputs
-        self._team.run(program)
-        if spec.is_last:
-            return np.ascontiguousarray(
-                graph.logits.data.array[: len(logit_rows), : spec.model.architecture.vocabulary]
-            )
-        return graph.hidden.data.array[:rows]
+        for part in parts:
+            if isinstance(part, Program):
+                self._team.run(part)
+            elif group:
+                part.run(group, rows)
+        if not spec.is_last:
+            return graph.hidden.data.array[:rows]
+        logits = np.ascontiguousarray(graph.logits.data.array[: len(logit_rows), : len(own)])
+        return gather_logits(group, logits) if group and len(logit_rows) else logits
 
     def fork(self, handle: int, parent: int, length: int) -> None:
         self._parts()[0].cache.fork(handle, parent, length)
@@ -86,11 +103,24 @@ class CpuShard:
     def close(self) -> None:
         self._team.close()
         self._loaded = None
+        if self._group:
+            self._group.close()
 
-    def _parts(self) -> tuple[Graph, Program]:
+    def _parts(self) -> tuple[Graph, list[Program | AllReduce]]:
         if self._loaded is None:
             raise ValueError("The shard is closed.")
         return self._loaded
+
+
+def _compiled(phases: Phases) -> Iterator[Program | AllReduce]:
+    run: list[Phase] = []
+    for phase in phases:
+        if isinstance(phase, Phase):
+            run.append(phase)
+        else:
+            yield from (Program(run), phase)
+            run = []
+    yield Program(run)
 
 
 def _check_sizes(a: Architecture) -> None:

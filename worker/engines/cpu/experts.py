@@ -8,7 +8,7 @@ from shardctl.worker.engines.cpu.products import Band, Product, multiply_band
 from shardctl.worker.engines.cpu.rowwise import encode_row, softmax
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
-from shardctl.worker.engines.cpu.simd.vectors import fma
+from shardctl.worker.engines.cpu.simd.vectors import fma, splat
 from shardctl.worker.engines.cpu.simd.words import LANES
 
 
@@ -36,6 +36,14 @@ class Dispatch(NamedTuple):
     source: Rows
     target: Rows
     width: int
+
+
+class Combination(NamedTuple):
+    routing: Routing
+    source: Rows
+    target: Rows
+    width: int
+    accumulate: bool
 
 
 class ExpertProduct(NamedTuple):
@@ -90,9 +98,11 @@ def multiply_experts(job: ExpertProduct, chunk: int, thread: int) -> None:
     multiply_band(job.product, band, own_chunk)
 
 
-def combine(job: Dispatch, row: int, thread: int) -> None:
-    """Add the experts' outputs to the hidden state, best first."""
+def combine(job: Combination, row: int, thread: int) -> None:
+    """Add up the experts' outputs, best first."""
     routing, target = job.routing, job.target.data + row * job.target.stride
+    for column in range(0, 0 if job.accumulate else job.width, LANES):
+        store(target, column, splat(0.0))
     for choice in range(row * routing.active, (row + 1) * routing.active):
         source = job.source.data + routing.seats[choice] * job.source.stride
         for column in range(0, job.width, LANES):

@@ -17,6 +17,7 @@ from shardctl.worker.engines.cpu.norms import HeadNorm, Norm, add_normalised, no
 from shardctl.worker.engines.cpu.packing import Embedding, embed
 from shardctl.worker.engines.cpu.pages import PagedCache
 from shardctl.worker.engines.cpu.products import Product, multiply
+from shardctl.worker.engines.cpu.ranks import AllReduce
 from shardctl.worker.engines.cpu.rope import Angles, tabulate
 from shardctl.worker.engines.cpu.rowwise import CURVES, Activation, Bias, Encoding, activate, add_bias, encode
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
@@ -27,6 +28,8 @@ from shardctl.worker.engines.pages import pages_for
 from shardctl.worker.engines.rope import frequencies
 from shardctl.worker.weights.layout import head_unit
 
+Phases = Iterator[Phase | AllReduce]
+
 
 def _integers(count: int) -> Pointer:
     return Pointer(allocate(np.int64, count))
@@ -34,7 +37,7 @@ def _integers(count: int) -> Pointer:
 
 class Graph:
     def __init__(self, spec: ShardSpec, threads: int) -> None:
-        a, rows, pages = spec.model.architecture, MAX_STEP_TOKENS, pages_for(spec.model.context)
+        a, rows, pages = spec.architecture, MAX_STEP_TOKENS, pages_for(spec.model.context)
         self.spec, self._a, self._group = spec, a, a.heads // a.kv_heads
         self.cache = PagedCache(spec)
 
@@ -56,13 +59,15 @@ class Graph:
         self._attended = float_rows(rows, a.heads * a.head_dim)
         self._gates = float_rows(self._seats, 2 * a.mlp)
         self._outputs = float_rows(self._seats, a.hidden)
+        self._partial = float_rows(rows, a.hidden)
         self._inputs_by_kind: dict[tuple[str, int, bool], Rows] = {}
 
-    def phases(self, weights: Mapping[str, MappedFile]) -> Iterator[Phase]:
+    def phases(self, weights: Mapping[str, MappedFile]) -> Phases:
         a, spec, layers = self._a, self.spec, range(self.spec.start, self.spec.end)
         if spec.is_first:
             table = weights["embedding"].matrix("table")
             yield Phase(embed, Embedding(table, self.tokens, self.hidden, float(a.embedding_scale)), self._rows)
+            yield from [AllReduce(self.hidden, self.hidden, accumulate=False)] * (spec.ranks > 1)
         angles = {rope: self._angles(rope) for rope in set(map(a.rope_of, layers))}
         yield from (Phase(tabulate, each, self._rows) for each in angles.values())
         for number, cache in zip(layers, self.cache.memory, strict=True):
@@ -75,7 +80,7 @@ class Graph:
             yield Phase(normalise, norm, self._logit_count)
             yield _product(head, self._inputs(head), self.logits, self._logit_count)
 
-    def _attention(self, layer: MappedFile, cache: NDArray[np.float16], angles: Angles, window: int) -> Iterator[Phase]:
+    def _attention(self, layer: MappedFile, cache: NDArray[np.float16], angles: Angles, window: int) -> Phases:
         a = self._a
         keys, values = (Rows(Pointer(half), half[0].size) for half in cache)
         sizes = a.kv_heads, self._group, a.head_dim, window, 1 / math.sqrt(a.score_divisor or a.head_dim)
@@ -92,12 +97,12 @@ class Graph:
         yield Phase(encode, Encoding(self._attended, self._inputs(output), output.columns), self._rows)
         yield from self._onto_hidden(layer, "output", "attention_output_norm")
 
-    def _mlp(self, layer: MappedFile) -> Iterator[Phase]:
+    def _mlp(self, layer: MappedFile) -> Phases:
         yield from self._from_hidden(layer, "mlp_norm", "gate_up", self._gates)
         yield Phase(activate, self._activation(self._inputs(layer.matrix("down")), self._every_row), self._rows)
         yield from self._onto_hidden(layer, "down", "mlp_output_norm")
 
-    def _experts(self, layer: MappedFile, mixture: Experts) -> Iterator[Phase]:
+    def _experts(self, layer: MappedFile, mixture: Experts) -> Phases:
         a, choices = self._a, MAX_STEP_TOKENS * mixture.active
         router, gate_up, down = map(layer.matrix, ("router", "gate_up", "down"))
         inputs, activated = self._inputs(gate_up, is_seated=True), self._inputs(down, is_seated=True)
@@ -121,26 +126,34 @@ class Graph:
         yield product(0, gate_up, inputs, self._gates)
         yield Phase(activate, self._activation(activated, routing.seats), self._choices)
         yield product(1, down, activated, self._outputs)
-        yield Phase(experts.combine, experts.Dispatch(routing, self._outputs, self.hidden, a.hidden), self._rows)
+        is_whole = self.spec.ranks == 1
+        total = self.hidden if is_whole else self._partial
+        yield Phase(experts.combine, experts.Combination(routing, self._outputs, total, a.hidden, is_whole), self._rows)
+        yield from [] if is_whole else [AllReduce(total, self.hidden, accumulate=True)]
 
-    def _from_hidden(self, layer: MappedFile, norm: str, matrix: str, target: Rows) -> Iterator[Phase]:
-        inputs = self._inputs(layer.matrix(matrix))
+    def _from_hidden(self, layer: MappedFile, norm: str, matrix: str, target: Rows) -> Phases:
+        weights = layer.matrix(matrix)
+        inputs = self._inputs(weights)
         yield Phase(normalise, self._norm(layer.vector(norm), self.hidden, inputs, self._every_row), self._rows)
-        yield from self._linear(layer, matrix, target)
+        yield _product(weights, inputs, target, self._rows)
+        yield from self._bias(layer, matrix, target)
 
-    def _onto_hidden(self, layer: MappedFile, matrix: str, norm: str) -> Iterator[Phase]:
-        if norm not in layer.parts:
-            yield from self._linear(layer, matrix, self.hidden, accumulate=True)
-            return
-        yield from self._linear(layer, matrix, self._outputs)
-        yield Phase(
-            add_normalised, self._norm(layer.vector(norm), self._outputs, self.hidden, self._every_row), self._rows
-        )
+    def _onto_hidden(self, layer: MappedFile, matrix: str, norm: str) -> Phases:
+        weights, is_direct = layer.matrix(matrix), norm not in layer.parts
+        target = self.hidden if is_direct else self._outputs
+        if self.spec.ranks == 1:
+            yield _product(weights, self._inputs(weights), target, self._rows, accumulate=is_direct)
+        else:
+            yield _product(weights, self._inputs(weights), self._partial, self._rows)
+            yield AllReduce(self._partial, target, accumulate=is_direct)
+        yield from self._bias(layer, matrix, target)
+        if not is_direct:
+            yield Phase(
+                add_normalised, self._norm(layer.vector(norm), target, self.hidden, self._every_row), self._rows
+            )
 
-    def _linear(self, layer: MappedFile, name: str, target: Rows, accumulate: bool = False) -> Iterator[Phase]:
-        matrix = layer.matrix(name)
-        yield _product(matrix, self._inputs(matrix), target, self._rows, accumulate)
-        if (bias := f"{name}_bias") in layer.parts:
+    def _bias(self, layer: MappedFile, matrix: str, target: Rows) -> Phases:
+        if (bias := f"{matrix}_bias") in layer.parts:
             yield Phase(add_bias, Bias(target, layer.parts[bias].rows, layer.vector(bias)), self._rows)
 
     def _inputs(self, matrix: Matrix, is_seated: bool = False) -> Rows:

@@ -24,7 +24,7 @@ class Packing(NamedTuple):
 
 class Embedding(NamedTuple):
     table: Matrix
-    tokens: Pointer
+    tokens: Pointer  # rows of the table; one that another rank holds is -1, and gives zeros
     target: Rows
     scale: float
 
@@ -127,7 +127,7 @@ def pack(job: Packing, panel: int, thread: int) -> None:
 
 
 def embed(job: Embedding, row: int, thread: int) -> None:
-    token = job.tokens[row]
+    token, scale = (job.tokens[row], job.scale) if job.tokens[row] >= 0 else (0, 0.0)
     panel = job.table.data + token // LANES * job.table.panel_size
     for column in range(job.table.columns):
-        job.target.data[row * job.target.stride + column] = lane(_column(panel, column) * job.scale, token % LANES)
+        job.target.data[row * job.target.stride + column] = lane(_column(panel, column) * scale, token % LANES)

@@ -12,7 +12,7 @@ from shardctl.worker.engines.pages import PAGE_TOKENS, PageTable, pool_pages
 
 class PagedCache(PageTable):
     def __init__(self, spec: ShardSpec) -> None:
-        a = spec.model.architecture
+        a = spec.architecture
         shape = spec.end - spec.start, 2, a.kv_heads, pool_pages(spec), PAGE_TOKENS * a.head_dim
         self.memory = allocate(np.float16, *shape)
         """By layer, keys or values, head and page."""

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
-from shardctl.shared.model import Model, ShardSpec
+from shardctl.shared.model import ShardSpec
 from shardctl.shared.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.graph import Graph
 from shardctl.worker.engines.cpu.jobs import PackedJob
@@ -16,13 +16,11 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_parts
 
 
-def compile_kernels(model: Model, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
+def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
     """Kernels depend on formats and not on weights, so the first and the last layer call for them all."""
-    phases: list[Phase] = []
+    model, phases = replace(spec.model, context=1, kv_tokens=1), list[Phase]()
     for layer in {0, model.architecture.layers - 1}:
-        phases += _phases_without_weights(
-            ShardSpec(replace(model, context=1, kv_tokens=1), layer, layer + 1), checkpoint
-        )
+        phases += _phases_without_weights(replace(spec, model=model, start=layer, end=layer + 1), checkpoint)
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
     total = len(distinct) + 1
@@ -40,4 +38,4 @@ def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Pha
     panel = np.zeros((LANES, GROUP), np.float32)
     packings = [packing_phase(panel, format, threads=1)[0] for format in formats if not isinstance(format, Affine)]
     weights = {name: MappedFile(parts, dtype, np.zeros(0, np.uint8)) for name, parts in files.items()}
-    return [*packings, *Graph(spec, threads=1).phases(weights)]
+    return [*packings, *(each for each in Graph(spec, threads=1).phases(weights) if isinstance(each, Phase))]

@@ -57,7 +57,8 @@ class MappedFile:
 def load_weights(spec: ShardSpec, checkpoint: Checkpoint, team: Team, on_progress: OnProgress) -> dict[str, MappedFile]:
     """Convert the files that are not on disk yet, and map them all."""
     dtype, files = spec.model.dtype, shard_parts(spec, checkpoint)
-    converted = ConvertedWeights(spec.model.source, dtype, FORMAT_VERSION)
+    variant = dtype if spec.ranks == 1 else f"{dtype}-rank-{spec.rank}-of-{spec.ranks}"
+    converted = ConvertedWeights(spec.model.source, variant, FORMAT_VERSION)
     sizes = {name: _size(dtype, *parts.values()) for name, parts in files.items()}
     missing = [name for name in files if not converted.has(name, sizes[name])]
     checkpoint.fetch(tensor for name in missing for part in files[name].values() for tensor in part.tensors)

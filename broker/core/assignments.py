@@ -1,0 +1,40 @@
+"""What each worker is told to hold."""
+
+import hmac
+from collections import defaultdict
+
+from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.pipeline import Pipeline, Stage
+from shardctl.broker.core.roster import Worker
+from shardctl.shared.messages import Assign, Meeting
+from shardctl.shared.model import ShardSpec
+
+
+def assign(cluster: Cluster, keep_others: bool, secret: bytes) -> None:
+    """Shards are listed oldest first, so that the ranks of several models all meet in the same order."""
+    shards: dict[Worker, dict[str, ShardSpec]] = defaultdict(dict)
+    meetings: dict[Worker, dict[str, Meeting]] = defaultdict(dict)
+    for pipeline in cluster.pipelines.values():
+        for stage in pipeline.stages:
+            meeting = _meeting(pipeline, stage, secret) if len(stage.ranks) > 1 else None
+            for rank in stage.ranks:
+                shards[rank.worker][pipeline.epoch] = rank.spec
+                meetings[rank.worker] |= {pipeline.epoch: meeting} if meeting else {}
+    for worker in cluster.roster:
+        # Only one that has something to keep need hear of it.
+        keeps = keep_others and any(shard.epoch not in shards[worker] for shard in worker.shards)
+        assignment = Assign(worker.link, shards[worker], keeps, meetings[worker])
+        if worker.is_draining and not assignment.shards:
+            cluster.roster.dismiss(worker)
+        elif assignment != worker.assignment:
+            worker.assignment = assignment
+            cluster.outbox.send(worker.control, assignment)
+
+
+def _meeting(pipeline: Pipeline, stage: Stage, secret: bytes) -> Meeting | None:
+    reports = [rank.worker.report(pipeline.epoch) for rank in stage.ranks]
+    addresses = tuple(report.address if report else "" for report in reports)
+    if not all(addresses):
+        return None
+    purpose = repr((pipeline.epoch, stage.ranks[0].spec.start, addresses))
+    return Meeting(addresses, hmac.digest(secret, purpose.encode(), "sha256"))

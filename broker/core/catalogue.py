@@ -1,0 +1,95 @@
+"""The models that are served, and what operators order about them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from shardctl.broker.core import machines
+from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.deployment import Deployment
+from shardctl.broker.core.library import Library, Reader, Supplier
+from shardctl.broker.core.outbox import Job
+from shardctl.broker.core.planning import reasons
+from shardctl.shared.aliases import full_name
+from shardctl.shared.errors import Failure, InvalidRequestError, ModelNotFoundError, OverloadedError, ShardctlError
+from shardctl.shared.model import Model, Source
+from shardctl.shared.options import ModelOrder
+from shardctl.shared.status import PlanReport
+
+_MAX_MODELS = 64
+
+
+class Catalogue:
+    def __init__(self, cluster: Cluster, library: Library, clock: Callable[[], float]) -> None:
+        self.by_name: dict[str, Deployment] = {}
+        self._cluster = cluster
+        self._library = library
+        self._clock = clock
+        self._suppliers: dict[Source, Supplier] = {}
+
+    def __iter__(self) -> Iterator[Deployment]:
+        return iter(self.by_name.values())
+
+    def find(self, name: str | None) -> Deployment:
+        """Without a name, the one that has been served longest."""
+        if not self.by_name:
+            raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
+        name = next(iter(self.by_name)) if name is None else name
+        if deployment := self.by_name.get(name) or self.by_name.get(full_name(name)):
+            return deployment
+        raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.by_name)}.")
+
+    def load(self, order: ModelOrder, remembered: Model | None = None) -> None:
+        """One that is remembered from before a restart is not looked up again, so it cannot change."""
+        order.check()
+        earlier, cluster = self.by_name.get(order.name), self._cluster
+        if earlier and not earlier.open_failure and earlier.order == order:
+            return
+        if earlier and not earlier.open_failure:
+            raise InvalidRequestError(f"{order.name} is served already, with other options. Unload it first.")
+        if not earlier and len(self.by_name) >= _MAX_MODELS:
+            raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
+        deployment = self.by_name[order.name] = Deployment(order, cluster, self._clock(), remembered is not None)
+
+        def failed(error: ShardctlError) -> None:
+            deployment.close(Failure.of(error), self._clock())
+
+        def opened(reader: Reader) -> None:
+            deployment.reader, cluster.needs_review = reader, True
+
+        def described(model: Model) -> None:  # workers can load while the tokenizer does
+            deployment.model, cluster.needs_review = model, True
+            cluster.outbox.jobs.append(Job(partial(self._library.reader, model), opened, failed))
+
+        if remembered:
+            described(remembered)
+        else:
+            cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
+
+    def unload(self, name: str) -> None:
+        deployment = self.by_name.pop(self.find(name).order.name)
+        deployment.close(Failure.of(ModelNotFoundError(f"{deployment.order.name} was unloaded.")), self._clock())
+        self._suppliers.clear()
+
+    def plan(
+        self, order: ModelOrder, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
+    ) -> None:
+        """What `load` would do, if the model were not served yet."""
+        order.check()
+        cluster = self._cluster
+
+        def described(model: Model) -> None:
+            verdicts = {worker: machines.why_unusable(worker, model, self._clock()) for worker in cluster.roster}
+            taken = cluster.taken(lambda pipeline: pipeline.name != order.name and not pipeline.is_spare)
+            present = machines.describe([worker for worker, why in verdicts.items() if not why], model, taken)
+            unusable = {worker.name: why for worker, why in verdicts.items() if why}
+            cluster.outbox.jobs.append(Job(partial(reasons.report, model, present, order, unusable), done, failed))
+
+        cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
+
+    def supplier(self, source: Source) -> Supplier:
+        if not any(deployment.model and deployment.model.source == source for deployment in self):
+            # As after a restart, until the broker has opened its models again.
+            raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")
+        if source not in self._suppliers:
+            self._suppliers[source] = self._library.supplier(source)
+        return self._suppliers[source]

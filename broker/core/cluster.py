@@ -1,0 +1,33 @@
+"""What every deployment shares."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from shardctl.broker.core.outbox import Outbox
+from shardctl.broker.core.pipeline import Pipeline
+from shardctl.broker.core.roster import Roster, Worker
+from shardctl.broker.core.settings import Settings
+from shardctl.shared.status import Totals
+
+
+@dataclass
+class Cluster:
+    roster: Roster
+    settings: Settings
+    outbox: Outbox
+    totals: Totals
+    new_id: Callable[[], str]
+    evict: Callable[[Pipeline], None]
+    # Of all models, by epoch, oldest first; and those that may have a step to send.
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
+    active: dict[Pipeline, None] = field(default_factory=dict)
+    needs_review: bool = False
+
+    def taken(self, counts: Callable[[Pipeline], bool]) -> Counter[Worker]:
+        """The memory that those pipelines take on each worker."""
+        taken = Counter[Worker]()
+        for pipeline in filter(counts, self.pipelines.values()):
+            for rank in pipeline.ranks:
+                taken[rank.worker] += rank.memory_bytes
+        return taken

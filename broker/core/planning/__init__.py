@@ -1,0 +1,1 @@
+"""Which worker holds which layers. Pure functions; docs/planning.md explains them."""

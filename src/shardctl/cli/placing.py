@@ -1,0 +1,114 @@
+"""`load`, `unload` and `plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+
+from shardctl.cli.options import BrokerOptions, Json, ModelOptions
+from shardctl.cli.terminal import notes, say, start_logging
+from shardctl.cli.views import plain, plain_table, show_loading
+from shardctl.shared.aliases import model_name
+from shardctl.shared.config import FAMILIES
+from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
+from shardctl.shared.options import ModelOrder
+from shardctl.shared.status import PlanReport
+from shardctl.shared.units import format_bytes
+
+Name = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, an alias, or a folder.")]
+
+
+def load(
+    options: ModelOptions,
+    broker: BrokerOptions,
+    name: Name = None,
+    wait: Annotated[bool, typer.Option(help="Wait until it can answer.")] = True,
+) -> None:
+    """Have a running cluster serve one more model, from now on and after a restart."""
+    order = _order(name, options)
+    with broker.connect() as operator:
+        is_new = all(model["id"] != order.name for model in operator.status()["models"])
+        operator.load(order)
+        try:
+            if wait:
+                show_loading(operator, name=order.name)
+        except (ModelError, CapacityError, InvalidRequestError):
+            if is_new:
+                operator.unload(order.name)
+            raise
+
+
+def unload(
+    name: Annotated[str, typer.Argument(metavar="MODEL", help="As in `shardctl status`.")], broker: BrokerOptions
+) -> None:
+    """Stop serving a model. Its requests fail, and its weights stay on the workers' disks."""
+    with broker.connect() as operator:
+        served = [model["id"] for model in operator.status()["models"]]
+        operator.unload(name if name in served else _as_the_broker_knows_it(name))
+    say(f"{name} is no longer served.")
+
+
+def plan(
+    options: ModelOptions,
+    broker: BrokerOptions,
+    name: Name = None,
+    machines: Annotated[Path | None, typer.Option(help="Plan for the machines in this file, not a cluster.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show where a model would go, how fast it would be, and why each worker is in or out. Changes nothing."""
+    start_logging("off")
+    order = _order(name, options)
+    if machines:
+        report = _plan_for_file(order, machines)
+    else:
+        with broker.connect() as operator, notes.status("Planning", spinner_style="none"):
+            report = operator.plan(order)
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(report), indent=2))
+    elif not report.problem:
+        _show(report)
+    if report.problem:
+        raise CapacityError(report.problem)
+
+
+def _order(name: str | None, options: ModelOptions) -> ModelOrder:
+    if (name is None) == (options.model is None):
+        raise InvalidRequestError("Name one model, as MODEL or with --model.")
+    return options.order(_as_the_broker_knows_it(name or options.model or ""))
+
+
+def _as_the_broker_knows_it(name: str) -> str:
+    """The broker has another working folder."""
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else model_name(name)
+
+
+def _plan_for_file(order: ModelOrder, path: Path) -> PlanReport:
+    from shardctl.broker.core.planning.reasons import report
+    from shardctl.broker.library import CheckpointLibrary
+    from shardctl.cli.machines import read_machines
+
+    machines, model = read_machines(path), CheckpointLibrary().describe(order)
+    family = model.architecture.family
+    unable = {m.name: f"only mlx runs {family}" for m in machines if family not in FAMILIES and m.engine != "mlx"}
+    return report(model, [machine for machine in machines if machine.name not in unable], order, unable)
+
+
+def _show(report: PlanReport) -> None:
+    console, shards = Console(highlight=False), {shard.worker: shard for shard in report.shards}
+    places = [place for place in ("replica", "rank") if any(getattr(shard, place) for shard in report.shards)]
+    rows = []
+    for verdict in report.workers:
+        cells: list[object] = ["out", *[""] * (len(places) + 1)]
+        if shard := shards.get(verdict.worker):
+            layers = f"{shard.layers[0]}-{shard.layers[1] - 1}"
+            cells = [layers, *(getattr(shard, place) for place in places), format_bytes(shard.memory_bytes)]
+        rows.append([verdict.worker, *cells, verdict.reason])
+    console.print(plain(report.model, "bold"), f" {report.dtype}, {report.layers} layers, context {report.context:,}\n")
+    console.print(plain_table(("worker", "layers", *places, "memory", "why"), rows))
+    one, total = report.tokens_per_second, report.total_tokens_per_second
+    console.print(f"\nPredicted: {one:.1f} tokens/s for one stream, and {total:.0f} in all under load.")
+    if report.suggestion:
+        console.print(plain(report.suggestion))

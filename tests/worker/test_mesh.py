@@ -1,0 +1,64 @@
+"""The links between ranks."""
+
+import secrets
+import socket
+
+import pytest
+
+from shardctl.shared.address import Address
+from shardctl.shared.errors import LinkError
+from shardctl.shared.messages import Meeting
+from shardctl.worker import mesh as mesh_module
+from shardctl.worker.mesh import Mesh
+from tests.worker.engines.ranks import at_once, linked
+
+
+def test_messages_far_larger_than_any_buffer_cross_in_every_direction():
+    meshes, sent = linked(3), [secrets.token_bytes(8_000_000 + rank) for rank in range(3)]
+    assert at_once(lambda rank: meshes[rank].exchange(sent[rank]) == sent, range(3)) == [True] * 3
+    assert at_once(lambda rank: meshes[rank].gather(bytes([rank])), range(3)) == [[b"\0", b"\1", b"\2"], [], []]
+
+
+def test_strangers_are_hung_up_on_and_hold_nobody_up():
+    meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
+    where = "127.0.0.1", Address.parse(meshes[0].address).port
+    with socket.create_connection(where) as silent, socket.create_connection(where) as posing:
+        posing.sendall(b"\1\0" + bytes(16))
+        meeting = Meeting(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
+        at_once(lambda mesh: mesh.meet(meeting, lambda: None), meshes)
+        assert (silent.recv(1), posing.recv(1)) == (b"", b"")
+    assert at_once(lambda mesh: mesh.exchange(b"x"), meshes) == [[b"x", b"x"]] * 2
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(where)
+
+
+def test_another_key_makes_no_link(monkeypatch):
+    monkeypatch.setattr(mesh_module, "LINK_SECONDS", 0.3)
+    meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
+
+    def meet(mesh):
+        with pytest.raises(LinkError, match="has no link to 127"):
+            mesh.meet(Meeting(tuple(each.address for each in meshes), secrets.token_bytes(32)), lambda: None)
+
+    at_once(meet, meshes)
+
+
+@pytest.mark.parametrize("tamper", [lambda sealed: sealed[:-1] + bytes([sealed[-1] ^ 1]), lambda sealed: sealed * 2])
+def test_what_crosses_can_be_neither_read_nor_altered_nor_repeated(tamper):
+    first, second = linked(2)
+    link = second._links[0]
+    link.post(b"activations")
+    assert b"activations" not in bytes(link.unsent)
+    link.socket.sendall(tamper(bytes(link.unsent)))
+    with pytest.raises(LinkError, match="altered"):
+        assert first.gather(b"") == [b"", b"activations"]
+        first.gather(b"")
+
+
+def test_a_wait_ends_when_the_peer_goes_or_the_broker_gives_up():
+    first, second = linked(2, is_wanted=lambda: False)
+    with pytest.raises(LinkError, match="given"):
+        first.exchange(b"x")
+    second.close()
+    with pytest.raises(LinkError, match="rank 1 broke"):
+        first.exchange(b"x")
