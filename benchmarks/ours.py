@@ -39,6 +39,7 @@ def serve(
         model=location,
         workers=layout.workers,
         threads=layout.threads,
+        tensor_parallel=layout.ranks,
         dtype=dtype,
         context=context,
         kv_tokens=kv_tokens,

@@ -21,7 +21,7 @@ def draw(results: Results, path: Path) -> None:
     for speed in in_order(results):
         by_model.setdefault(speed.model, []).append(speed)
     if not by_model:
-        raise BenchmarkError("There is nothing to plot: the results hold none of rows A to G.")
+        raise BenchmarkError("There is nothing to plot: the results hold none of rows A to H.")
     bars = max(map(len, by_model.values()))
     figure = Figure(figsize=(1 + 6 * len(by_model), 1.8 + 0.3 * bars), layout="constrained")
     panels = figure.subplots(1, len(by_model), sharex=True, squeeze=False)[0]
@@ -50,4 +50,4 @@ def _draw_panel(axes: Axes, title: str, speeds: list[Speed]) -> None:
     axes.axvline(1, color=_SPREAD, linewidth=0.6, linestyle=":")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(title=title, xlabel="Times llama.cpp's speed (F: our own on 1 thread)")
+    axes.set(title=title, xlabel="Times llama.cpp's speed (F, H: that of one worker of ours)")

@@ -20,8 +20,8 @@ class Processes:
         self._home = tempfile.TemporaryDirectory(prefix="shardctl-benchmark-")
         cache_folder().mkdir(parents=True, exist_ok=True)
         Path(self._home.name, "cache").symlink_to(cache_folder())
-        self._port = _free_port_pair()
-        self.address = f"127.0.0.1:{self._port}"
+        self.port = _free_port_pair()
+        self.address = f"127.0.0.1:{self.port}"
         self._started: list[Process] = []
 
     def python(self, module: str, *arguments: object) -> Process:
@@ -31,10 +31,10 @@ class Processes:
         return self._started[-1]
 
     def broker(self, *options: object) -> Process:
-        return self.python("shardctl", "broker", "--port", self._port, "--no-http", *options)
+        return self.python("shardctl", "broker", "--port", self.port, "--no-http", *options)
 
-    def worker(self, name: str) -> Process:
-        options = ("--broker", self.address, "--name", name, "--threads", 1, "--memory", "4GB")
+    def worker(self, name: str, threads: int = 1, broker: str | None = None) -> Process:
+        options = ("--broker", broker or self.address, "--name", name, "--threads", threads, "--memory", "4GB")
         return self.python("shardctl", "worker", *options)
 
     def __enter__(self) -> Self:

@@ -12,6 +12,7 @@ LONG_CONTEXT = 4096
 class Layout:
     workers: int
     threads: int
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ class Row:
     workload: Workload
     targets: dict[Dtype, float]
     baseline: Layout | None = None
+    only_model: str | None = None
 
 
 ONE_WORKER = Layout(workers=1, threads=2)
 TWO_WORKERS = Layout(workers=2, threads=1)
+TWO_RANKS = Layout(workers=2, threads=1, ranks=2)
 
 ROWS = {
     "A": Row("1 worker: decode", ONE_WORKER, Decode(), {"q4": 1.15, "q8": 1.15, "bf16": 1.15}),
@@ -52,4 +55,5 @@ ROWS = {
     "E": Row("2 workers: 8 streams", TWO_WORKERS, Decode(streams=8), {"q4": 3, "q8": 3}),
     "F": Row("2 workers: 16 streams", TWO_WORKERS, Decode(streams=16), {"q4": 1.6}, Layout(workers=1, threads=1)),
     "G": Row("1 worker: decode at 4,096", ONE_WORKER, Decode(depth=LONG_CONTEXT), {"q4": 1.0, "q8": 1.0}),
+    "H": Row("2 ranks: decode", TWO_RANKS, Decode(), {"q4": 0.85, "q8": 0.85, "bf16": 0.85}, ONE_WORKER, "1b"),
 }

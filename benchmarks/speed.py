@@ -1,4 +1,4 @@
-"""Rows A to G: the other side and ours, in turn, for every repeat."""
+"""Rows A to H: the other side and ours, in turn, for every repeat."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from benchmarks.models import Models
 from benchmarks.ours import serve, tokens_per_second
 from benchmarks.peer import Peer
 from benchmarks.results import Speed
-from benchmarks.rows import ONE_WORKER, ROWS, TWO_WORKERS
+from benchmarks.rows import ONE_WORKER, ROWS, TWO_RANKS, TWO_WORKERS
 from shardctl import Client
 from shardctl.shared.model import Dtype
 
@@ -27,7 +27,8 @@ class SpeedRows:
         self._flash_attention: dict[str, str] = {}
 
     def measure(self, rows: Sequence[str], dtype: Dtype) -> Iterator[Speed]:
-        for layout in (ONE_WORKER, TWO_WORKERS):
+        rows = [row for row in rows if ROWS[row].only_model in (None, self._model)]
+        for layout in (ONE_WORKER, TWO_WORKERS, TWO_RANKS):
             sharing_a_cluster = [row for row in rows if ROWS[row].layout == layout and dtype in ROWS[row].targets]
             if sharing_a_cluster:
                 with serve(self._models.location(self._model), dtype, layout) as served:
@@ -51,7 +52,8 @@ class SpeedRows:
         layout, workload, baseline = ROWS[row].layout, ROWS[row].workload, ROWS[row].baseline
         if baseline:
             with serve(self._models.location(self._model), dtype, baseline) as served:
-                yield "shardctl, 1 worker of 1 thread", partial(tokens_per_second, served.client, workload)
+                name = f"shardctl, 1 worker of {baseline.threads} thread{'s' * (baseline.threads > 1)}"
+                yield name, partial(tokens_per_second, served.client, workload)
             return
         peer = Peer(self._models.llama_cpp / "bin", self._models.gguf(self._model, dtype), layout)
         if row not in self._flash_attention:

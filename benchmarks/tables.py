@@ -67,7 +67,7 @@ def _bandwidth_sections(results: Results) -> list[str]:
     lines = []
     for speed in in_order(results):
         row = ROWS[speed.row]
-        if row.workload == Decode() and row.layout.threads in results.bandwidths:
+        if row.workload == Decode() and not row.baseline and row.layout.threads in results.bandwidths:
             used = statistics.median(speed.ours) * speed.streamed_bytes
             available = statistics.median(results.bandwidths[row.layout.threads].bytes_per_second)
             lines.append(

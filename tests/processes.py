@@ -52,10 +52,10 @@ class Processes:
         self._started = []
         self._numbers = itertools.count()
 
-    def run(self, *arguments, env=None, timeout=READY_SECONDS, **options):
+    def run(self, *arguments, program=SHARDCTL, env=None, timeout=READY_SECONDS, **options):
         """Run a command to its end."""
         options.setdefault("text", True)
-        command, env = [*SHARDCTL, *map(str, arguments)], self.env | (env or {})
+        command, env = [*program, *map(str, arguments)], self.env | (env or {})
         return subprocess.run(command, env=env, capture_output=True, timeout=timeout, check=False, **options)
 
     def start(self, *arguments, program=SHARDCTL, env=None):

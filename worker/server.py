@@ -130,6 +130,8 @@ class WorkerServer:
             if line.was_cut() or pulse.is_lost(now):
                 if has_joined:
                     log.warning("lost the broker at %s; keeping the shards until it is back", self._dialer.address)
+                else:  # whatever hung up may do so again at once
+                    time.sleep(_PROGRESS_SECONDS)
                 return
             shards = self._compute.holdings.reports()
             is_loading = any(shard.state == "loading" for shard in shards)

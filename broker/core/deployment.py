@@ -8,7 +8,7 @@ from shardctl.broker.core.adviser import Advice, Adviser
 from shardctl.broker.core.cluster import Cluster
 from shardctl.broker.core.library import Reader
 from shardctl.broker.core.pipeline import Pipeline, Stage, Surroundings
-from shardctl.broker.core.planning import planner, reasons
+from shardctl.broker.core.planning import chains, reasons
 from shardctl.broker.core.planning.costs import Placement, Replica
 from shardctl.broker.core.requests import Request
 from shardctl.broker.core.roster import Worker
@@ -169,7 +169,7 @@ class Deployment:
             # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
             self._was_placed, self._grace_until = True, now + settings.restart_grace
         holders = [worker for worker in workers if worker.held(model) and not self.pipelines]
-        if holders and (held := planner.already_held(model, self._adviser.describe(model, holders, may_evict=False))):
+        if holders and (held := chains.already_held(model, self._adviser.describe(model, holders, may_evict=False))):
             self._start(model, held, {worker.name: worker for worker in holders}, now)
         present = sum(worker.data is not None for worker in roster)
         return now < self._grace_until or (not self._was_placed and present < settings.min_workers)

@@ -93,8 +93,9 @@ class Roster:
         self._by_link: dict[str, Worker] = {}
         self._by_peer: dict[Peer, Worker] = {}
         self._dismissed: dict[Peer, Dismissed] = {}
-        # Control connections that were given up but have not closed. Old heartbeats may still come over them.
-        self._former: set[Peer] = set()
+        # Control connections that were given up, and until when old heartbeats may be read from them. That outlasts
+        # their closing, which can be noticed first.
+        self._former: dict[Peer, float] = {}
 
     def __iter__(self) -> Iterator[Worker]:
         return iter(list(self._by_name.values()))
@@ -141,7 +142,8 @@ class Roster:
             self._remove(worker, "disconnected")
         elif worker:
             self._relink(worker, "lost its connection", now)
-        self._former.discard(peer)
+        if peer in self._former:
+            self._former[peer] = now + SILENCE_SECONDS
 
     def blame(self, worker: Worker, trouble: str, now: float) -> None:
         """Its engine raised or hung. It is of use again only once the thread that computes has attached anew."""
@@ -156,6 +158,7 @@ class Roster:
         self._remove(worker, "was replaced" if failure else "was drained")
 
     def expire(self, now: float) -> None:
+        self._former = {peer: until for peer, until in self._former.items() if now < until}
         for worker in self:
             if now - worker.heard > SILENCE_SECONDS:
                 self._remove(worker, f"was silent for {SILENCE_SECONDS:.0f} s")
@@ -173,7 +176,7 @@ class Roster:
             self.dismiss(earlier, Failure.of(taken))
         for other in self._by_name.values() if capabilities.can_rank else ():
             other.rank_trouble = ""
-        self._former.discard(peer)
+        self._former.pop(peer, None)
         self._by_name[worker.name] = self._by_peer[peer] = worker
         self._relink(worker, "", now)
         log.info("worker %r joined", worker.name)
@@ -183,7 +186,7 @@ class Roster:
         log.info("worker %r %s", worker.name, trouble)
         self._detach(worker, trouble)
         del self._by_name[worker.name], self._by_peer[worker.control]
-        self._former.add(worker.control)
+        self._former[worker.control] = math.inf
 
     def _relink(self, worker: Worker, trouble: str, now: float) -> None:
         self._detach(worker, trouble)

@@ -19,6 +19,8 @@ from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.forms import Form
 from shardctl.shared.repository import Repository
 
+# transformers imports its parts lazily, which fails if two threads do it at once.
+_LOADING = threading.Lock()
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _CONFIGS = ("config.json", "generation_config.json")
 # Early conversions of these families name only the end of a document, and their answers would never stop.
@@ -137,12 +139,13 @@ def _load(repository: Repository) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Takes seconds to import. AutoTokenizer would rebuild some tokenizers with other rules than their files have.
-    from transformers import PreTrainedTokenizerFast
+    with _LOADING:
+        from transformers import PreTrainedTokenizerFast
 
-    try:
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-    except Exception as error:  # the library raises plain Exception for a bad file
-        raise ModelError(f"The tokenizer of {name} cannot be read: {error}") from None
+        try:
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        except Exception as error:  # the library raises plain Exception for a bad file
+            raise ModelError(f"The tokenizer of {name} cannot be read: {error}") from None
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from shardctl.shared.codec import encode
 from shardctl.shared.errors import BrokerError, CapacityError, WorkerError
 from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken, start
 from tests.simulator.model import POISON
@@ -105,6 +106,18 @@ def test_a_late_heartbeat_of_a_dead_worker_does_not_oust_its_successor():
     old.control.send(old.heartbeat())
     complete(cluster, *streams, within=3)
     assert successor.is_alive
+
+
+def test_nor_does_one_that_is_read_after_its_connection_has_closed():
+    cluster = ready(1)
+    old, core = cluster.workers["w0"], cluster.broker.core
+    old.kill()
+    cluster.run_until(lambda: not worker_names(cluster))
+    successor = cluster.start_worker("w0")
+    streams = streaming(cluster)
+    core.receive(old.control.peer, "cluster", encode(old.heartbeat()), [])
+    complete(cluster, *streams, within=3)
+    assert (successor.is_alive, cluster.status().totals.failovers) == (True, 1)
 
 
 def test_requests_wait_for_capacity():

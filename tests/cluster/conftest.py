@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from shardctl import Client
+from tests.cluster.hosts import three_hosts
 from tests.cluster.streams import answer, wait_for_stages
 from tests.models import TINY
 from tests.processes import wait_until
@@ -42,6 +43,12 @@ class Rig:
         marker = self.processes.folder / f"{name}.fault.waiting"
         marker.unlink(missing_ok=True)
         wait_until(marker.exists)
+
+
+@pytest.fixture
+def hosts():
+    with three_hosts() as prefixes:
+        yield prefixes
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import sys
+
 from shardctl import Client
 from shardctl.shared.codec import MAX_FRAME_BYTES
 from shardctl.shared.model import MAX_STEP_TOKENS
@@ -6,6 +8,12 @@ from tests.models import TINY
 from tests.processes import READY_SECONDS
 
 PROMPT = [(index * 37) % 256 for index in range(200)]
+WITH_SMALL_PINGS = """
+import runpy
+from shardctl.worker.core import link_meter
+link_meter._SIZES = (0, 1000)
+runpy.run_module("shardctl", run_name="__main__")
+"""
 
 
 def steps_so_far(client):
@@ -33,8 +41,8 @@ def test_a_prompt_whose_activations_pass_the_frame_limit_goes_in_chunks(processe
     limit = 16_000
     assert len(PROMPT) * 64 * 4 > 3 * limit
     monkeypatch.setattr("shardctl.broker.sockets.MAX_FRAME_BYTES", limit)
-    processes.worker("a")
-    processes.worker("b")
+    for name in "ab":
+        processes.worker(name, program=[sys.executable, "-c", WITH_SMALL_PINGS])
     with broker_thread(processes.port, TINY, min_workers=2), Client(processes.address) as client:
         client.wait_ready(READY_SECONDS)
         assert len(client.generate(PROMPT, max_tokens=4, ignore_eos=True).tokens) == 4

@@ -1,20 +1,17 @@
-"""Three hosts in network namespaces of their own: a hub with the broker, and a worker on each of its two links."""
+"""A broker on the hub and a worker on each of its two links, which fail."""
 
 import json
-import os
-import shutil
+import re
 import subprocess
 import sys
-
-import pytest
 
 from shardctl.broker.library import CheckpointLibrary
 from shardctl.shared.options import ModelOrder
 from shardctl.shared.repository import open_repository
-from tests.models import SMOL
+from tests.cli.outcomes import reply_of
+from tests.cluster.hosts import HUB
+from tests.models import SMOL, TINY
 from tests.processes import READY_SECONDS, SHARDCTL
-
-HUB = "10.77.0.1"
 
 # The client has to live in the hub's namespace too, so it is a script. Unplugging b from the bridge drops its
 # packets without telling either side.
@@ -36,39 +33,6 @@ with Client(sys.argv[1], sys.argv[2]) as client:
 """
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-
-@pytest.fixture
-def hosts():
-    """Return the command prefix for each host. The namespaces have no way out."""
-    if not hasattr(os, "geteuid") or os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("network namespaces need root and iproute2")
-    spaces = {host: f"shardctl-{os.getpid()}-{host}" for host in ("hub", "a", "b")}
-    made = []
-    try:
-        for space in spaces.values():
-            try:
-                ip("netns", "add", space)
-            except subprocess.CalledProcessError as error:
-                pytest.skip(f"network namespaces are not allowed here: {error.stderr.decode().strip()}")
-            made.append(space)
-            ip("-n", space, "link", "set", "lo", "up")
-        hub = spaces["hub"]
-        ip("-n", hub, "link", "add", "lan", "address", "02:00:00:77:00:01", "up", "type", "bridge")
-        ip("-n", hub, "address", "add", f"{HUB}/24", "dev", "lan")
-        for number, host in enumerate("ab", 2):
-            ip("-n", hub, "link", "add", f"to-{host}", "type", "veth", "peer", "name", "eth0", "netns", spaces[host])
-            ip("-n", hub, "link", "set", f"to-{host}", "master", "lan", "up")
-            ip("-n", spaces[host], "address", "add", f"10.77.0.{number}/24", "dev", "eth0")
-            ip("-n", spaces[host], "link", "set", "eth0", "up", "multicast", "off")
-        yield {host: ["ip", "netns", "exec", space] for host, space in spaces.items()}
-    finally:
-        for space in made:
-            ip("netns", "delete", space)
-
-
 def test_answers_survive_a_partition_and_its_healing(hosts, processes, pytestconfig):
     library = CheckpointLibrary()
     model = library.describe(ModelOrder(SMOL))
@@ -87,3 +51,22 @@ def test_answers_survive_a_partition_and_its_healing(hosts, processes, pytestcon
 
     assert seen["cut"] == seen["healed"] == seen["undisturbed"]
     assert (seen["stages while cut"], seen["failovers"]) == (["a"], 1)
+
+
+def test_ranks_that_cannot_reach_each_other_say_so_and_make_a_pipeline(hosts, processes):
+    for port in ("to-a", "to-b"):
+        subprocess.run([*hosts["hub"], "ip", "link", "set", port, "type", "bridge_slave", "isolated", "on"], check=True)
+    options = ("--broker", f"{HUB}:{processes.port}", "--key", processes.keys()["cluster"])
+    order = ("--model", TINY, "--min-workers", 2, "--stages", 1, "--tensor-parallel", 2)
+    processes.broker("--host", HUB, *order, program=hosts["hub"] + SHARDCTL)
+    for host in "ab":
+        processes.worker(host, *options, program=hosts[host] + SHARDCTL)
+
+    def run(*arguments):
+        return processes.run(*arguments, *options, program=hosts["hub"] + SHARDCTL)
+
+    assert len(reply_of(run("generate", "Hi", "--max-tokens=4", "--temperature=0", "--json"))["tokens"]) == 4
+    (model,) = reply_of(run("status", "--json"))["models"]
+    assert sorted((shard["worker"], shard["rank"]) for shard in model["shards"]) == [("a", 0), ("b", 0)]
+    assert re.fullmatch(r"It runs as a pipeline: .* has no link to 10\.77\.0\.[23]:\d+\.", model["note"])
+    assert "It runs as a pipeline" in run("status").stdout

@@ -72,7 +72,8 @@ class BrokerNode(Process):
     def _handle(self, event, *arguments):
         self.core.now = self.clock.now - self.booted
         event(*arguments)
-        self.watch.check_requests()
+        if self._cluster.setup.is_watched:
+            self.watch.check_requests()
         if self._is_due:
             return
         if self._random.random() < self._cluster.setup.bunching:  # the real loop reads all that waits, then acts
@@ -84,7 +85,8 @@ class BrokerNode(Process):
     def _perform(self):
         self._is_due = False
         outbox = self.core.settle()
-        self.watch.check_settled(outbox, self.clock.now)
+        if self._cluster.setup.is_watched:
+            self.watch.check_settled(outbox, self.clock.now)
         for peer, message, payload in outbox.sends:
             if peer in self._peers:
                 self._peers[peer].reply(message, payload)

@@ -35,6 +35,8 @@ class Setup:
     stream_loss: float = 0.0
     slow_jobs: float = 0.0
     bunching: float = 0.0
+    # The checks after each event take time for each worker.
+    is_watched: bool = True
 
 
 class Cluster:

@@ -23,7 +23,8 @@ _MODULUS = 2**24 - 3  # a state crosses between stages as a float32
 
 
 def toy_model(context, kv_tokens):
-    architecture = Architecture("llama", LAYERS, 1, 1, 1, 8, 8, POISON + 1, 4096, 1e-5, Rope(1e4), False)
+    """Its MLP is wide so that, for the planner as in the simulator, a step's time hardly depends on the context."""
+    architecture = Architecture("llama", LAYERS, 1, 1, 1, 8, 1 << 16, POISON + 1, 4096, 1e-5, Rope(1e4), False)
     return Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens)
 
 

@@ -2,12 +2,14 @@
 
 from shardctl.client.base import as_dict
 from shardctl.shared.errors import Failure
+from shardctl.shared.speeds import Speeds
 from shardctl.shared.status import ModelStatus, RequestCounts, ShardStatus, Status, Totals, WorkerStatus
 
 
 def worker(name, **changes):
     hardware = {"engine": "cpu", "device": "cpu", "threads": 4, "memory_bytes": 8 * 10**9, "used_bytes": 2 * 10**9}
-    return WorkerStatus(name, "ready", **hardware | {"sequences": 0, "steps": 0, "busy_seconds": 0} | changes)
+    work = {"sequences": 0, "steps": 0, "busy_seconds": 0, "speeds": Speeds()}
+    return WorkerStatus(name, "ready", **hardware | work | changes)
 
 
 def shard(worker, start, end, progress=None, **place):

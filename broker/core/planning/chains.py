@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Load, Replica, Stage, Unit
+from shardctl.broker.core.planning.costs import Load, Machine, Replica, Stage, Unit
 from shardctl.shared.model import Model
+from shardctl.shared.options import ModelOrder
 
 _MIDDLE, _FIRST, _LAST, _BOTH = range(4)
 # For each role, the states that it can be added to.
@@ -25,7 +26,25 @@ _Floats = NDArray[np.float64]
 _Options = dict[int, _Floats]
 
 
-def quickest(model: Model, units: Sequence[Unit]) -> Replica | None:
+def as_ordered(model: Model, order: ModelOrder, units: Sequence[Unit]) -> Replica | None:
+    """With a number of stages ordered, every unit is used."""
+    if order.optimize == "latency" and not order.stages:
+        return _quickest(model, units)
+    load = costs.BUSY if order.optimize == "throughput" else costs.MIXED
+    return most_even(model, units, load, may_skip=not order.stages)
+
+
+def already_held(model: Model, machines: Sequence[Machine]) -> Replica | None:
+    """The replica that needs no loading, if the shards that machines hold add up to one."""
+    reaching: dict[int, Replica] = {0: ()}
+    holders = [(m.held, m) for m in machines if m.held and m.held.ranks == 1 and m.held.memory_bytes <= m.memory_bytes]
+    for held, machine in sorted(holders, key=lambda holder: holder[0].start):
+        if held.start in reaching:
+            reaching.setdefault(held.end, (*reaching[held.start], Stage((machine,), held.start, held.end)))
+    return reaching.get(model.architecture.layers)
+
+
+def _quickest(model: Model, units: Sequence[Unit]) -> Replica | None:
     """For one stream, which passes through the stages one after another."""
     options = [_options(model, unit, costs.ONE_STREAM) for unit in units]
     return _solve(model, units, _with_preferences(units, options), np.add, may_skip=True)

@@ -43,6 +43,8 @@ class Load(NamedTuple):
 
 ONE_STREAM = Load.of_streams(1)
 BUSY = Load.of_streams(8)
+# Between a step of streams and a chunk of a prompt, which skips the head.
+MIXED = BUSY._replace(sampled=BUSY.sampled / 2)
 
 
 class Sizes(NamedTuple):

@@ -1,0 +1,83 @@
+"""A thousand workers: how long the planner takes over them, and what their arrival does to a running stream.
+
+Run as `python -m benchmarks.crowd`.
+"""
+
+import itertools
+import random
+import statistics
+import time
+from typing import get_args
+
+import psutil
+
+from benchmarks.processes import Processes
+from shardctl import Client
+from shardctl.broker.core.planning.costs import Machine
+from shardctl.broker.core.planning.planner import place
+from shardctl.local import DEFAULT_MODEL
+from shardctl.shared.architecture import Architecture, Rope
+from shardctl.shared.model import Model, Source
+from shardctl.shared.options import ModelOrder, Objective
+from shardctl.shared.speeds import Speeds
+
+_WORKERS = 1000
+_REPEATS = 5
+_SHAPES = {
+    "Llama-3-8B": Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128_256, 8192, 1e-5, Rope(5e5), False),
+    "Llama-3-70B": Architecture("llama", 80, 8192, 64, 8, 128, 28672, 128_256, 8192, 1e-5, Rope(5e5), False),
+}
+_WATCHED_SECONDS = 4
+
+
+def main() -> None:
+    print("| Shape, in q4 | Optimised for | Replicas | Planning, s |\n|---|---|---|---|")
+    for (name, shape), objective in itertools.product(_SHAPES.items(), get_args(Objective)):
+        model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ModelOrder(name, optimize=objective)
+        replicas, seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
+        print(f"| {name} | {objective} | {statistics.median(replicas)} | {_spread(seconds, 2)} |", flush=True)
+    titles = ("Longest pause before, ms", "While they join, ms", "Shards placed", "Broker's share of a core at rest, %")
+    for title, values in zip(titles, zip(*(_join() for _ in range(_REPEATS)), strict=True), strict=True):
+        print(f"{title}: {_spread(values, 0)}")
+
+
+def _plan(model: Model, order: ModelOrder, seed: int) -> tuple[int, float]:
+    draw = random.Random(seed)
+
+    def speeds() -> Speeds:
+        return Speeds(draw.uniform(1e10, 4e11), draw.uniform(5e10, 5e12), draw.uniform(1e-4, 5e-3))
+
+    machines = [Machine(str(number), draw.choice([4, 8, 16, 32]) * 10**9, speeds()) for number in range(_WORKERS)]
+    start = time.perf_counter()
+    return len(place(model, machines, order)), time.perf_counter() - start
+
+
+def _join() -> tuple[float, float, float, float]:
+    """One stream runs on a worker that does no arithmetic, so any pause is the broker's."""
+    with Processes() as processes, Client(processes.address) as client:
+        options = ("--model", DEFAULT_MODEL, "--optimize", "throughput", "--log-level", "off")
+        broker = psutil.Process(processes.broker(*options).pid)
+        processes.python("benchmarks.hollow_worker", processes.address, "first")
+        client.wait_ready(timeout=300)
+        before = _longest_pause(client)
+        processes.python("benchmarks.extras", processes.address, _WORKERS - 1)
+        during = _longest_pause(client)
+        shards = len(client.status()["models"][0]["shards"])
+        broker.cpu_percent()
+        time.sleep(_WATCHED_SECONDS)
+        return 1e3 * before, 1e3 * during, shards, broker.cpu_percent()
+
+
+def _longest_pause(client: Client) -> float:
+    times = [time.perf_counter()]
+    while times[-1] - times[0] < _WATCHED_SECONDS:
+        times += (time.perf_counter() for _ in client.stream([1], max_tokens=500, prefix_cache=False, timeout=30))
+    return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def _spread(values: tuple[float, ...], decimals: int) -> str:
+    return f"{statistics.median(values):.{decimals}f} ({min(values):.{decimals}f}-{max(values):.{decimals}f})"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""Replicas, several models and changing speeds, in simulated time. Every token is checked."""
+
+from itertools import pairwise
+
+import pytest
+
+from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelNotFoundError
+from shardctl.shared.options import ModelOrder
+from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready
+from tests.simulator.model import memory_to_share
+
+
+def planned(workers, **keywords):
+    """A cluster that is left to the planner, once all its replicas are ready."""
+    cluster = ready(workers, stages=None, replicas=None, **keywords)
+    cluster.run_for(3)
+    return cluster
+
+
+def placement(cluster, name="toy"):
+    model = next(model for model in cluster.status().models if model.id == name)
+    return [(shard.worker, shard.replica) for shard in model.shards]
+
+
+def steps(cluster):
+    return {name: len(worker.steps) for name, worker in cluster.workers.items()}
+
+
+def served_by(cluster, *arguments, **options):
+    before = steps(cluster)
+    transcript = generate(cluster.clients[0], *arguments, **options)
+    complete(cluster, transcript)
+    return {name for name, count in steps(cluster).items() if count > before[name] + 1}, transcript
+
+
+def load(cluster, name, **order):
+    cluster.broker.core.models.load(ModelOrder(name, **order))
+    cluster.run_for(3)
+
+
+def test_a_lone_stream_goes_to_the_fastest_replica_and_a_crowd_to_all():
+    cluster = planned(1)
+    cluster.start_worker("slow", slowness=2)
+    client = cluster.start_client()
+    cluster.run_for(3)
+    assert placement(cluster) == [("w0", 0), ("slow", 1)]
+    assert served_by(cluster, 20)[0] == {"w0"}
+    crowd = [generate(client, 50, prompt(4, n)) for n in range(100)]
+    reach(cluster, 1, *crowd[:64])
+    fast, slow = (len(pipeline.requests) for pipeline in cluster.pipelines)
+    assert fast > slow > 10
+    complete(cluster, *crowd)
+
+
+def test_a_second_replica_nearly_doubles_the_throughput():
+    def seconds(workers):
+        cluster = planned(workers, optimize="throughput")
+        client, start = cluster.start_client(), cluster.clock.now
+        complete(cluster, *(generate(client, 20, prompt(4, n)) for n in range(128)))
+        return cluster.clock.now - start
+
+    assert seconds(1) > 1.8 * seconds(2)
+
+
+def test_a_conversation_returns_to_the_replica_that_has_it_cached():
+    cluster = planned(3)
+    client = cluster.start_client()
+    complete(cluster, *(generate(client, 5, prompt(300, n)) for n in range(3)))
+    homes = []
+    for n in range(3):
+        workers, transcript = served_by(cluster, 5, (*prompt(300, n), 1, 2))
+        assert transcript.reply().usage.cached_tokens == 300
+        homes += workers
+    assert sorted(homes) == ["w0", "w1", "w2"]
+
+
+def test_the_streams_of_a_lost_replica_go_on_at_once_on_another():
+    cluster = planned(2, load_seconds=2)
+    stream = generate(cluster.start_client(), 40)
+    reach(cluster, 10, stream)
+    (busy,) = (pipeline for pipeline in cluster.pipelines if pipeline.requests)
+    cluster.workers[busy.ranks[0].worker.name].kill()
+    complete(cluster, stream)
+    assert (cluster.status().totals.failovers, longest_pause(stream) < 0.2) == (1, True)
+
+
+def test_a_worker_that_would_slow_the_model_is_left_idle():
+    cluster = planned(2, needed=2)
+    before = placement(cluster)
+    slow = cluster.start_worker("slow", slowness=5)
+    cluster.run_for(100)
+    assert (placement(cluster), slow.loaded) == (before, [])
+
+
+def test_a_much_faster_worker_takes_over_but_not_in_the_middle_of_an_answer():
+    cluster = ready(1, stages=None, load_seconds=1)
+    stream = generate(cluster.start_client(), 200)
+    reach(cluster, 5, stream)
+    cluster.start_worker("fast", slowness=0.25)
+    complete(cluster, stream)
+    assert longest_pause(stream) < 0.1
+    cluster.run_for(3)
+    assert placement(cluster) == [("fast", 0)]
+
+
+def test_speeds_follow_real_steps_and_so_does_the_plan():
+    cluster = ready(2, stages=None)
+    client, (first,) = cluster.start_client(), cluster.stages
+    first.slowness = 6  # something else has started on that machine
+    stream = generate(client, 100)
+    complete(cluster, stream)
+    measured = 20 / (stream.times[-1] - stream.times[-21])
+    assert cluster.status().models[0].predicted_tokens_per_second == pytest.approx(measured, rel=0.1)
+    cluster.run_for(40)
+    assert first not in cluster.stages
+
+
+def test_speeds_that_wobble_move_no_weights():
+    cluster = ready(2, stages=None)
+    client = cluster.start_client()
+    for _ in range(20):
+        for worker in cluster.workers.values():
+            worker.slowness = cluster.random.uniform(0.9, 1.15)
+        complete(cluster, generate(client, 30))
+        cluster.run_for(31)
+    assert sum(len(worker.loaded) for worker in cluster.workers.values()) == 1
+
+
+def test_a_cluster_where_whoever_works_slows_down_moves_ever_more_rarely():
+    cluster = ready(8, stages=None)
+    client, moves = cluster.start_client(), []
+    for _ in range(40):
+        (worker,) = cluster.stages
+        worker.slowness = 6
+        complete(cluster, generate(client, 40))
+        cluster.run_for(15)
+        moves += [cluster.clock.now] * (cluster.stages != [worker])
+    gaps = [later - earlier for earlier, later in pairwise(moves)]
+    assert 2 <= len(gaps) <= 3
+    assert all(gap > 55 * 2**number for number, gap in enumerate(gaps))
+
+
+def test_two_models_share_a_worker_that_has_room_for_both():
+    cluster = planned(1)
+    cluster.workers["w0"].kill()
+    cluster.start_worker("big", 2 * memory_to_share(cluster.model, 1))
+    load(cluster, "second")
+    client = cluster.start_client()
+    complete(cluster, generate(client, 20), generate(client, 20, model="second"))
+    assert placement(cluster) == placement(cluster, "second") == [("big", 0)]
+
+
+def test_a_new_model_takes_the_place_of_a_spare_replica_and_gives_it_back():
+    cluster = planned(2)
+    client = cluster.start_client()
+    streams = [generate(client, 200, prompt(4, n)) for n in range(8)]
+    reach(cluster, 5, *streams)
+    assert all(pipeline.requests for pipeline in cluster.pipelines)
+    load(cluster, "second")
+    assert (placement(cluster), placement(cluster, "second")) == ([("w0", 0)], [("w1", 0)])
+    complete(cluster, generate(client, 20, model="second"), *streams)
+    cluster.broker.core.models.unload("second")
+    cluster.run_for(3)
+    assert placement(cluster) == [("w0", 0), ("w1", 1)]
+
+
+def test_a_model_without_room_says_what_takes_it_and_harms_no_other():
+    cluster = planned(1, capacity_wait=2)
+    load(cluster, "second")
+    client = cluster.start_client()
+    refused, answered = generate(client, 5, model="second"), generate(client, 5)
+    cluster.finish(refused)
+    complete(cluster, answered)
+    assert isinstance(refused.error, CapacityError)
+    assert "shardctl unload" in str(refused.error)
+    cluster.broker.core.models.unload("toy")
+    cluster.run_for(3)
+    complete(cluster, generate(client, 5, model="second"))
+
+
+def test_unloading_fails_the_models_requests_and_frees_its_memory():
+    cluster = planned(2)
+    load(cluster, "second")
+    stream = generate(cluster.start_client(), 500, model="second")
+    reach(cluster, 5, stream)
+    with pytest.raises(InvalidRequestError, match="Unload it first"):
+        load(cluster, "second", stages=2)
+    cluster.broker.core.models.unload("second")
+    cluster.finish(stream)
+    assert isinstance(stream.error, ModelNotFoundError)
+    cluster.run_for(3)
+    assert {shard.spec.model.source.location for w in cluster.workers.values() for shard in w.shards} == {"toy"}
+
+
+def test_a_thousand_workers_are_placed_while_a_stream_runs():
+    cluster = planned(2, needed=2, is_watched=False)
+    stream = generate(cluster.start_client(), 150)
+    reach(cluster, 5, stream)
+    for _ in range(998):
+        cluster.start_worker(slowness=cluster.random.uniform(1, 3))
+    cluster.run_until(lambda: len(cluster.pipelines) == 500 and cluster.pipelines[-1].is_ready)
+    assert not stream.is_over
+    complete(cluster, stream)
+    assert longest_pause(stream) < 0.05

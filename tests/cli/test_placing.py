@@ -1,0 +1,96 @@
+"""`plan`, `load` and `unload`."""
+
+import json
+
+import pytest
+
+from shardctl import Client, ModelNotFoundError
+from tests.cli.outcomes import assert_fails, reply_of
+from tests.models import REFERENCE, TINY, tiny_case
+from tests.processes import READY_SECONDS, wait_until
+
+OTHER = str(REFERENCE / "tiny" / "qwen3")
+MACHINES = """
+[[machines]]
+name = "near"
+memory = "8GB"
+
+[[machines]]
+name = "far"
+memory = "8 GiB"
+count = 2
+round_trip_ms = 80
+"""
+
+
+@pytest.fixture
+def plan(processes, tmp_path):
+    def run(content, *options, encoding="utf-8"):
+        (tmp_path / "machines").write_text(content, encoding)
+        return processes.run("plan", TINY, "--machines", tmp_path / "machines", *options)
+
+    return run
+
+
+def test_a_plan_for_machines_in_a_file_says_who_is_in_and_why(plan):
+    shown = plan(MACHINES.replace("\n", "\r\n"), encoding="utf-16").stdout
+    assert all(words in " ".join(shown.split()) for words in ("near 0-3", "far-2 out", "would not make", "Predicted: "))
+    report = reply_of(plan(json.dumps([{"name": "a", "memory": "1GB", "count": 2}]), "--json", "--stages=2"))
+    assert [shard["worker"] for shard in report["shards"]] == ["a-1", "a-2"]
+    assert report["total_tokens_per_second"] > report["tokens_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "cause"),
+    [
+        ("[[machines]\n", 2, "line 1"),
+        (MACHINES.replace("round_trip_ms", "latency"), 2, "`latency`"),
+        (MACHINES.replace("8GB", "lots"), 2, "The memory of 'near'"),
+        (MACHINES.replace("near", "far-1"), 2, "same name"),
+        ('[{"name": "a", "memory": "1MB"}]', 1, "its one worker has 1.00 MB"),
+    ],
+)
+def test_a_file_that_is_wrong_or_too_small(plan, content, status, cause):
+    assert_fails(plan(content), status, cause)
+
+
+def test_a_plan_for_a_live_cluster_has_measured_speeds_and_changes_nothing(ask, client):
+    before = client.status()["models"][0]["shards"]
+    report = reply_of(ask("plan", OTHER, "--json", "--replicas=1"))
+    assert sorted(worker["is_used"] for worker in report["workers"]) == [False, True]
+    assert [model["shards"] for model in client.status()["models"]] == [before]
+    speeds = [worker["speeds"] for worker in client.status()["workers"]]
+    assert speeds[0] != speeds[1]
+
+
+def test_models_are_loaded_remembered_and_unloaded(processes):
+    def run(*arguments):
+        return processes.run(*arguments, "--broker", processes.address)
+
+    def served():
+        return {model["id"]: model["state"] for model in client.status()["models"]}
+
+    broker = processes.broker("--model", TINY, "--dtype=f32")
+    processes.worker("a")
+    with Client(processes.address) as client:
+        client.wait_ready(READY_SECONDS)
+        assert run("load", OTHER, "--dtype=f32").returncode == 0
+        assert_fails(run("load", OTHER, "--dtype=q8"), 2, "Unload it first")
+        assert_fails(run("load", REFERENCE / "tiny" / "mistral", "--kv-tokens=100000000"), 1, "shardctl unload")
+        assert served() == {TINY: "ready", OTHER: "ready"}
+
+        wait_until(lambda: "mistral" not in (processes.home / "state" / f"broker-{processes.port}.json").read_text())
+        broker.kill()
+        broker.wait()
+        processes.broker()
+        for name, case in ((TINY, tiny_case()), (OTHER, tiny_case("qwen3"))):
+            reply = client.generate(case["prompt_ids"], model=name, temperature=0, max_tokens=16, logprobs=True)
+            assert reply.logprobs == pytest.approx(case["logprobs"], abs=0.05)
+
+        used = client.status()["workers"][0]["used_bytes"]
+        assert run("unload", OTHER).returncode == 0
+        wait_until(lambda: client.status()["workers"][0]["used_bytes"] < used)
+        with pytest.raises(ModelNotFoundError):
+            client.generate("Hi", model=OTHER)
+        assert_fails(run("unload", OTHER), 1, "does not serve")
+        assert served() == {TINY: "ready"}
