@@ -12,6 +12,7 @@ from typing import get_args
 import psutil
 
 from benchmarks.processes import Processes
+from benchmarks.results import spread
 from shardctl import Client
 from shardctl.broker.core.planning.costs import Machine
 from shardctl.broker.core.planning.planner import place
@@ -27,7 +28,7 @@ _SHAPES = {
     "Llama-3-8B": Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128_256, 8192, 1e-5, Rope(5e5), False),
     "Llama-3-70B": Architecture("llama", 80, 8192, 64, 8, 128, 28672, 128_256, 8192, 1e-5, Rope(5e5), False),
 }
-_WATCHED_SECONDS = 4
+_WATCHED_SECONDS = 6
 
 
 def main() -> None:
@@ -35,10 +36,10 @@ def main() -> None:
     for (name, shape), objective in itertools.product(_SHAPES.items(), get_args(Objective)):
         model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ModelOrder(name, optimize=objective)
         replicas, seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
-        print(f"| {name} | {objective} | {statistics.median(replicas)} | {_spread(seconds, 2)} |", flush=True)
+        print(f"| {name} | {objective} | {statistics.median(replicas)} | {spread(seconds, 2)} |", flush=True)
     titles = ("Longest pause before, ms", "While they join, ms", "Shards placed", "Broker's share of a core at rest, %")
     for title, values in zip(titles, zip(*(_join() for _ in range(_REPEATS)), strict=True), strict=True):
-        print(f"{title}: {_spread(values, 0)}")
+        print(f"{title}: {spread(values, 0)}")
 
 
 def _plan(model: Model, order: ModelOrder, seed: int) -> tuple[int, float]:
@@ -55,7 +56,7 @@ def _plan(model: Model, order: ModelOrder, seed: int) -> tuple[int, float]:
 def _join() -> tuple[float, float, float, float]:
     """One stream runs on a worker that does no arithmetic, so any pause is the broker's."""
     with Processes() as processes, Client(processes.address) as client:
-        options = ("--model", DEFAULT_MODEL, "--optimize", "throughput", "--log-level", "off")
+        options = ("--model", DEFAULT_MODEL, "--replicas", _WORKERS, "--log-level", "off")
         broker = psutil.Process(processes.broker(*options).pid)
         processes.python("benchmarks.hollow_worker", processes.address, "first")
         client.wait_ready(timeout=300)
@@ -73,10 +74,6 @@ def _longest_pause(client: Client) -> float:
     while times[-1] - times[0] < _WATCHED_SECONDS:
         times += (time.perf_counter() for _ in client.stream([1], max_tokens=500, prefix_cache=False, timeout=30))
     return max(later - earlier for earlier, later in itertools.pairwise(times))
-
-
-def _spread(values: tuple[float, ...], decimals: int) -> str:
-    return f"{statistics.median(values):.{decimals}f} ({min(values):.{decimals}f}-{max(values):.{decimals}f})"
 
 
 if __name__ == "__main__":

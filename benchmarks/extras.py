@@ -1,4 +1,4 @@
-"""Many workers in one process. They keep in touch with the broker and claim whatever they are told to hold."""
+"""Many workers in one process. They claim whatever they are told to hold, and to be too far away for a request."""
 
 import random
 import resource
@@ -21,7 +21,7 @@ _MEMORY_BYTES = 1_000_000_000
 
 class Extra:
     def __init__(self, context: Context, broker: Address, number: int) -> None:
-        name, speeds = f"extra-{number}", Speeds(random.Random(number).uniform(1e11, 2e11), round_trip_seconds=1e-3)
+        name, speeds = f"extra-{number}", Speeds(random.Random(number).uniform(1e11, 2e11), round_trip_seconds=0.5)
         self._capabilities = Capabilities(
             name, name, "hollow", "none", 1, ("llama",), ("bf16",), 0, _MEMORY_BYTES, speeds
         )

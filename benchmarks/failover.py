@@ -5,13 +5,13 @@ Run as `python -m benchmarks.failover`.
 
 import itertools
 import signal
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks.processes import Process, Processes
+from benchmarks.results import spread
 from shardctl import Client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,8 +79,8 @@ def main() -> None:
                 cluster.wait_until_whole()
                 runs.append(_answer(client, fault))
             pauses = [pause for _, pause in runs]
-            spread = f"{statistics.median(pauses):.2f} ({min(pauses):.2f}-{max(pauses):.2f})"
-            print(f"| {name} | {spread} | {sum(tokens == expected for tokens, _ in runs)} of {_REPEATS} |", flush=True)
+            same = sum(tokens == expected for tokens, _ in runs)
+            print(f"| {name} | {spread(pauses, 2)} | {same} of {_REPEATS} |", flush=True)
 
 
 def _answer(client: Client, fault: Callable[[], None]) -> tuple[list[list[int]], float]:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from urllib.parse import urlsplit
 
+from benchmarks.results import spread
 from shardctl import Client, LocalCluster
 from shardctl.shared.model import Dtype
 
@@ -27,7 +28,7 @@ def main() -> None:
             ways = partial(_from_python, client), partial(_over_http, urlsplit(cluster.url or "").netloc)
             _, *rounds = [[_tokens_per_second(way) for way in ways] for _ in range(1 + _REPEATS)]
         direct, through = zip(*rounds, strict=True)
-        cells = " | ".join(f"{statistics.median(v):.0f} ({min(v):.0f}-{max(v):.0f})" for v in (direct, through))
+        cells = " | ".join(spread(v, 0) for v in (direct, through))
         print(f"| {dtype} | {cells} | {statistics.median(through) / statistics.median(direct):.2f} |", flush=True)
 
 

@@ -15,6 +15,7 @@ from mlx_lm.utils import load_model
 
 from benchmarks.machine import wait_until_idle
 from benchmarks.programs import BenchmarkError
+from benchmarks.results import spread
 from shardctl import Client, LocalCluster
 from shardctl.shared.repository import open_repository, pin
 
@@ -32,7 +33,7 @@ def main() -> None:
     speeds = _measure(options.model, options.tokens)
     print("| Decoder | Tokens/s, median (least-most) |\n|---|---|")
     for name, values in speeds.items():
-        print(f"| {name} | {statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f}) |")
+        print(f"| {name} | {spread(values, 2)} |")
     ratio = statistics.median(speeds["shardctl"]) / statistics.median(speeds["mlx-lm"])
     print(f"\nRatio {ratio:.2f} on {mx.default_device().type.name}; the target is {_TARGET} or more.")
 

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from benchmarks.delay import delayed
 from benchmarks.ours import tokens_per_second
 from benchmarks.processes import Processes
+from benchmarks.results import spread
 from benchmarks.rows import Decode
 from shardctl import Client
 from shardctl.local import DEFAULT_MODEL
@@ -26,7 +27,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for dtype, workers, delay in itertools.product(_DTYPES, (1, 2), (0, 2)):
         measured, *ratios = zip(*(_measure(dtype, workers, delay) for _ in range(_CLUSTERS)), strict=True)
-        cells = [_spread(measured, 1), *(_spread(each, 2) for each in ratios)]
+        cells = [spread(measured, 1), *(spread(each, 2) for each in ratios)]
         print(f"| {dtype} | {workers} | {f'{delay} ms' if delay else 'none'} | {' | '.join(cells)} |", flush=True)
 
 
@@ -48,10 +49,6 @@ def _measure(dtype: Dtype, workers: int, delay_ms: float) -> tuple[float, float,
 
 def _predicted(client: Client) -> float:
     return float(client.status()["models"][0]["predicted_tokens_per_second"])
-
-
-def _spread(values: tuple[float, ...], decimals: int) -> str:
-    return f"{statistics.median(values):.{decimals}f} ({min(values):.{decimals}f}-{max(values):.{decimals}f})"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The figures of a run, kept in a JSON file that grows as they come."""
 
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -76,3 +77,8 @@ def load_results(path: Path) -> Results:
         return msgspec.json.decode(path.read_bytes(), type=Results)
     except (OSError, msgspec.DecodeError) as error:
         raise BenchmarkError(f"{path} cannot be read as benchmark results: {error}.") from None
+
+
+def spread(values: Sequence[float], decimals: int) -> str:
+    median = f"{statistics.median(values):.{decimals}f}"
+    return median if len(values) == 1 else f"{median} ({min(values):.{decimals}f}-{max(values):.{decimals}f})"

@@ -1,10 +1,9 @@
 """Results as Markdown."""
 
 import statistics
-from collections.abc import Sequence
 
 from benchmarks.models import GGUF_TYPES, TITLES
-from benchmarks.results import Check, Results, Speed
+from benchmarks.results import Check, Results, Speed, spread
 from benchmarks.rows import ROWS, Decode
 
 
@@ -48,8 +47,8 @@ def _speed_cells(speed: Speed) -> list[str]:
         f"{speed.row}. {row.title}",
         TITLES[speed.model],
         speed.dtype,
-        _spread(speed.ours, 1),
-        _spread(speed.against, 1),
+        spread(speed.ours, 1),
+        spread(speed.against, 1),
         speed.against_name,
         f"{speed.ratio:.2f}",
         f"{target:g}",
@@ -61,7 +60,7 @@ def _speed_cells(speed: Speed) -> list[str]:
 def _bandwidth_sections(results: Results) -> list[str]:
     """The stages of a pipeline take turns, so one stream has the bandwidth of one worker's threads."""
     measured = [
-        f"{_spread([speed / 1e9 for speed in bandwidth.bytes_per_second], 1)} with {threads}"
+        f"{spread([speed / 1e9 for speed in bandwidth.bytes_per_second], 1)} with {threads}"
         for threads, bandwidth in sorted(results.bandwidths.items())
     ]
     lines = []
@@ -87,13 +86,8 @@ def _bandwidth_sections(results: Results) -> list[str]:
 
 def _check_cells(check: Check) -> list[str]:
     decimals = {"times": 3, "s": 1, "MB": 0}[check.unit]
-    ours, limit = f"{_spread(check.values, decimals)} {check.unit}", f"{check.limit:.{decimals}f} {check.unit}"
+    ours, limit = f"{spread(check.values, decimals)} {check.unit}", f"{check.limit:.{decimals}f} {check.unit}"
     return [check.title, TITLES[check.model], check.dtype, ours, limit, _verdict(check.met), check.detail]
-
-
-def _spread(values: Sequence[float], decimals: int) -> str:
-    median = f"{statistics.median(values):.{decimals}f}"
-    return median if len(values) == 1 else f"{median} ({min(values):.{decimals}f}-{max(values):.{decimals}f})"
 
 
 def _verdict(met: bool) -> str:

@@ -26,7 +26,8 @@ from shardctl.shared.transport import Context, Wakeup
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.1
+# A tick takes time for each worker, so a large cluster has fewer.
+_TICK_SECONDS, _TICK_SECONDS_A_WORKER = 0.1, 0.0005
 # A longer gap means that this process was asleep, which must not count as its peers' silence.
 _LONGEST_GAP_SECONDS = 1.0
 
@@ -120,7 +121,7 @@ class BrokerServer:
             if doorman and doorman.socket in ready:
                 doorman.answer()
             if core.now >= next_tick:
-                next_tick = core.now + _TICK_SECONDS
+                next_tick = core.now + max(_TICK_SECONDS, len(core.roster) * _TICK_SECONDS_A_WORKER)
                 core.tick()
                 self._keep_house(outlive_model)
             self._perform()

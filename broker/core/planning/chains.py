@@ -91,7 +91,7 @@ def _solve(
 ) -> Replica | None:
     layers = model.architecture.layers
     # Negative indices, for more layers than have been given out, reach the infinite second half of a row.
-    earlier = np.arange(layers + 1)[:, None] - np.arange(1, layers + 1)
+    earlier = np.arange(layers + 1) - np.arange(1, layers + 1)[:, None]
     history = [np.full((4, 2 * layers + 1), np.inf)]
     history[0][0, 0] = 0
     for own in options:
@@ -102,7 +102,7 @@ def _solve(
                 reached = np.full((1, layers + 1), np.inf)
                 reached[0, layers] = combine(before[0, 0], each[-1]) if len(each) == layers else np.inf
             else:
-                reached = combine(before[_BEFORE[role]][:, earlier[:, : len(each)]], each).min(axis=2)
+                reached = combine(before[_BEFORE[role]].take(earlier[: len(each)], axis=1), each[:, None]).min(axis=1)
             states = [state | role for state in _BEFORE[role]]
             after[states, : layers + 1] = np.minimum(after[states, : layers + 1], reached)
         history.append(after)

@@ -75,6 +75,7 @@ def broker(
         greet_parent(Greeting(server.address.port, gateway.address.port if gateway else None, bool(keyring)))
     else:
         announce(server.address, key, gateway.address if gateway else None, http)
+    sys.setswitchinterval(0.0002)  # or every socket call of the routing loop waits 5 ms for a thread that plans
     with contextlib.ExitStack() as stack:
         if keyring and listen.announce and not address.is_loopback:
             from shardctl.shared.discovery import announcing

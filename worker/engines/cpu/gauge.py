@@ -10,6 +10,8 @@ from shardctl.worker.engines.timing import rate
 
 # More than most processors' caches.
 _STREAMED_BYTES = 128 << 20
+# What whole steps reach of a bare read, since they also normalise, attend, sample and wait for each other.
+_SHARE_OF_BANDWIDTH = 0.8
 # Products this small stay on the thread that asks for them.
 _SIDE, _PRODUCTS = 64, 400
 
@@ -28,5 +30,5 @@ def measure(threads: int) -> Speeds:
         def together(work: Callable[[int], object]) -> Callable[[], object]:
             return lambda: list(pool.map(work, range(threads)))
 
-        bandwidth = rate(together(lambda thread: shares[thread].max()), data.nbytes)
+        bandwidth = rate(together(lambda thread: shares[thread].max()), _SHARE_OF_BANDWIDTH * data.nbytes)
         return Speeds(bandwidth, rate(together(multiply), threads * _PRODUCTS * _SIDE**3))
