@@ -5,6 +5,7 @@ An announcement is only a hint. It counts once the broker at that address has pa
 
 import hashlib
 import ipaddress
+import itertools
 import logging
 import socket
 import time
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 SERVICE = "_shardctl._tcp.local."
 
-_HANDSHAKE_SECONDS = 1.5
+_SEARCH_SECONDS, _HANDSHAKE_SECONDS = 3.0, 1.5
 
 
 @contextmanager
@@ -50,23 +51,23 @@ def announcing(address: Address, key: Key) -> Iterator[None]:
             responder.close()
 
 
-def find_broker(key: Key, seconds: float = 3.0) -> Address | None:
+def find_broker(key: Key, last_found: Address | None = None) -> Address | None:
     """This machine's own comes first. Raises if the only brokers to be found refuse the key."""
-    refusal = None
-    for address in _candidates(key, seconds):
+    refusal, local = None, Address.parse(DEFAULT_ADDRESS)
+    for address in itertools.chain([local], _announced(key)):
         try:
             if _admits(address, key):
                 return address
         except AuthenticationError as error:
-            refusal = error
+            if address != local or last_found in (None, local):  # or else it is another cluster's
+                refusal = error
     if refusal:
         raise refusal
     return None
 
 
-def _candidates(key: Key, seconds: float) -> Iterator[Address]:
-    yield Address.parse(DEFAULT_ADDRESS)
-    deadline, names, tried = time.monotonic() + seconds, set[str](), set[Address]()
+def _announced(key: Key) -> Iterator[Address]:
+    deadline, names, tried = time.monotonic() + _SEARCH_SECONDS, set[str](), set[Address]()
     try:
         with zeroconf.Zeroconf() as network:
             zeroconf.ServiceBrowser(network, SERVICE, [lambda name, **_: names.add(name)])

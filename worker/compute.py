@@ -14,6 +14,8 @@ from shardctl.worker.core.holdings import Holding, Holdings
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.core.stage import Sampler
 
+_LONGEST_TURN_SECONDS = 1.0
+
 
 class Compute:
     """`on_change` is called when the broker should hear of the holdings without waiting for a heartbeat."""
@@ -33,6 +35,7 @@ class Compute:
         self._poller = zmq.Poller()
         self._poller.register(self._wakeup.fileno(), zmq.POLLIN)
         self._link = ""
+        self._loading_since = 0.0
         self._data: Socket | None = None
 
     def want(self, assignment: Assign) -> None:
@@ -58,10 +61,15 @@ class Compute:
                     self._wakeup.clear()
 
     def while_loading(self, holding: Holding) -> None:
-        """Keep up with the broker and with the steps of other shards, and raise if this one is no longer wanted."""
+        """Keep up with the broker, and raise if this shard is no longer wanted. Others get up to half of the time."""
         self._apply()
         self.holdings.check_wanted(holding)
-        self._serve_step()
+        now, patience = time.monotonic(), 0.0
+        until = now + min(now - self._loading_since, _LONGEST_TURN_SECONDS)
+        while patience >= 0 and self._data is not None and self._data.poll(int(1000 * patience)):
+            self._serve_step()
+            patience = until - time.monotonic()
+        self._loading_since = time.monotonic()
 
     def _apply(self) -> None:
         if self._applied is not self._wanted:

@@ -22,6 +22,8 @@ from shardctl.shared.messages import Meeting
 
 # Longer than a heartbeat may be late, so that a frozen rank is found out before its link is.
 LINK_SECONDS = 6.5
+# A rank that does not call or answer may be in a long step of another model.
+_BUSY_SECONDS = 120.0
 
 _POLL_SECONDS = 0.05
 # Ranks do the same work, so the wait is usually shorter than going to sleep and waking up.
@@ -98,17 +100,19 @@ class Mesh:
         """Each rank calls those before it. Both ends greet, and so prove that they have the key."""
         cipher, addresses = AESGCM(meeting.key), list(map(Address.parse, meeting.addresses))
         self.hosts = tuple(address.host for address in addresses)
-        deadline, calling = time.monotonic() + LINK_SECONDS, set[int]()
+        began, calling = time.monotonic(), dict[int, socket.socket]()
         with self._listener, selectors.DefaultSelector() as waiting:
             waiting.register(self._listener, selectors.EVENT_READ)
             try:
                 while missing := [rank for rank in range(len(addresses)) if rank not in (self._rank, *self._links)]:
-                    if time.monotonic() > deadline:
-                        raise LinkError(f"Rank {self._rank} at {self.address} has no link to {addresses[missing[0]]}.")
                     for peer in (peer for peer in missing if peer < self._rank and peer not in calling):
                         if connection := self._call(addresses[peer], peer, cipher):
-                            calling.add(peer)
+                            calling[peer] = connection
                             waiting.register(connection, selectors.EVENT_READ, bytearray())
+                    for peer in missing:
+                        is_unreachable = peer < self._rank and (peer not in calling or calling[peer].fileno() < 0)
+                        if time.monotonic() - began > (LINK_SECONDS if is_unreachable else _BUSY_SECONDS):
+                            raise LinkError(f"Rank {self._rank} at {self.address} has no link to {addresses[peer]}.")
                     self._hear_greetings(waiting, missing, cipher)
                     while_waiting()
             finally:

@@ -68,6 +68,7 @@ class WorkerServer:
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
         self._searching_key, self._has_complained = None if broker else key, False
+        self._last_found: Address | None = None
         self._wakeup = Wakeup()
         self._compute = Compute(self._dialer, self._load, sampling.sample, self._wakeup.set)
         self._leave_by = math.inf
@@ -166,8 +167,8 @@ class WorkerServer:
             return True
         from shardctl.shared.discovery import find_broker
 
-        found = find_broker(self._searching_key)
-        self._dialer.address = found or self._dialer.address
+        if found := find_broker(self._searching_key, self._last_found):
+            self._dialer.address = self._last_found = found
         if not found and not self._has_complained:
             log.warning("no broker announces itself for this key. Still looking; --broker HOST:PORT always works")
         self._has_complained = not found

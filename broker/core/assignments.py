@@ -7,11 +7,14 @@ from shardctl.broker.core.cluster import Cluster
 from shardctl.broker.core.pipeline import Pipeline, Stage
 from shardctl.broker.core.roster import Worker
 from shardctl.shared.messages import Assign, Meeting
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.model import Model, ShardSpec
 
 
-def assign(cluster: Cluster, keep_others: bool, secret: bytes) -> None:
-    """Shards are listed oldest first, so that the ranks of several models all meet in the same order."""
+def assign(cluster: Cluster, unsettled: set[Model | None], secret: bytes) -> None:
+    """Shards of `unsettled` models may be wanted again in a moment. None stands for one that is not yet known.
+
+    Shards are listed oldest first, so that the ranks of several models all meet in the same order.
+    """
     shards: dict[Worker, dict[str, ShardSpec]] = defaultdict(dict)
     meetings: dict[Worker, dict[str, Meeting]] = defaultdict(dict)
     for pipeline in cluster.pipelines.values():
@@ -21,8 +24,8 @@ def assign(cluster: Cluster, keep_others: bool, secret: bytes) -> None:
                 shards[rank.worker][pipeline.epoch] = rank.spec
                 meetings[rank.worker] |= {pipeline.epoch: meeting} if meeting else {}
     for worker in cluster.roster:
-        # Only one that has something to keep need hear of it.
-        keeps = keep_others and any(shard.epoch not in shards[worker] for shard in worker.shards)
+        unused = {shard.spec.model for shard in worker.shards if shard.epoch not in shards[worker]}
+        keeps = bool(unused) and (None in unsettled or unused <= unsettled)
         assignment = Assign(worker.link, shards[worker], keeps, meetings[worker])
         if worker.is_draining and not assignment.shards:
             cluster.roster.dismiss(worker)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import get_args
 
-from shardctl.broker.core import status
+from shardctl.broker.core import status, watchdog
 from shardctl.broker.core.assignments import assign
 from shardctl.broker.core.catalogue import Catalogue
 from shardctl.broker.core.clients import Client, Clients
@@ -83,10 +83,7 @@ class Broker:
     def tick(self) -> None:
         self.roster.expire(self.now)
         self.clients.expire()
-        for pipeline in self._cluster.pipelines.values():
-            if stage := pipeline.overdue(self.now):
-                for rank in stage.ranks:  # those that were only waiting for another are back at once
-                    self.roster.blame(rank.worker, f"spent {self.now - stage.busy_since:.0f} s on one step", self.now)
+        watchdog.blame_the_overdue(self._cluster, self.now)
         self._speed.read(self.now, self.totals.generated_tokens)
         self._cluster.needs_review = True
 
@@ -148,7 +145,7 @@ class Broker:
             stage.broken_link = f"Worker {rank.worker.name!r} lost another rank ({result.reason:.300})."
         except ProtocolError as error:
             self.totals.dropped_messages += isinstance(result, m.StepDone)
-            self.roster.blame(rank.worker, str(error), self.now)
+            watchdog.blame(self._cluster, pipeline, rank.worker, str(error), self.now)
         self._cluster.needs_review = True
 
     def _on_client(self, client: Client, message: m.FromClient, body: Frame) -> None:
@@ -193,10 +190,10 @@ class Broker:
         for deployment in self.models:
             deployment.check(self.now)
         for deployment in self.models:
-            deployment.plan(self.now)
+            deployment.plan(self.now, any(other.is_recovering for other in self.models))
         for client in self.clients:
             self.clients.read_next(client)
-        assign(self._cluster, any(deployment.is_unsettled(self.now) for deployment in self.models), self._secret)
+        assign(self._cluster, {d.model for d in self.models if d.is_unsettled(self.now)}, self._secret)
 
 
 def _authorize(role: Role | None, message: m.Message) -> None:

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from shardctl.broker.core import machines
 from shardctl.broker.core.cluster import Cluster
 from shardctl.broker.core.deployment import Deployment
 from shardctl.broker.core.library import Library, Reader, Supplier
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.planning import reasons
+from shardctl.broker.core.survey import Survey
 from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import Failure, InvalidRequestError, ModelNotFoundError, OverloadedError, ShardctlError
 from shardctl.shared.model import Model, Source
@@ -57,6 +60,9 @@ class Catalogue:
             deployment.reader, cluster.needs_review = reader, True
 
         def described(model: Model) -> None:  # workers can load while the tokenizer does
+            if twin := next((other for other in self if other.model == model and not other.open_failure), None):
+                failed(InvalidRequestError(f"{order.name} is served already, as {twin.order.name}."))
+                return
             deployment.model, cluster.needs_review = model, True
             cluster.outbox.jobs.append(Job(partial(self._library.reader, model), opened, failed))
 
@@ -69,6 +75,9 @@ class Catalogue:
         deployment = self.by_name.pop(self.find(name).order.name)
         deployment.close(Failure.of(ModelNotFoundError(f"{deployment.order.name} was unloaded.")), self._clock())
         self._suppliers.clear()
+        for worker in self._cluster.roster:
+            if deployment.model:
+                worker.forget(deployment.model)
 
     def plan(
         self, order: ModelOrder, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
@@ -78,11 +87,17 @@ class Catalogue:
         cluster = self._cluster
 
         def described(model: Model) -> None:
-            verdicts = {worker: machines.why_unusable(worker, model, self._clock()) for worker in cluster.roster}
-            taken = cluster.taken(lambda pipeline: pipeline.name != order.name and not pipeline.is_spare)
-            present = machines.describe([worker for worker, why in verdicts.items() if not why], model, taken)
-            unusable = {worker.name: why for worker, why in verdicts.items() if why}
-            cluster.outbox.jobs.append(Job(partial(reasons.report, model, present, order, unusable), done, failed))
+            twin = next(
+                (other.order.name for other in self if other.model and other.model.source == model.source), None
+            )
+            now, own = self._clock(), replace(order, name=twin or order.name)
+            survey = Survey(cluster, own, model, now, may_evict=True)
+            unusable = {w.name: why for w in cluster.roster if (why := machines.why_unusable(w, model, now))}
+
+            def report() -> PlanReport:
+                return reasons.report(model, list(survey.machines.values()), own, survey.first_placement()[0], unusable)
+
+            cluster.outbox.jobs.append(Job(report, done, failed))
 
         cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
 

@@ -110,19 +110,19 @@ class Clients:
                 self.disconnected(client.peer)
 
     def read_next(self, client: Client) -> None:
-        """Have the client's oldest prompt tokenized, once its model is open."""
+        """Have the client's oldest prompt tokenized, among those whose models are open."""
         while client.unread and not client.is_reading:
-            ticket, body = next(iter(client.unread.items()))
+            ticket = next((t for t in client.unread if t.deployment.reader or t.deployment.open_failure), None)
+            if ticket is None:
+                return
             reader, failure = ticket.deployment.reader, ticket.deployment.open_failure
             if failure:
                 self._refuse(client, ticket, failure.error())
             elif reader:
                 client.is_reading = True
-                work = partial(reader.prepare, body, ticket.options)
+                work = partial(reader.prepare, client.unread[ticket], ticket.options)
                 outcome = partial(self._was_read, client, ticket)
                 self._outbox.jobs.append(Job(work, outcome, outcome))
-            else:
-                return
 
     def _was_read(self, client: Client, ticket: Ticket, outcome: Prepared | ShardctlError) -> None:
         client.is_reading = False

@@ -23,8 +23,13 @@ class Cluster:
     pipelines: dict[str, Pipeline] = field(default_factory=dict)
     active: dict[Pipeline, None] = field(default_factory=dict)
     needs_review: bool = False
+    # Whether --min-workers have been there, or a model has done without.
+    has_gathered: bool = False
 
-    def taken(self, counts: Callable[[Pipeline], bool]) -> Counter[Worker]:
+    def pipelines_besides(self, name: str) -> list[Pipeline]:
+        return [pipeline for pipeline in self.pipelines.values() if pipeline.name != name]
+
+    def taken(self, counts: Callable[[Pipeline], bool] = lambda _: True) -> Counter[Worker]:
         """The memory that those pipelines take on each worker."""
         taken = Counter[Worker]()
         for pipeline in filter(counts, self.pipelines.values()):

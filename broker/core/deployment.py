@@ -3,17 +3,17 @@
 import logging
 import math
 
-from shardctl.broker.core import routing
+from shardctl.broker.core import machines, routing
 from shardctl.broker.core.adviser import Advice, Adviser
 from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.eviction import make_room
 from shardctl.broker.core.library import Reader
 from shardctl.broker.core.pipeline import Pipeline, Stage, Surroundings
 from shardctl.broker.core.planning import chains, reasons
-from shardctl.broker.core.planning.costs import Placement, Replica
+from shardctl.broker.core.planning.costs import Replica
 from shardctl.broker.core.requests import Request
 from shardctl.broker.core.roster import Worker
-from shardctl.broker.core.shortage import Shortage
-from shardctl.shared.config import FAMILIES
+from shardctl.broker.core.shortage import Shortage, describe_lack
 from shardctl.shared.errors import CapacityError, Failure, LinkError, ShardctlError, WorkerError
 from shardctl.shared.model import Model
 from shardctl.shared.options import ModelOrder
@@ -40,6 +40,8 @@ class Deployment:
         self._cluster = cluster
         self._adviser = Adviser(order, cluster)
         self._was_placed = self._was_ready = self._awaits_idle = False
+        # Once it has run, the memory that it loses is kept for it while its requests would wait.
+        self._has_claim = is_remembered
         self._shortage = Shortage(cluster.settings.capacity_wait, now)
         self._shortfall = self._last_loss = ""
         self._grace_until = now + is_remembered * cluster.settings.restart_grace
@@ -50,6 +52,10 @@ class Deployment:
         note = reasons.departure(self.order, tuple(pipeline.planned for pipeline in self.pipelines))
         troubles = (rank.worker.rank_trouble for pipeline in self.pipelines for rank in pipeline.ranks)
         return note and f"{note} {next(filter(None, troubles), '')}".rstrip()
+
+    @property
+    def is_recovering(self) -> bool:
+        return self._has_claim and not (self.pipelines or self.has_failed or self.open_failure)
 
     def is_unsettled(self, now: float) -> bool:
         """Whether shards that are not in use now may be wanted again in a moment."""
@@ -94,13 +100,24 @@ class Deployment:
             for request, its in list(self.requests.items()):
                 if its is None or request not in its.pool.running:
                     self._route(request)
+        spare = sorted(self._staying, key=lambda p: (not p.is_ready, p.planned_seconds))[self.order.replicas or 1 :]
+        for pipeline in self.pipelines:
+            pipeline.is_spare = False
+        for pipeline in spare:
+            pipeline.is_spare = True
 
-    def plan(self, now: float) -> None:
+    def plan(self, now: float, is_any_recovering: bool) -> None:
         """Bring the pipelines in line with the workers that are present."""
         model = self.model
         if model is None or self.open_failure:
             return
-        if advice := self._adviser.take():
+        advice = self._adviser.take(now)
+        if is_any_recovering and not (self.pipelines or self.is_recovering):
+            self._adviser.forget()
+            if self.problem:
+                self._go_without(model, not self._cluster.has_gathered, now)
+            return
+        if advice:
             self._follow(model, advice, now)
         if self._awaits_idle and not self.requests:
             self._awaits_idle = False
@@ -135,7 +152,7 @@ class Deployment:
         reports = [rank.worker.report(pipeline.epoch) for rank in pipeline.ranks]
         pipeline.is_ready = all(report and report.state == "ready" for report in reports)
         if pipeline.is_ready:
-            self._was_ready = True
+            self._was_ready = self._has_claim = True
             self._shortage.ready()
         for rank, report in zip(pipeline.ranks, reports, strict=True):
             if report and (failure := report.failure):
@@ -152,7 +169,7 @@ class Deployment:
         log.warning("%s Recovering requests %s", stage.loss, [request.stream.id for request in pipeline.requests])
         self._cluster.totals.failovers += 1
         self._tear_down(pipeline, now)
-        for sequence in stage.queue[0].sequences if stage.queue else ():
+        for sequence in stage.queue[0].sequences if stage.queue and not pipeline.is_bystander else ():
             request = sequence.request
             request.strikes += 1
             request.struck_at = max(request.struck_at, sequence.scheduled)
@@ -161,18 +178,19 @@ class Deployment:
 
     def _gather(self, model: Model, now: float) -> bool:
         """Say whether workers are still expected. Shards that add up to the model are used without waiting."""
-        settings, roster = self._cluster.settings, self._cluster.roster
+        cluster, settings = self._cluster, self._cluster.settings
         if self._was_placed and now >= self._grace_until:
             return False
-        workers = self._adviser.usable(model, now)
+        workers = machines.usable(cluster.roster, model, now)
         if not self._was_placed and any(worker.held(model) for worker in workers):
             # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
             self._was_placed, self._grace_until = True, now + settings.restart_grace
         holders = [worker for worker in workers if worker.held(model) and not self.pipelines]
-        if holders and (held := chains.already_held(model, self._adviser.describe(model, holders, may_evict=False))):
+        if held := holders and chains.already_held(model, machines.describe(holders, model, cluster.taken())):
             self._start(model, held, {worker.name: worker for worker in holders}, now)
-        present = sum(worker.data is not None for worker in roster)
-        return now < self._grace_until or (not self._was_placed and present < settings.min_workers)
+        present = sum(worker.data is not None for worker in cluster.roster)
+        cluster.has_gathered |= self._was_placed or present >= settings.min_workers
+        return now < self._grace_until or not cluster.has_gathered
 
     def _follow(self, model: Model, advice: Advice, now: float) -> None:
         self._shortfall = advice.shortfall
@@ -180,7 +198,7 @@ class Deployment:
         starts_afresh = not advice.kept or (is_better and not self.requests)
         wanted = advice.best if starts_afresh else advice.more
         self._awaits_idle = is_better and not starts_afresh
-        if advice.kept != self._staying or not self._make_room(model, wanted, advice, now):
+        if advice.kept != self._staying or not make_room(self._cluster, self.order.name, model, wanted, advice, now):
             self._adviser.forget()
             return
         if advice.kept and starts_afresh and not advice.is_nearer:
@@ -195,33 +213,12 @@ class Deployment:
         if wanted and self.note:
             log.warning("%s: %s", self.order.name, self.note)
 
-    def _make_room(self, model: Model, placement: Placement, advice: Advice, now: float) -> bool:
-        """Say whether a plan still holds. A model without a pipeline takes the place of other models' spare ones."""
-        usable, name = set(self._adviser.usable(model, now)), self.order.name
-        needed = {
-            advice.workers[machine.name]: spec.memory_bytes
-            for replica in placement
-            for stage in replica
-            for machine, spec in zip(stage.unit, stage.specs(model), strict=True)
-        }
-
-        def crowded(may_evict: bool) -> set[Worker]:
-            taken = self._cluster.taken(lambda other: other.name != name and not (may_evict and other.is_spare))
-            return {w for w, size in needed.items() if size + taken[w] > w.capabilities.memory_bytes}
-
-        if needed.keys() - usable or crowded(may_evict=not advice.kept):
-            return False
-        in_the_way = crowded(may_evict=False)
-        for other in list(self._cluster.pipelines.values()) if in_the_way else ():
-            if other.name != name and other.is_spare and any(rank.worker in in_the_way for rank in other.ranks):
-                self._cluster.evict(other)
-        return True
-
     def evict(self, pipeline: Pipeline, now: float) -> None:
         requests = list(pipeline.requests)
         self._tear_down(pipeline, now)
         for request in requests:
             self._route(request)
+        self._cluster.needs_review = True
 
     def _finish_and_leave(self, now: float) -> None:
         """Nobody can take over from a draining worker, so what has begun may finish first."""
@@ -235,7 +232,11 @@ class Deployment:
         failures = [worker.load_failure(model, now) for worker in self._cluster.roster if worker.data is not None]
         # A model that has run is sound, and whoever ran it may be back.
         is_hopeless = bool(failures) and all(failures) and not self._was_ready
-        self.problem = next(filter(None, failures), None) or Failure.of(self._lack(model, is_gathering, now))
+        lack = describe_lack(self._cluster, self.order.name, model, self._shortfall, is_gathering, now)
+        lack = lack if is_gathering else f"{self._last_loss} {lack}".lstrip()
+        if not self._was_ready:  # which says more than that it is not given the room for another try
+            failures += [w.load_failures[model].failure for w in self._cluster.roster if w.may_fail_to_load(model, now)]
+        self.problem = next(filter(None, failures), None) or Failure.of(CapacityError(lack))
         if is_gathering:
             self._shortage.gathering(now)
         self.has_failed = is_hopeless or self._shortage.gives_up_model(now)
@@ -243,24 +244,10 @@ class Deployment:
             if is_hopeless or self._shortage.gives_up_request(request.arrived, now):
                 self.fail(request, self.problem.error())
 
-    def _lack(self, model: Model, is_gathering: bool, now: float) -> CapacityError:
-        name, workers, cluster = self.order.name, len(self._adviser.usable(model, now)), self._cluster
-        if is_gathering:
-            joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
-            return CapacityError(f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`.")
-        if workers:
-            others = " Other models take the rest; `shardctl unload` frees it." * bool(cluster.pipelines)
-            return CapacityError(f"{self._last_loss} {name} {self._shortfall}{others}".lstrip())
-        family = model.architecture.family
-        engine = "cpu" if family in FAMILIES else "mlx"
-        remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.roster) else f' --engine {engine}'}"
-        lack = f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{remedy}`."
-        return CapacityError(f"{self._last_loss} {lack}".lstrip())
-
     def _start(self, model: Model, replica: Replica, workers: dict[str, Worker], now: float) -> None:
         cluster = self._cluster
         surroundings = Surroundings(cluster.settings, cluster.outbox, cluster.totals)
-        pipeline = Pipeline(self.order.name, cluster.new_id(), model, replica, workers, surroundings, now)
+        pipeline = Pipeline(self.order, cluster.new_id(), model, replica, workers, surroundings, now)
         if not self.pipelines:
             self._shortage.loading(now, is_first=not self._was_placed)
         self.pipelines.append(pipeline)
@@ -280,7 +267,7 @@ class Deployment:
         self._cluster.active.pop(pipeline, None)
         self._cluster.roster.changed()
         self._grace_until = -math.inf
-        for needed in self.pipelines[: self.order.replicas or 1]:
+        for needed in self.pipelines:  # until the next check
             needed.is_spare = False
         if not self.pipelines:
             self._shortage.lost(now)

@@ -26,6 +26,10 @@ def why_unusable(worker: Worker, model: Model, now: float) -> str | None:
     return f"it has just failed to load the model: {failure.message}" if failure else None
 
 
+def usable(workers: Iterable[Worker], model: Model, now: float) -> list[Worker]:
+    return [worker for worker in workers if not why_unusable(worker, model, now)]
+
+
 def describe(workers: list[Worker], model: Model, taken: Mapping[Worker, int]) -> list[Machine]:
     """`taken` is the memory that other models keep."""
     speeds = _speeds(workers, model)

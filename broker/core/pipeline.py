@@ -18,6 +18,7 @@ from shardctl.shared.codec import Frame
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.messages import Step, StepDone
 from shardctl.shared.model import Model, ShardSpec
+from shardctl.shared.options import ModelOrder
 from shardctl.shared.status import Totals
 
 # A step is late when it takes this many times what the stage's pace predicts.
@@ -60,11 +61,11 @@ class Stage:
 
 
 class Pipeline:
-    """`is_spare` lets another model have its memory."""
+    """`is_spare` lets another model have its memory. `is_bystander` says that another model brought its worker down."""
 
     def __init__(
         self,
-        name: str,
+        order: ModelOrder,
         epoch: str,
         model: Model,
         planned: Replica,
@@ -72,7 +73,7 @@ class Pipeline:
         context: "Surroundings",
         now: float,
     ) -> None:
-        self.name, self.epoch, self.model, self.planned = name, epoch, model, planned
+        self.order, self.name, self.epoch, self.model, self.planned = order, order.name, epoch, model, planned
         self.planned_seconds = costs.step_seconds(model, planned)
         self.pool = Pool(model.kv_tokens, context.totals)
         self.requests: dict[Request, None] = {}
@@ -82,7 +83,7 @@ class Pipeline:
             rate = min(_ASSUMED_BYTES_PER_SECOND, stage.unit[0].speeds.memory_bytes_per_second)
             self.stages.append(Stage(ranks, now, ranks[0].spec.streamed_bytes / rate))
         self.ranks = [rank for stage in self.stages for rank in stage.ranks]
-        self.is_ready = self.is_spare = False
+        self.is_ready = self.is_spare = self.is_bystander = False
         self._places = {rank.peer: (index, rank) for index, stage in enumerate(self.stages) for rank in stage.ranks}
         self._scheduler = Scheduler(self.pool, len(self.stages), context.settings)
         self._settings, self._outbox = context.settings, context.outbox
@@ -127,17 +128,14 @@ class Pipeline:
         self._send(self.stages[self._places[rank.peer][0] + 1], batch, hidden, now)
         return []
 
-    def overdue(self, now: float) -> Stage | None:
-        return next((stage for stage in self.stages if now > self._deadline(stage) and not stage.loss), None)
-
     def abandon(self) -> None:
         """A step cannot be recalled, so the next pipeline must allow for it."""
         self.is_ready = False
         for stage in self.stages:
             for rank in (rank for rank in stage.ranks if stage.queue and not rank.is_lost):
-                rank.worker.busy_until = self._deadline(stage)
+                rank.worker.busy_until = max(rank.worker.busy_until, self.deadline(stage))
 
-    def _deadline(self, stage: Stage) -> float:
+    def deadline(self, stage: Stage) -> float:
         workers, timeout = [rank.worker for rank in stage.ranks], self._settings.step_timeout
         if not stage.queue and all(worker.report(self.epoch) for worker in workers):
             return math.inf

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shardctl.broker.core.gauges import Gauge
 from shardctl.broker.core.outbox import Outbox, Peer
@@ -18,6 +19,12 @@ log = logging.getLogger(__name__)
 _SHUN_SECONDS = 30.0
 _ATTACH_SECONDS = 1.0
 _MOST_DOUBLINGS = 5
+
+
+class _LoadFailure(NamedTuple):
+    failure: Failure
+    time: float
+    times: int
 
 
 @dataclass(eq=False)
@@ -39,7 +46,7 @@ class Worker:
     # Until when it has reason to be late: it is loading, or in a step of an old epoch.
     busy_until: float = -math.inf
     shunned_until: float = -math.inf
-    load_failures: dict[Model, tuple[Failure, float]] = field(default_factory=dict)
+    load_failures: dict[Model, _LoadFailure] = field(default_factory=dict)
     steps: int = 0
     busy_seconds: float = 0.0
     answered: float = -math.inf
@@ -75,12 +82,25 @@ class Worker:
         return model.architecture.family in self.capabilities.families and model.dtype in self.capabilities.dtypes
 
     def failed_to_load(self, model: Model, failure: Failure, now: float) -> None:
-        self.load_failures[model] = failure, now + _SHUN_SECONDS
+        count = self.load_failures[model].times if model in self.load_failures else 0
+        self.load_failures[model] = _LoadFailure(failure, now, count + 1)
 
     def load_failure(self, model: Model, now: float) -> Failure | None:
-        """Forgotten after a while, since a download or a full disk may have been the cause."""
-        failure, until = self.load_failures.get(model, (None, now))
-        return failure if now < until else None
+        """Forgiven after a while, since a download or a full disk may have been the cause."""
+        last = self.load_failures.get(model)
+        return last.failure if last and now < last.time + _SHUN_SECONDS else None
+
+    def may_fail_to_load(self, model: Model, now: float) -> bool:
+        """For twice as long after each failure, nothing that works is given up for another try."""
+        last = self.load_failures.get(model)
+        return last is not None and now < last.time + _SHUN_SECONDS * 2 ** min(last.times, 2 * _MOST_DOUBLINGS)
+
+    def is_trusted(self, model: Model, now: float) -> bool:
+        return now >= self.shunned_until and not self.may_fail_to_load(model, now)
+
+    def forget(self, model: Model) -> None:
+        self.load_failures.pop(model, None)
+        self.gauges.pop(model, None)
 
 
 class Roster:

@@ -1,4 +1,23 @@
-"""How long a model has gone without workers that can run it."""
+"""Why a model has no workers that can run it, and for how long it has had none."""
+
+from shardctl.broker.core import machines
+from shardctl.broker.core.cluster import Cluster
+from shardctl.shared.config import FAMILIES
+from shardctl.shared.model import Model
+
+
+def describe_lack(cluster: Cluster, name: str, model: Model, shortfall: str, is_gathering: bool, now: float) -> str:
+    workers = len(machines.usable(cluster.roster, model, now))
+    if is_gathering:
+        joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
+        return f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`."
+    if workers:
+        others = " Other models take the rest; `shardctl unload` frees it." * bool(cluster.pipelines)
+        return f"{name} {shortfall}{others}"
+    family = model.architecture.family
+    engine = "cpu" if family in FAMILIES else "mlx"
+    remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.roster) else f' --engine {engine}'}"
+    return f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{remedy}`."
 
 
 class Shortage:

@@ -1,25 +1,10 @@
-"""Replicas, several models and changing speeds, in simulated time. Every token is checked."""
+"""Replicas and changing speeds, in simulated time. Every token is checked."""
 
 from itertools import pairwise
 
 import pytest
 
-from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelNotFoundError
-from shardctl.shared.options import ModelOrder
-from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready
-from tests.simulator.model import memory_to_share
-
-
-def planned(workers, **keywords):
-    """A cluster that is left to the planner, once all its replicas are ready."""
-    cluster = ready(workers, stages=None, replicas=None, **keywords)
-    cluster.run_for(3)
-    return cluster
-
-
-def placement(cluster, name="toy"):
-    model = next(model for model in cluster.status().models if model.id == name)
-    return [(shard.worker, shard.replica) for shard in model.shards]
+from tests.simulator.directed import complete, generate, longest_pause, placement, planned, prompt, reach, ready
 
 
 def steps(cluster):
@@ -31,11 +16,6 @@ def served_by(cluster, *arguments, **options):
     transcript = generate(cluster.clients[0], *arguments, **options)
     complete(cluster, transcript)
     return {name for name, count in steps(cluster).items() if count > before[name] + 1}, transcript
-
-
-def load(cluster, name, **order):
-    cluster.broker.core.models.load(ModelOrder(name, **order))
-    cluster.run_for(3)
 
 
 def test_a_lone_stream_goes_to_the_fastest_replica_and_a_crowd_to_all():
@@ -140,56 +120,23 @@ def test_a_cluster_where_whoever_works_slows_down_moves_ever_more_rarely():
     assert all(gap > 55 * 2**number for number, gap in enumerate(gaps))
 
 
-def test_two_models_share_a_worker_that_has_room_for_both():
-    cluster = planned(1)
-    cluster.workers["w0"].kill()
-    cluster.start_worker("big", 2 * memory_to_share(cluster.model, 1))
-    load(cluster, "second")
-    client = cluster.start_client()
-    complete(cluster, generate(client, 20), generate(client, 20, model="second"))
-    assert placement(cluster) == placement(cluster, "second") == [("big", 0)]
-
-
-def test_a_new_model_takes_the_place_of_a_spare_replica_and_gives_it_back():
-    cluster = planned(2)
-    client = cluster.start_client()
-    streams = [generate(client, 200, prompt(4, n)) for n in range(8)]
-    reach(cluster, 5, *streams)
-    assert all(pipeline.requests for pipeline in cluster.pipelines)
-    load(cluster, "second")
-    assert (placement(cluster), placement(cluster, "second")) == ([("w0", 0)], [("w1", 0)])
-    complete(cluster, generate(client, 20, model="second"), *streams)
-    cluster.broker.core.models.unload("second")
-    cluster.run_for(3)
-    assert placement(cluster) == [("w0", 0), ("w1", 1)]
-
-
-def test_a_model_without_room_says_what_takes_it_and_harms_no_other():
-    cluster = planned(1, capacity_wait=2)
-    load(cluster, "second")
-    client = cluster.start_client()
-    refused, answered = generate(client, 5, model="second"), generate(client, 5)
-    cluster.finish(refused)
-    complete(cluster, answered)
-    assert isinstance(refused.error, CapacityError)
-    assert "shardctl unload" in str(refused.error)
-    cluster.broker.core.models.unload("toy")
-    cluster.run_for(3)
-    complete(cluster, generate(client, 5, model="second"))
-
-
-def test_unloading_fails_the_models_requests_and_frees_its_memory():
-    cluster = planned(2)
-    load(cluster, "second")
-    stream = generate(cluster.start_client(), 500, model="second")
+def test_a_drain_waits_for_the_replica_that_is_loading_and_overfills_no_worker():
+    cluster = planned(2, needed=2)
+    stream = generate(cluster.start_client(), 900)
     reach(cluster, 5, stream)
-    with pytest.raises(InvalidRequestError, match="Unload it first"):
-        load(cluster, "second", stages=2)
-    cluster.broker.core.models.unload("second")
-    cluster.finish(stream)
-    assert isinstance(stream.error, ModelNotFoundError)
-    cluster.run_for(3)
-    assert {shard.spec.model.source.location for w in cluster.workers.values() for shard in w.shards} == {"toy"}
+    for name in ("a", "b", "spare"):
+        cluster.start_worker(name).load_seconds = 10
+    cluster.run_for(2)
+    cluster.clients[0].drain("w0")
+    complete(cluster, stream)
+    assert (cluster.status().totals.failovers, longest_pause(stream) < 1) == (0, True)
+
+
+def test_a_worker_that_cannot_load_disturbs_a_working_pipeline_ever_more_rarely():
+    cluster = ready(1, stages=2)
+    cluster.start_worker("full disk").before_load = lambda: 1 / 0
+    cluster.run_for(1000)
+    assert 3 <= len(cluster.workers["w0"].loaded) <= 11
 
 
 def test_a_thousand_workers_are_placed_while_a_stream_runs():

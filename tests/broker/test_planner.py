@@ -42,7 +42,8 @@ def layers(machines, model=MODEL, **order):
 
 
 def explain(machines, model=MODEL, **order):
-    return report(model, machines, ModelOrder("m", **order), {})
+    order = ModelOrder("m", **order)
+    return report(model, machines, order, place(model, machines, order), {})
 
 
 def random_machines(random, count):

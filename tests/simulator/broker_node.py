@@ -22,7 +22,12 @@ class ToyLibrary:
         self._model = model
 
     def describe(self, order):
-        return self._model if order.name == "toy" else replace(self._model, source=Source(order.name, "v1"))
+        """Models give the same answers whatever their name, but some names make them differ otherwise."""
+        model = self._model
+        if order.name in ("toy", "alias of toy"):
+            return model
+        mlp = model.architecture.mlp * {"small": 1 / 8, "huge": 8}.get(order.name, 1)
+        return replace(model, source=Source(order.name, "v1"), architecture=replace(model.architecture, mlp=int(mlp)))
 
     def reader(self, model):
         return PinnedReader(model, Vocabulary())
@@ -42,6 +47,7 @@ class BrokerNode(Process):
         self._peers = {}
         self._subscribers = {}
         self._is_due = False
+        self.extra_job_seconds = lambda job: 0.0
         self.core = Broker(boot_id, b"secret", ToyLibrary(cluster.model), cluster.settings, now=0.0)
         setup = cluster.setup
         order = ModelOrder("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
@@ -99,7 +105,8 @@ class BrokerNode(Process):
                 self.clock.note("broker", "PUB drops", message)
         for job in outbox.jobs:
             is_slow = self._random.random() < self._cluster.setup.slow_jobs
-            self.after(self._random.uniform(0, 1.5 if is_slow else 0.005), self._handle, _finish, job)
+            seconds = self._random.uniform(0, 1.5 if is_slow else 0.005) + self.extra_job_seconds(job)
+            self.after(seconds, self._handle, _finish, job)
         self._cluster.on_broker_event()
 
 

@@ -23,6 +23,18 @@ def ready(workers, **keywords):
     return cluster
 
 
+def planned(workers, **keywords):
+    """A cluster that is left to the planner, once all its replicas are ready."""
+    cluster = ready(workers, stages=None, replicas=None, **keywords)
+    cluster.run_for(3)
+    return cluster
+
+
+def placement(cluster, name="toy"):
+    model = next(model for model in cluster.status().models if model.id == name)
+    return [(shard.worker, shard.replica) for shard in model.shards]
+
+
 def prompt(length, variant=0):
     """Each variant begins differently, so that they share no prefix."""
     return (1 + variant % 25, *random_tokens(Random(variant), length - 1))

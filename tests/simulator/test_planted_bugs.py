@@ -5,10 +5,10 @@ import textwrap
 
 import pytest
 
+from shardctl.broker.core import watchdog
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.core.clients import Clients
 from shardctl.broker.core.deployment import Deployment
-from shardctl.broker.core.pipeline import Pipeline
 from shardctl.broker.core.pool import Pool
 from shardctl.broker.core.prefix_cache import PrefixCache
 from shardctl.broker.core.requests import Request, Stream
@@ -43,7 +43,7 @@ BUGS = {
     "drop an event that is not acknowledged": (Stream.acknowledge, "index < received", "index <= received"),
     "drop replay": (Clients.acknowledge, "Acked(tuple(replayed))", "Acked()"),
     "never end a lease": (Clients.expire, "self.disconnected(client.peer)", "pass"),
-    "set no deadline for a step": (Pipeline.overdue, "now > self._deadline(stage)", "False"),
+    "set no deadline for a step": (watchdog.blame_the_overdue, "now > pipeline.deadline(stage)", "False"),
     "keep a replaced worker's connection": (Roster._register, "self.dismiss(earlier, Failure.of(taken))", "pass"),
     "resume without the stop state": (PromptReader.prepare, "text.push(token)", "pass"),
     "resume without the seed": (Transcript.submission, ", seed=started.seed", ""),

@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+import time
 
 import pytest
 
@@ -32,8 +33,23 @@ def test_strangers_are_hung_up_on_and_hold_nobody_up():
         socket.create_connection(where)
 
 
+@pytest.mark.parametrize("busy", [0, 1])
+def test_a_rank_that_is_busy_for_long_is_not_taken_for_unreachable(monkeypatch, busy):
+    monkeypatch.setattr(mesh_module, "LINK_SECONDS", 0.1)
+    meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
+    meeting = Meeting(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
+
+    def meet(rank):
+        time.sleep(0.4 * (rank == busy))
+        meshes[rank].meet(meeting, lambda: time.sleep(0.2 * (rank == busy)))
+        return meshes[rank].exchange(b"x")
+
+    assert at_once(meet, range(2)) == [[b"x", b"x"]] * 2
+
+
 def test_another_key_makes_no_link(monkeypatch):
-    monkeypatch.setattr(mesh_module, "LINK_SECONDS", 0.3)
+    monkeypatch.setattr(mesh_module, "LINK_SECONDS", 0.2)
+    monkeypatch.setattr(mesh_module, "_BUSY_SECONDS", 0.5)
     meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
 
     def meet(mesh):

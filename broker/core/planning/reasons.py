@@ -18,9 +18,10 @@ _WORTH_SUGGESTING = 1.1
 _LARGEST_MACHINES = 128
 
 
-def report(model: Model, machines: Sequence[Machine], order: ModelOrder, unusable: Mapping[str, str]) -> PlanReport:
+def report(
+    model: Model, machines: Sequence[Machine], order: ModelOrder, placement: Placement, unusable: Mapping[str, str]
+) -> PlanReport:
     """`unusable` says why each of the other workers is not among `machines`."""
-    placement = planner.place(model, machines, order)
     shards, verdicts = [], {}
     for number, replica in enumerate(placement):
         for stage in replica:

@@ -86,6 +86,7 @@ def _as_the_broker_knows_it(name: str) -> str:
 
 
 def _plan_for_file(order: ModelOrder, path: Path) -> PlanReport:
+    from shardctl.broker.core.planning.planner import place
     from shardctl.broker.core.planning.reasons import report
     from shardctl.broker.library import CheckpointLibrary
     from shardctl.cli.machines import read_machines
@@ -93,7 +94,8 @@ def _plan_for_file(order: ModelOrder, path: Path) -> PlanReport:
     machines, model = read_machines(path), CheckpointLibrary().describe(order)
     family = model.architecture.family
     unable = {m.name: f"only mlx runs {family}" for m in machines if family not in FAMILIES and m.engine != "mlx"}
-    return report(model, [machine for machine in machines if machine.name not in unable], order, unable)
+    able = [machine for machine in machines if machine.name not in unable]
+    return report(model, able, order, place(model, able, order), unable)
 
 
 def _show(report: PlanReport) -> None:
