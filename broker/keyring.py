@@ -30,7 +30,8 @@ class Keyring:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "keys.json"
-        self._secrets = storage.read(self._path, _Secrets, FORMAT) or self._update(())
+        stored = storage.read(self._path, _Secrets, FORMAT)
+        self._secrets, self.is_new = stored or self._update(()), stored is None
 
     @property
     def broker_secret(self) -> bytes:

@@ -1,15 +1,27 @@
 """The command line's client, which also gives the orders that need the cluster key."""
 
 from functools import partial
+from pathlib import Path
 
 from shardctl.client.blocking import Client, wait_for
+from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.messages import GetPlan, Load, Unload
 from shardctl.shared.options import ModelOrder
 from shardctl.shared.status import PlanReport
 
 
+def as_the_broker_knows_it(name: str) -> str:
+    """The broker has another working folder."""
+    return str(Path(name).resolve()) if name and Path(name).is_dir() else full_name(name)
+
+
 class Operator(Client):
+    def served_as(self, name: str | None) -> str | None:
+        if name is None or any(model["id"] == name for model in self.status()["models"]):
+            return name
+        return as_the_broker_knows_it(name)
+
     def load(self, order: ModelOrder) -> None:
         wait_for(self._call(partial(Load, order=order))).result()
 

@@ -1,5 +1,6 @@
 """Short names for well-known models. Each is the publisher's own checkpoint, or with `-4bit` mlx-community's."""
 
+from difflib import get_close_matches
 from pathlib import Path
 
 _PUBLISHED = {
@@ -31,6 +32,12 @@ for _alias, _id in _ALSO_CONVERTED.items():
 
 def full_name(name: str) -> str:
     return ALIASES.get(name.lower(), name)
+
+
+def suggestion(unknown: str) -> str:
+    return "".join(
+        f" Did you mean {alias}?" for alias in get_close_matches(unknown.lower(), ALIASES, 1, 0.8) if "/" not in unknown
+    )
 
 
 def model_name(given: str) -> str:

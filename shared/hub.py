@@ -13,6 +13,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
 
+from shardctl.shared.aliases import suggestion
 from shardctl.shared.errors import ModelError, ModelNotFoundError
 from shardctl.shared.model import Source
 from shardctl.shared.repository import Repository, TransientError, stream_file
@@ -41,7 +42,7 @@ def _asking_hub(model: str) -> Iterator[None]:
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ModelNotFoundError(
             f"{model} is neither a folder nor a model on the Hugging Face Hub. Check the name; if it is private, "
-            "set HF_TOKEN."
+            f"set HF_TOKEN.{suggestion(model)}"
         ) from None
     except errors.RevisionNotFoundError:
         raise ModelNotFoundError(f"{model} has no such revision. Check --revision.") from None
@@ -55,7 +56,7 @@ def _asking_hub(model: str) -> Iterator[None]:
         raise TransientError(f"The download of {model} was cut off. Try again later.") from None
     except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError, ConnectionError, httpx2.HTTPError):
         reason = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else "the Hugging Face Hub cannot be reached"
-        raise ModelError(f"{model} is not on this machine, and {reason}.") from None
+        raise ModelError(f"{model} is not on this machine, and {reason}.{suggestion(model)}") from None
     except OSError as error:
         raise ModelError(f"{model} cannot be downloaded: {error.strerror or error}.") from None
 

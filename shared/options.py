@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.model import Dtype
@@ -36,6 +36,12 @@ class ModelOrder(Struct, frozen=True, omit_defaults=True):
 
     def check(self) -> None:
         _check(self, _ORDER_RULES)
+
+    @property
+    def flags(self) -> str:
+        """Its options as they are typed."""
+        given = to_builtins(self)
+        return " ".join(f"--{option.replace('_', '-')} {given[option]}" for option in given if option != "name")
 
 
 class Options(Struct, frozen=True, omit_defaults=True):

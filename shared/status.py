@@ -126,3 +126,5 @@ class PlanReport(Struct, frozen=True):
     workers: tuple[Verdict, ...]
     problem: str | None = None
     suggestion: str | None = None
+    # How the cluster stands apart from this plan.
+    note: str | None = None

@@ -5,6 +5,8 @@ import re
 from shardctl.shared.errors import InvalidRequestError
 
 _PREFIXES = ("", "k", "m", "g", "t")
+# Below this, a number without a unit is hardly meant as bytes.
+_LEAST_PLAIN_BYTES = 1_000_000
 
 
 def format_bytes(size: float) -> str:
@@ -20,5 +22,7 @@ def parse_bytes(text: str) -> int:
     if not match:
         raise InvalidRequestError(f"{text!r} is not a size. Write it like 8GB or 512MiB.")
     number, prefix, binary = match.groups("")
+    if text.strip() == number and float(number) < _LEAST_PLAIN_BYTES:
+        raise InvalidRequestError(f"{text!r} has no unit. Write it like {number}GB or {number}MB.")
     scale: int = (1024 if binary else 1000) ** _PREFIXES.index(prefix)
     return int(float(number) * scale)

@@ -125,12 +125,15 @@ class WorkerServer:
                     speeds = replace(self.capabilities.speeds, **meter.figures())
                     self.capabilities = replace(self.capabilities, speeds=speeds, host=self._dialer.address.own_host())
                     log.info("joined the broker at %s", self._dialer.address)
+                    self._has_complained = True  # losing it has a message of its own
             is_draining = self._leave_by < math.inf
             if is_draining and not has_joined:
                 self.stop()
             if line.was_cut() or pulse.is_lost(now):
                 if has_joined:
                     log.warning("lost the broker at %s; keeping the shards until it is back", self._dialer.address)
+                elif not line.is_up:
+                    self._complain(f"no broker answers at {self._dialer.address}. Check --broker and --key")
                 else:  # whatever hung up may do so again at once
                     time.sleep(_PROGRESS_SECONDS)
                 return
@@ -169,10 +172,14 @@ class WorkerServer:
 
         if found := find_broker(self._searching_key, self._last_found):
             self._dialer.address = self._last_found = found
-        if not found and not self._has_complained:
-            log.warning("no broker announces itself for this key. Still looking; --broker HOST:PORT always works")
-        self._has_complained = not found
+        else:
+            self._complain("no broker announces itself for this key. If the key is right, add --broker HOST:PORT")
         return bool(found)
+
+    def _complain(self, message: str) -> None:
+        if not self._has_complained:
+            log.warning("%s. Still trying", message)
+        self._has_complained = True
 
     def _run_compute(self) -> None:
         try:

@@ -11,6 +11,7 @@ from shardctl.broker.core.deployment import Deployment
 from shardctl.broker.core.library import Library, Reader, Supplier
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.planning import reasons
+from shardctl.broker.core.shortage import CROWDED
 from shardctl.broker.core.survey import Survey
 from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import Failure, InvalidRequestError, ModelNotFoundError, OverloadedError, ShardctlError
@@ -87,15 +88,18 @@ class Catalogue:
         cluster = self._cluster
 
         def described(model: Model) -> None:
-            twin = next(
-                (other.order.name for other in self if other.model and other.model.source == model.source), None
-            )
-            now, own = self._clock(), replace(order, name=twin or order.name)
+            served = next((other.order for other in self if other.model and other.model.source == model.source), None)
+            now, own = self._clock(), replace(order, name=served.name if served else order.name)
             survey = Survey(cluster, own, model, now, may_evict=True)
             unusable = {w.name: why for w in cluster.roster if (why := machines.why_unusable(w, model, now))}
+            is_crowded = bool(cluster.pipelines_besides(own.name))
 
             def report() -> PlanReport:
-                return reasons.report(model, list(survey.machines.values()), own, survey.first_placement()[0], unusable)
+                found = reasons.report(model, [*survey.machines.values()], own, survey.first_placement()[0], unusable)
+                if served and served != own:
+                    note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
+                    found = replace(found, note=note)
+                return replace(found, problem=found.problem and found.problem + CROWDED * is_crowded)
 
             cluster.outbox.jobs.append(Job(report, done, failed))
 

@@ -82,7 +82,7 @@ class Deployment:
             request.stream.fail(error)
 
     def close(self, failure: Failure, now: float) -> None:
-        self.open_failure, self._cluster.needs_review = failure, True
+        self.open_failure, self._cluster.needs_review = self.open_failure or failure, True
         for request in list(self.requests):
             self.fail(request, failure.error())
         for pipeline in list(self.pipelines):

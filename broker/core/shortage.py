@@ -5,6 +5,8 @@ from shardctl.broker.core.cluster import Cluster
 from shardctl.shared.config import FAMILIES
 from shardctl.shared.model import Model
 
+CROWDED = " Other models take the rest; `shardctl unload` frees it."
+
 
 def describe_lack(cluster: Cluster, name: str, model: Model, shortfall: str, is_gathering: bool, now: float) -> str:
     workers = len(machines.usable(cluster.roster, model, now))
@@ -12,8 +14,7 @@ def describe_lack(cluster: Cluster, name: str, model: Model, shortfall: str, is_
         joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
         return f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`."
     if workers:
-        others = " Other models take the rest; `shardctl unload` frees it." * bool(cluster.pipelines)
-        return f"{name} {shortfall}{others}"
+        return f"{name} {shortfall}{CROWDED * bool(cluster.pipelines)}"
     family = model.architecture.family
     engine = "cpu" if family in FAMILIES else "mlx"
     remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.roster) else f' --engine {engine}'}"

@@ -161,6 +161,7 @@ def test_ordered_stages_are_filled_by_speed_and_are_the_most_there_may_be():
     assert layers([machine("a"), machine("b")], stages=2) == [{"a": (0, 17), "b": (17, 32)}]
     assert list(map(len, layers([machine("a"), machine("b")], stages=5))) == [2]
     assert layers([machine("a"), machine("tiny", 0.01)], stages=2) == [{"a": (0, 32)}]
+    assert explain([machine("a"), machine("b")], stages=5).suggestion.startswith("It has 2 of 5 stages")
     assert "Raise --stages" in explain([machine(name, 8) for name in "abcd"], stages=2).problem
 
 
@@ -187,6 +188,12 @@ def test_weights_stay_where_they_are_unless_moving_them_pays():
     assert layers(held, replicas=1) == [{"z": (0, 5), "a": (5, 32)}]
     assert layers([*held, machine("a little faster", bandwidth=21)], replicas=1) == [{"z": (0, 5), "a": (5, 32)}]
     assert layers([*held, machine("much faster", bandwidth=40)], replicas=1) == [{"much faster": (0, 32)}]
+
+
+def test_held_weights_give_way_to_replicas_that_were_ordered():
+    held = [holder("a", 5, 32), holder("z", 0, 5)]
+    assert "keeps the layers that it holds" in explain(held).workers[0].reason
+    assert layers(held, replicas=2) == [{"a": (0, 32)}, {"z": (0, 32)}]
 
 
 def test_a_newcomer_takes_the_place_of_a_lost_stage():

@@ -1,7 +1,6 @@
 """Models that share workers, in simulated time. Every token is checked."""
 
 import math
-import os
 from random import Random
 
 import pytest
@@ -202,7 +201,7 @@ def test_a_shortfall_is_reported_however_long_planning_takes():
     assert isinstance(refused.error, CapacityError)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 30))))
+@pytest.mark.parametrize("seed", [*range(30), 42, 129])
 def test_after_any_upheaval_every_model_is_served_again_and_stays_put(seed):
     """Workers check that they are never given more than their memory."""
     random, names = Random(seed), ("toy", "second", "small")
@@ -238,7 +237,11 @@ def test_after_any_upheaval_every_model_is_served_again_and_stays_put(seed):
         cluster.run_for(10)
         mend()
     cluster.finish(*requests)
-    assert all(isinstance(r.error, CapacityError | ModelNotFoundError | WorkerError | None) for r in requests)
+    assert {type(request.error) for request in requests if request.error} <= {
+        CapacityError,
+        ModelNotFoundError,
+        WorkerError,
+    }
     complete(cluster, *(generate(client, 5, model=name) for name in names))
     cluster.run_for(70)
     loads = [len(worker.loaded) for worker in cluster.workers.values()]

@@ -1,6 +1,7 @@
 """`plan`, `load` and `unload`."""
 
 import json
+import os
 
 import pytest
 
@@ -34,7 +35,7 @@ def plan(processes, tmp_path):
 
 def test_a_plan_for_machines_in_a_file_says_who_is_in_and_why(plan):
     shown = plan(MACHINES.replace("\n", "\r\n"), encoding="utf-16").stdout
-    assert all(words in " ".join(shown.split()) for words in ("near 0-3", "far-2 out", "would not make", "Predicted: "))
+    assert all(words in " ".join(shown.split()) for words in ("near 0-3", "far-2 out", "no faster", "Predicted: "))
     report = reply_of(plan(json.dumps([{"name": "a", "memory": "1GB", "count": 2}]), "--json", "--stages=2"))
     assert [shard["worker"] for shard in report["shards"]] == ["a-1", "a-2"]
     assert report["total_tokens_per_second"] > report["tokens_per_second"] > 0
@@ -46,12 +47,19 @@ def test_a_plan_for_machines_in_a_file_says_who_is_in_and_why(plan):
         ("[[machines]\n", 2, "line 1"),
         (MACHINES.replace("round_trip_ms", "latency"), 2, "`latency`"),
         (MACHINES.replace("8GB", "lots"), 2, "The memory of 'near'"),
-        (MACHINES.replace("near", "far-1"), 2, "same name"),
+        (MACHINES.replace("8GB", "8"), 2, "like 8GB"),
+        (MACHINES.replace('"8GB"', "8"), 2, 'such as "8GB"'),
+        (MACHINES.replace("near", "far-1"), 2, "same name, 'far-1'"),
         ('[{"name": "a", "memory": "1MB"}]', 1, "its one worker has 1.00 MB"),
     ],
 )
 def test_a_file_that_is_wrong_or_too_small(plan, content, status, cause):
     assert_fails(plan(content), status, cause)
+
+
+def test_a_misplaced_or_mistyped_alias(processes):
+    assert_fails(processes.run("run", "qwen3-8b"), 2, "--model qwen3-8b")
+    assert_fails(processes.run("pull", "smolm2-135m", env={"HF_HUB_OFFLINE": "1"}), 1, "Did you mean smollm2-135m?")
 
 
 def test_a_plan_for_a_live_cluster_has_measured_speeds_and_changes_nothing(ask, client):
@@ -61,6 +69,7 @@ def test_a_plan_for_a_live_cluster_has_measured_speeds_and_changes_nothing(ask, 
     assert [model["shards"] for model in client.status()["models"]] == [before]
     speeds = [worker["speeds"] for worker in client.status()["workers"]]
     assert speeds[0] != speeds[1]
+    assert "served with --kv-tokens 4096 --stages 2;" in reply_of(ask("plan", TINY, "--json"))["note"]
 
 
 def test_models_are_loaded_remembered_and_unloaded(processes):
@@ -78,6 +87,7 @@ def test_models_are_loaded_remembered_and_unloaded(processes):
         assert_fails(run("load", OTHER, "--dtype=q8"), 2, "Unload it first")
         assert_fails(run("load", REFERENCE / "tiny" / "mistral", "--kv-tokens=100000000"), 1, "shardctl unload")
         assert served() == {TINY: "ready", OTHER: "ready"}
+        assert run("generate", "Hi", "--raw", "--max-tokens=1", "--model", os.path.relpath(OTHER)).returncode == 0
 
         wait_until(lambda: "mistral" not in (processes.home / "state" / f"broker-{processes.port}.json").read_text())
         broker.kill()

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.cluster.hosts import HUB
 from tests.models import TINY
@@ -36,7 +38,10 @@ def test_a_key_alone_finds_its_own_broker_and_finds_it_again_when_it_moves(hosts
         ask = ("generate", "Hi", "--max-tokens=4", "--temperature=0", "--json", "--key", keys["client"])
         assert len(reply_of(processes.run(*ask, program=hosts["a"] + SHARDCTL))["tokens"]) == 4
         assert f"joined the broker at {HUB}:7710" in worker.log.read_text()
+        start_broker(neighbour, hosts["b"], 7700, "--require-key")  # which the worker now tries first
         broker.kill()
+        with pytest.raises(subprocess.TimeoutExpired):
+            worker.wait(4)
         start_broker(processes, hosts["hub"], 7720, "--host", HUB)
         wait_until(lambda: f"joined the broker at {HUB}:7720" in worker.log.read_text())
         assert "joined" not in stranger.log.read_text()

@@ -20,7 +20,7 @@ def test_what_is_no_address(text):
 
 
 def test_sizes():
-    sizes = [parse_bytes(text) for text in ("8GB", "8g", " 1.5 GiB", "512MiB", "1000", ".5kb")]
+    sizes = [parse_bytes(text) for text in ("8GB", "8g", " 1.5 GiB", "512MiB", "1000 B", ".5kb")]
     assert sizes == [8 * 10**9, 8 * 10**9, 3 * 2**29, 2**29, 1000, 500]
     for text in ("", "GB", "-1GB", "8 gigs", "1,5GB"):
         with pytest.raises(InvalidRequestError, match="not a size"):

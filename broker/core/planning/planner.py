@@ -1,5 +1,6 @@
 """From a model, some machines and what the operator wants, to replicas."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -23,6 +24,10 @@ def place(model: Model, machines: Sequence[Machine], order: ModelOrder) -> Place
     """
     ranks = order.tensor_parallel or 1
     placement = _best_of(model, order, [_place(model, units, order) for units in groupings(model, machines, ranks)])
+    if 0 < len(placement) < (order.replicas or 0) and any(machine.held for machine in machines):
+        # What is held may be spread over machines that could each be a replica.
+        afresh = place(model, [dataclasses.replace(machine, held=None) for machine in machines], order)
+        return afresh if afresh and is_nearer(order, afresh, placement) else placement
     if placement or ranks == 1:
         return placement
     return place(model, machines, replace(order, tensor_parallel=None, stages=order.stages and order.stages * ranks))

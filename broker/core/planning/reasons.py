@@ -54,6 +54,8 @@ def departure(order: ModelOrder, placement: Placement) -> str | None:
         )
     if 0 < len(placement) < (order.replicas or 0):
         return f"There is room for {len(placement)} of {order.replicas} replicas."
+    if 0 < (stages := max(map(len, placement), default=0)) < (order.stages or 0):
+        return f"It has {stages} of {order.stages} stages, for want of workers or layers."
     return None
 
 
@@ -92,8 +94,8 @@ def _options_that_fit(model: Model, machines: Sequence[Machine], order: ModelOrd
 
     by_context = next((f"--context {context}" for context in shorter if fits(model.dtype, context)), None)
     by_dtype = next((f"--dtype {dtype}" for dtype in smaller if fits(dtype, model.context)), None)
-    by_both = (f"--dtype {d} --context {c}" for d in smaller for c in shorter if fits(d, c))
-    return list(filter(None, [by_context, by_dtype] if by_context or by_dtype else [next(by_both, None)]))
+    by_both = (f"--dtype {d} --context {c}" for c in shorter for d in smaller if fits(d, c))
+    return list(filter(None, [by_context, by_dtype or next(by_both, None)]))
 
 
 def _why_in(model: Model, order: ModelOrder, stage: Stage, stages: int, replica: int) -> str:
@@ -106,6 +108,8 @@ def _why_in(model: Model, order: ModelOrder, stage: Stage, stages: int, replica:
         why = "has all the layers that its memory takes"
     elif order.stages or order.optimize == "throughput":
         why = "has a share in proportion to its speed"
+    elif (held := stage.unit[0].held) and (held.start, held.end) == (stage.start, stage.end):
+        why = "keeps the layers that it holds, since moving them would gain little"
     else:
         why = "has the layers that the others have no room for"
     return f"{why}; {took}"
@@ -121,6 +125,8 @@ def _why_out(model: Model, order: ModelOrder, machine: Machine, placement: Place
     layer = costs.layer_seconds(model, (machine,), ONE_STREAM)
     hop = costs.fixed_seconds(model, (machine,), False, False, ONE_STREAM)
     slowest = max(costs.layer_seconds(model, stage.unit, ONE_STREAM) for stage in placement[0])
+    if layer <= slowest:
+        return f"it is no faster than the others once a stage's {_ms(hop)} are added, and it makes no useful replica"
     return (
         f"it would not make the model faster: a layer takes it {_ms(layer)} where others take {_ms(slowest)} at most, "
         f"a stage on it adds {_ms(hop)}, and it makes no useful replica"

@@ -48,6 +48,8 @@ def keys(
     from shardctl.broker.keyring import Keyring
 
     keyring = Keyring(state_folder())
+    if keyring.is_new:
+        say("These keys are new, for a broker on this machine. To join another, use the keys of its machine.")
     if rotate:
         keyring.rotate(role for role in ROLES if rotate in (role, "both"))
     shown = {role: keyring.key(role).reveal() for role in ROLES}

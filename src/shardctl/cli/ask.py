@@ -17,6 +17,8 @@ from shardctl.client.keywords import Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError
 
+_CHAT_HELP = "/clear starts again, and /exit or Ctrl-D leaves. Ctrl-C stops an answer."
+
 
 def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask; - reads standard input.")],
@@ -28,7 +30,7 @@ def generate(
     text = read_prompt(prompt)
     with broker.connect() as client:
         _say_if_not_ready(client)
-        answer_once(client, text, answer, model)
+        answer_once(client, text, answer, client.served_as(model))
 
 
 def chat(broker: BrokerOptions, answer: AnswerOptions, model: ServedModel = None) -> None:
@@ -36,7 +38,7 @@ def chat(broker: BrokerOptions, answer: AnswerOptions, model: ServedModel = None
     check_chat(answer)
     with broker.connect() as client:
         _say_if_not_ready(client)
-        converse(client, answer, model)
+        converse(client, answer, client.served_as(model))
 
 
 def read_prompt(argument: str) -> str:
@@ -59,11 +61,13 @@ def converse(client: Client, options: AnswerOptions, model: str | None = None) -
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` editing and history)
-        say("/clear starts again, and /exit or Ctrl-D leaves. Ctrl-C stops an answer.", "dim")
+        say(_CHAT_HELP, "dim")
     history = _opening(options)
-    while (line := _read_line()) not in (None, "/exit"):
+    while (line := _read_line()) not in (None, "/exit", "/quit", "/bye"):
         if line == "/clear":
             history = _opening(options)
+        elif line in ("/help", "/?"):
+            say(_CHAT_HELP, "dim")
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:

@@ -17,7 +17,8 @@ from shardctl.cli.views import show_loading
 from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
 from shardctl.shared.address import Address
-from shardctl.shared.errors import BrokerError, CapacityError, WorkerError
+from shardctl.shared.aliases import ALIASES
+from shardctl.shared.errors import BrokerError, CapacityError, InvalidRequestError, WorkerError
 
 Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
 
@@ -36,6 +37,8 @@ def run(
     """Start a cluster on this machine, answer a prompt or chat, and stop it."""
     if prompt is None:
         ask.check_chat(answer)
+    elif model.model is None and prompt.lower() in ALIASES:
+        raise InvalidRequestError(f"{prompt} is a model, where a prompt belongs. Use `shardctl run --model {prompt}`.")
     text = None if prompt is None else ask.read_prompt(prompt)
     with (
         _start(model, worker, workers=workers, log_level=log_level) as cluster,
@@ -71,6 +74,7 @@ def up(
             show_loading(client, cluster.check)
         gateway = Address(http.http_host or listen.host, urlsplit(cluster.url).port or 0) if cluster.url else None
         announce(Address(listen.host, Address.parse(cluster.address).port), cluster.key, gateway, http)
+        say("Added workers stand by, or form replicas split like this one. `shardctl broker` plans freely.", "dim")
         say("Ctrl-C stops the cluster.", "dim")
         while True:
             with contextlib.suppress(WorkerError):  # the broker copes with that, and logs it

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,6 +18,10 @@ from shardctl.shared.units import parse_bytes
 
 _Figure = Annotated[float, Meta(gt=0, le=1e9)]
 _USUAL = Speeds()
+_FORMAT = (
+    'Each [[machines]] has a name and a memory such as "8GB", and may have a count, an engine (cpu, mlx or tinygrad), '
+    "memory_gb_per_second, gflops, round_trip_ms and link_gbit_per_second."
+)
 
 
 class _Described(Struct, forbid_unknown_fields=True):
@@ -44,11 +49,14 @@ def read_machines(path: Path) -> list[Machine]:
         )
     except OSError as error:
         raise InvalidRequestError(f"{path} cannot be read: {error.strerror}.") from None
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"{path} does not describe machines: {error}. {_FORMAT}") from None
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{path} does not describe machines: {error}.") from None
+        raise InvalidRequestError(f"{path} is neither TOML nor JSON: {error}.") from None
     machines = [machine for each in described.machines for machine in _machines(each, path)]
-    if len({machine.name for machine in machines}) < len(machines):
-        raise InvalidRequestError(f"Two machines in {path} have the same name.")
+    ((name, count),) = Counter(machine.name for machine in machines).most_common(1)
+    if count > 1:
+        raise InvalidRequestError(f"{count} machines in {path} have the same name, {name!r}.")
     return machines
 
 

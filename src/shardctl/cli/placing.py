@@ -11,7 +11,7 @@ from rich.console import Console
 from shardctl.cli.options import BrokerOptions, Json, ModelOptions
 from shardctl.cli.terminal import notes, say, start_logging
 from shardctl.cli.views import plain, plain_table, show_loading
-from shardctl.shared.aliases import model_name
+from shardctl.client.operator import as_the_broker_knows_it
 from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
 from shardctl.shared.options import ModelOrder
@@ -46,8 +46,7 @@ def unload(
 ) -> None:
     """Stop serving a model. Its requests fail, and its weights stay on the workers' disks."""
     with broker.connect() as operator:
-        served = [model["id"] for model in operator.status()["models"]]
-        operator.unload(name if name in served else _as_the_broker_knows_it(name))
+        operator.unload(operator.served_as(name) or name)
     say(f"{name} is no longer served.")
 
 
@@ -77,12 +76,7 @@ def plan(
 def _order(name: str | None, options: ModelOptions) -> ModelOrder:
     if (name is None) == (options.model is None):
         raise InvalidRequestError("Name one model, as MODEL or with --model.")
-    return options.order(_as_the_broker_knows_it(name or options.model or ""))
-
-
-def _as_the_broker_knows_it(name: str) -> str:
-    """The broker has another working folder."""
-    return str(Path(name).resolve()) if name and Path(name).is_dir() else model_name(name)
+    return options.order(as_the_broker_knows_it(name or options.model or ""))
 
 
 def _plan_for_file(order: ModelOrder, path: Path) -> PlanReport:
@@ -112,5 +106,5 @@ def _show(report: PlanReport) -> None:
     console.print(plain_table(("worker", "layers", *places, "memory", "why"), rows))
     one, total = report.tokens_per_second, report.total_tokens_per_second
     console.print(f"\nPredicted: {one:.1f} tokens/s for one stream, and {total:.0f} in all under load.")
-    if report.suggestion:
-        console.print(plain(report.suggestion))
+    for remark in filter(None, (report.suggestion, report.note)):
+        console.print(plain(remark))

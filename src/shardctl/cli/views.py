@@ -32,17 +32,21 @@ class Pace(NamedTuple):
 
 
 def status_view(status: Json) -> RenderableType:
-    heads = ("name", "state", "engine", "device", "threads", "memory", "sequences")
-    rows = [[(worker | {"memory": _memory(worker)})[head] for head in heads] for worker in status["workers"]]
-    return _overview(status, plain_table(("worker", *heads[1:]), rows), _load(status))
+    heads, idle = ("name", "state", "engine", "device", "threads", "memory"), _idle(status)
+    shown = [
+        w | {"memory": _memory(w), "state": "idle" if w["name"] in idle else w["state"]} for w in status["workers"]
+    ]
+    hint = "\n`shardctl plan MODEL` says why a worker is idle." * bool(idle and status["models"])
+    table = plain_table(("worker", *heads[1:]), [[worker[head] for head in heads] for worker in shown])
+    return _overview(status, table, _load(status) + hint)
 
 
 def top_view(status: Json, paces: Mapping[str, Pace]) -> RenderableType:
-    placed = {shard["worker"] for model in status["models"] for shard in model["shards"]}
+    idle = _idle(status)
     workers = plain_table(("worker", "state", "engine", "memory", "busy", "ms/step"), [])
     for worker in status["workers"]:
         name, engine, device = worker["name"], worker["engine"], worker["device"]
-        state = "idle" if worker["state"] == "ready" and name not in placed else worker["state"]
+        state = "idle" if name in idle else worker["state"]
         pace = paces.get(name)
         busy = pace.busy if pace else 0
         workers.add_row(
@@ -120,6 +124,11 @@ def show_loading(client: Client, check: Callable[[], None] = lambda: None, name:
 def _overview(status: Json, workers: Table, summary: str) -> RenderableType:
     models = [shard_map(model) for model in status["models"]] or [Text("No model is served.")]
     return Group(*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(summary))
+
+
+def _idle(status: Json) -> set[str]:
+    placed = {shard["worker"] for model in status["models"] for shard in model["shards"]}
+    return {worker["name"] for worker in status["workers"] if worker["state"] == "ready"} - placed
 
 
 def _load(status: Json) -> str:
