@@ -92,5 +92,5 @@ def test_a_model_too_large_is_told_with_the_numbers_and_an_option_that_fits(run,
     edit_json(checkpoint / "config.json", max_position_embeddings=200_000)
     message = assert_fails(run(checkpoint, "--memory=100MB", "--context=200000"), 1, "its one worker has 100 MB")
     assert re.search(r"needs [\d.]+ MB \([\d.]+ kB of bf16 weights, [\d.]+ MB of KV cache", message)
-    (remedy,) = re.findall(r"--context \d+", message)
+    remedy = re.search(r"or use (--context \d+)", message)[1]
     assert reply_of(run(checkpoint, "--memory=100MB", *remedy.split()))["tokens"]
