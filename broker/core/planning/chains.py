@@ -52,15 +52,16 @@ def _quickest(model: Model, units: Sequence[Unit]) -> Replica | None:
 
 def most_even(model: Model, units: Sequence[Unit], load: Load, may_skip: bool) -> Replica | None:
     """For a full pipeline, which goes at the pace of its slowest stage. Within that pace, the work is spread evenly."""
-    found = _solve(model, units, [_options(model, unit, load) for unit in units], np.maximum, may_skip)
+    options = [_options(model, unit, load) for unit in units]
+    found = _solve(model, units, options, np.maximum, may_skip)
     if found is None or len(found) == 1:
         return found
     pace = max(costs.stage_seconds(model, stage, load) for stage in found) * (1 + 1e-12)
-    used = [unit for unit in units if any(unit is stage.unit for stage in found)]
-    squares = [
-        {role: each[each <= pace] ** 2 for role, each in _options(model, unit, load).items() if each[0] <= pace}
-        for unit in used
-    ]
+    used, squares = list[Unit](), list[_Options]()
+    for unit, own in zip(units, options, strict=True):
+        if any(unit is stage.unit for stage in found):
+            used.append(unit)
+            squares.append({role: each[each <= pace] ** 2 for role, each in own.items() if each[0] <= pace})
     return _solve(model, used, _with_preferences(used, squares), np.add, may_skip=False)
 
 
@@ -126,11 +127,11 @@ def _retrace(
         if may_skip and before[state, left] == cost:
             continue
         role, count = next(
-            (role, count)
+            (role, int(count))
             for role, each in options[index].items()
             if state & role == role
-            for count in range(left if role == _BOTH else 1, min(len(each), left) + 1)
-            if combine(before[state ^ role, left - count], each[count - 1]) == cost
+            for counts in [np.arange(left if role == _BOTH else 1, min(len(each), left) + 1)]
+            for count in counts[combine(before[state ^ role, left - counts], each[counts - 1]) == cost]
         )
         chosen.append((units[index], role, count))
         state, left = state ^ role, left - count
