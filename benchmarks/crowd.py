@@ -28,7 +28,8 @@ _SHAPES = {
     "Llama-3-8B": Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128_256, 8192, 1e-5, Rope(5e5), False),
     "Llama-3-70B": Architecture("llama", 80, 8192, 64, 8, 128, 28672, 128_256, 8192, 1e-5, Rope(5e5), False),
 }
-_WATCHED_SECONDS = 6
+# Long enough for all to start, join and report their shards.
+_WATCHED_SECONDS = 15
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
         model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ModelOrder(name, optimize=objective)
         replicas, seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
         print(f"| {name} | {objective} | {statistics.median(replicas)} | {spread(seconds, 2)} |", flush=True)
-    titles = ("Longest pause before, ms", "While they join, ms", "Shards placed", "Broker's share of a core at rest, %")
+    titles = ("Longest pause before, ms", "While they join, ms", "Shards ready", "Broker's share of a core at rest, %")
     for title, values in zip(titles, zip(*(_join() for _ in range(_REPEATS)), strict=True), strict=True):
         print(f"{title}: {spread(values, 0)}")
 
@@ -63,7 +64,7 @@ def _join() -> tuple[float, float, float, float]:
         before = _longest_pause(client)
         processes.python("benchmarks.extras", processes.address, _WORKERS - 1)
         during = _longest_pause(client)
-        shards = len(client.status()["models"][0]["shards"])
+        shards = sum(shard["state"] == "ready" for shard in client.status()["models"][0]["shards"])
         broker.cpu_percent()
         time.sleep(_WATCHED_SECONDS)
         return 1e3 * before, 1e3 * during, shards, broker.cpu_percent()
