@@ -40,6 +40,7 @@ def serve(
         workers=layout.workers,
         threads=layout.threads,
         tensor_parallel=layout.ranks,
+        optimize=layout.optimize,
         dtype=dtype,
         context=context,
         kv_tokens=kv_tokens,

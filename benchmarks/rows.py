@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from shardctl.shared.model import Dtype
+from shardctl.shared.options import Objective
 
 DECODED_TOKENS = 32
 LONG_CONTEXT = 4096
@@ -13,6 +14,7 @@ class Layout:
     workers: int
     threads: int
     ranks: int = 1
+    optimize: Objective = "latency"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Row:
 
 ONE_WORKER = Layout(workers=1, threads=2)
 TWO_WORKERS = Layout(workers=2, threads=1)
+TWO_BUSY_WORKERS = Layout(workers=2, threads=1, optimize="throughput")
 TWO_RANKS = Layout(workers=2, threads=1, ranks=2)
 
 ROWS = {
@@ -52,8 +55,8 @@ ROWS = {
     "B": Row("1 worker: prefill", ONE_WORKER, Prefill(), {"q4": 1.3, "q8": 1.3, "bf16": 1.0}),
     "C": Row("2 workers: decode", TWO_WORKERS, Decode(), {"q4": 1.3, "q8": 1.3}),
     "D": Row("2 workers: prefill", TWO_WORKERS, Prefill(), {"q4": 3, "q8": 3}),
-    "E": Row("2 workers: 8 streams", TWO_WORKERS, Decode(streams=8), {"q4": 3, "q8": 3}),
-    "F": Row("2 workers: 16 streams", TWO_WORKERS, Decode(streams=16), {"q4": 1.6}, Layout(workers=1, threads=1)),
+    "E": Row("2 workers: 8 streams", TWO_BUSY_WORKERS, Decode(streams=8), {"q4": 3, "q8": 3}),
+    "F": Row("2 workers: 16 streams", TWO_BUSY_WORKERS, Decode(streams=16), {"q4": 1.6}, Layout(workers=1, threads=1)),
     "G": Row("1 worker: decode at 4,096", ONE_WORKER, Decode(depth=LONG_CONTEXT), {"q4": 1.0, "q8": 1.0}),
     "H": Row("2 ranks: decode", TWO_RANKS, Decode(), {"q4": 0.85, "q8": 0.85, "bf16": 0.85}, ONE_WORKER, "1b"),
 }

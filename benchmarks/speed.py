@@ -9,7 +9,7 @@ from benchmarks.models import Models
 from benchmarks.ours import serve, tokens_per_second
 from benchmarks.peer import Peer
 from benchmarks.results import Speed
-from benchmarks.rows import ONE_WORKER, ROWS, TWO_RANKS, TWO_WORKERS
+from benchmarks.rows import ROWS
 from shardctl import Client
 from shardctl.shared.model import Dtype
 
@@ -28,7 +28,7 @@ class SpeedRows:
 
     def measure(self, rows: Sequence[str], dtype: Dtype) -> Iterator[Speed]:
         rows = [row for row in rows if ROWS[row].only_model in (None, self._model)]
-        for layout in (ONE_WORKER, TWO_WORKERS, TWO_RANKS):
+        for layout in dict.fromkeys(ROWS[row].layout for row in rows):
             sharing_a_cluster = [row for row in rows if ROWS[row].layout == layout and dtype in ROWS[row].targets]
             if sharing_a_cluster:
                 with serve(self._models.location(self._model), dtype, layout) as served:
