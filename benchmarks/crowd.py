@@ -3,6 +3,7 @@
 Run as `python -m benchmarks.crowd`.
 """
 
+import dataclasses
 import itertools
 import random
 import statistics
@@ -14,7 +15,7 @@ import psutil
 from benchmarks.processes import Processes
 from benchmarks.results import spread
 from shardctl import Client
-from shardctl.broker.core.planning.costs import Machine
+from shardctl.broker.core.planning.costs import Machine, Placement
 from shardctl.broker.core.planning.planner import place
 from shardctl.local import DEFAULT_MODEL
 from shardctl.shared.architecture import Architecture, Rope
@@ -33,25 +34,33 @@ _WATCHED_SECONDS = 15
 
 
 def main() -> None:
-    print("| Shape, in q4 | Optimised for | Replicas | Planning, s |\n|---|---|---|---|")
+    print("| Shape, in q4 | Optimised for | Replicas | Planning, s | Again once loaded, s |\n|---|---|---|---|---|")
     for (name, shape), objective in itertools.product(_SHAPES.items(), get_args(Objective)):
         model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ModelOrder(name, optimize=objective)
-        replicas, seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
-        print(f"| {name} | {objective} | {statistics.median(replicas)} | {spread(seconds, 2)} |", flush=True)
+        replicas, *seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
+        times = " | ".join(spread(each, 2) for each in seconds)
+        print(f"| {name} | {objective} | {statistics.median(replicas)} | {times} |", flush=True)
     titles = ("Longest pause before, ms", "While they join, ms", "Shards ready", "Broker's share of a core at rest, %")
     for title, values in zip(titles, zip(*(_join() for _ in range(_REPEATS)), strict=True), strict=True):
         print(f"{title}: {spread(values, 0)}")
 
 
-def _plan(model: Model, order: ModelOrder, seed: int) -> tuple[int, float]:
+def _plan(model: Model, order: ModelOrder, seed: int) -> tuple[int, float, float]:
     draw = random.Random(seed)
 
     def speeds() -> Speeds:
         return Speeds(draw.uniform(1e10, 4e11), draw.uniform(5e10, 5e12), draw.uniform(1e-4, 5e-3))
 
     machines = [Machine(str(number), draw.choice([4, 8, 16, 32]) * 10**9, speeds()) for number in range(_WORKERS)]
-    start = time.perf_counter()
-    return len(place(model, machines, order)), time.perf_counter() - start
+
+    def timed(machines: list[Machine]) -> tuple[Placement, float]:
+        start = time.perf_counter()
+        return place(model, machines, order), time.perf_counter() - start
+
+    placement, at_first = timed(machines)
+    held = {stage.unit[0].name: stage.specs(model)[0] for replica in placement for stage in replica}
+    _, again = timed([dataclasses.replace(machine, held=held.get(machine.name)) for machine in machines])
+    return len(placement), at_first, again
 
 
 def _join() -> tuple[float, float, float, float]:

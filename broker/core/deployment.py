@@ -186,7 +186,8 @@ class Deployment:
             # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
             self._was_placed, self._grace_until = True, now + settings.restart_grace
         holders = [worker for worker in workers if worker.held(model) and not self.pipelines]
-        if held := holders and chains.already_held(model, machines.describe(holders, model, cluster.taken())):
+        described = machines.describe(holders, model, cluster.taken()) if holders else []
+        if held := next(chains.already_held(model, described), None):
             self._start(model, held, {worker.name: worker for worker in holders}, now)
         present = sum(worker.data is not None for worker in cluster.roster)
         cluster.has_gathered |= self._was_placed or present >= settings.min_workers

@@ -1,5 +1,6 @@
 """The planner as a pure function: against examples, and against trying every placement."""
 
+import cProfile
 import dataclasses
 import itertools
 import re
@@ -220,6 +221,20 @@ def test_a_shortfall_has_the_numbers_and_options_that_do_fit():
     assert layers(team, replace(MODEL, context=context, kv_tokens=2 * context))
     assert layers(team, replace(MODEL, dtype="q8"))
     assert "--" not in explain([machine("a", 1)]).problem
+
+
+@pytest.mark.parametrize("optimize", SPEED)
+@pytest.mark.parametrize("are_loaded", [False, True])
+def test_four_times_the_machines_take_about_four_times_the_work_to_plan(optimize, are_loaded):
+    def calls(count):
+        halves = itertools.cycle([ShardSpec(MODEL, 0, 16), ShardSpec(MODEL, 16, 32)] if are_loaded else [None])
+        machines = [machine(f"m{number}", 12, held=next(halves)) for number in range(count)]
+        with cProfile.Profile() as profile:
+            placement = place(MODEL, machines, ModelOrder("m", optimize=optimize))
+        assert sum(map(len, placement)) >= count - 1  # one may lack a partner
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(800) < 5 * calls(200)
 
 
 @pytest.mark.parametrize(("round_trip_ms", "is_faster"), [(0.05, True), (1, True), (10, False)])

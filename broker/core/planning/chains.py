@@ -4,7 +4,8 @@ A stage's cost depends only on its unit, its number of layers and its role, not 
 left out or given a role and some layers, and the state is the layers and the ends that have been given out so far.
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,20 @@ def as_ordered(model: Model, order: ModelOrder, units: Sequence[Unit]) -> Replic
     return most_even(model, units, load, may_skip=not order.stages)
 
 
-def already_held(model: Model, machines: Sequence[Machine]) -> Replica | None:
-    """The replica that needs no loading, if the shards that machines hold add up to one."""
-    reaching: dict[int, Replica] = {0: ()}
+def already_held(model: Model, machines: Sequence[Machine]) -> Iterator[Replica]:
+    """The replicas that need no loading, since shards that machines hold add up to them. Earlier machines go first."""
+    stock: dict[tuple[int, int], deque[Stage]] = {}
     holders = [(m.held, m) for m in machines if m.held and m.held.ranks == 1 and m.held.memory_bytes <= m.memory_bytes]
     for held, machine in sorted(holders, key=lambda holder: holder[0].start):
-        if held.start in reaching:
-            reaching.setdefault(held.end, (*reaching[held.start], Stage((machine,), held.start, held.end)))
-    return reaching.get(model.architecture.layers)
+        stock.setdefault((held.start, held.end), deque()).append(Stage((machine,), held.start, held.end))
+    while True:
+        reaching: dict[int, Replica] = {0: ()}
+        for (start, end), stages in stock.items():
+            if stages and start in reaching and end not in reaching:
+                reaching[end] = *reaching[start], stages[0]
+        if not (replica := reaching.get(model.architecture.layers)):
+            return
+        yield tuple(stock[stage.start, stage.end].popleft() for stage in replica)
 
 
 def _quickest(model: Model, units: Sequence[Unit]) -> Replica | None:

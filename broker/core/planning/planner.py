@@ -90,7 +90,7 @@ def _first_replica(model: Model, units: list[Unit], order: ModelOrder) -> Replic
         return _seconds(model, order, (replica,))
 
     chain = partial(chains.as_ordered, model, order)
-    held = chains.already_held(model, [unit[0] for unit in units if len(unit) == 1])
+    held = next(chains.already_held(model, [unit[0] for unit in units if len(unit) == 1]), None)
     if not order.stages:
         return _unless_much_slower([held, chain([unit for unit in units if unit[0].held])], chain(units), seconds)
     holders_first = sorted(units, key=lambda unit: unit[0].held is None)

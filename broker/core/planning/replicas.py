@@ -45,14 +45,12 @@ def more(model: Model, units: list[Unit], order: ModelOrder, kept: Placement) ->
 
 def _small_replicas(model: Model, units: list[Unit], order: ModelOrder) -> Iterator[Replica]:
     """First those that are in place, and then each time the next units that suffice."""
-    holders = [unit[0] for unit in units if len(unit) == 1 and unit[0].held]
-    while (held := chains.already_held(model, holders)) and len(held) == (order.stages or len(held)):
-        yield held
-        units = unused(units, (held,))
-        holders = [unit[0] for unit in units if unit[0].held]
+    held = chains.already_held(model, [unit[0] for unit in units if len(unit) == 1])
+    in_place = tuple(itertools.takewhile(lambda replica: order.stages in (None, len(replica)), held))
+    yield from in_place
     layers, team, room = model.architecture.layers, list[Unit](), dict[str, int]()
     chain = partial(chains.as_ordered, model, order)
-    for unit in units:
+    for unit in unused(units, in_place):
         if not order.stages and costs.most_layers(model, unit, True, True) == layers:
             yield (Stage(unit, 0, layers),)
             continue
