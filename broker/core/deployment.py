@@ -152,7 +152,7 @@ class Deployment:
         reports = [rank.worker.report(pipeline.epoch) for rank in pipeline.ranks]
         pipeline.is_ready = all(report and report.state == "ready" for report in reports)
         if pipeline.is_ready:
-            self._was_ready = self._has_claim = True
+            pipeline.was_ready = self._was_ready = self._has_claim = True
             self._shortage.ready()
         for rank, report in zip(pipeline.ranks, reports, strict=True):
             if report and (failure := report.failure):
@@ -167,7 +167,8 @@ class Deployment:
     def _fail_over(self, pipeline: Pipeline, stage: Stage, now: float) -> None:
         self._last_loss = stage.loss
         log.warning("%s Recovering requests %s", stage.loss, [request.stream.id for request in pipeline.requests])
-        self._cluster.totals.failovers += 1
+        # One loss can take two pipelines, if its successor was placed before the broker knew which rank had died.
+        self._cluster.totals.failovers += pipeline.was_ready
         self._tear_down(pipeline, now)
         for sequence in stage.queue[0].sequences if stage.queue and not pipeline.is_bystander else ():
             request = sequence.request

@@ -83,7 +83,7 @@ class Pipeline:
             rate = min(_ASSUMED_BYTES_PER_SECOND, stage.unit[0].speeds.memory_bytes_per_second)
             self.stages.append(Stage(ranks, now, ranks[0].spec.streamed_bytes / rate))
         self.ranks = [rank for stage in self.stages for rank in stage.ranks]
-        self.is_ready = self.is_spare = self.is_bystander = False
+        self.is_ready = self.was_ready = self.is_spare = self.is_bystander = False
         self._places = {rank.peer: (index, rank) for index, stage in enumerate(self.stages) for rank in stage.ranks}
         self._scheduler = Scheduler(self.pool, len(self.stages), context.settings)
         self._settings, self._outbox = context.settings, context.outbox

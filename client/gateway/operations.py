@@ -20,7 +20,7 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of requests that got a first token",
     "generated_tokens": "Tokens generated",
     "preemptions": "Requests that gave up their KV cache, to be recomputed",
-    "failovers": "Placements that were lost with a worker",
+    "failovers": "Working placements that were lost with a worker",
     "dropped_messages": "Malformed messages",
 }
 

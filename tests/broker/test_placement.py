@@ -64,6 +64,18 @@ def test_the_streams_of_a_lost_replica_go_on_at_once_on_another():
     assert (cluster.status().totals.failovers, longest_pause(stream) < 0.2) == (1, True)
 
 
+def test_losing_a_pipeline_that_is_still_loading_is_no_further_failover():
+    cluster = ready(3, stages=1, replicas=1, load_seconds=2)
+    stream = generate(cluster.start_client(), 40)
+    reach(cluster, 10, stream)
+    for _ in range(2):
+        ((name, _),) = placement(cluster)
+        cluster.workers[name].kill()
+        cluster.run_for(0.5)
+    complete(cluster, stream)
+    assert cluster.status().totals.failovers == 1
+
+
 def test_a_worker_that_would_slow_the_model_is_left_idle():
     cluster = planned(2, needed=2)
     before = placement(cluster)
