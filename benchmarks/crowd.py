@@ -18,10 +18,10 @@ from shardctl import Client
 from shardctl.broker.core.planning.costs import Machine, Placement
 from shardctl.broker.core.planning.planner import place
 from shardctl.local import DEFAULT_MODEL
-from shardctl.shared.architecture import Architecture, Rope
-from shardctl.shared.model import Model, Source
-from shardctl.shared.options import ModelOrder, Objective
-from shardctl.shared.speeds import Speeds
+from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.models.spec import Model, Source
+from shardctl.shared.protocol.options import ModelOrder, Objective
+from shardctl.shared.protocol.speeds import Speeds
 
 _WORKERS = 1000
 _REPEATS = 5

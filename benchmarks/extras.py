@@ -8,12 +8,12 @@ import time
 
 import zmq
 
-from shardctl.shared.address import Address
-from shardctl.shared.codec import decode_for_worker
-from shardctl.shared.messages import Assign, Attach, Capabilities, Heartbeat, ShardReport
-from shardctl.shared.pulse import HEARTBEAT_SECONDS
-from shardctl.shared.speeds import Speeds
-from shardctl.shared.transport import Context, receive, send
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS
+from shardctl.shared.net.transport import Context, receive, send
+from shardctl.shared.protocol.codec import decode_for_worker
+from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Heartbeat, ShardReport
+from shardctl.shared.protocol.speeds import Speeds
 
 # Two of them hold SmolLM2-360M.
 _MEMORY_BYTES = 1_000_000_000

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.address import Address
-from shardctl.shared.model import MAX_STEP_TOKENS, ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress
-from shardctl.shared.speeds import Speeds
-from shardctl.shared.steps import Draw, Sample, Span
-from shardctl.worker import sampling
+from shardctl.shared.models.spec import MAX_STEP_TOKENS, ServedDtype, ShardSpec
+from shardctl.shared.net.address import Address
+from shardctl.shared.protocol.progress import OnProgress
+from shardctl.shared.protocol.speeds import Speeds
+from shardctl.shared.protocol.steps import Draw, Sample, Span
+from shardctl.worker.sampling import host_sampler
 from shardctl.worker.server import Offer, WorkerServer
 from shardctl.worker.weights.checkpoint import Checkpoint
 
@@ -60,5 +60,5 @@ def _sample(logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[Sample]:
 
 if __name__ == "__main__":
     address, name = sys.argv[1:]
-    sampling.sample = _sample
+    host_sampler.sample = _sample
     WorkerServer(Address.parse(address), None, HollowEngine(), Offer(name, 1, 10**10)).run()

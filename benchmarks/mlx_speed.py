@@ -17,7 +17,7 @@ from benchmarks.machine import wait_until_idle
 from benchmarks.programs import BenchmarkError
 from benchmarks.results import spread
 from shardctl import Client, LocalCluster
-from shardctl.shared.repository import open_repository, pin
+from shardctl.shared.checkpoint.repository import open_repository, pin
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = [504, 3575, 282, 4649]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from benchmarks.programs import note, run
 from benchmarks.random_checkpoint import LLAMA_3_2_1B, write_random_checkpoint
-from shardctl.shared.config import parse_config
-from shardctl.shared.model import Dtype, Model, ShardSpec
-from shardctl.shared.repository import open_repository, pin
+from shardctl.shared.checkpoint.repository import open_repository, pin
+from shardctl.shared.models.config import parse_config
+from shardctl.shared.models.spec import Dtype, Model, ShardSpec
 
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape"}

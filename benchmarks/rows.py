@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from shardctl.shared.model import Dtype
-from shardctl.shared.options import Objective
+from shardctl.shared.models.spec import Dtype
+from shardctl.shared.protocol.options import Objective
 
 DECODED_TOKENS = 32
 LONG_CONTEXT = 4096

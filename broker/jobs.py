@@ -9,7 +9,7 @@ from typing import Any
 
 from shardctl.broker.core.outbox import Job
 from shardctl.shared.errors import BrokerError, ShardctlError
-from shardctl.shared.transport import Wakeup
+from shardctl.shared.net.transport import Wakeup
 
 log = logging.getLogger(__name__)
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import zmq
 
+from shardctl.broker.auth.keyring import Keyring
+from shardctl.broker.auth.zap import Doorman
 from shardctl.broker.core.broker import Broker
-from shardctl.broker.core.library import Library
+from shardctl.broker.core.interfaces import Library
 from shardctl.broker.core.settings import Settings
-from shardctl.broker.doorman import Doorman
 from shardctl.broker.jobs import Jobs
-from shardctl.broker.keyring import Keyring
-from shardctl.broker.library import CheckpointLibrary
+from shardctl.broker.models.resolver import CheckpointLibrary
+from shardctl.broker.persistence.served_models import Served, StateFile
 from shardctl.broker.sockets import Publisher, Router, bind, room_for_clients
-from shardctl.broker.state import Served, StateFile
-from shardctl.shared.address import Address
+from shardctl.shared.checkpoint.repository import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
-from shardctl.shared.model import Model
-from shardctl.shared.options import ModelOrder
-from shardctl.shared.repository import pin
-from shardctl.shared.transport import Context, Wakeup
+from shardctl.shared.models.spec import Model
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.transport import Context, Wakeup
+from shardctl.shared.protocol.options import ModelOrder
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 import zmq
 
 from shardctl.broker.core.outbox import Peer
-from shardctl.shared.address import Address
-from shardctl.shared.codec import MAX_FRAME_BYTES, Frame, encode
 from shardctl.shared.errors import BrokerError
-from shardctl.shared.messages import TOPIC_BYTES, Message
-from shardctl.shared.transport import MORE, NOBLOCK, Context, Monitor, Socket, keep_alive
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.transport import MORE, NOBLOCK, Context, Monitor, Socket, keep_alive
+from shardctl.shared.protocol.codec import MAX_FRAME_BYTES, Frame, encode
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Message
 
 _BATCH = 256
 _QUEUED_FROM_A_PEER = 16

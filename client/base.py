@@ -17,11 +17,11 @@ from shardctl.client.core.transcript import Transcript
 from shardctl.client.keywords import Keywords, Prompt, parse_form, parse_options
 from shardctl.client.replies import Reply
 from shardctl.client.waiting import parse_timeout
-from shardctl.shared.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.keys import Key
-from shardctl.shared.messages import GetStatus, Order
-from shardctl.shared.status import Status
+from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.net.keys import Key
+from shardctl.shared.protocol.messages import GetStatus, Order
+from shardctl.shared.protocol.status import Status
 
 _MAX_REQUEST_ID_LENGTH = 100
 _FINISHED_RESULTS_KEPT = 4096

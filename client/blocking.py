@@ -11,7 +11,7 @@ from shardctl.client.core.exchange import AnyExchange
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
-from shardctl.shared.messages import Drain
+from shardctl.shared.protocol.messages import Drain
 
 
 class Client(BaseClient):

@@ -10,12 +10,12 @@ import zmq
 from shardctl.client.core.exchange import Exchange
 from shardctl.client.core.session import Session
 from shardctl.client.core.transcript import Transcript
-from shardctl.shared.address import Address
-from shardctl.shared.codec import VersionError, decode_for_client
 from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlError
-from shardctl.shared.keys import Key
-from shardctl.shared.messages import TOPIC_BYTES
-from shardctl.shared.transport import Dialer, Line, Socket, Wakeup, receive, send
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.keys import Key
+from shardctl.shared.net.transport import Dialer, Line, Socket, Wakeup, receive, send
+from shardctl.shared.protocol.codec import VersionError, decode_for_client
+from shardctl.shared.protocol.messages import TOPIC_BYTES
 
 _POLL_MS = 100
 _GREETING_POLL_MS = 10

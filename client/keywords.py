@@ -5,10 +5,10 @@ from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from shardctl.shared.codec import pack
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.forms import Form
-from shardctl.shared.options import Options
+from shardctl.shared.protocol.answer_format import Form
+from shardctl.shared.protocol.codec import pack
+from shardctl.shared.protocol.options import Options
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

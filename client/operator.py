@@ -4,11 +4,11 @@ from functools import partial
 from pathlib import Path
 
 from shardctl.client.blocking import Client, wait_for
-from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import ProtocolError
-from shardctl.shared.messages import GetPlan, Load, Unload
-from shardctl.shared.options import ModelOrder
-from shardctl.shared.status import PlanReport
+from shardctl.shared.models.aliases import full_name
+from shardctl.shared.protocol.messages import GetPlan, Load, Unload
+from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.status import PlanReport
 
 
 def as_the_broker_knows_it(name: str) -> str:

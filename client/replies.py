@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardctl.shared.messages import FinishReason
+from shardctl.shared.protocol.messages import FinishReason
 
 TopLogprobs = tuple[tuple[int, float], ...]
 

@@ -4,9 +4,9 @@ import math
 import time
 
 from shardctl.client.core.exchange import Call
-from shardctl.shared.aliases import full_name
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
-from shardctl.shared.status import ModelStatus, Status
+from shardctl.shared.models.aliases import full_name
+from shardctl.shared.protocol.status import ModelStatus, Status
 
 POLL_SECONDS = 0.05
 _SHORTEST_CALL_SECONDS = 1.0

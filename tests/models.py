@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shardctl.broker.library import CheckpointLibrary
-from shardctl.shared.options import ModelOrder
+from shardctl.broker.models.resolver import CheckpointLibrary
+from shardctl.shared.protocol.options import ModelOrder
 
 REFERENCE = Path(__file__).parent / "reference"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

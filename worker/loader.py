@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from shardctl.shared.messages import Assign
-from shardctl.shared.progress import OnProgress, Progress
-from shardctl.shared.transport import Dialer
-from shardctl.worker import sampling
-from shardctl.worker.core.holdings import Holding
+from shardctl.shared.net.transport import Dialer
+from shardctl.shared.protocol.messages import Assign
+from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.core.shard import Shard
+from shardctl.worker.core.slots import Holding
 from shardctl.worker.engines.base import Engine
-from shardctl.worker.mesh import Mesh
+from shardctl.worker.parallel.tcp_mesh import Mesh
+from shardctl.worker.sampling import host_sampler
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.relay import Relay
 
@@ -30,7 +30,7 @@ def load_shard(
             mesh = Mesh(dialer.address.own_host(), spec.rank, lambda: holding.epoch in wanted().shards)
             unless_loaded.callback(mesh.close)
             _meet(mesh, wanted, holding, lambda: on_progress(Progress("linking", 0, spec.ranks)))
-        sampling.warm_up()  # on every stage, so that taking over the last one is quick
+        host_sampler.warm_up()  # on every stage, so that taking over the last one is quick
         shard = engine.load(spec, Checkpoint(spec.model.source, on_progress, relay), on_progress, mesh)
         unless_loaded.pop_all()
     return shard

@@ -12,21 +12,21 @@ from dataclasses import dataclass
 import zmq
 from msgspec.structs import replace
 
-from shardctl.shared.address import DEFAULT_ADDRESS, Address
-from shardctl.shared.codec import VersionError, decode_for_worker
 from shardctl.shared.errors import InvalidRequestError, ProtocolError, WorkerError
-from shardctl.shared.keys import Key
-from shardctl.shared.messages import MAX_NAME_LENGTH, Assign, Capabilities, Dismissed, Heartbeat, Refused
-from shardctl.shared.progress import OnProgress
-from shardctl.shared.pulse import HEARTBEAT_SECONDS, Pulse
-from shardctl.shared.transport import Dialer, Line, Wakeup, receive, send
-from shardctl.worker import sampling
-from shardctl.worker.compute import Compute
-from shardctl.worker.core.holdings import Holding
+from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, Pulse
+from shardctl.shared.net.keys import Key
+from shardctl.shared.net.transport import Dialer, Line, Wakeup, receive, send
+from shardctl.shared.protocol.codec import VersionError, decode_for_worker
+from shardctl.shared.protocol.messages import MAX_NAME_LENGTH, Assign, Capabilities, Dismissed, Heartbeat, Refused
+from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.link_meter import LinkMeter
 from shardctl.worker.core.shard import Shard
+from shardctl.worker.core.slots import Holding
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.loader import load_shard
+from shardctl.worker.sampling import host_sampler
+from shardctl.worker.step_loop import Compute
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class WorkerServer:
         self._searching_key, self._has_complained = None if broker else key, False
         self._last_found: Address | None = None
         self._wakeup = Wakeup()
-        self._compute = Compute(self._dialer, self._load, sampling.sample, self._wakeup.set)
+        self._compute = Compute(self._dialer, self._load, host_sampler.sample, self._wakeup.set)
         self._leave_by = math.inf
         self._crash: BaseException | None = None
 
@@ -168,7 +168,7 @@ class WorkerServer:
     def _find_broker(self) -> bool:
         if self._searching_key is None:
             return True
-        from shardctl.shared.discovery import find_broker
+        from shardctl.shared.net.discovery import find_broker
 
         if found := find_broker(self._searching_key, self._last_found):
             self._dialer.address = self._last_found = found

@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import get_args
 
-from shardctl.broker.core import status, watchdog
-from shardctl.broker.core.assignments import assign
-from shardctl.broker.core.catalogue import Catalogue
-from shardctl.broker.core.clients import Client, Clients
+from shardctl.broker.core import status
 from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.library import Library
+from shardctl.broker.core.interfaces import Library
 from shardctl.broker.core.outbox import Job, Outbox, Peer
-from shardctl.broker.core.pipeline import Pipeline
-from shardctl.broker.core.roster import Roster
+from shardctl.broker.core.placement.catalogue import Catalogue
+from shardctl.broker.core.serving.clients import Client, Clients
+from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import Settings
-from shardctl.shared import messages as m
-from shardctl.shared.codec import Frame, VersionError, decode_for_broker
+from shardctl.broker.core.workers import watchdog
+from shardctl.broker.core.workers.assignments import assign
+from shardctl.broker.core.workers.registry import Roster
 from shardctl.shared.errors import (
     AuthenticationError,
     Failure,
@@ -25,8 +24,10 @@ from shardctl.shared.errors import (
     ProtocolError,
     ShardctlError,
 )
-from shardctl.shared.keys import Role
-from shardctl.shared.status import PlanReport, Status, Totals
+from shardctl.shared.net.keys import Role
+from shardctl.shared.protocol import messages as m
+from shardctl.shared.protocol.codec import Frame, VersionError, decode_for_broker
+from shardctl.shared.protocol.status import PlanReport, Status, Totals
 
 log = logging.getLogger(__name__)
 

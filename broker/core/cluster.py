@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardctl.broker.core.outbox import Outbox
-from shardctl.broker.core.pipeline import Pipeline
-from shardctl.broker.core.roster import Roster, Worker
+from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import Settings
-from shardctl.shared.status import Totals
+from shardctl.broker.core.workers.registry import Roster, Worker
+from shardctl.shared.protocol.status import Totals
 
 
 @dataclass

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NewType, TypeVar
 
-from shardctl.shared.codec import Frame
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.messages import Message
+from shardctl.shared.protocol.codec import Frame
+from shardctl.shared.protocol.messages import Message
 
 # One connection. A peer that reconnects is a new one.
 Peer = NewType("Peer", bytes)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardctl.shared.model import MAX_STEP_TOKENS
+from shardctl.shared.models.spec import MAX_STEP_TOKENS
 
 
 @dataclass(frozen=True)

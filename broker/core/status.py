@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from shardctl.broker.core.deployment import Deployment
-from shardctl.broker.core.pipeline import Rank
+from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.roster import Worker
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.status import ModelStatus, RequestCounts, ShardStatus, WorkerStatus
+from shardctl.broker.core.serving.pipeline import Rank
+from shardctl.broker.core.workers.registry import Worker
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.status import ModelStatus, RequestCounts, ShardStatus, WorkerStatus
 
 _SPEED_WINDOW_SECONDS = 3.0
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from shardctl.broker.text.call_formats import CallFormat
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.forms import Tool
+from shardctl.shared.protocol.answer_format import Tool
 
 Message = dict[str, Any]
 

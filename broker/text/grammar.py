@@ -7,9 +7,9 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from shardctl.broker.text.call_formats import CallFormat
-from shardctl.broker.text.splitter import END_THINK, THINK, Thinking
+from shardctl.broker.text.output_parser import END_THINK, THINK, Thinking
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.forms import Form, Tool
+from shardctl.shared.protocol.answer_format import Form, Tool
 
 # Given a free hand with white space, small models fill their budget with it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

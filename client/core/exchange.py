@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.messages import GetStatus, Message, Order, StatusReply
-from shardctl.shared.status import PlanReport, Status
+from shardctl.shared.protocol.messages import GetStatus, Message, Order, StatusReply
+from shardctl.shared.protocol.status import PlanReport, Status
 
 
 class Exchange(ABC):

@@ -4,10 +4,10 @@ import math
 
 from shardctl.client.core.exchange import Call, Exchange
 from shardctl.client.core.transcript import Transcript
-from shardctl.shared import messages as m
+from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
-from shardctl.shared.pulse import SILENCE_SECONDS, Pulse
-from shardctl.shared.units import format_bytes
+from shardctl.shared.net.heartbeat import SILENCE_SECONDS, Pulse
+from shardctl.shared.protocol import messages as m
 
 _HELLO_SECONDS = 0.02
 _ACK_EVERY_EVENTS = 128

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from shardctl.client.core.exchange import Exchange
 from shardctl.client.replies import Event, Reply, ToolCall, Usage
-from shardctl.shared.codec import encode_body
-from shardctl.shared.forms import PLAIN, Form
-from shardctl.shared.messages import Body, Failed, Finished, RequestEvent, Started, Submit, Token
-from shardctl.shared.options import Options
+from shardctl.shared.protocol.answer_format import PLAIN, Form
+from shardctl.shared.protocol.codec import encode_body
+from shardctl.shared.protocol.messages import Body, Failed, Finished, RequestEvent, Started, Submit, Token
+from shardctl.shared.protocol.options import Options
 
 
 class Transcript(Exchange):

@@ -13,7 +13,7 @@ from shardctl.client.gateway.cluster import Cluster
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.messages import Token
+from shardctl.shared.protocol.messages import Token
 
 MAX_CHOICES = 128
 

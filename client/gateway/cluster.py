@@ -11,8 +11,8 @@ from shardctl.client.gateway.settings import Settings
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.waiting import POLL_SECONDS, find_model, why_not_ready
 from shardctl.shared.errors import AuthenticationError, BrokerError, OverloadedError, RequestTimeoutError
-from shardctl.shared.keys import Key
-from shardctl.shared.status import ModelStatus, Status
+from shardctl.shared.net.keys import Key
+from shardctl.shared.protocol.status import ModelStatus, Status
 
 _FRESH_SECONDS = 0.2
 _STATUS_SECONDS = 3.0

@@ -16,8 +16,8 @@ from shardctl.client.gateway.errors import HttpError, status_of
 from shardctl.client.gateway.guard import presented_key
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
 from shardctl.client.gateway.wire import EVENTS, Handler, Json, Plain, Stream
+from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
-from shardctl.shared.units import format_bytes
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.wire import Json, Plain
 from shardctl.client.waiting import why_not_ready
 from shardctl.shared.errors import ModelNotFoundError
-from shardctl.shared.status import BUCKET_SECONDS, Histogram, Status
+from shardctl.shared.protocol.status import BUCKET_SECONDS, Histogram, Status
 
 _COUNTERS = {
     "requests": "Requests taken",

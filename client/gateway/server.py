@@ -7,9 +7,9 @@ import sys
 from urllib.parse import urlsplit
 
 from shardctl.client.gateway.settings import Settings
-from shardctl.shared.address import Address
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
-from shardctl.shared.keys import Key
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.keys import Key
 
 _FAREWELL_SECONDS = 1
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardctl.shared.address import Address
+from shardctl.shared.net.address import Address
 
 MAX_BODY_BYTES = 16_000_000
 

@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from shardctl.shared.address import Address
 from shardctl.shared.errors import BrokerError, InvalidRequestError, WorkerError
-from shardctl.shared.model import Dtype
-from shardctl.shared.options import ModelOrder, Objective
+from shardctl.shared.models.spec import Dtype
+from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
+from shardctl.shared.protocol.options import ModelOrder, Objective
 from shardctl.supervision import Child
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -91,7 +91,7 @@ class LocalCluster:
                 gateway = Address(http_options.get("http_host") or host, greeting.http_port).as_seen_here
                 self.url = f"{'https' if http_options.get('tls_cert') else 'http'}://{gateway}"
             if greeting.needs_key:
-                from shardctl.broker.keyring import Keyring
+                from shardctl.broker.auth.keyring import Keyring
 
                 self.key = Keyring(state_folder()).key("cluster").reveal()
             worker_options = {

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from shardctl.shared.codec import encode
 from shardctl.shared.errors import BrokerError, CapacityError, WorkerError
+from shardctl.shared.protocol.codec import encode
 from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken, start
 from tests.simulator.model import POISON
 from tests.simulator.verdict import check_nothing_is_left

@@ -10,11 +10,11 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from shardctl import InvalidRequestError
-from shardctl.broker.library import CheckpointLibrary
+from shardctl.broker.models.resolver import CheckpointLibrary
 from shardctl.client.keywords import parse_form
-from shardctl.shared.codec import encode_body
-from shardctl.shared.messages import Body
-from shardctl.shared.options import ModelOrder, Options
+from shardctl.shared.protocol.codec import encode_body
+from shardctl.shared.protocol.messages import Body
+from shardctl.shared.protocol.options import ModelOrder, Options
 from tests.checkpoints import edit_json
 from tests.models import TINY
 

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs
 from shardctl.broker.core.planning.costs import Machine, Stage
+from shardctl.broker.core.planning.explain import report
 from shardctl.broker.core.planning.planner import extend, is_clearly_faster, place
-from shardctl.broker.core.planning.reasons import report
-from shardctl.shared.architecture import Architecture, Rope
-from shardctl.shared.model import Model, ShardSpec, Source
-from shardctl.shared.options import ModelOrder
-from shardctl.shared.speeds import Speeds
+from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.models.spec import Model, ShardSpec, Source
+from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.speeds import Speeds
 
 GB = 10**9
 LLAMA_8B = Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128_256, 8192, 1e-5, Rope(5e5), False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardctl.shared.model import MAX_SEQUENCES
+from shardctl.shared.models.spec import MAX_SEQUENCES
 from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken
 from tests.simulator.verdict import check_nothing_is_left
 

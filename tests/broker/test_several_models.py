@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelNotFoundError, WorkerError
-from shardctl.shared.options import ModelOrder
+from shardctl.shared.protocol.options import ModelOrder
 from tests.simulator.directed import (
     complete,
     generate,

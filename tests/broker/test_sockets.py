@@ -7,9 +7,9 @@ import pytest
 import zmq
 
 from shardctl.broker.sockets import Publisher, Router, bind
-from shardctl.shared.address import Address
-from shardctl.shared.codec import decode_for_client
-from shardctl.shared.messages import TOPIC_BYTES, Token
+from shardctl.shared.net.address import Address
+from shardctl.shared.protocol.codec import decode_for_client
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Token
 from tests.processes import wait_until
 
 FLOOD = [Token("id", index, 0, "x" * 1000, 0.0) for index in range(3000)]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardctl.broker.text.call_formats import LLAMA, MISTRAL, QWEN
 from shardctl.broker.text.detokenizer import Detokenizer
-from shardctl.broker.text.splitter import Calls, Splitter
+from shardctl.broker.text.output_parser import Calls, Splitter
 
 AWKWARD = {"text": 'a "}" \\', "nested": {"list": [{}], "é": '{"name": "get", "arguments": '}}
 TWO = [("get", AWKWARD), ("get_more", {})]

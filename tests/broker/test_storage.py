@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from shardctl import BrokerError
-from shardctl.broker.keyring import Keyring
-from shardctl.broker.state import Served, StateFile
-from shardctl.shared.keys import Key
-from shardctl.shared.options import ModelOrder
+from shardctl.broker.auth.keyring import Keyring
+from shardctl.broker.persistence.served_models import Served, StateFile
+from shardctl.shared.net.keys import Key
+from shardctl.shared.protocol.options import ModelOrder
 from tests.models import TINY, describe
 
 STORED = Path(__file__).with_name("stored")

@@ -10,14 +10,14 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 
 from shardctl import InvalidRequestError, ModelError
-from shardctl.broker.library import CheckpointLibrary
+from shardctl.broker.models.resolver import CheckpointLibrary
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.tokenizer import Tokenizer
-from shardctl.shared.codec import encode_body
-from shardctl.shared.forms import Form
-from shardctl.shared.messages import Body
-from shardctl.shared.options import ModelOrder, Options
-from shardctl.shared.repository import open_repository, pin
+from shardctl.shared.checkpoint.repository import open_repository, pin
+from shardctl.shared.protocol.answer_format import Form
+from shardctl.shared.protocol.codec import encode_body
+from shardctl.shared.protocol.messages import Body
+from shardctl.shared.protocol.options import ModelOrder, Options
 from tests.checkpoints import edit_json
 from tests.models import SMOL, TINY
 

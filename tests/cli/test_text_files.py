@@ -4,7 +4,7 @@ import pytest
 
 from shardctl import InvalidRequestError
 from shardctl.cli.documents import read_documents
-from shardctl.shared.options import MAX_COUNTED_TOKENS
+from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS
 
 TEXTS = ["A naïve line", "你好\u2028🦙\nmore"]
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from shardctl.shared.aliases import ALIASES, model_name
+from shardctl.shared.models.aliases import ALIASES, model_name
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.engines import ENGINES, need
 from tests.hub import GATED, OPEN

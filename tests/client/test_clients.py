@@ -18,7 +18,7 @@ from shardctl import (
     RequestTimeoutError,
     ShardctlError,
 )
-from shardctl.shared.address import Address
+from shardctl.shared.net.address import Address
 from tests.cluster.proxy import Proxy
 from tests.models import TINY
 from tests.processes import free_port, wait_until

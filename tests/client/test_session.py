@@ -1,7 +1,7 @@
 from shardctl.client.core.session import Session
 from shardctl.client.core.transcript import Transcript
-from shardctl.shared.messages import TOPIC_BYTES, Submit, Welcome
-from shardctl.shared.options import Options
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Submit, Welcome
+from shardctl.shared.protocol.options import Options
 
 
 def test_a_large_prompt_gets_longer_to_arrive_and_is_not_sent_for_ever():

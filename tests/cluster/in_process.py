@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from shardctl.broker.core.settings import Settings
 from shardctl.broker.server import BrokerServer
-from shardctl.shared.address import Address
-from shardctl.shared.options import ModelOrder
+from shardctl.shared.net.address import Address
+from shardctl.shared.protocol.options import ModelOrder
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 import sys
 
 from shardctl import Client
-from shardctl.shared.codec import MAX_FRAME_BYTES
-from shardctl.shared.model import MAX_STEP_TOKENS
+from shardctl.shared.models.spec import MAX_STEP_TOKENS
+from shardctl.shared.protocol.codec import MAX_FRAME_BYTES
 from tests.cluster.in_process import broker_thread
 from tests.models import TINY
 from tests.processes import READY_SECONDS

@@ -3,7 +3,7 @@
 import pytest
 
 from shardctl import CapacityError, Client
-from shardctl.shared.config import MLX_FAMILIES
+from shardctl.shared.models.config import MLX_FAMILIES
 from tests.checkpoints import edit_json, make_variant
 from tests.cluster.streams import wait_for_stages
 from tests.engines import ENGINES, need

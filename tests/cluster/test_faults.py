@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from shardctl import BrokerError, CapacityError, Client, WorkerError
-from shardctl.shared.pulse import SILENCE_SECONDS
+from shardctl.shared.net.heartbeat import SILENCE_SECONDS
 from tests.cluster.proxy import Proxy
 from tests.cluster.streams import STREAMS, answer, is_empty, stages, totals, wait_for_stages
 from tests.models import TINY

@@ -5,9 +5,9 @@ import re
 import subprocess
 import sys
 
-from shardctl.broker.library import CheckpointLibrary
-from shardctl.shared.options import ModelOrder
-from shardctl.shared.repository import open_repository
+from shardctl.broker.models.resolver import CheckpointLibrary
+from shardctl.shared.checkpoint.repository import open_repository
+from shardctl.shared.protocol.options import ModelOrder
 from tests.cli.outcomes import reply_of
 from tests.cluster.hosts import HUB
 from tests.models import SMOL, TINY

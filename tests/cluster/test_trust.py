@@ -10,15 +10,15 @@ import pytest
 import zmq
 
 from shardctl import AuthenticationError, BrokerError, Client, LocalCluster
+from shardctl.broker.auth.keyring import Keyring
 from shardctl.broker.core.settings import Settings
-from shardctl.broker.keyring import Keyring
 from shardctl.broker.server import BrokerServer
-from shardctl.shared.address import Address
-from shardctl.shared.codec import MAX_FRAME_BYTES, MAX_HEADER_BYTES, decode_for_client, encode, encode_body
-from shardctl.shared.keys import Key
-from shardctl.shared.messages import TOPIC_BYTES, Body, GetStatus, Hello, StepDone, Submit, Welcome
-from shardctl.shared.options import Options
-from shardctl.shared.transport import Dialer
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.keys import Key
+from shardctl.shared.net.transport import Dialer
+from shardctl.shared.protocol.codec import MAX_FRAME_BYTES, MAX_HEADER_BYTES, decode_for_client, encode, encode_body
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Body, GetStatus, Hello, StepDone, Submit, Welcome
+from shardctl.shared.protocol.options import Options
 from tests.cluster.proxy import Proxy
 from tests.cluster.streams import is_empty, totals
 from tests.models import TINY

@@ -9,13 +9,13 @@ import pytest
 import zmq
 
 from shardctl import Client
-from shardctl.shared.address import Address
-from shardctl.shared.codec import decode_for_worker
-from shardctl.shared.keys import Key
-from shardctl.shared.messages import Fetch, Fetched
-from shardctl.shared.model import Source
-from shardctl.shared.repository import pin
-from shardctl.shared.transport import Dialer, send
+from shardctl.shared.checkpoint.repository import pin
+from shardctl.shared.models.spec import Source
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.keys import Key
+from shardctl.shared.net.transport import Dialer, send
+from shardctl.shared.protocol.codec import decode_for_worker
+from shardctl.shared.protocol.messages import Fetch, Fetched
 from tests.checkpoints import read_tensors
 from tests.cluster.streams import wait_for_stages
 from tests.hub import GATED, OPEN, STALLING, TOKEN, Hub

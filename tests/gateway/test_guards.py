@@ -7,10 +7,10 @@ import subprocess
 import httpx
 import pytest
 
-from shardctl.broker.keyring import Keyring
+from shardctl.broker.auth.keyring import Keyring
 from shardctl.client.gateway.app import _ROUTES
 from shardctl.client.gateway.settings import MAX_BODY_BYTES, Settings
-from shardctl.shared.address import Address
+from shardctl.shared.net.address import Address
 from tests.cli.outcomes import assert_fails
 from tests.gateway.waiting import connect
 from tests.models import TINY

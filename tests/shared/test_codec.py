@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from shardctl import InvalidRequestError, ProtocolError
-from shardctl.shared import codec
-from shardctl.shared import messages as m
-from shardctl.shared.architecture import Architecture, Rope
+from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.protocol import codec
+from shardctl.shared.protocol import messages as m
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 

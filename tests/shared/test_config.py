@@ -5,8 +5,8 @@ import json
 import pytest
 
 from shardctl import ModelError
-from shardctl.shared.architecture import Experts
-from shardctl.shared.config import parse_config
+from shardctl.shared.models.architecture import Experts
+from shardctl.shared.models.config import parse_config
 from tests.models import REFERENCE
 
 

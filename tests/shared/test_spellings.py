@@ -1,8 +1,8 @@
 import pytest
 
 from shardctl import InvalidRequestError
-from shardctl.shared.address import Address
-from shardctl.shared.units import parse_bytes
+from shardctl.shared.byte_sizes import parse_bytes
+from shardctl.shared.net.address import Address
 
 
 @pytest.mark.parametrize(

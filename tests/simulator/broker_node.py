@@ -5,10 +5,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from shardctl.broker.core.broker import Broker
-from shardctl.broker.text.reader import PromptReader
+from shardctl.broker.text.prompts import PromptReader
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.model import Source
-from shardctl.shared.options import ModelOrder
+from shardctl.shared.models.spec import Source
+from shardctl.shared.protocol.options import ModelOrder
 from tests.simulator.clock import Process
 from tests.simulator.invariants import BrokerWatch
 from tests.simulator.model import Vocabulary, seed_for

@@ -6,9 +6,9 @@ import math
 from shardctl.client.core.exchange import Call
 from shardctl.client.core.session import Session
 from shardctl.client.core.transcript import Transcript
-from shardctl.shared.codec import decode_for_client
-from shardctl.shared.messages import TOPIC_BYTES, Ack, Drain, GetStatus
-from shardctl.shared.options import Options
+from shardctl.shared.protocol.codec import decode_for_client
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus
+from shardctl.shared.protocol.options import Options
 from tests.simulator.broker_node import SUBSCRIBE
 from tests.simulator.clock import Process
 from tests.simulator.model import expected_answer

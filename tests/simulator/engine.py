@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from shardctl.shared.model import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS
-from shardctl.shared.steps import Sample
+from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS
+from shardctl.shared.protocol.steps import Sample
 from tests.simulator.model import POISON, cross_layers, pick, score
 
 

@@ -2,9 +2,9 @@
 
 import math
 
-from shardctl.shared.messages import Step
-from shardctl.shared.model import MAX_LOGIT_ROWS, MAX_SEQUENCES
-from shardctl.shared.steps import Fork
+from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES
+from shardctl.shared.protocol.messages import Step
+from shardctl.shared.protocol.steps import Fork
 
 
 class BrokerWatch:

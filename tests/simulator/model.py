@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from shardctl.broker.text.call_formats import FALLBACK
-from shardctl.shared.architecture import Architecture, Rope
-from shardctl.shared.codec import encode_body
-from shardctl.shared.messages import Body
-from shardctl.shared.model import Model, ShardSpec, Source
+from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.models.spec import Model, ShardSpec, Source
+from shardctl.shared.protocol.codec import encode_body
+from shardctl.shared.protocol.messages import Body
 
 LAYERS = 6
 LETTERS = "abcdefgh "

@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 
-from shardctl.shared.codec import encode
+from shardctl.shared.protocol.codec import encode
 
 _CLOSE = None
 _REDIAL_SECONDS = 0.2

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardctl.broker.core.settings import Settings
-from shardctl.shared.options import Options
+from shardctl.shared.protocol.options import Options
 from tests.simulator.cluster import Setup
 from tests.simulator.model import LETTERS, POISON, expected_answer
 

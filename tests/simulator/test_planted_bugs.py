@@ -5,19 +5,19 @@ import textwrap
 
 import pytest
 
-from shardctl.broker.core import watchdog
 from shardctl.broker.core.broker import Broker
-from shardctl.broker.core.clients import Clients
-from shardctl.broker.core.deployment import Deployment
-from shardctl.broker.core.pool import Pool
-from shardctl.broker.core.prefix_cache import PrefixCache
-from shardctl.broker.core.requests import Request, Stream
-from shardctl.broker.core.roster import Roster
-from shardctl.broker.core.scheduler import Scheduler
-from shardctl.broker.text.reader import PromptReader
+from shardctl.broker.core.placement.deployment import Deployment
+from shardctl.broker.core.serving.clients import Clients
+from shardctl.broker.core.serving.kv_pool import Pool
+from shardctl.broker.core.serving.prefix_cache import PrefixCache
+from shardctl.broker.core.serving.request import Request, Stream
+from shardctl.broker.core.serving.scheduler import Scheduler
+from shardctl.broker.core.workers import watchdog
+from shardctl.broker.core.workers.registry import Roster
+from shardctl.broker.text.prompts import PromptReader
 from shardctl.client.core.session import Session
 from shardctl.client.core.transcript import Transcript
-from shardctl.worker.core.holdings import Holdings
+from shardctl.worker.core.slots import Holdings
 from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS
 

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from shardctl.shared.errors import BrokerError, CapacityError, ContextLengthError, WorkerError
-from shardctl.shared.pulse import SILENCE_SECONDS
+from shardctl.shared.net.heartbeat import SILENCE_SECONDS
 
 _SAMPLE_SECONDS = 0.5
 # An outage lasts longer for those who suffer it: the loss must be noticed, and a new connection made.

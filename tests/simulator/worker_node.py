@@ -1,17 +1,17 @@
-"""What worker/server.py and worker/compute.py do around the core."""
+"""What worker/server.py and worker/step_loop.py do around the core."""
 
 import math
 from collections import deque
 
 from msgspec.structs import replace
 
-from shardctl.shared.codec import decode_for_worker
-from shardctl.shared.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.progress import Progress
-from shardctl.shared.pulse import HEARTBEAT_SECONDS, Pulse
-from shardctl.shared.speeds import Speeds
-from shardctl.worker.core.holdings import Holdings
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, Pulse
+from shardctl.shared.protocol.codec import decode_for_worker
+from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
+from shardctl.shared.protocol.progress import Progress
+from shardctl.shared.protocol.speeds import Speeds
+from shardctl.worker.core.slots import Holdings
 from tests.simulator.clock import Process
 from tests.simulator.engine import MisuseError, ToyShard, sample
 from tests.simulator.model import LAYERS

@@ -2,8 +2,8 @@
 
 from shardctl.client.base import as_dict
 from shardctl.shared.errors import Failure
-from shardctl.shared.speeds import Speeds
-from shardctl.shared.status import ModelStatus, RequestCounts, ShardStatus, Status, Totals, WorkerStatus
+from shardctl.shared.protocol.speeds import Speeds
+from shardctl.shared.protocol.status import ModelStatus, RequestCounts, ShardStatus, Status, Totals, WorkerStatus
 
 
 def worker(name, **changes):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardctl.shared.progress import Progress
+from shardctl.shared.protocol.progress import Progress
 from tests.web.statuses import model, shard, status, worker
 from tests.web.visit import expect
 

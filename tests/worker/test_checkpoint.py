@@ -11,9 +11,9 @@ from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download
 
 from shardctl import ModelError
-from shardctl.shared import origins
-from shardctl.shared.repository import pin
-from shardctl.shared.store import Store
+from shardctl.shared.checkpoint import fallback
+from shardctl.shared.checkpoint.repository import pin
+from shardctl.shared.checkpoint.tensor_cache import Store
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import read_tensors, write_tensors
 from tests.hub import OPEN, Hub
@@ -35,7 +35,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", started.env["HF_HUB_CACHE"])
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(origins, "_FIRST_WAIT_SECONDS", 0)
+        monkeypatch.setattr(fallback, "_FIRST_WAIT_SECONDS", 0)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("SHARDCTL_HOME", str(tmp_path / "home"))
         started.source = pin(OPEN)

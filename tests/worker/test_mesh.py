@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from shardctl.shared.address import Address
 from shardctl.shared.errors import LinkError
-from shardctl.shared.messages import Meeting
-from shardctl.worker import mesh as mesh_module
-from shardctl.worker.mesh import Mesh
+from shardctl.shared.net.address import Address
+from shardctl.shared.protocol.messages import Meeting
+from shardctl.worker.parallel import tcp_mesh as mesh_module
+from shardctl.worker.parallel.tcp_mesh import Mesh
 from tests.worker.engines.ranks import at_once, linked
 
 

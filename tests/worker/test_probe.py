@@ -1,6 +1,6 @@
 import pytest
 
-from shardctl.worker import probe
+from shardctl.worker import resources
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/outer/inner",
@@ -23,8 +23,8 @@ VERSION_1 = {
 def test_cgroup_limits_count_and_reclaimable_cache_does_not(tmp_path, monkeypatch, files):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    assert probe.usable_cores(tmp_path) == 8
+    assert resources.usable_cores(tmp_path) == 8
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert (probe.usable_cores(tmp_path), probe.usable_memory(tmp_path)) == (3, 600_000_000)
+    assert (resources.usable_cores(tmp_path), resources.usable_memory(tmp_path)) == (3, 600_000_000)

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from shardctl.shared.steps import Draw, Sampling
-from shardctl.worker.sampling import sample, warm_up
+from shardctl.shared.protocol.steps import Draw, Sampling
+from shardctl.worker.sampling.host_sampler import sample, warm_up
 
 FILTERS = [
     {},

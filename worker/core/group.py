@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from shardctl.shared.codec import Frame
+from shardctl.shared.protocol.codec import Frame
 
 
 class Group(Protocol):

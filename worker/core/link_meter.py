@@ -1,6 +1,6 @@
 """Measures the link to the broker, with a few pings on a new connection."""
 
-from shardctl.shared.messages import Ping
+from shardctl.shared.protocol.messages import Ping
 
 _SIZES = (0, 0, 0, 0, 0, 128_000, 128_000)
 

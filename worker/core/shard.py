@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.steps import Span
+from shardctl.shared.protocol.steps import Span
 
 
 class Shard(Protocol):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.codec import Frame
-from shardctl.shared.messages import Step
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.steps import Draw, Fork, Free, Sample, Truncate
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.codec import Frame
+from shardctl.shared.protocol.messages import Step
+from shardctl.shared.protocol.steps import Draw, Fork, Free, Sample, Truncate
 from shardctl.worker.core.shard import Shard
 
 Sampler = Callable[[NDArray[np.float32], Sequence[Draw]], list[Sample]]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from shardctl.shared.model import ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress
-from shardctl.shared.speeds import Speeds
+from shardctl.shared.models.spec import ServedDtype, ShardSpec
+from shardctl.shared.protocol.progress import OnProgress
+from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.group import Group
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.weights.checkpoint import Checkpoint

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.download import download
+from shardctl.shared.checkpoint.download import download
+from shardctl.shared.checkpoint.fallback import Origin, Origins
+from shardctl.shared.checkpoint.repository import open_repository, read_range
+from shardctl.shared.checkpoint.safetensors import TensorInfo
+from shardctl.shared.checkpoint.tensor_cache import Store
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import Source
-from shardctl.shared.origins import Origin, Origins
-from shardctl.shared.progress import OnProgress, Progress
-from shardctl.shared.repository import open_repository, read_range
-from shardctl.shared.safetensors import TensorInfo
-from shardctl.shared.store import Store
+from shardctl.shared.models.spec import Source
+from shardctl.shared.protocol.progress import OnProgress, Progress
 
 _ELEMENTS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U32": "<u4"}
 

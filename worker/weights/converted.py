@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.checkpoint.tensor_cache import Store
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import Source
-from shardctl.shared.store import Store
+from shardctl.shared.models.spec import Source
 
 # A magic string, the format's version and the size of what follows, padded so that the rest is aligned.
 _HEADER = struct.Struct("<8sQQ104x")

@@ -1,9 +1,9 @@
 """Which tensors of a checkpoint make up each part of a shard, under one set of names for every family."""
 
-from shardctl.shared.architecture import Architecture, Experts
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.models.architecture import Architecture, Experts
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.parts import Part, Piece
+from shardctl.worker.weights.stacked import Part, Piece
 
 Parts = dict[str, Part]
 # A size in the whole model, and this rank's share of it.

@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator
 import msgspec
 import zmq
 
-from shardctl.shared.codec import decode_for_worker
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.repository import TransientError
 from shardctl.shared.errors import ModelError, OverloadedError
-from shardctl.shared.manifest import Manifest
-from shardctl.shared.messages import Fetch, Fetched, Refused
-from shardctl.shared.model import Source
-from shardctl.shared.repository import TransientError
-from shardctl.shared.transport import Dialer, Line, receive, send
+from shardctl.shared.models.spec import Source
+from shardctl.shared.net.transport import Dialer, Line, receive, send
+from shardctl.shared.protocol.codec import decode_for_worker
+from shardctl.shared.protocol.messages import Fetch, Fetched, Refused
 
 _POLL_MS = 100
 # Enough for the largest answer over a slow link.

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardctl.shared.model import BYTES_PER_WEIGHT, Model, ShardSpec
-from shardctl.shared.speeds import Speeds
+from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Model, ShardSpec
+from shardctl.shared.protocol.speeds import Speeds
 
 # Handing a step to a stage and taking it back, beyond what a ping takes; and the same for an all-reduce.
 HOP_SECONDS = 4e-4

@@ -6,11 +6,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shardctl.broker.core.planning import chains, costs, replicas
+from shardctl.broker.core.planning import costs, partition, replicas
 from shardctl.broker.core.planning.costs import Machine, Placement, Replica, Unit
-from shardctl.broker.core.planning.units import fastest_first, groupings, unused
-from shardctl.shared.model import Model
-from shardctl.shared.options import ModelOrder
+from shardctl.broker.core.planning.rank_groups import fastest_first, groupings, unused
+from shardctl.shared.models.spec import Model
+from shardctl.shared.protocol.options import ModelOrder
 
 # Weights that are in place win unless moving them gains this much; and a running placement, unless it gains more.
 _WORTH_LOADING, _WORTH_REPLACING = 1.15, 1.25
@@ -89,8 +89,8 @@ def _first_replica(model: Model, units: list[Unit], order: ModelOrder) -> Replic
     def seconds(replica: Replica) -> float:
         return _seconds(model, order, (replica,))
 
-    chain = partial(chains.as_ordered, model, order)
-    held = next(chains.already_held(model, [unit[0] for unit in units if len(unit) == 1]), None)
+    chain = partial(partition.as_ordered, model, order)
+    held = next(partition.already_held(model, [unit[0] for unit in units if len(unit) == 1]), None)
     if not order.stages:
         return _unless_much_slower([held, chain([unit for unit in units if unit[0].held])], chain(units), seconds)
     holders_first = sorted(units, key=lambda unit: unit[0].held is None)

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from functools import cache, partial
 
-from shardctl.broker.core.planning import chains, costs
+from shardctl.broker.core.planning import costs, partition
 from shardctl.broker.core.planning.costs import Placement, Replica, Stage, Unit
-from shardctl.broker.core.planning.units import fastest_first, unused
-from shardctl.shared.model import Model
-from shardctl.shared.options import ModelOrder
+from shardctl.broker.core.planning.rank_groups import fastest_first, unused
+from shardctl.shared.models.spec import Model
+from shardctl.shared.protocol.options import ModelOrder
 
 # Up to so many units, every division is tried; and up to so many, a newcomer is tried in a few of the replicas.
 _EXHAUSTIVE_UNITS, _CAREFUL_UNITS, _REPLICAS_TRIED = 6, 24, 3
@@ -39,17 +39,17 @@ def more(model: Model, units: list[Unit], order: ModelOrder, kept: Placement) ->
         spare = unused(units, tuple(found))
         for index, replica in enumerate(found[: len(spare)]):
             team = [stage.unit for stage in replica] + spare[index :: len(found)]
-            found[index] = chains.as_ordered(model, order, team) or replica
+            found[index] = partition.as_ordered(model, order, team) or replica
     return tuple(found)
 
 
 def _small_replicas(model: Model, units: list[Unit], order: ModelOrder) -> Iterator[Replica]:
     """First those that are in place, and then each time the next units that suffice."""
-    held = chains.already_held(model, [unit[0] for unit in units if len(unit) == 1])
+    held = partition.already_held(model, [unit[0] for unit in units if len(unit) == 1])
     in_place = tuple(itertools.takewhile(lambda replica: order.stages in (None, len(replica)), held))
     yield from in_place
     layers, team, room = model.architecture.layers, list[Unit](), dict[str, int]()
-    chain = partial(chains.as_ordered, model, order)
+    chain = partial(partition.as_ordered, model, order)
     for unit in unused(units, in_place):
         if not order.stages and costs.most_layers(model, unit, True, True) == layers:
             yield (Stage(unit, 0, layers),)
@@ -67,7 +67,7 @@ def _small_replicas(model: Model, units: list[Unit], order: ModelOrder) -> Itera
 def _best_division(model: Model, units: list[Unit], order: ModelOrder) -> Placement:
     @cache
     def chain(members: tuple[int, ...]) -> Replica | None:
-        return chains.most_even(model, [units[member] for member in members], costs.BUSY, may_skip=False)
+        return partition.most_even(model, [units[member] for member in members], costs.BUSY, may_skip=False)
 
     def merit(placement: Placement) -> tuple[int, float]:
         return len(placement) if order.replicas else 0, costs.total_speed(model, placement)
@@ -98,6 +98,6 @@ def _with_newcomer(model: Model, spare: list[Unit], order: ModelOrder, placement
         others = tuple(replica for replica in placement if replica is not old)
         team = fastest_first(model, [stage.unit for stage in old] + spare)
         choices.append((*others, *_small_replicas(model, team, order)))
-        if replica := chains.as_ordered(model, order, team):
+        if replica := partition.as_ordered(model, order, team):
             choices.append((*others, replica))
     return max(choices, key=total)

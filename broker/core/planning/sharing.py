@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from shardctl.broker.core.planning import planner
 from shardctl.broker.core.planning.costs import Machine, Placement
-from shardctl.shared.model import Model
-from shardctl.shared.options import ModelOrder
+from shardctl.shared.models.spec import Model
+from shardctl.shared.protocol.options import ModelOrder
 
 
 class Tenant(NamedTuple):

@@ -10,7 +10,7 @@ from shardctl.client.gateway.wire import Json, Stream, new_id, read, without_eff
 from shardctl.client.keywords import Keywords
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.messages import Token
+from shardctl.shared.protocol.messages import Token
 
 HARMLESS = openai.HARMLESS | without_effect("prediction") | {"modalities": ["text"], "verbosity": "medium"}
 

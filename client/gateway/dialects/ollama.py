@@ -14,7 +14,7 @@ from shardctl.client.gateway.wire import LINES, Json, Stream, line, read, withou
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
-from shardctl.shared.status import ModelStatus
+from shardctl.shared.protocol.status import ModelStatus
 
 HARMLESS = without_effect("keep_alive") | {"images": [], "context": [], "suffix": "", "template": ""}
 HARMLESS_OPTIONS = without_effect(

@@ -11,8 +11,8 @@ from shardctl.client.gateway.errors import status_of
 from shardctl.client.gateway.wire import EVENTS, Json, Stream, event, spelt, without_effect
 from shardctl.client.keywords import Keywords
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelNotFoundError, ShardctlError
-from shardctl.shared.messages import Token
-from shardctl.shared.status import ModelStatus
+from shardctl.shared.protocol.messages import Token
+from shardctl.shared.protocol.status import ModelStatus
 
 STARTED = int(time.time())
 HARMLESS = without_effect(

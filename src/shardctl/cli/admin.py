@@ -10,7 +10,7 @@ from shardctl.cli.options import BrokerOptions, Json
 from shardctl.cli.terminal import say
 from shardctl.cli.views import status_view
 from shardctl.shared.errors import WorkerError
-from shardctl.shared.keys import ROLES
+from shardctl.shared.net.keys import ROLES
 from shardctl.shared.paths import state_folder
 
 
@@ -45,7 +45,7 @@ def keys(
     ] = None,
 ) -> None:
     """Show the keys of this machine's broker: the cluster key admits workers, the client key only generates."""
-    from shardctl.broker.keyring import Keyring
+    from shardctl.broker.auth.keyring import Keyring
 
     keyring = Keyring(state_folder())
     if keyring.is_new:

@@ -11,14 +11,14 @@ import shardctl
 from shardctl.cli.options import Json
 from shardctl.cli.terminal import start_logging
 from shardctl.cli.views import plain_table
+from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import ShardctlError
 from shardctl.shared.paths import cache_folder
-from shardctl.shared.units import format_bytes
 
 
 def doctor(as_json: Json = False) -> None:
     """Show which engines and devices work on this machine, and how to get the rest."""
-    from shardctl.worker import probe
+    from shardctl.worker import resources
     from shardctl.worker.engines import ENGINES, create_engine
 
     start_logging("off")
@@ -27,8 +27,8 @@ def doctor(as_json: Json = False) -> None:
         "version": shardctl.__version__,
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "cores": probe.usable_cores(),
-        "memory_bytes": probe.usable_memory(),
+        "cores": resources.usable_cores(),
+        "memory_bytes": resources.usable_memory(),
         "cache": str(cache),
         "disk_bytes": shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free,
         "devices": [finding for engine in ENGINES for finding in _examine(engine)],
@@ -42,7 +42,7 @@ def doctor(as_json: Json = False) -> None:
 
 def _examine(name: str) -> list[dict[str, Any]]:
     """Making an engine computes something on its device, so what is listed without a problem has worked."""
-    from shardctl.worker import probe
+    from shardctl.worker import resources
     from shardctl.worker.engines import create_engine, devices_of
 
     blank: dict[str, Any] = {
@@ -61,7 +61,7 @@ def _examine(name: str) -> list[dict[str, Any]]:
         finding = blank | {"device": device.name, "description": device.description, "problem": None}
         finding["is_accelerator"] = device.is_accelerator
         try:
-            finding["memory_bytes"] = probe.memory_of(create_engine(name, device.name, 1))
+            finding["memory_bytes"] = resources.memory_of(create_engine(name, device.name, 1))
         except ShardctlError as error:
             finding["problem"] = str(error)
         findings.append(finding)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shardctl.cli.text_files import decode_text
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.options import MAX_COUNTED_TOKENS
+from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS
 
 Format = Literal["auto", "text", "jsonl"]
 

@@ -14,8 +14,8 @@ from shardctl.cli.options import BrokerOptions, HttpOptions, LogLevel, Supervise
 from shardctl.cli.terminal import say, start_logging
 from shardctl.client.gateway.server import GatewayServer
 from shardctl.client.gateway.settings import Settings
-from shardctl.shared.address import DEFAULT_PORT, Address
 from shardctl.shared.errors import BrokerError, ShardctlError
+from shardctl.shared.net.address import DEFAULT_PORT, Address
 from shardctl.supervision import Child, Greeting, greet_parent, starting
 
 log = logging.getLogger(__name__)

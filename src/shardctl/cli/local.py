@@ -16,9 +16,9 @@ from shardctl.cli.terminal import notes, say
 from shardctl.cli.views import show_loading
 from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
-from shardctl.shared.address import Address
-from shardctl.shared.aliases import ALIASES
 from shardctl.shared.errors import BrokerError, CapacityError, InvalidRequestError, WorkerError
+from shardctl.shared.models.aliases import ALIASES
+from shardctl.shared.net.address import Address
 
 Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
 

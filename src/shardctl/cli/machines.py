@@ -12,9 +12,9 @@ from msgspec import Meta, Struct
 
 from shardctl.broker.core.planning.costs import Machine
 from shardctl.cli.text_files import decode_text
+from shardctl.shared.byte_sizes import parse_bytes
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.speeds import Speeds
-from shardctl.shared.units import parse_bytes
+from shardctl.shared.protocol.speeds import Speeds
 
 _Figure = Annotated[float, Meta(gt=0, le=1e9)]
 _USUAL = Speeds()

@@ -12,11 +12,11 @@ import typer
 
 from shardctl.client.keywords import Keywords, parse_options
 from shardctl.client.operator import Operator
-from shardctl.shared.address import DEFAULT_ADDRESS, DEFAULT_PORT
-from shardctl.shared.aliases import model_name
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
-from shardctl.shared.keys import Key
-from shardctl.shared.options import ModelOrder
+from shardctl.shared.models.aliases import model_name
+from shardctl.shared.net.address import DEFAULT_ADDRESS, DEFAULT_PORT
+from shardctl.shared.net.keys import Key
+from shardctl.shared.protocol.options import ModelOrder
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -60,7 +60,7 @@ class BrokerOptions:
         key = self.read_key()
         if self.broker or not key:
             return self.broker or DEFAULT_ADDRESS
-        from shardctl.shared.discovery import find_broker
+        from shardctl.shared.net.discovery import find_broker
 
         if found := find_broker(Key.parse(key)):
             return str(found)

@@ -12,11 +12,11 @@ from shardctl.cli.options import BrokerOptions, Json, ModelOptions
 from shardctl.cli.terminal import notes, say, start_logging
 from shardctl.cli.views import plain, plain_table, show_loading
 from shardctl.client.operator import as_the_broker_knows_it
-from shardctl.shared.config import FAMILIES
+from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
-from shardctl.shared.options import ModelOrder
-from shardctl.shared.status import PlanReport
-from shardctl.shared.units import format_bytes
+from shardctl.shared.models.config import FAMILIES
+from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.status import PlanReport
 
 Name = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, an alias, or a folder.")]
 
@@ -80,9 +80,9 @@ def _order(name: str | None, options: ModelOptions) -> ModelOrder:
 
 
 def _plan_for_file(order: ModelOrder, path: Path) -> PlanReport:
+    from shardctl.broker.core.planning.explain import report
     from shardctl.broker.core.planning.planner import place
-    from shardctl.broker.core.planning.reasons import report
-    from shardctl.broker.library import CheckpointLibrary
+    from shardctl.broker.models.resolver import CheckpointLibrary
     from shardctl.cli.machines import read_machines
 
     machines, model = read_machines(path), CheckpointLibrary().describe(order)

@@ -20,11 +20,11 @@ from shardctl.cli.options import (
     WorkerOptions,
 )
 from shardctl.cli.terminal import notes, say, say_error, start_logging
-from shardctl.shared.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.byte_sizes import parse_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
-from shardctl.shared.keys import Key
+from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.net.keys import Key
 from shardctl.shared.paths import state_folder
-from shardctl.shared.units import parse_bytes
 from shardctl.supervision import Greeting, greet_parent, starting
 
 
@@ -44,10 +44,10 @@ def broker(
     supervised: Supervised = False,
 ) -> None:
     """Start a broker. Without --model, it serves what it served last time on this port."""
+    from shardctl.broker.auth.keyring import Keyring
     from shardctl.broker.core.settings import Settings
-    from shardctl.broker.keyring import Keyring
+    from shardctl.broker.persistence.json_files import write_private
     from shardctl.broker.server import BrokerServer
-    from shardctl.broker.storage import write_private
 
     start_logging(log_level)
     with starting(supervised):
@@ -78,7 +78,7 @@ def broker(
     sys.setswitchinterval(0.0002)  # or every socket call of the routing loop waits 5 ms for a thread that plans
     with contextlib.ExitStack() as stack:
         if keyring and listen.announce and not address.is_loopback:
-            from shardctl.shared.discovery import announcing
+            from shardctl.shared.net.discovery import announcing
 
             stack.enter_context(announcing(server.address, keyring.key("client")))
         server.run(order, outlive_model=supervised)
@@ -99,14 +99,14 @@ def worker(
         address, key = Address.parse(broker.broker) if broker.broker else None, broker.read_key()
         memory = None if options.memory is None else parse_bytes(options.memory)
 
-        from shardctl.worker import probe
+        from shardctl.worker import resources
         from shardctl.worker.engines import create_engine, sharing
         from shardctl.worker.server import Offer, WorkerServer
 
-        threads = options.threads or max(probe.usable_cores() // shared_by, 1)
+        threads = options.threads or max(resources.usable_cores() // shared_by, 1)
         engine = create_engine(options.engine, options.device, threads, slot)
         if memory is None:
-            memory = probe.memory_of(engine) // sharing(engine, shared_by, options.device is not None)
+            memory = resources.memory_of(engine) // sharing(engine, shared_by, options.device is not None)
         offer = Offer(name, threads, memory, options.mlx_distributed)
         server = WorkerServer(address, Key.parse(key) if key else None, engine, offer)
 

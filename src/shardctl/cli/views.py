@@ -14,8 +14,8 @@ from rich.text import Text
 from shardctl.cli.terminal import harmless, notes, say
 from shardctl.client.blocking import Client
 from shardctl.client.waiting import POLL_SECONDS
+from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import Failure, ModelNotFoundError
-from shardctl.shared.units import format_bytes
 
 Json = dict[str, Any]
 

@@ -15,11 +15,11 @@ from rich.progress import Progress as Bars
 from shardctl.cli.options import BrokerOptions, Json
 from shardctl.cli.terminal import notes, say, start_logging
 from shardctl.cli.views import plain_table
-from shardctl.shared.aliases import ALIASES, model_name
+from shardctl.shared.byte_sizes import format_bytes
+from shardctl.shared.checkpoint.tensor_cache import read_manifest, weights_folder
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelError, ModelNotFoundError
-from shardctl.shared.progress import Progress
-from shardctl.shared.store import read_manifest, weights_folder
-from shardctl.shared.units import format_bytes
+from shardctl.shared.models.aliases import ALIASES, model_name
+from shardctl.shared.protocol.progress import Progress
 
 _MODEL = typer.Argument(help="A Hugging Face id, an alias from `shardctl models`, or a folder.")
 
@@ -32,8 +32,8 @@ def pull(
 ) -> None:
     """Download a whole model, so that this machine can run it offline or serve it to workers."""
     from shardctl.broker.text.tokenizer import fetch_files
-    from shardctl.shared.config import parse_config
-    from shardctl.shared.repository import open_repository, pin
+    from shardctl.shared.checkpoint.repository import open_repository, pin
+    from shardctl.shared.models.config import parse_config
     from shardctl.worker.weights.checkpoint import Checkpoint
 
     start_logging("info")

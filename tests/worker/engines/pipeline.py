@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from shardctl.shared.model import MAX_STEP_TOKENS, ShardSpec
-from shardctl.shared.steps import Span
+from shardctl.shared.models.spec import MAX_STEP_TOKENS, ShardSpec
+from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.worker.engines.ranks import Ranks

@@ -3,10 +3,10 @@
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
-from shardctl.shared.messages import Meeting
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.messages import Meeting
 from shardctl.worker.engines import create_engine
-from shardctl.worker.mesh import Mesh
+from shardctl.worker.parallel.tcp_mesh import Mesh
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 

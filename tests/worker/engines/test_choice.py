@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from shardctl import InvalidRequestError, WorkerError
-from shardctl.worker import engines, probe
+from shardctl.worker import engines, resources
 from shardctl.worker.engines.base import Device
 
 GB = 10**9
@@ -32,14 +32,14 @@ def machine(monkeypatch):
             return package(engine, installed.get(engine, {"cpu": None}))
 
         monkeypatch.setattr(engines, "_package", find)
-        monkeypatch.setattr(probe, "usable_memory", lambda: 32 * GB)
+        monkeypatch.setattr(resources, "usable_memory", lambda: 32 * GB)
 
     return install
 
 
 def chosen(device=None, slot=0):
     engine = engines.create_engine("auto", device, 1, slot)
-    return engine.name, engine.device, probe.memory_of(engine) // GB
+    return engine.name, engine.device, resources.memory_of(engine) // GB
 
 
 def test_a_gpu_counts_with_its_own_memory(machine):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from shardctl.shared.model import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS
-from shardctl.shared.steps import Span
+from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS
+from shardctl.shared.protocol.steps import Span
 from tests.models import TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from shardctl.shared.config import FAMILIES
+from shardctl.shared.models.config import FAMILIES
 from tests.checkpoints import VARIANTS, make_variant, with_a_vision_tower
 from tests.models import REFERENCE, SMOL, TINY, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens

@@ -6,21 +6,21 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.architecture import Architecture
-from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress
-from shardctl.shared.speeds import Speeds
-from shardctl.shared.steps import Span
+from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.config import FAMILIES
+from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
+from shardctl.shared.protocol.progress import OnProgress
+from shardctl.shared.protocol.speeds import Speeds
+from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.group import Group
-from shardctl.worker.engines.checks import check_step
-from shardctl.worker.engines.cpu import gauge
-from shardctl.worker.engines.cpu.graph import Graph, Phases
+from shardctl.worker.engines.common.checks import check_step
+from shardctl.worker.engines.cpu import benchmark
+from shardctl.worker.engines.cpu.model import Graph, Phases
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.team import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class CpuEngine:
         self.threads = threads
 
     def measure(self) -> Speeds:
-        return gauge.measure(self.threads)
+        return benchmark.measure(self.threads)
 
     def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> "CpuShard":
         layers = spec.model.architecture.layers

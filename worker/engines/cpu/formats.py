@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.model import BYTES_PER_WEIGHT, Dtype
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
+from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Dtype
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate
 from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, block_bytes, group_bytes
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.weights.affine import Affine, AffineRows
-from shardctl.worker.weights.parts import Format
+from shardctl.worker.weights.stacked import Format
 
 LARGEST_FLOAT16 = 65504.0
 

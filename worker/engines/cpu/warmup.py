@@ -3,15 +3,15 @@
 import numpy as np
 from msgspec.structs import replace
 
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.progress import OnProgress, Progress
-from shardctl.worker.engines.cpu.graph import Graph
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.jobs import PackedJob
+from shardctl.worker.engines.cpu.model import Graph
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.team import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
 from shardctl.worker.engines.cpu.weights import MappedFile, packing_phase
-from shardctl.worker.weights.affine import Affine
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_parts
 

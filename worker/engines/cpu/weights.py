@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import Dtype, ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress, Progress
+from shardctl.shared.models.spec import Dtype, ServedDtype, ShardSpec
+from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.formats import (
     LARGEST_FLOAT16,
     Matrix,
@@ -18,14 +19,13 @@ from shardctl.worker.engines.cpu.formats import (
     panel_count,
 )
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
-from shardctl.worker.engines.cpu.packing import STAGING, Packing, pack
+from shardctl.worker.engines.cpu.kernels.packing import STAGING, Packing, pack
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.team import Phase, Program, Team
-from shardctl.worker.weights.affine import Affine
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
 from shardctl.worker.weights.layout import Parts, shard_parts
-from shardctl.worker.weights.parts import Part
+from shardctl.worker.weights.stacked import Part
 
 # Goes up with any change to the bytes of a converted file.
 FORMAT_VERSION = 3

@@ -5,10 +5,10 @@ import importlib
 import math
 from typing import Any
 
-from shardctl.shared.architecture import Architecture
-from shardctl.shared.config import FAMILIES, Config, stated_rope
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import Model
+from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.config import FAMILIES, Config, stated_rope
+from shardctl.shared.models.spec import Model
 
 _FILES = {"mistral": "llama"}
 # Each class has its activation built in. Unless it is named here, that is SiLU.

@@ -12,8 +12,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import scaled_dot_product_attention
 
-from shardctl.shared.steps import Span
-from shardctl.worker.engines.mlx.cache import Cache
+from shardctl.shared.protocol.steps import Span
+from shardctl.worker.engines.mlx.kv_cache import Cache
 
 
 class Batch:

@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-from shardctl.shared.config import FAMILIES, MLX_FAMILIES
-from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress
-from shardctl.shared.speeds import Speeds
+from shardctl.shared.models.config import FAMILIES, MLX_FAMILIES
+from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
+from shardctl.shared.protocol.progress import OnProgress
+from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.group import Group
 from shardctl.worker.core.shard import Shard
-from shardctl.worker.engines.mlx import gauge
+from shardctl.worker.engines.mlx import benchmark
 from shardctl.worker.engines.mlx.hardware import Hardware
-from shardctl.worker.engines.mlx.rank import load_rank
+from shardctl.worker.engines.mlx.ranks.proxy import load_rank
 from shardctl.worker.engines.mlx.shard import load_shard
 from shardctl.worker.weights.checkpoint import Checkpoint
 
@@ -28,7 +28,7 @@ class MlxEngine:
         self._hardware = hardware
 
     def measure(self) -> Speeds:
-        return gauge.measure(self._hardware)
+        return benchmark.measure(self._hardware)
 
     def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> Shard:
         layers = spec.model.architecture.layers

@@ -3,9 +3,9 @@
 import mlx.core as mx
 
 from shardctl.shared.errors import InvalidRequestError, WorkerError
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.base import Device
-from shardctl.worker.probe import usable_memory
+from shardctl.worker.resources import usable_memory
 
 # The driver takes more as it loads kernels, and MLX does not count that.
 _CUDA_RESERVED_BYTES = 500_000_000

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from shardctl.shared.manifest import Manifest
-from shardctl.shared.model import Dtype, Model
-from shardctl.shared.safetensors import FLOAT_DTYPES
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.safetensors import FLOAT_DTYPES
+from shardctl.shared.models.spec import Dtype, Model
 
 _FLOATS: dict[Dtype, mx.Dtype] = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
 

@@ -3,9 +3,9 @@
 import mlx.core as mx
 import numpy as np
 
-from shardctl.shared.architecture import Rope
-from shardctl.shared.model import Model
-from shardctl.worker.engines.rope import frequencies
+from shardctl.shared.models.architecture import Rope
+from shardctl.shared.models.spec import Model
+from shardctl.worker.engines.common.rope import frequencies
 
 
 class Rotation:

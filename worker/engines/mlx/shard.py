@@ -8,16 +8,16 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.progress import OnProgress
-from shardctl.shared.steps import Span
-from shardctl.worker.engines.checks import check_step
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.progress import OnProgress
+from shardctl.shared.protocol.steps import Span
+from shardctl.worker.engines.common.checks import check_step
 from shardctl.worker.engines.mlx.attention import Batch
-from shardctl.worker.engines.mlx.cache import Cache
 from shardctl.worker.engines.mlx.hardware import Hardware
-from shardctl.worker.engines.mlx.network import Network
+from shardctl.worker.engines.mlx.kv_cache import Cache
+from shardctl.worker.engines.mlx.model import Network
 from shardctl.worker.engines.mlx.precision import Precision, choose_precision, narrowed
-from shardctl.worker.engines.mlx.slicing import slice_layer
+from shardctl.worker.engines.mlx.ranks.slicing import slice_layer
 from shardctl.worker.engines.mlx.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
 

@@ -9,12 +9,12 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import ServedDtype
-from shardctl.shared.progress import OnProgress, Progress
-from shardctl.worker.weights.affine import Affine
+from shardctl.shared.models.spec import ServedDtype
+from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.parts import Part, Piece, affine_names
+from shardctl.worker.weights.stacked import Part, Piece, affine_names
 
 _WEIGHTS_AT_ONCE = 1 << 20
 _BITS: dict[ServedDtype, int] = {"q4": 4, "q8": 8}

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import UOp
 
-from shardctl.shared.model import ShardSpec
-from shardctl.worker.engines.pages import PAGE_TOKENS, pages_for
-from shardctl.worker.engines.rope import frequencies
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.worker.engines.common.page_table import PAGE_TOKENS, pages_for
+from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.tinygrad.backend import allocate, write
-from shardctl.worker.engines.tinygrad.loops import Count
+from shardctl.worker.engines.tinygrad.kernels.loops import Count
 
 # A quarter of the largest step, which leaves most of a shard's scratch memory to the scores.
 BATCH_ROWS = 64

@@ -10,19 +10,19 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.config import FAMILIES
 from shardctl.shared.errors import ModelError, WorkerError
-from shardctl.shared.model import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress, Progress
-from shardctl.shared.speeds import Speeds
-from shardctl.shared.steps import Span
+from shardctl.shared.models.config import FAMILIES
+from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
+from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.shared.protocol.speeds import Speeds
+from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.group import Group
-from shardctl.worker.engines.checks import check_step
-from shardctl.worker.engines.pages import PAGE_TOKENS, PageTable, pool_pages
-from shardctl.worker.engines.tinygrad import backend, gauge
+from shardctl.worker.engines.common.checks import check_step
+from shardctl.worker.engines.common.page_table import PAGE_TOKENS, PageTable, pool_pages
+from shardctl.worker.engines.tinygrad import backend, benchmark
 from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, Token
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
-from shardctl.worker.engines.tinygrad.matrices import TILE_ROWS, Matrix, multiply
+from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, Matrix, multiply
 from shardctl.worker.engines.tinygrad.model import Transformer
 from shardctl.worker.engines.tinygrad.programs import Head, Layers, PageCopier
 from shardctl.worker.engines.tinygrad.weights import load_weights
@@ -72,7 +72,7 @@ class TinygradEngine:
         return max(free - _RESERVED_BYTES, 0)
 
     def measure(self) -> Speeds:
-        return gauge.measure(self.device)
+        return benchmark.measure(self.device)
 
     def load(
         self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import Dtype, ServedDtype
-from shardctl.worker.weights.affine import Affine, AffineRows
-from shardctl.worker.weights.parts import Format, Part
+from shardctl.shared.models.spec import Dtype, ServedDtype
+from shardctl.worker.weights.stacked import Format, Part
 
 _BITS = {"q4": 4, "q8": 8}
 _LARGEST: dict[Dtype, float] = {"f16": 65504.0, "bf16": (2 - 2**-7) * 2.0**127}

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from tinygrad import Tensor
 
-from shardctl.shared.architecture import Experts
-from shardctl.shared.model import ShardSpec
-from shardctl.worker.engines.tinygrad.attention import attend, remember
+from shardctl.shared.models.architecture import Experts
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.tinygrad.batch import Batch
-from shardctl.worker.engines.tinygrad.experts import combine, route
-from shardctl.worker.engines.tinygrad.matrices import embed, multiply, multiply_chosen
-from shardctl.worker.engines.tinygrad.rowwise import activate, add, add_bias, normalise, rotate
+from shardctl.worker.engines.tinygrad.kernels.attention import attend, remember
+from shardctl.worker.engines.tinygrad.kernels.experts import combine, route
+from shardctl.worker.engines.tinygrad.kernels.matrices import embed, multiply, multiply_chosen
+from shardctl.worker.engines.tinygrad.kernels.rowwise import activate, add, add_bias, normalise, rotate
 from shardctl.worker.engines.tinygrad.weights import Unit
 from shardctl.worker.weights.layout import head_unit
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Tensor
 
-from shardctl.shared.model import ShardSpec
-from shardctl.worker.engines.tinygrad.attention import copy_page
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.tinygrad.backend import Program, allocate, read, write
 from shardctl.worker.engines.tinygrad.batch import Batch, Token
-from shardctl.worker.engines.tinygrad.loops import Count
+from shardctl.worker.engines.tinygrad.kernels.attention import copy_page
+from shardctl.worker.engines.tinygrad.kernels.loops import Count
 from shardctl.worker.engines.tinygrad.model import Transformer
 
 

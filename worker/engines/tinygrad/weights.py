@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 
 from tinygrad import Tensor
 
-from shardctl.shared.architecture import Architecture
-from shardctl.shared.model import ServedDtype, ShardSpec
-from shardctl.shared.progress import OnProgress, Progress
+from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.spec import ServedDtype, ShardSpec
+from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.tinygrad.backend import allocate, has_views, write_at
 from shardctl.worker.engines.tinygrad.formats import held_format, planes_of
-from shardctl.worker.engines.tinygrad.matrices import Matrix
+from shardctl.worker.engines.tinygrad.kernels.matrices import Matrix
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import Parts, shard_parts
-from shardctl.worker.weights.parts import Part
+from shardctl.worker.weights.stacked import Part
 
 _WEIGHTS_AT_ONCE = 1 << 22
 

@@ -23,8 +23,8 @@ def misrounded_halves():
     """Narrow every float16, every tie between two of them, and the floats on either side of each, and widen again."""
     from shardctl.worker.engines.cpu.formats import float_rows
     from shardctl.worker.engines.cpu.jobs import Pointer, cell
-    from shardctl.worker.engines.cpu.packing import Embedding, embed
-    from shardctl.worker.engines.cpu.team import Phase
+    from shardctl.worker.engines.cpu.kernels.packing import Embedding, embed
+    from shardctl.worker.engines.cpu.thread_pool import Phase
     from tests.worker.engines.cpu.phases import packed, run
 
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
@@ -43,7 +43,8 @@ def emit(machine):
     llvm.initialize_all_asmprinters()
     from numba import types
 
-    from shardctl.worker.engines.cpu import compiler, formats, jobs, products
+    from shardctl.worker.engines.cpu import compiler, formats, jobs
+    from shardctl.worker.engines.cpu.kernels import products
 
     # Code that comes from the cache cannot be inspected.
     compiler._DiskCache.load_overload = lambda *_: None

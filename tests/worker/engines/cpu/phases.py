@@ -1,6 +1,6 @@
 """Runs kernels by themselves."""
 
-from shardctl.worker.engines.cpu.team import Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Program, Team
 from shardctl.worker.engines.cpu.weights import packing_phase
 
 

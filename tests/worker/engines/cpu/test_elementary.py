@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from shardctl.shared.architecture import Rope
+from shardctl.shared.models.architecture import Rope
+from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.compiler import kernel
 from shardctl.worker.engines.cpu.formats import float_rows
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
-from shardctl.worker.engines.cpu.rope import Angles, tabulate
+from shardctl.worker.engines.cpu.kernels.rope import Angles, tabulate
 from shardctl.worker.engines.cpu.simd.elementary import exp, log
 from shardctl.worker.engines.cpu.simd.memory import load, store
-from shardctl.worker.engines.cpu.team import Phase
-from shardctl.worker.engines.rope import frequencies
+from shardctl.worker.engines.cpu.thread_pool import Phase
 from tests.models import TINY, describe
 from tests.worker.engines.cpu.phases import run
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from shardctl.shared.steps import Span
+from shardctl.shared.protocol.steps import Span
 from tests.models import REFERENCE, SMOL, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from shardctl.shared.checkpoint.repository import open_repository
 from shardctl.shared.errors import ModelError
-from shardctl.shared.repository import open_repository
 from shardctl.worker.engines.cpu import weights
 from shardctl.worker.engines.cpu.compiler import compile_callback
 from shardctl.worker.weights.checkpoint import StoredTensor

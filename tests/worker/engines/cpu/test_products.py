@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
 from shardctl.worker.engines.cpu.formats import affine_panels, float_rows, input_rows, matrix_in
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
-from shardctl.worker.engines.cpu.packing import Embedding, embed
-from shardctl.worker.engines.cpu.products import Product, multiply
-from shardctl.worker.engines.cpu.rowwise import Encoding, encode
-from shardctl.worker.engines.cpu.team import Phase
-from shardctl.worker.weights.affine import Affine, AffineRows
+from shardctl.worker.engines.cpu.kernels.packing import Embedding, embed
+from shardctl.worker.engines.cpu.kernels.products import Product, multiply
+from shardctl.worker.engines.cpu.kernels.rowwise import Encoding, encode
+from shardctl.worker.engines.cpu.thread_pool import Phase
 from tests.worker.engines.cpu.phases import packed, run
 
 BITS = {"q8": 8, "q4": 4}

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from shardctl.shared.config import FAMILIES
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.store import Store
+from shardctl.shared.checkpoint.tensor_cache import Store
+from shardctl.shared.models.config import FAMILIES
+from shardctl.shared.models.spec import ShardSpec
 from tests.models import REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 

@@ -5,7 +5,7 @@ import pytest
 
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
 from shardctl.worker.engines.cpu.simd.threads import atomic_add, atomic_read, pause
-from shardctl.worker.engines.cpu.team import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
 
 
 class Tally(NamedTuple):

@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from shardctl.shared.config import MLX_FAMILIES
 from shardctl.shared.errors import ModelError
+from shardctl.shared.models.config import MLX_FAMILIES
 from tests.checkpoints import edit_json
 from tests.models import describe
 from tests.worker.engines.pipeline import Pipeline, some_tokens

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from shardctl.shared.errors import InvalidRequestError, WorkerError
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.steps import Span
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine, devices_of
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.models import REFERENCE, TINY, describe

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import edit_json, read_tensors, write_tensors
 from tests.models import REFERENCE, TINY, describe

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from shardctl.shared.errors import LinkError, ModelError
-from shardctl.shared.model import ShardSpec
-from shardctl.shared.steps import Span
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.models import REFERENCE, TINY, TOLERANCE, describe, tiny_case
@@ -23,7 +23,7 @@ ONE_TOKEN = [Span(0, 0, 1)], np.zeros(1, np.int32), [0]
 def rank_processes():
     """Any child that is left unreaped counts too."""
     children = psutil.Process().children()
-    return [child for child in children if child.status() == "zombie" or "mlx.rank_process" in str(child.cmdline())]
+    return [child for child in children if child.status() == "zombie" or "ranks.rank_process" in str(child.cmdline())]
 
 
 @pytest.fixture(autouse=True)

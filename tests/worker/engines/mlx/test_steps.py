@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from shardctl.shared.model import MAX_PAGE_TOKENS, MAX_SEQUENCES
-from shardctl.shared.steps import Span
+from shardctl.shared.models.spec import MAX_PAGE_TOKENS, MAX_SEQUENCES
+from shardctl.shared.protocol.steps import Span
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 

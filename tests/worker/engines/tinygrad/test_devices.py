@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from shardctl import InvalidRequestError, WorkerError
-from shardctl.worker import probe
+from shardctl.worker import resources
 from shardctl.worker.engines import create_engine, devices_of
 from shardctl.worker.engines.tinygrad import gpus
 from shardctl.worker.engines.tinygrad.gpus import Gpu, find_gpus
@@ -96,11 +96,11 @@ def test_an_unknown_device_is_refused(name):
 def test_a_gpu_has_the_memory_that_is_free_on_it(programs, trial):
     programs("nvidia-smi", *CARDS)
     trial(lambda _: None)
-    assert 11e9 < probe.memory_of(create_engine("tinygrad", "cuda", 1)) < 11800 * 2**20
+    assert 11e9 < resources.memory_of(create_engine("tinygrad", "cuda", 1)) < 11800 * 2**20
     for name in ("CUDA:1", "CL"):
         engine = create_engine("tinygrad", name, 1)
         with pytest.raises(WorkerError, match="--memory"):
-            probe.memory_of(engine)
+            resources.memory_of(engine)
 
 
 def test_the_processor_has_no_memory_of_its_own():

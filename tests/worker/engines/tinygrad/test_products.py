@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from shardctl.worker.weights.affine import Affine
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 
 
 @pytest.mark.parametrize(("device", "bits"), [("CPU", 4), ("PYTHON", 8)])
 def test_a_packed_product_is_that_of_the_unpacked_weights(device, bits):
-    from shardctl.worker.engines.tinygrad import backend, formats, loops, matrices
+    from shardctl.worker.engines.tinygrad import backend, formats
+    from shardctl.worker.engines.tinygrad.kernels import loops, matrices
 
     def on_device(values):
         tensor = backend.allocate(device, values.dtype.name, *values.shape)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from shardctl import ModelError
-from shardctl.shared.model import ShardSpec
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.paths import cache_folder
-from shardctl.shared.steps import Span
+from shardctl.shared.protocol.steps import Span
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 

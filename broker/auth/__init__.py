@@ -1,0 +1,1 @@
+"""Who may connect: the cluster's keys, and their check at each handshake."""

@@ -1,0 +1,70 @@
+"""A cluster's keys, on the broker's disk."""
+
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from filelock import FileLock
+from msgspec import Meta
+from msgspec.structs import replace
+
+from shardctl.broker.persistence import json_files
+from shardctl.shared.errors import BrokerError
+from shardctl.shared.net.keys import ROLES, Key, Role
+from shardctl.shared.net.transport import public_key
+
+FORMAT = 1
+
+_Secret = Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+class _Secrets(json_files.Stored, frozen=True):
+    broker: _Secret
+    cluster: _Secret
+    client: _Secret
+
+
+class Keyring:
+    """Made on first use."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "keys.json"
+        stored = json_files.read(self._path, _Secrets, FORMAT)
+        self._secrets, self.is_new = stored or self._update(()), stored is None
+
+    @property
+    def broker_secret(self) -> bytes:
+        return self._secrets.broker
+
+    def key(self, role: Role) -> Key:
+        return Key(role, public_key(self._secrets.broker), getattr(self._secrets, role))
+
+    def roles(self) -> dict[bytes, Role]:
+        """By the public key that a peer proves it holds."""
+        return {public_key(getattr(self._secrets, role)): role for role in ROLES}
+
+    def rotate(self, roles: Iterable[Role]) -> None:
+        self._secrets = self._update(roles)
+
+    def refresh(self) -> bool:
+        """Read the file again, and say whether a key has been rotated."""
+        before, self._secrets = self._secrets, json_files.read(self._path, _Secrets, FORMAT) or self._secrets
+        return self._secrets != before
+
+    def _update(self, renewed: Iterable[Role]) -> _Secrets:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with FileLock(self._path.with_suffix(".lock"), mode=0o600):  # `keys` may run beside a starting broker
+                stored = json_files.read(self._path, _Secrets, FORMAT) or _Secrets(FORMAT, _new(), _new(), _new())
+                updated = replace(stored, **{role: _new() for role in renewed})
+                json_files.write(self._path, updated)
+        except OSError as error:
+            raise BrokerError(
+                f"{self._path} cannot be written: {error.strerror}. Set SHARDCTL_HOME to a folder that can be."
+            ) from None
+        return updated
+
+
+def _new() -> bytes:
+    return secrets.token_bytes(32)

@@ -1,0 +1,76 @@
+"""What the core needs from outside itself: models and their text. These calls are slow, and run as jobs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from shardctl.shared.models.spec import Model, Source
+from shardctl.shared.protocol.answer_format import CallPiece
+from shardctl.shared.protocol.codec import Frame
+from shardctl.shared.protocol.options import ModelOrder, Options
+from shardctl.shared.protocol.steps import Sampling
+
+
+class Piece(NamedTuple):
+    """What a token adds to each part of an answer."""
+
+    text: str = ""
+    thinking: str = ""
+    calls: tuple[CallPiece, ...] = ()
+
+
+class TextStream(Protocol):
+    """Turns one answer's tokens into text, on the routing loop."""
+
+    @property
+    def matched_stop(self) -> str | None: ...
+
+    def push(self, token: int) -> Piece: ...
+
+    def flush(self) -> Piece: ...
+
+
+class Guide(Protocol):
+    """Follows one answer through a grammar."""
+
+    def advance(self, tokens: list[int]) -> bytes:
+        """Return the mask for the token after these."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Ready to run. `received` are the tokens that a resuming client already has; `text` and `guide` have seen them."""
+
+    model: Model
+    prompt: list[int]
+    received: list[int] | None
+    sampling: Sampling
+    end_tokens: frozenset[int]
+    text: TextStream
+    spell: Callable[[int], bytes]
+    guide: Guide | None
+    mask: bytes
+
+
+class Reader(Protocol):
+    """Reads prompts for one model."""
+
+    @property
+    def can_think(self) -> bool: ...
+
+    def prepare(self, body: Frame, options: Options) -> Prepared: ...
+
+
+class Supplier(Protocol):
+    """Answers each `Fetch` for one checkpoint."""
+
+    def read(self, file: str | None, start: int, end: int) -> bytes: ...
+
+
+class Library(Protocol):
+    def describe(self, order: ModelOrder) -> Model: ...
+
+    def reader(self, model: Model) -> Reader: ...
+
+    def supplier(self, source: Source) -> Supplier:
+        """Quick, unlike the others."""

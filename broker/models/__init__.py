@@ -1,0 +1,1 @@
+"""The broker's use of checkpoints: describing them, and relaying their weights."""

@@ -1,0 +1,50 @@
+"""A checkpoint's bytes, for workers that cannot get them elsewhere."""
+
+from contextlib import suppress
+from functools import cached_property
+
+import msgspec
+
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.repository import Folder, TransientError, open_repository, read_range
+from shardctl.shared.checkpoint.tensor_cache import Store, load_manifest
+from shardctl.shared.errors import InvalidRequestError, ModelError, OverloadedError
+from shardctl.shared.models.spec import Source
+
+# Few enough requests for the Hub, should the broker have to ask it, and short enough for a slow link.
+_ANSWER_BYTES = 8 << 20
+
+
+class Supply:
+    """Gives out the manifest and the tensors that it lists, and no other byte of the broker's disk."""
+
+    def __init__(self, source: Source) -> None:
+        self._repository = open_repository(source)
+        self._store = Store(source)
+        self._is_stored: dict[str, bool] = {}
+
+    def read(self, file: str | None, start: int, end: int) -> bytes:
+        try:
+            return msgspec.json.encode(self._manifest) if file is None else self._read(file, start, end)
+        except TransientError as error:
+            raise OverloadedError(str(error)) from None
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        return load_manifest(self._repository.source)
+
+    def _read(self, file: str, start: int, end: int) -> bytes:
+        tensors = self._manifest.tensors.items()
+        found = next(((name, t) for name, t in tensors if t.file == file and t.start <= start < min(t.end, end)), None)
+        if found is None:
+            raise InvalidRequestError(f"The model has no tensor at byte {start:,} of {file!r:.200}.")
+        name, tensor = found
+        end = min(end, start + _ANSWER_BYTES)
+        if not self._is_stored.get(name):  # `shardctl pull` may have brought it
+            self._is_stored[name] = self._store.has(name, tensor.size)
+        if self._is_stored[name]:
+            with suppress(ModelError):
+                return read_range(self._store.path(name), start - tensor.start, min(end, tensor.end) - tensor.start)
+        if isinstance(self._repository, Folder):
+            self._repository.check_untouched()
+        return b"".join(self._repository.stream(file, start, end))

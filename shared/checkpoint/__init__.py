@@ -1,0 +1,1 @@
+"""A model's files: finding them, listing their tensors, and downloading and caching those."""

@@ -1,0 +1,133 @@
+"""Checkpoints on the Hugging Face Hub, through its own cache."""
+
+import io
+import re
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
+
+from shardctl.shared.checkpoint.repository import Repository, TransientError, stream_file
+from shardctl.shared.errors import ModelError, ModelNotFoundError
+from shardctl.shared.models.aliases import suggestion
+from shardctl.shared.models.spec import Source
+
+_TIMEOUT_SECONDS = 30
+
+
+def _limit_wait(request: httpx2.Request) -> None:
+    """The library's own calls would otherwise wait for ever on a server that says nothing."""
+    limits = request.extensions.get("timeout", {})
+    request.extensions["timeout"] = {phase: seconds or _TIMEOUT_SECONDS for phase, seconds in limits.items()}
+
+
+@contextmanager
+def _asking_hub(model: str) -> Iterator[None]:
+    """Turn whatever the Hub, the network or the disk says into one clear error."""
+    hooks = hub.get_session().event_hooks["request"]
+    if _limit_wait not in hooks:
+        hooks.append(_limit_wait)
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{model} is gated. Accept its licence at https://huggingface.co/{model}, and set HF_TOKEN."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelNotFoundError(
+            f"{model} is neither a folder nor a model on the Hugging Face Hub. Check the name; if it is private, "
+            f"set HF_TOKEN.{suggestion(model)}"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ModelNotFoundError(f"{model} has no such revision. Check --revision.") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        answer = f"The Hugging Face Hub answered HTTP {status} for {model}."
+        if status in (408, 429) or status >= 500:
+            raise TransientError(f"{answer} Try again later.", _stated_wait(error.response)) from None
+        raise ModelError(f"{answer} Check the name and HF_TOKEN.") from None
+    except (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError):
+        raise TransientError(f"The download of {model} was cut off. Try again later.") from None
+    except (errors.RevisionResolutionError, errors.LocalEntryNotFoundError, ConnectionError, httpx2.HTTPError):
+        reason = "HF_HUB_OFFLINE is set" if hub.is_offline_mode() else "the Hugging Face Hub cannot be reached"
+        raise ModelError(f"{model} is not on this machine, and {reason}.{suggestion(model)}") from None
+    except OSError as error:
+        raise ModelError(f"{model} cannot be downloaded: {error.strerror or error}.") from None
+
+
+def pin(model: str, revision: str | None) -> Source:
+    with _asking_hub(model):
+        return Source(model, hub.HfApi().resolve_revision(model, revision=revision).resolved)
+
+
+class HubRepository(Repository):
+    @cached_property
+    def files(self) -> dict[str, int]:
+        model, commit = self.source.location, self.source.version
+        with _asking_hub(model):
+            try:
+                return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
+            except errors.CachedRepoTreeNotFoundError:
+                # This stores the listing too, so the model opens offline from now on.
+                snapshot = hub.snapshot_download(
+                    model, revision=commit, allow_patterns="config.json", tqdm_class=_SilentBar
+                )
+            try:
+                return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
+            except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that an older library filled
+                return {file.name: file.stat().st_size for file in Path(snapshot).iterdir()}
+
+    def fetch(self, name: str) -> Path:
+        model, commit = self.source.location, self.source.version
+        with _asking_hub(model):
+            return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_SilentBar))
+
+    def find(self, name: str) -> Path | None:
+        cached = hub.try_to_load_from_cache(self.source.location, name, revision=self.source.version)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
+        model, commit = self.source.location, self.source.version
+        if cached := self.find(name):
+            yield from stream_file(cached, start, end)
+            return
+        url = hub.hf_hub_url(model, name, revision=commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with _asking_hub(model), hub.get_session().stream("GET", url, headers=headers) as response:
+            hf_raise_for_status(response)
+            at = _first_byte(response)
+            if not 0 <= at <= start:
+                raise TransientError(f"The Hugging Face Hub sent another part of {name} of {model} than was asked for.")
+            for piece in response.iter_bytes():  # a server that ignores ranges starts from the beginning
+                yield piece[max(start - at, 0) : end - at]
+                at += len(piece)
+                if at >= end and response.status_code != 206:
+                    break
+        if at < end:
+            raise TransientError(f"The download of {name} of {model} was cut off at byte {at:,}. Try again later.")
+
+
+def _first_byte(response: httpx2.Response) -> int:
+    if response.status_code != 206:
+        return 0
+    stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+    return int(stated[1]) if stated else -1
+
+
+def _stated_wait(response: httpx2.Response) -> float | None:
+    headers = response.headers
+    stated = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
+        r"\bt=(\d+)", headers.get("RateLimit", "")
+    )
+    return float(stated[1]) if stated and response.status_code == 429 else None
+
+
+class _SilentBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"file": io.StringIO(), "disable": True})  # type: ignore[no-untyped-call]

@@ -1,0 +1,108 @@
+"""What this machine keeps of a checkpoint: its manifest, the tensors that were fetched, and converted weights."""
+
+import hashlib
+import re
+import struct
+import uuid
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from shardctl.shared.checkpoint.fallback import Origins
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.repository import open_repository, read_range, stream_file
+from shardctl.shared.errors import ModelError
+from shardctl.shared.models.spec import Source
+from shardctl.shared.paths import cache_folder
+
+FORMAT = 1
+
+# After a tensor's bytes: a magic string, the format's version and a CRC-32.
+_TRAILER = struct.Struct("<8sII")
+
+
+class _StoredManifest(Struct):
+    format: int
+    manifest: Manifest
+
+
+class Store:
+    """Any number of processes may use it at once. All of it can be made again, so what is damaged counts as absent."""
+
+    def __init__(self, source: Source) -> None:
+        self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, source.version))
+
+    def manifest(self, origins: Origins, while_waiting: Callable[[], None] = lambda: None) -> Manifest:
+        if manifest := read_manifest(self.folder):
+            return manifest
+        manifest = origins.manifest(while_waiting)
+        draft = self.folder / f"{uuid.uuid4().hex}.draft"
+        with suppress(OSError):  # it only spares asking again
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(msgspec.json.encode(_StoredManifest(FORMAT, manifest)))
+                draft.replace(self.folder / "manifest.json")
+            finally:
+                draft.unlink(missing_ok=True)
+        return manifest
+
+    def path(self, tensor: str) -> Path:
+        return self.folder / "tensors" / f"{_file_name(tensor, tensor)}.bin"
+
+    def has(self, tensor: str, size: int) -> bool:
+        """Reads all of it. A file that does not match its checksum is removed."""
+        path = self.path(tensor)
+        if not path.exists():
+            return False
+        with suppress(ModelError):
+            if read_range(path, size, size + _TRAILER.size) == trailer(checksum(path, size)):
+                return True
+        with suppress(OSError):
+            path.unlink()
+        return False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ModelError(
+                f"Cannot write weights to {self.folder}: {error.strerror or error}. Make room there "
+                "(`shardctl cache` shows what takes it), or set SHARDCTL_HOME to another folder."
+            ) from None
+
+
+def load_manifest(source: Source) -> Manifest:
+    return Store(source).manifest(Origins([open_repository(source)]))
+
+
+def weights_folder() -> Path:
+    return cache_folder() / "weights"
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        stored = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=_StoredManifest)
+    except (OSError, ValueError):
+        return None
+    return stored.manifest if stored.format == FORMAT else None
+
+
+def checksum(path: Path, size: int) -> int:
+    crc = 0
+    for piece in stream_file(path, 0, size):
+        crc = zlib.crc32(piece, crc)
+    return crc
+
+
+def trailer(crc: int) -> bytes:
+    return _TRAILER.pack(b"shardctl", FORMAT, crc)
+
+
+def _file_name(label: str, identity: object) -> str:
+    """Names come from the network, so only the hash is relied on."""
+    return f"{re.sub(r'[^A-Za-z0-9._-]', '_', label)[:64]}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"

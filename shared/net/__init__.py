@@ -1,0 +1,1 @@
+"""Connections to the broker: addresses, sockets, keys, heartbeats and discovery."""

@@ -1,0 +1,122 @@
+"""Messages to bytes and back: a versioned msgpack header, typed and validated."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from shardctl.shared.byte_sizes import format_bytes
+from shardctl.shared.errors import InvalidRequestError, ProtocolError
+from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Message, ToClient, ToWorker
+
+PROTOCOL_VERSION = 1
+
+MAX_FRAME_BYTES = 64_000_000
+MAX_BODY_BYTES = 8_000_000
+# For what the broker receives. Decoding can take 70 times the size, and happens on the routing loop.
+MAX_HEADER_BYTES = 256_000
+
+Frame = bytes | memoryview
+
+_Kind = TypeVar("_Kind")
+_MALFORMED = (msgspec.DecodeError, ValueError, RecursionError, OverflowError)
+
+
+class VersionError(ProtocolError):
+    """The other side speaks another version of the protocol."""
+
+
+class _Header(Struct, Generic[_Kind]):
+    version: int
+    message: _Kind
+
+
+class _Version(Struct):
+    version: int
+
+
+def _plain(value: Any) -> object:
+    """Callers may pass NumPy's numbers and arrays, or any mapping or sequence."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return str(value) if isinstance(value, str) else list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+_to_broker = msgspec.msgpack.Decoder(_Header[FromClient | FromWorker])
+_to_client = msgspec.msgpack.Decoder(_Header[ToClient])
+_to_worker = msgspec.msgpack.Decoder(_Header[ToWorker])
+
+
+def encode(message: Message) -> bytes:
+    return pack(_Header(PROTOCOL_VERSION, message))
+
+
+def decode_for_broker(header: bytes) -> FromClient | FromWorker:
+    if len(header) > MAX_HEADER_BYTES:
+        raise ProtocolError(f"A header of {len(header):,} bytes is over the limit of {MAX_HEADER_BYTES:,}.")
+    return _decode(_to_broker, header)
+
+
+def decode_for_client(header: bytes) -> ToClient:
+    return _decode(_to_client, header)
+
+
+def decode_for_worker(header: bytes) -> ToWorker:
+    return _decode(_to_worker, header)
+
+
+def _decode(decoder: "msgspec.msgpack.Decoder[_Header[_Kind]]", header: bytes) -> _Kind:
+    try:
+        decoded = decoder.decode(header)
+    except _MALFORMED as error:
+        _check_version(_peek_version(header))
+        raise ProtocolError(f"A malformed message: {error}.") from None
+    _check_version(decoded.version)
+    return decoded.message
+
+
+def _peek_version(header: bytes) -> int:
+    try:
+        return msgspec.msgpack.decode(header, type=_Version).version
+    except _MALFORMED:
+        return PROTOCOL_VERSION
+
+
+def _check_version(version: int) -> None:
+    if version != PROTOCOL_VERSION:
+        raise VersionError(
+            f"The other side speaks protocol {version} and this side {PROTOCOL_VERSION}. "
+            "Install the same version of shardctl on both."
+        )
+
+
+def encode_body(body: Body) -> bytes:
+    try:
+        frame = pack(body)
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The prompt is not valid Unicode, at character {error.start:,}.") from None
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"The prompt cannot be sent: {error}.") from None
+    check_body_size(len(frame))
+    return frame
+
+
+def check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise InvalidRequestError(
+            f"The prompt takes {format_bytes(size)}, and the limit is {format_bytes(MAX_BODY_BYTES)} whatever the "
+            "context. Shorten it."
+        )
+
+
+def decode_body(frame: Frame) -> Body:
+    try:
+        return msgspec.msgpack.decode(frame, type=Body)
+    except _MALFORMED as error:
+        raise InvalidRequestError(f"The prompt is malformed: {error}.") from None

@@ -1,0 +1,119 @@
+"""What a user may ask for, and the values that make sense. Client and broker check with the same rules."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct, to_builtins
+
+from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.models.spec import Dtype
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 256
+MAX_BIASED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
+# For a prompt that is only to be tokenized, and so need not fit the context.
+MAX_COUNTED_TOKENS = 262_144
+
+Objective = Literal["latency", "throughput"]
+
+_Rule = tuple[str, Callable[[Any], bool]]
+
+
+class ModelOrder(Struct, frozen=True, omit_defaults=True):
+    """An operator's order to serve a model. `name` is a Hub id or a folder, and the id that clients use."""
+
+    name: str
+    revision: str | None = None
+    dtype: Dtype | Literal["auto"] = "auto"
+    context: int | None = None
+    kv_tokens: int | None = None
+    stages: int | None = None
+    tensor_parallel: int | None = None
+    replicas: int | None = None
+    optimize: Objective = "latency"
+
+    def check(self) -> None:
+        _check(self, _ORDER_RULES)
+
+    @property
+    def flags(self) -> str:
+        """Its options as they are typed."""
+        given = to_builtins(self)
+        return " ".join(f"--{option.replace('_', '-')} {given[option]}" for option in given if option != "name")
+
+
+class Options(Struct, frozen=True, omit_defaults=True):
+    """How to answer a prompt.
+
+    With `echo`, the prompt's own tokens are scored and reported first. With `spell`, events have their tokens' bytes.
+    """
+
+    model: str | None = None
+    max_tokens: int | None = None
+    temperature: float = 0.7
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    top_logprobs: int = 0
+    echo: bool = False
+    spell: bool = False
+    ignore_eos: bool = False
+    prefix_cache: bool = True
+    kv_cache: bool = True
+
+    def check(self) -> None:
+        _check(self, _OPTION_RULES)
+
+
+_COUNT: _Rule = ("between 0 and 2,147,483,647", lambda value: 0 <= value < 2**31)
+_POSITIVE_COUNT: _Rule = ("between 1 and 2,147,483,647", lambda value: 1 <= value < 2**31)
+_PENALTY: _Rule = ("between -2 and 2", lambda value: -2 <= value <= 2)
+
+_ORDER_RULES: dict[str, _Rule] = {
+    "name": ("a Hub id or a folder", bool),
+    "dtype": ("auto, f32, f16, bf16, q8 or q4", lambda value: value in ("auto", "f32", "f16", "bf16", "q8", "q4")),
+    "context": ("at least 2", lambda value: value >= 2),
+    "kv_tokens": _POSITIVE_COUNT,
+    "stages": _POSITIVE_COUNT,
+    "tensor_parallel": _POSITIVE_COUNT,
+    "replicas": _POSITIVE_COUNT,
+    "optimize": ("latency or throughput", lambda value: value in ("latency", "throughput")),
+}
+
+_OPTION_RULES: dict[str, _Rule] = {
+    "max_tokens": _COUNT,
+    "temperature": ("between 0 and 100", lambda value: 0 <= value <= 100),
+    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "top_k": _COUNT,
+    "min_p": ("between 0 and 1", lambda value: 0 <= value <= 1),
+    "seed": ("a signed 64-bit integer", lambda value: -(2**63) <= value < 2**63),
+    "stop": (
+        f"at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters",
+        lambda stops: len(stops) <= MAX_STOP_STRINGS and all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops),
+    ),
+    "repetition_penalty": ("between 0.01 and 100", lambda value: 0.01 <= value <= 100),
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "logit_bias": (
+        f"at most {MAX_BIASED_TOKENS:,} token ids, each with a bias between -100 and 100",
+        lambda pairs: (
+            len(pairs) <= MAX_BIASED_TOKENS and all(0 <= token < 2**31 and math.fabs(b) <= 100 for token, b in pairs)
+        ),
+    ),
+    "top_logprobs": (f"between 0 and {MAX_TOP_LOGPROBS}", lambda value: 0 <= value <= MAX_TOP_LOGPROBS),
+}
+
+
+def _check(values: Struct, rules: dict[str, _Rule]) -> None:
+    for name, (wanted, holds) in rules.items():
+        value = getattr(values, name)
+        if value is not None and not holds(value):
+            raise InvalidRequestError(f"{name} must be {wanted}, not {value!r:.80}.")

@@ -1,0 +1,45 @@
+"""What every shard checks before it changes anything, since an engine's kernels check nothing."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS, ShardSpec
+from shardctl.shared.protocol.steps import Span
+
+
+def check_step(spec: ShardSpec, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> None:
+    a, rows = spec.model.architecture, sum(span.count for span in spans)
+    if rows > MAX_STEP_TOKENS or len(logit_rows) > MAX_LOGIT_ROWS:
+        raise ValueError(f"A step may have {MAX_STEP_TOKENS} tokens, and logits for {MAX_LOGIT_ROWS} of them.")
+    dtype, shape = (np.int32, (rows,)) if spec.is_first else (np.float32, (rows, a.hidden))
+    if inputs.dtype != dtype or inputs.shape != shape:
+        raise ValueError(f"The step needs {dtype.__name__} inputs of shape {shape}, not {inputs.dtype} {inputs.shape}.")
+    if spec.is_first and not all(0 <= token < a.vocabulary for token in inputs.tolist()):
+        raise ValueError(f"A token id is outside the vocabulary of {a.vocabulary}.")
+    if not all(0 <= row < rows for row in logit_rows):
+        raise ValueError(f"Logits are wanted for a row that the step, with its {rows} rows, does not have.")
+
+
+def check_spans(spec: ShardSpec, spans: Sequence[Span], lengths: Mapping[int, int]) -> None:
+    """That each continues its sequence, given the length of each that the shard holds."""
+    handles = {span.handle for span in spans}
+    if len(handles) < len(spans):
+        raise ValueError("A step has two spans of one sequence.")
+    if len(handles | lengths.keys()) > MAX_SEQUENCES:
+        raise ValueError(f"The KV cache is full: it holds {MAX_SEQUENCES} sequences.")
+    for span in spans:
+        if span.start != (length := lengths.get(span.handle, 0)) or span.count < 0:
+            raise ValueError(f"{span} does not continue its sequence, which has {length} tokens.")
+        if span.start + span.count > spec.model.context:
+            raise ValueError(f"{span} runs past the context of {spec.model.context} tokens.")
+
+
+def check_prefix(handle: int, length: int, lengths: Mapping[int, int]) -> None:
+    """That the sequence exists, and has that many tokens to fork or to keep."""
+    if handle not in lengths:
+        raise ValueError(f"There is no sequence {handle}.")
+    if not 0 <= length <= lengths[handle]:
+        raise ValueError(f"The sequence {handle} has {lengths[handle]} tokens, not {length}.")

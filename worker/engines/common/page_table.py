@@ -1,0 +1,84 @@
+"""Which pages of a KV cache each sequence holds. A fork shares its parent's pages until either writes to one."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from heapq import heappop, heappush
+
+from shardctl.shared.models.spec import MAX_PAGE_TOKENS, MAX_SEQUENCES, ShardSpec
+from shardctl.shared.protocol.steps import Span
+from shardctl.worker.engines.common.checks import check_prefix, check_spans
+
+PAGE_TOKENS = MAX_PAGE_TOKENS
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def pool_pages(spec: ShardSpec) -> int:
+    return spec.model.kv_tokens // PAGE_TOKENS + MAX_SEQUENCES
+
+
+class PageTable:
+    """The engine owns the memory, and `copy(source, target)` copies a page of it."""
+
+    def __init__(self, spec: ShardSpec, copy: Callable[[int, int], None]) -> None:
+        self.lengths: dict[int, int] = {}
+        self.pages: dict[int, list[int]] = {}
+        self._spec = spec
+        self._copy = copy
+        self._holders = [0] * pool_pages(spec)
+        # Lowest first, so that memory is touched only as far as the cache has ever been full.
+        self._free = list(range(pool_pages(spec)))
+
+    def extend(self, spans: Sequence[Span]) -> None:
+        """Give every span pages of its own to write to, or raise and change nothing."""
+        check_spans(self._spec, spans, self.lengths)
+        self._check_room(spans)
+        for span in spans:
+            pages = self.pages.setdefault(span.handle, [])
+            if self._writes_to_shared_page(span):
+                shared, own = pages[-1], self._take()
+                self._copy(shared, own)
+                self._holders[shared] -= 1
+                pages[-1] = own
+            self.lengths[span.handle] = span.start + span.count
+            while len(pages) < pages_for(span.start + span.count):
+                pages.append(self._take())
+
+    def fork(self, handle: int, parent: int, length: int) -> None:
+        if handle in self.lengths:
+            raise ValueError(f"The sequence {handle} exists already.")
+        check_prefix(parent, length, self.lengths)
+        self.lengths[handle], self.pages[handle] = length, self.pages[parent][: pages_for(length)]
+        for page in self.pages[handle]:
+            self._holders[page] += 1
+
+    def truncate(self, handle: int, length: int) -> None:
+        check_prefix(handle, length, self.lengths)
+        self.lengths[handle] = length
+        while len(self.pages[handle]) > pages_for(length):
+            page = self.pages[handle].pop()
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                heappush(self._free, page)
+
+    def free(self, handle: int) -> None:
+        self.truncate(handle, 0)
+        del self.lengths[handle], self.pages[handle]
+
+    def _check_room(self, spans: Sequence[Span]) -> None:
+        needed = sum(pages_for(span.start + span.count) - pages_for(span.start) for span in spans)
+        copies = Counter(self.pages[span.handle][-1] for span in spans if self._writes_to_shared_page(span))
+        # The last holder of a page keeps it.
+        needed += sum(min(count, self._holders[page] - 1) for page, count in copies.items())
+        if needed > len(self._free):
+            raise ValueError(f"The KV cache is full: a step needs {needed} more pages, and {len(self._free)} are free.")
+
+    def _writes_to_shared_page(self, span: Span) -> bool:
+        return span.count > 0 and span.start % PAGE_TOKENS > 0 and self._holders[self.pages[span.handle][-1]] > 1
+
+    def _take(self) -> int:
+        page = heappop(self._free)
+        self._holders[page] = 1
+        return page

@@ -1,0 +1,36 @@
+"""The rotary embedding's frequencies. In decimal arithmetic, since the C library's pow differs between machines."""
+
+import math
+from decimal import Context, Decimal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.models.architecture import Rope
+from shardctl.shared.models.spec import Model
+
+_TURN = 2 * math.pi
+_EXACT = Context(prec=30)
+
+
+def frequencies(model: Model, rope: Rope) -> NDArray[np.float32]:
+    """Radians for each position, for each rotated pair of a head's dimensions."""
+    pairs = model.architecture.rotated_pairs(rope)
+    plain = np.array([float(_EXACT.power(Decimal(rope.theta), _EXACT.divide(-i, pairs))) for i in range(pairs)])
+    if rope.kind == "longrope":
+        # Chosen by the context that is served: changing over in mid-answer would spoil the cached keys.
+        factors = rope.long_factors if model.context > rope.original_context else rope.short_factors
+        return np.asarray(plain / factors, np.float32)
+    kept = np.full_like(plain, rope.kind == "default")
+    if rope.kind == "llama3":
+        turns = rope.original_context * plain / _TURN
+        kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
+    elif rope.kind == "yarn":
+        fast = max(math.floor(_pair_that_turns(rope.high_freq_factor, rope, pairs)), 0)
+        slow = min(math.ceil(_pair_that_turns(rope.low_freq_factor, rope, pairs)), 2 * pairs - 1)
+        kept = 1 - np.clip((np.arange(pairs) - fast) / (slow - fast or 1e-3), 0, 1)
+    return np.asarray(kept * plain + (1 - kept) * plain / rope.factor, np.float32)
+
+
+def _pair_that_turns(turns: float, rope: Rope, pairs: int) -> float:
+    return pairs * float(_EXACT.ln(Decimal(rope.original_context / turns / _TURN)) / _EXACT.ln(Decimal(rope.theta)))

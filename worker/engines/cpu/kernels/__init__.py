@@ -1,0 +1,1 @@
+"""The arithmetic of a step, as functions that Numba compiles."""

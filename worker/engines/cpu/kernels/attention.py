@@ -1,0 +1,112 @@
+"""Causal attention over a paged float16 cache.
+
+A page of keys is two panels whose lanes are tokens, and a page of values is panels whose lanes are dimensions, so both
+halves of attention are ordinary matrix products. The queries of one key-value head lie together, token by token: a tile
+of them shares every load, whether they are the heads of one token or come from several.
+"""
+
+from typing import NamedTuple
+
+from shardctl.worker.engines.cpu.formats import LARGEST_FLOAT16, Rows
+from shardctl.worker.engines.cpu.jobs import Pointer
+from shardctl.worker.engines.cpu.kernels.products import add_products
+from shardctl.worker.engines.cpu.kernels.rope import Angles, rotate
+from shardctl.worker.engines.cpu.kernels.rowwise import softmax
+from shardctl.worker.engines.cpu.simd.elementary import clamp
+from shardctl.worker.engines.cpu.simd.memory import load, load_tile, scatter_halves, store, store_tile
+from shardctl.worker.engines.cpu.simd.vectors import zeros
+from shardctl.worker.engines.cpu.simd.words import LANES
+
+PAGE_TOKENS = 2 * LANES
+QUERY_TILE = 4
+
+
+class Batch(NamedTuple):
+    """Where the rows of a step stand in their sequences."""
+
+    rows: Pointer
+    positions: Pointer  # for each row
+    table_starts: Pointer  # for each row, where its sequence begins in `page_tables`
+    page_tables: Pointer
+    tiles: Pointer
+    tile_starts: Pointer  # the first query of each tile, and then the number of queries
+
+
+class Attention(NamedTuple):
+    batch: Batch
+    kv_heads: int
+    group: int  # query heads for each key-value head
+    head_dim: int
+    window: int  # the most tokens that a query sees
+    scale: float
+    projected: Rows  # queries, keys and values, as the matrix product leaves them
+    angles: Angles
+    queries: Rows  # a row for each key-value head
+    keys: Rows  # the same
+    values: Rows
+    scores: Rows  # QUERY_TILE rows for each thread
+    mixed: Rows  # the same
+    target: Rows
+
+
+def remember(job: Attention, chunk: int, thread: int) -> None:
+    """For one key-value head of one token: rotate the queries and the key, and cache the key and the value."""
+    head, row = divmod(chunk, job.batch.rows[0])
+    size, projected = job.head_dim, job.projected.data + row * job.projected.stride
+    queries = job.queries.data + (head * job.queries.stride + row * job.group * size)
+    for member in range(job.group):
+        rotate(projected + (head * job.group + member) * size, queries + member * size, size, job.angles, row)
+    key = projected + (job.kv_heads * job.group + head) * size
+    value = key + job.kv_heads * size
+    rotate(key, key, size, job.angles, row)
+
+    index, slot = divmod(job.batch.positions[row], PAGE_TOKENS)
+    page = head * job.keys.stride + job.batch.page_tables[job.batch.table_starts[row] + index] * PAGE_TOKENS * size
+    key_lane = job.keys.data + (page + slot // LANES * LANES * size + slot % LANES)
+    for at in range(0, size, LANES):
+        scatter_halves(key_lane + at * LANES, LANES, clamp(load(key, at), -LARGEST_FLOAT16, LARGEST_FLOAT16))
+        saturated = clamp(load(value, at), -LARGEST_FLOAT16, LARGEST_FLOAT16)
+        store(job.values.data, page + at * PAGE_TOKENS + slot * LANES, saturated)
+
+
+def attend(job: Attention, chunk: int, thread: int) -> None:
+    """One tile of the queries of one key-value head."""
+    batch, size, stride = job.batch, job.head_dim, job.scores.stride
+    head, tile = divmod(chunk, batch.tiles[0])
+    first, end = batch.tile_starts[tile], batch.tile_starts[tile + 1]
+    last_row = (end - 1) // job.group
+    table, pages = batch.page_tables + batch.table_starts[last_row], batch.positions[last_row] // PAGE_TOKENS + 1
+    keys, values = job.keys.data + head * job.keys.stride, job.values.data + head * job.values.stride
+    queries = job.queries.data + (head * job.queries.stride + first * size)
+    scores, mixed = job.scores.data + thread * QUERY_TILE * stride, job.mixed.data + thread * QUERY_TILE * size
+    page_size, padded = PAGE_TOKENS * size, pages * PAGE_TOKENS
+    first_page = max(batch.positions[first // job.group] + 1 - job.window, 0) // PAGE_TOKENS
+
+    for index in range(first_page, pages):
+        page = keys + table[index] * page_size
+        ahead = keys + table[index + 1] * page_size if index + 1 < pages else values + table[first_page] * page_size
+        for slot in range(0, PAGE_TOKENS, LANES):
+            at = slot * size
+            dots = add_products(page + at, size, queries, size, zeros(QUERY_TILE), QUERY_TILE, ahead + at, 1)
+            store_tile(scores + (index * PAGE_TOKENS + slot), stride, dots)
+
+    for query in range(first, end):
+        visible = batch.positions[query // job.group] + 1
+        own = scores + (query - first) * stride
+        softmax(own, first_page * PAGE_TOKENS, visible - job.window, visible, padded, job.scale)
+
+    for index in range(first_page, pages):
+        page, ahead = values + table[index] * page_size, values + table[min(index + 1, pages - 1)] * page_size
+        weights = scores + index * PAGE_TOKENS
+        for dimension in range(0, size, LANES):
+            at = dimension * PAGE_TOKENS
+            totals = load_tile(mixed + dimension, size, QUERY_TILE) if index > first_page else zeros(QUERY_TILE)
+            totals = add_products(page + at, PAGE_TOKENS, weights, stride, totals, QUERY_TILE, ahead + at, 1)
+            store_tile(mixed + dimension, size, totals)
+
+    for query in range(first, end):
+        row, member = divmod(query, job.group)
+        target = job.target.data + (row * job.target.stride + (head * job.group + member) * size)
+        total = scores[(query - first) * stride + padded]
+        for at in range(0, size, LANES):
+            store(target, at, load(mixed, (query - first) * size + at) / total)

@@ -1,0 +1,67 @@
+"""RMS norms. A chunk is one token's row."""
+
+import math
+from typing import NamedTuple
+
+from shardctl.worker.engines.cpu.compiler import inline
+from shardctl.worker.engines.cpu.formats import Rows
+from shardctl.worker.engines.cpu.jobs import Pointer
+from shardctl.worker.engines.cpu.kernels.rowwise import put_group
+from shardctl.worker.engines.cpu.simd.groups import GROUP
+from shardctl.worker.engines.cpu.simd.memory import load, store
+from shardctl.worker.engines.cpu.simd.vectors import fma, splat, sum_of
+from shardctl.worker.engines.cpu.simd.words import LANES
+
+
+class Norm(NamedTuple):
+    source: Rows
+    source_rows: Pointer  # for each row of the target
+    target: Rows
+    width: int
+    gain: Pointer
+    epsilon: float
+
+
+class HeadNorm(NamedTuple):
+    projected: Rows
+    heads: int
+    kv_heads: int
+    head_dim: int
+    query_gain: Pointer
+    key_gain: Pointer
+    epsilon: float
+
+
+@inline
+def _inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
+    squares = splat(0.0)
+    for column in range(0, width, LANES):
+        squares = fma(load(values, column), load(values, column), squares)
+    return 1.0 / math.sqrt(sum_of(squares) / width + epsilon)
+
+
+def normalise(job: Norm, row: int, thread: int) -> None:
+    """Into the inputs of a product."""
+    source = job.source.data + job.source_rows[row] * job.source.stride
+    scale = _inverse_rms(source, job.width, job.epsilon)
+    for column in range(0, job.width, GROUP):
+        first = load(source, column) * scale * load(job.gain, column)
+        last = load(source, column + LANES) * scale * load(job.gain, column + LANES)
+        put_group(job.target.data + row * job.target.stride, column, first, last)
+
+
+def add_normalised(job: Norm, row: int, thread: int) -> None:
+    source = job.source.data + job.source_rows[row] * job.source.stride
+    target, scale = job.target.data + row * job.target.stride, _inverse_rms(source, job.width, job.epsilon)
+    for column in range(0, job.width, LANES):
+        store(target, column, fma(load(source, column) * scale, load(job.gain, column), load(target, column)))
+
+
+def normalise_heads(job: HeadNorm, row: int, thread: int) -> None:
+    """Each query and each key, in place."""
+    for head in range(job.heads + job.kv_heads):
+        values = job.projected.data + (row * job.projected.stride + head * job.head_dim)
+        gain = job.query_gain if head < job.heads else job.key_gain
+        scale = _inverse_rms(values, job.head_dim, job.epsilon)
+        for column in range(0, job.head_dim, LANES):
+            store(values, column, load(values, column) * scale * load(gain, column))

@@ -1,0 +1,81 @@
+"""The KV cache: one array for each sequence and layer, which attention reads where it lies."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from shardctl.shared.models.spec import MAX_PAGE_TOKENS, MAX_SEQUENCES, ShardSpec
+from shardctl.shared.protocol.steps import Span
+from shardctl.worker.engines.common.checks import check_prefix, check_spans
+from shardctl.worker.engines.mlx.precision import narrowed
+
+
+class Cache:
+    """An array runs over keys or values, head, token and dimension, and has room for a whole number of pages.
+
+    MLX writes in place to an array that nothing else refers to, and otherwise to a copy.
+    """
+
+    def __init__(self, spec: ShardSpec, dtype: mx.Dtype) -> None:
+        self.lengths: dict[int, int] = {}
+        self._spec = spec
+        self._dtype = dtype
+        self._arrays: dict[int, dict[int, mx.array]] = {}
+        """By handle and layer."""
+
+    def extend(self, spans: Sequence[Span]) -> None:
+        """Count the spans in, or raise and change nothing. Every layer must then `store` them."""
+        check_spans(self._spec, spans, self.lengths)
+        lengths = self.lengths | {span.handle: span.start + span.count for span in spans}
+        needed, room = sum(map(_room, lengths.values())), self._spec.model.kv_tokens + MAX_SEQUENCES * MAX_PAGE_TOKENS
+        if needed > room:
+            raise ValueError(f"The KV cache is full: a step needs room for {needed} tokens, and there is {room}.")
+        self.lengths = lengths
+        for handle in lengths:
+            self._shrink(handle)
+
+    def store(self, layer: int, span: Span, fresh: mx.array) -> mx.array:
+        """Append the span's keys and values, and return all that its sequence has."""
+        arrays, end = self._arrays[span.handle], span.start + span.count
+        if layer not in arrays:
+            arrays[layer] = mx.zeros((2, fresh.shape[1], _room(end), fresh.shape[3]), self._dtype)
+        elif arrays[layer].shape[2] < end:
+            arrays[layer] = _resized(arrays[layer], end)
+        arrays[layer][:, :, span.start : end] = narrowed(fresh, self._dtype)
+        return arrays[layer][:, :, :end]
+
+    def fork(self, handle: int, parent: int, length: int) -> None:
+        """The two share their memory until either writes."""
+        if handle in self.lengths:
+            raise ValueError(f"The sequence {handle} exists already.")
+        check_prefix(parent, length, self.lengths)
+        self.lengths[handle] = length
+        self._arrays[handle] = {layer: mx.array(array) for layer, array in self._arrays[parent].items()}
+
+    def truncate(self, handle: int, length: int) -> None:
+        check_prefix(handle, length, self.lengths)
+        self.lengths[handle] = length
+
+    def free(self, handle: int) -> None:
+        check_prefix(handle, 0, self.lengths)
+        del self.lengths[handle], self._arrays[handle]
+
+    def _shrink(self, handle: int) -> None:
+        """Give back the pages that a fork or a truncation left unused, a layer at a time."""
+        arrays, length = self._arrays.setdefault(handle, {}), self.lengths[handle]
+        if arrays and arrays[self._spec.start].shape[2] > _room(length):
+            for layer in arrays:
+                arrays[layer] = _resized(arrays[layer], length)
+                mx.eval(arrays[layer])
+
+
+def _room(tokens: int) -> int:
+    return -(-tokens // MAX_PAGE_TOKENS) * MAX_PAGE_TOKENS
+
+
+def _resized(array: mx.array, tokens: int) -> mx.array:
+    """Always a copy: a slice would keep the whole of the original alive."""
+    halves, heads, room, dimensions = array.shape
+    resized, kept = mx.zeros((halves, heads, _room(tokens), dimensions), array.dtype), min(room, tokens)
+    resized[:, :, :kept] = array[:, :, :kept]
+    return resized

@@ -1,0 +1,100 @@
+"""A shard's part of one of mlx-lm's models. This is the one place where a model is built."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+from shardctl.shared.errors import ModelError
+from shardctl.shared.models.config import FAMILIES, Config
+from shardctl.shared.models.spec import Model, ShardSpec
+from shardctl.worker.engines.mlx.arguments import check_windows, model_class
+from shardctl.worker.engines.mlx.attention import Batch, LayerCache, take_over_attention
+from shardctl.worker.engines.mlx.rope import Rotation
+
+
+class Network:
+    """The parameters of `module` have their names in the checkpoint, and take no memory until they are loaded."""
+
+    def __init__(self, spec: ShardSpec, config: Config) -> None:
+        a = spec.model.architecture
+        self.module = _build(spec.model, config)
+        self._layers = {index: self.module.model.layers[index] for index in range(spec.start, spec.end)}
+        self._embedding_scale, self._logit_scale = _scales(spec.model, self.module.args)
+        if a.family in FAMILIES:
+            self._windows = [a.window_of(index) for index in range(a.layers)]
+            rotations = {rope: Rotation(spec.model, rope) for rope in set(map(a.rope_of, self._layers))}
+            for index, layer in self._layers.items():
+                layer.self_attn.rope = rotations[a.rope_of(index)]
+        else:
+            self._windows = _own_windows(self.module, spec.model, config)
+        for layer in self._layers.values():
+            take_over_attention(layer)
+        _keep_own_parts(self.module, spec)
+
+    def embed(self, tokens: mx.array, dtype: mx.Dtype) -> mx.array:
+        table = self.module.model.embed_tokens
+        if "scales" in table:  # the table's own call would round its rows to the scales' 16 bits
+            scales, biases = table.scales[tokens].astype(dtype), table.biases[tokens].astype(dtype)
+            rows = mx.dequantize(table.weight[tokens], scales, biases, table.group_size, table.bits)
+        else:
+            rows = table(tokens).astype(dtype)
+        return _scaled(rows, self._embedding_scale)
+
+    def run_layers(self, hidden: mx.array, batch: Batch) -> mx.array:
+        hidden = hidden[:, None]
+        for index, layer in self._layers.items():
+            hidden = layer(hidden, None, LayerCache(batch, index, self._windows[index]))
+            # The device computes this layer while Python describes the next.
+            mx.async_eval(hidden)  # type: ignore[no-untyped-call, unused-ignore]
+        return hidden.squeeze(1)
+
+    def logits(self, hidden: mx.array) -> mx.array:
+        head = self.module.lm_head if "lm_head" in self.module else self.module.model.embed_tokens.as_linear
+        return _scaled(head(self.module.model.norm(hidden)), self._logit_scale)
+
+
+def _build(model: Model, config: Config) -> Any:
+    classes, settings = model_class(model, config)
+    try:
+        return classes.Model(classes.ModelArgs.from_dict(settings))
+    except (TypeError, ValueError, LookupError, AssertionError) as error:
+        raise ModelError(f"mlx-lm cannot build a {model.architecture.family} from config.json: {error}.") from None
+
+
+def _scales(model: Model, arguments: Any) -> tuple[float, float]:
+    """Of the embedding and of the logits: all that a model's own `__call__` does besides calling its parts."""
+    match model.architecture.family:
+        case "gemma":
+            return math.sqrt(arguments.hidden_size), 1
+        case "granite":
+            return arguments.embedding_multiplier, 1 / arguments.logits_scaling
+        case "cohere" | "cohere2":
+            return 1, arguments.logit_scale
+    return model.architecture.embedding_scale, 1
+
+
+def _scaled(values: mx.array, scale: float) -> mx.array:
+    return values if scale == 1 else values * scale
+
+
+def _own_windows(module: Any, model: Model, config: Config) -> list[int]:
+    """mlx-lm gives a sliding layer a cache of the window's size."""
+    caches = module.make_cache() if hasattr(module, "make_cache") else [None] * model.architecture.layers
+    windows = [min(getattr(cache, "max_size", model.context), model.context) for cache in caches]
+    check_windows(model, config, windows)
+    return windows
+
+
+def _keep_own_parts(module: Any, spec: ShardSpec) -> None:
+    """The config says whether the head is tied, though some classes have made up their mind."""
+    a, body = spec.model.architecture, module.model
+    body.layers = [layer if spec.start <= i < spec.end else nn.Identity() for i, layer in enumerate(body.layers)]
+    if not (spec.is_first or (spec.is_last and a.tied_head)):
+        del body["embed_tokens"]
+    if not spec.is_last:
+        del body["norm"]
+    module.pop("lm_head", None)
+    if spec.is_last and not a.tied_head:
+        module.lm_head = nn.Linear(a.hidden, a.vocabulary, bias=False)

@@ -1,0 +1,1 @@
+"""Tensor parallelism over MLX's ring."""

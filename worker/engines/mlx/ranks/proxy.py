@@ -1,0 +1,162 @@
+"""A tensor-parallel rank, as its worker sees it.
+
+MLX forms one ring in the life of a process and cannot mend it, so each rank's shard lives in a process of its own.
+"""
+
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.errors import LinkError
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.shared.protocol.steps import Span
+from shardctl.worker.core.group import Group
+from shardctl.worker.engines.mlx.ranks import rank_process
+from shardctl.worker.engines.mlx.ranks.channel import (
+    Answer,
+    Array,
+    Call,
+    Channel,
+    Done,
+    Failed,
+    Fork,
+    Forward,
+    Free,
+    Join,
+    Load,
+    Progressed,
+    Refused,
+    Truncate,
+)
+from shardctl.worker.engines.mlx.ranks.slicing import check_sliceable
+from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.layout import shard_parts
+
+_POLL_SECONDS = 0.05
+
+
+def load_rank(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, group: Group) -> "Rank":
+    """The ring comes first, so that nothing is downloaded for a group that cannot be."""
+    check_sliceable(spec)
+    on_progress(Progress("linking", 0, 0))
+    rank = Rank(spec, device, group, on_progress)
+    try:
+        rank.join_ring()
+        rank.load(checkpoint)
+    except BaseException:
+        rank.close()
+        raise
+    return rank
+
+
+class Rank:
+    """A `Shard` that passes every call on to its process."""
+
+    def __init__(self, spec: ShardSpec, device: str, group: Group, on_progress: OnProgress) -> None:
+        self._spec = spec
+        self._group = group
+        self._on_progress = on_progress
+        self._lengths: dict[int, int] = {}
+        ours, theirs = socket.socketpair()
+        ours.settimeout(_POLL_SECONDS)
+        self._channel = Channel[Answer](ours, Answer, group.check)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", rank_process.__name__, device, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the worker
+            )
+
+    def join_ring(self) -> None:
+        """Ranks tell their ports only once their processes have started, since MLX soon gives up calling."""
+        self._call(None)
+        hosts, rank = self._group.hosts, self._spec.rank
+        ports = self._group.exchange(_free_port(hosts[rank]).to_bytes(2))
+        self._call(Join(rank, [f"{host}:{int.from_bytes(port)}" for host, port in zip(hosts, ports, strict=True)]))
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """The worker fetches, because only it can ask the broker. MLX slices whole tensors."""
+        units = shard_parts(ShardSpec(self._spec.model, self._spec.start, self._spec.end), checkpoint)
+        checkpoint.fetch(tensor for parts in units.values() for part in parts.values() for tensor in part.tensors)
+        self._group.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
+        self._call(Load(self._spec))
+
+    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
+        output = self._call(Forward(list(spans), Array.of(inputs), list(logit_rows))).output
+        assert output
+        return output.values()
+
+    def fork(self, handle: int, parent: int, length: int) -> None:
+        self._call(Fork(handle, parent, length))
+
+    def truncate(self, handle: int, length: int) -> None:
+        self._call(Truncate(handle, length))
+
+    def free(self, handle: int) -> None:
+        self._call(Free(handle))
+
+    def lengths(self) -> dict[int, int]:
+        return dict(self._lengths)
+
+    def close(self) -> None:
+        self._kill()
+        self._group.close()
+
+    def _call(self, call: Call | None) -> Done:
+        """Without a call, wait for the answer that the process gives to being started."""
+        try:
+            answer = self._answer_to(call)
+        except BaseException:
+            self._kill()  # which tells the other ranks too, by breaking their ring
+            raise
+        if isinstance(answer, Refused):
+            raise ValueError(answer.reason)
+        self._lengths = answer.lengths
+        return answer
+
+    def _answer_to(self, call: Call | None) -> Done | Refused:
+        try:
+            if call:
+                self._channel.send(call)
+            while isinstance(answer := self._channel.receive(), Progressed):
+                self._on_progress(answer.progress)
+        except OSError:
+            raise LinkError(f"The MLX process of rank {self._spec.rank} {self._ending()}.") from None
+        if isinstance(answer, Failed):
+            raise answer.failure.error()
+        return answer
+
+    def _ending(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        match self._process.returncode:
+            case None:
+                return "hung up"
+            case code if code == -signal.SIGALRM:
+                return f"could not form a ring with {', '.join(self._group.hosts)} in {rank_process.JOIN_SECONDS} s"
+            case code:
+                return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def _kill(self) -> None:
+        with self._process:  # closes its pipe, and waits
+            self._process.kill()
+        self._channel.close()
+
+
+def _free_port(host: str) -> int:
+    """MLX binds it a moment later, as it cannot be handed a socket."""
+    try:
+        with socket.create_server((host, 0)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise LinkError(f"MLX's ring needs an IPv4 address to listen on, and {host} fails: {error.strerror}.") from None

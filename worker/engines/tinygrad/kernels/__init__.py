@@ -1,0 +1,1 @@
+"""The arithmetic of a step, as expressions that tinygrad compiles."""

@@ -1,0 +1,1 @@
+"""The links between the ranks of a tensor-parallel stage."""

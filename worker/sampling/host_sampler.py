@@ -1,0 +1,143 @@
+"""Picking tokens: a pure function of the logits and the draws, with the same bits on every machine.
+
+NumPy does what is exact (comparing, selecting, single roundings). Sums, exponentials and logarithms, whose results
+would depend on the instruction set, are left to the kernels.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.protocol.steps import Draw, Sample, Sampling
+from shardctl.worker.engines.cpu.kernels import sampler
+
+Logits = NDArray[np.float32]
+
+_LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).smallest_normal)
+
+
+def sample(logits: Logits, draws: Sequence[Draw]) -> list[Sample]:
+    """Answer each draw from its row of `logits`, in order. Raises ValueError if a row is no distribution."""
+    rows = np.require(logits, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
+    return [_answer(row, draw) for row, draw in zip(rows, draws, strict=True)]
+
+
+def warm_up() -> None:
+    """Compile or load every kernel, so that no request waits for one."""
+    sample(np.zeros((1, 2), np.float32), [Draw(0, 0, Sampling(top_p=0.5))])
+
+
+def _answer(logits: Logits, draw: Draw) -> Sample:
+    best = int(logits.argmax())  # the first NaN, if there is one
+    peak = float(logits[best])
+    if not math.isfinite(peak):
+        fault = "are all -inf" if peak < 0 else "contain +inf" if peak > 0 else "contain NaN"
+        raise ValueError(f"The logits for position {draw.position} {fault}.")
+    log_total = sampler.logarithm(sampler.total(_weights(logits, peak, temperature=1.0)))
+
+    def logprob(token: int) -> float:
+        return float(logits[token]) - peak - log_total
+
+    token = _choose(logits, best, draw) if draw.given is None else _in_vocabulary(draw.given, logits)
+    if not draw.top_logprobs:
+        return Sample(token, logprob(token))
+    leaders = _highest(logits, draw.top_logprobs)
+    ranked = leaders[np.argsort(-logits[leaders], kind="stable")].tolist()
+    return Sample(token, logprob(token), tuple((leader, logprob(leader)) for leader in ranked))
+
+
+def _choose(logits: Logits, best: int, draw: Draw) -> int:
+    sampling = draw.sampling
+    if sampling.logit_bias or sampling.needs_history or draw.mask:
+        logits = _adjusted(logits, draw)
+        best = int(logits.argmax())
+        if logits[best] == -math.inf:
+            raise ValueError(f"Every token is ruled out at position {draw.position}.")
+    if sampling.temperature == 0:
+        return best
+    if 0 < sampling.top_k < len(logits):
+        leaders = _highest(logits, sampling.top_k)
+        masked = np.full_like(logits, -math.inf)
+        masked[leaders] = logits[leaders]
+        logits = masked
+    weights = _weights(logits, float(logits[best]), sampling.temperature)
+    nucleus = sampling.top_p * sampler.total(weights) if sampling.top_p < 1 else math.inf
+    if sampling.min_p > 0:
+        weights *= weights >= min(sampling.min_p, 1)
+    return _winner(weights, nucleus, _noise_keys(sampling.seed, draw.position))
+
+
+def _weights(logits: Logits, peak: float, temperature: float) -> NDArray[np.float32]:
+    """Probabilities, scaled so that the best token weighs 1."""
+    padded = sampler.in_whole_vectors(logits)
+    weights = np.empty_like(padded)
+    sampler.weigh(padded, peak, min(max(1 / temperature, _SMALLEST), _LARGEST), weights)
+    return weights
+
+
+def _noise_keys(seed: int, position: int) -> tuple[int, ...]:
+    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest())
+
+
+def _winner(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...]) -> int:
+    """Gumbel-max over the fewest heaviest tokens that weigh `nucleus` together, without finding out which they are.
+
+    If the winner among all is one of them, it is their winner too. If not, no lighter token is one of them either, and
+    the heavier ones race again with the same noise. That takes about 1 + ln(1 / top_p) rounds.
+    """
+    while True:
+        winner = sampler.gumbel_max(weights, *keys)
+        if nucleus == math.inf:
+            return winner
+        sampler.keep_ahead_of(weights, winner)
+        ahead = sampler.total(weights)
+        if ahead == 0 or ahead < nucleus:
+            return winner
+
+
+def _adjusted(logits: Logits, draw: Draw) -> Logits:
+    """A copy with the mask, the bias and the penalties applied."""
+    sampling = draw.sampling
+    adjusted = logits.copy()
+    if draw.mask:
+        adjusted[
+            np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little") == 0
+        ] = -math.inf
+
+    def store(tokens: NDArray[np.int32], values: NDArray[np.floating]) -> None:
+        """Saturate, so that only what was ruled out is infinite."""
+        adjusted[tokens] = np.where(values == -math.inf, values, values.clip(-_LARGEST, _LARGEST))
+
+    if sampling.logit_bias:
+        biases = dict(sampling.logit_bias)
+        biased = np.array([_in_vocabulary(token, logits) for token in biases], np.int32)
+        store(biased, adjusted[biased] + np.array(list(biases.values()), np.float64))
+    history = np.frombuffer(draw.history, "<i4")
+    if sampling.repetition_penalty != 1:
+        seen = adjusted[history].astype(np.float64)
+        store(history, np.where(seen < 0, seen * sampling.repetition_penalty, seen / sampling.repetition_penalty))
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        generated, counts = np.unique(history[draw.prompt_length :], return_counts=True)
+        penalties = counts.astype(np.float64) * sampling.frequency_penalty + sampling.presence_penalty
+        store(generated, adjusted[generated] - penalties)
+    return adjusted
+
+
+def _highest(logits: Logits, count: int) -> NDArray[np.int32]:
+    """The ids of the `count` highest logits, ascending. Among equals, the lowest ids."""
+    cut = max(len(logits) - count, 0)
+    threshold = np.partition(logits, cut)[cut]
+    chosen = logits > threshold
+    chosen[np.flatnonzero(logits == threshold)[: count - np.count_nonzero(chosen)]] = True
+    return np.flatnonzero(chosen).astype(np.int32)
+
+
+def _in_vocabulary(token: int, logits: Logits) -> int:
+    if not 0 <= token < len(logits):
+        raise ValueError(f"The token id {token} is outside the vocabulary of {len(logits)}.")
+    return token
