@@ -14,10 +14,10 @@ from shardctl import Client
 from shardctl.cli.top import Watch
 from shardctl.shared.errors import BrokerError
 from tests.cli.outcomes import assert_fails
+from tests.client.gateway.web.statuses import model, shard, status, worker
 from tests.cluster.streams import wait_for_stages
 from tests.models import TINY
 from tests.processes import SHARDCTL, wait_until
-from tests.web.statuses import model, shard, status, worker
 
 FRAME_START = "\x1b[H"
 BACK_TO_THE_SHELL = "\x1b[?1049l"

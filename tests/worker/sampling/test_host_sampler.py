@@ -226,7 +226,7 @@ def fingerprint():
 
 
 def test_a_processor_without_vector_extensions_gives_the_same_bits(request):
-    program = "from tests.worker.test_sampling import fingerprint; print(fingerprint())"
+    program = "from tests.worker.sampling.test_host_sampler import fingerprint; print(fingerprint())"
     generic = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     printed = subprocess.check_output(
         [sys.executable, "-c", program], env=generic, cwd=request.config.rootpath, text=True

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from shardctl.shared.protocol.progress import Progress
-from tests.web.statuses import model, shard, status, worker
-from tests.web.visit import expect
+from tests.client.gateway.web.statuses import model, shard, status, worker
+from tests.client.gateway.web.visit import expect
 
 ONE_WORKER = status([worker("a")], [model(shard("a", 0, 4))])
 

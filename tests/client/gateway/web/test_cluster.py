@@ -5,10 +5,10 @@ import re
 import pytest
 
 from shardctl import Client
+from tests.client.gateway.web.visit import expect, wait_for_gateway
 from tests.cluster.conftest import Rig
 from tests.cluster.streams import stages, totals
 from tests.processes import wait_until
-from tests.web.visit import expect, wait_for_gateway
 
 TOKENS = 120
 # Printable letters only, so that the tiny model's noise is visible and does not end early.

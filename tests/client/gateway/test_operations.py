@@ -8,10 +8,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shardctl import Client
+from tests.client.gateway.waiting import connect
 from tests.cluster.conftest import Rig
 from tests.cluster.in_process import broker_thread
 from tests.cluster.streams import is_empty, totals
-from tests.gateway.waiting import connect
 from tests.models import TINY
 from tests.processes import READY_SECONDS, wait_until
 

@@ -12,7 +12,7 @@ from shardctl.client.gateway.app import _ROUTES
 from shardctl.client.gateway.settings import MAX_BODY_BYTES, Settings
 from shardctl.shared.net.address import Address
 from tests.cli.outcomes import assert_fails
-from tests.gateway.waiting import connect
+from tests.client.gateway.waiting import connect
 from tests.models import TINY
 from tests.processes import wait_until
 

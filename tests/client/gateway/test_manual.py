@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
 
 
 def test_the_examples_work(base_url, capsys):

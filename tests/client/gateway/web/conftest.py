@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from tests.client.gateway.web.visit import Visit, wait_for_gateway
 from tests.processes import Processes
-from tests.web.visit import Visit, wait_for_gateway
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
