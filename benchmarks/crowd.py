@@ -20,7 +20,7 @@ from shardctl.broker.core.planning.planner import place
 from shardctl.local import DEFAULT_MODEL
 from shardctl.shared.models.architecture import Architecture, Rope
 from shardctl.shared.models.spec import Model, Source
-from shardctl.shared.protocol.options import ModelOrder, Objective
+from shardctl.shared.protocol.options import Objective, ServeOptions
 from shardctl.shared.protocol.speeds import Speeds
 
 _WORKERS = 1000
@@ -36,7 +36,7 @@ _WATCHED_SECONDS = 15
 def main() -> None:
     print("| Shape, in q4 | Optimised for | Replicas | Planning, s | Again once loaded, s |\n|---|---|---|---|---|")
     for (name, shape), objective in itertools.product(_SHAPES.items(), get_args(Objective)):
-        model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ModelOrder(name, optimize=objective)
+        model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ServeOptions(name, optimize=objective)
         replicas, *seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
         times = " | ".join(spread(each, 2) for each in seconds)
         print(f"| {name} | {objective} | {statistics.median(replicas)} | {times} |", flush=True)
@@ -45,7 +45,7 @@ def main() -> None:
         print(f"{title}: {spread(values, 0)}")
 
 
-def _plan(model: Model, order: ModelOrder, seed: int) -> tuple[int, float, float]:
+def _plan(model: Model, order: ServeOptions, seed: int) -> tuple[int, float, float]:
     draw = random.Random(seed)
 
     def speeds() -> Speeds:

@@ -11,7 +11,7 @@ from shardctl.shared.models.spec import MAX_STEP_TOKENS, ServedDtype, ShardSpec
 from shardctl.shared.net.address import Address
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
-from shardctl.shared.protocol.steps import Draw, Sample, Span
+from shardctl.shared.protocol.steps import Sample, SampleRequest, Span
 from shardctl.worker.sampling import host_sampler
 from shardctl.worker.server import Offer, WorkerServer
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -54,7 +54,7 @@ class HollowEngine:
         return HollowShard(spec)
 
 
-def _sample(logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[Sample]:
+def _sample(logits: NDArray[np.float32], draws: Sequence[SampleRequest]) -> list[Sample]:
     return [_SAMPLE] * len(draws)
 
 

@@ -35,7 +35,7 @@ class Models:
         source = pin(self.location(model))
         architecture = parse_config(open_repository(source).json("config.json"))
         return ShardSpec(
-            Model(source, architecture, dtype, context=0, kv_tokens=0), 0, architecture.layers
+            Model(source, architecture, dtype, context=0, kv_tokens=0), 0, architecture.layer_count
         ).streamed_bytes
 
     def gguf(self, model: str, dtype: Dtype) -> Path:

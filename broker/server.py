@@ -9,20 +9,20 @@ from pathlib import Path
 import zmq
 
 from shardctl.broker.auth.keyring import Keyring
-from shardctl.broker.auth.zap import Doorman
+from shardctl.broker.auth.zap import ZapAuthenticator
 from shardctl.broker.core.broker import Broker
-from shardctl.broker.core.interfaces import Library
+from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.settings import Settings
 from shardctl.broker.jobs import Jobs
-from shardctl.broker.models.resolver import CheckpointLibrary
-from shardctl.broker.persistence.served_models import Served, StateFile
+from shardctl.broker.models.resolver import CheckpointResolver
+from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.broker.sockets import Publisher, Router, bind, room_for_clients
 from shardctl.shared.checkpoint.repository import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.transport import Context, Wakeup
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 log = logging.getLogger(__name__)
 
@@ -42,33 +42,33 @@ class BrokerServer:
         *,
         keyring: Keyring | None = None,
         state_folder: Path | None = None,
-        library: Library | None = None,
+        library: ModelResolver | None = None,
     ) -> None:
         if keyring is None and not address.is_loopback:
             raise BrokerError(f"A broker on {address.host} needs keys, since other machines can reach it.")
         settings = dataclasses.replace(settings, max_clients=room_for_clients(settings.max_clients))
         self._core = Broker(
-            secrets.token_hex(6), secrets.token_bytes(32), library or CheckpointLibrary(), settings, now=0.0
+            secrets.token_hex(6), secrets.token_bytes(32), library or CheckpointResolver(), settings, now=0.0
         )
         self._context: Context = zmq.Context()
         self._router = Router(self._context, self._core.disconnected)
         self._publisher = Publisher(self._context)
-        self._doorman = Doorman(self._context, keyring) if keyring else None
+        self._zap = ZapAuthenticator(self._context, keyring) if keyring else None
         self._wakeup = Wakeup()
         self._jobs = Jobs(self._wakeup)
         self._is_stopping = False
-        self._own: ModelOrder | None = None
+        self._own: ServeOptions | None = None
         try:
-            if self._doorman:
-                self._doorman.guard(self._router.socket)
-                self._doorman.guard(self._publisher.socket)
+            if self._zap:
+                self._zap.guard(self._router.socket)
+                self._zap.guard(self._publisher.socket)
             self.address = bind(self._router.socket, self._publisher.socket, address)
             self._state = StateFile(state_folder, self.address.port) if state_folder else None
         except BaseException:
             self._close()
             raise
 
-    def run(self, order: ModelOrder | None, *, outlive_model: bool = False) -> None:
+    def run(self, order: ServeOptions | None, *, outlive_model: bool = False) -> None:
         """Serve `order`, or else last time's, and the models that were loaded since, until `stop`.
 
         If `order` cannot be opened that is raised, unless `outlive_model` leaves it for clients to be told of.
@@ -84,7 +84,7 @@ class BrokerServer:
         self._is_stopping = True
         self._wakeup.set()
 
-    def _serve(self, order: ModelOrder | None) -> None:
+    def _serve(self, order: ServeOptions | None) -> None:
         earlier = self._state.models if self._state else ()
         remembered = {served.order: served.model for served in earlier}
         self._own = order or next((served.order for served in earlier if not served.is_loaded), None)
@@ -96,12 +96,12 @@ class BrokerServer:
             self._core.models.load(wanted, model)
 
     def _loop(self, outlive_model: bool) -> None:
-        core, router, doorman = self._core, self._router, self._doorman
+        core, router, zap = self._core, self._router, self._zap
         poller = zmq.Poller()
         for source in (router.monitor.socket, router.socket, self._publisher.socket, self._wakeup.fileno()):
             poller.register(source, zmq.POLLIN)
-        if doorman:
-            poller.register(doorman.socket, zmq.POLLIN)
+        if zap:
+            poller.register(zap.socket, zmq.POLLIN)
         clock, next_tick = time.monotonic(), 0.0
         while not self._is_stopping:
             ready = dict(poller.poll(int(_TICK_SECONDS * 1000)))
@@ -114,14 +114,14 @@ class BrokerServer:
                 core.totals.dropped_messages += self._publisher.grant_subscriptions()
             if router.socket in ready:
                 for peer, user_id, header, payloads in router.receive():
-                    core.receive(peer, doorman.role(user_id) if doorman else "cluster", header, payloads)
+                    core.receive(peer, zap.role(user_id) if zap else "cluster", header, payloads)
             if self._wakeup.fileno() in ready:
                 self._wakeup.clear()
                 self._jobs.deliver()
-            if doorman and doorman.socket in ready:
-                doorman.answer()
+            if zap and zap.socket in ready:
+                zap.answer()
             if core.now >= next_tick:
-                next_tick = core.now + max(_TICK_SECONDS, len(core.roster) * _TICK_SECONDS_A_WORKER)
+                next_tick = core.now + max(_TICK_SECONDS, len(core.registry) * _TICK_SECONDS_A_WORKER)
                 core.tick()
                 self._keep_house(outlive_model)
             self._perform()
@@ -140,12 +140,12 @@ class BrokerServer:
         for deployment in deployments:
             if deployment.open_failure and deployment.order is self._own and not outlive_model:
                 raise deployment.open_failure.error()
-        if self._doorman:
-            self._doorman.refresh()
+        if self._zap:
+            self._zap.refresh()
         if self._state and all(d.reader or d.open_failure for d in deployments):
             try:
                 self._state.save(
-                    tuple(Served(d.order, d.model, d.order is not self._own) for d in deployments if d.model)
+                    tuple(ServedModel(d.order, d.model, d.order is not self._own) for d in deployments if d.model)
                 )
             except BrokerError as error:
                 log.warning("the model will not be remembered: %s", error)

@@ -20,7 +20,7 @@ from shardctl.client.waiting import parse_timeout
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.keys import Key
-from shardctl.shared.protocol.messages import GetStatus, Order
+from shardctl.shared.protocol.messages import AdminCommand, GetStatus
 from shardctl.shared.protocol.status import Status
 
 _MAX_REQUEST_ID_LENGTH = 100
@@ -90,7 +90,7 @@ class BaseClient:
         if transcript := self._named.get(request_id):
             self._connection.cancel(transcript)
 
-    def _call(self, message: Callable[[str], GetStatus | Order] = GetStatus, timeout: float = math.inf) -> Call:
+    def _call(self, message: Callable[[str], GetStatus | AdminCommand] = GetStatus, timeout: float = math.inf) -> Call:
         call = Call(message(f"call#{next(self._numbers)}"))
         self._connection.ask(call, timeout)
         return call

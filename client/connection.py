@@ -13,7 +13,7 @@ from shardctl.client.core.transcript import Transcript
 from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlError
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
-from shardctl.shared.net.transport import Dialer, Line, Socket, Wakeup, receive, send
+from shardctl.shared.net.transport import BrokerLink, Dialer, Socket, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_client
 from shardctl.shared.protocol.messages import TOPIC_BYTES
 
@@ -80,7 +80,7 @@ class Connection:
 
     def _connect(self) -> None:
         topic = secrets.token_bytes(TOPIC_BYTES)
-        line, stream = Line(self._dialer), self._dialer.open(zmq.SUB)
+        line, stream = BrokerLink(self._dialer), self._dialer.open(zmq.SUB)
         try:
             stream.subscribe(topic)
             stream.connect(self._dialer.address.stream.endpoint)
@@ -96,7 +96,7 @@ class Connection:
             with self._lock:
                 self._session.is_welcome = False
 
-    def _converse(self, line: Line, stream: Socket, topic: bytes) -> None:
+    def _converse(self, line: BrokerLink, stream: Socket, topic: bytes) -> None:
         """Return when this connection is of no more use."""
         session, poller = self._session, zmq.Poller()
         for source in (line.socket, line.monitor.socket, stream, self._wakeup.fileno()):

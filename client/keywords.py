@@ -6,13 +6,13 @@ from typing import Any, TypedDict, TypeVar
 import msgspec
 
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.protocol.answer_format import Form
+from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import pack
 from shardctl.shared.protocol.options import Options
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_Fields = TypeVar("_Fields", Options, Form)
+_Fields = TypeVar("_Fields", Options, AnswerFormat)
 
 
 class Keywords(TypedDict, total=False):
@@ -52,7 +52,7 @@ def parse_options(keywords: Keywords, **others: bool) -> Options:
     return options
 
 
-def parse_form(prompt: Prompt, keywords: Keywords, continues: bool) -> Form:
+def parse_form(prompt: Prompt, keywords: Keywords, continues: bool) -> AnswerFormat:
     is_chat = isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
     given = {**keywords, "is_chat": is_chat, "continues": continues}
     match keywords.get("tool_choice"):
@@ -62,7 +62,7 @@ def parse_form(prompt: Prompt, keywords: Keywords, continues: bool) -> Form:
             given |= {"tool_choice": "required", "only_tool": name}
         case other:
             raise InvalidRequestError(f"tool_choice must be auto, none, required or one tool, not {other!r:.80}.")
-    form = _build(Form, given)
+    form = _build(AnswerFormat, given)
     form.check()
     return form
 

@@ -7,7 +7,7 @@ from shardctl.client.blocking import Client, wait_for
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.protocol.messages import GetPlan, Load, Unload
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 
@@ -22,13 +22,13 @@ class Operator(Client):
             return name
         return as_the_broker_knows_it(name)
 
-    def load(self, order: ModelOrder) -> None:
+    def load(self, order: ServeOptions) -> None:
         wait_for(self._call(partial(Load, order=order))).result()
 
     def unload(self, model: str) -> None:
         wait_for(self._call(partial(Unload, model=model))).result()
 
-    def plan(self, order: ModelOrder) -> PlanReport:
+    def plan(self, order: ServeOptions) -> PlanReport:
         call = wait_for(self._call(partial(GetPlan, order=order)))
         call.result()
         if call.plan is None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shardctl.broker.models.resolver import CheckpointLibrary
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.broker.models.resolver import CheckpointResolver
+from shardctl.shared.protocol.options import ServeOptions
 
 REFERENCE = Path(__file__).parent / "reference"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,5 +23,5 @@ def tiny_case(family="llama"):
 
 
 def describe(name, dtype, context=256, kv_tokens=1024):
-    model = CheckpointLibrary().describe(ModelOrder(str(name), dtype=dtype, context=context))
+    model = CheckpointResolver().describe(ServeOptions(str(name), dtype=dtype, context=context))
     return replace(model, kv_tokens=kv_tokens)

@@ -14,19 +14,19 @@ from msgspec.structs import replace
 
 from shardctl.shared.errors import InvalidRequestError, ProtocolError, WorkerError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
-from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, Pulse
+from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.net.keys import Key
-from shardctl.shared.net.transport import Dialer, Line, Wakeup, receive, send
+from shardctl.shared.net.transport import BrokerLink, Dialer, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_worker
 from shardctl.shared.protocol.messages import MAX_NAME_LENGTH, Assign, Capabilities, Dismissed, Heartbeat, Refused
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.link_meter import LinkMeter
 from shardctl.worker.core.shard import Shard
-from shardctl.worker.core.slots import Holding
+from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.loader import load_shard
 from shardctl.worker.sampling import host_sampler
-from shardctl.worker.step_loop import Compute
+from shardctl.worker.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class WorkerServer:
         self._searching_key, self._has_complained = None if broker else key, False
         self._last_found: Address | None = None
         self._wakeup = Wakeup()
-        self._compute = Compute(self._dialer, self._load, host_sampler.sample, self._wakeup.set)
+        self._compute = StepLoop(self._dialer, self._load, host_sampler.sample, self._wakeup.set)
         self._leave_by = math.inf
         self._crash: BaseException | None = None
 
@@ -84,7 +84,7 @@ class WorkerServer:
                 if self._leave_by < math.inf:  # there is nobody to hand over to
                     self.stop()
                 continue
-            line = Line(self._dialer)
+            line = BrokerLink(self._dialer)
             try:
                 self._converse(line)
             finally:
@@ -105,12 +105,12 @@ class WorkerServer:
     def _is_done(self) -> bool:
         return time.monotonic() >= self._leave_by
 
-    def _converse(self, line: Line) -> None:
+    def _converse(self, line: BrokerLink) -> None:
         """Return when this connection is of no more use."""
         poller = zmq.Poller()
         for source in (line.socket, line.monitor.socket, self._wakeup.fileno()):
             poller.register(source, zmq.POLLIN)
-        pulse, meter, has_joined = Pulse(time.monotonic()), LinkMeter(), False
+        pulse, meter, has_joined = HeartbeatTimer(time.monotonic()), LinkMeter(), False
         while not self._is_done:
             has_news = self._wakeup.fileno() in dict(poller.poll(int(_PROGRESS_SECONDS * 1000)))
             if has_news:
@@ -137,7 +137,7 @@ class WorkerServer:
                 else:  # whatever hung up may do so again at once
                     time.sleep(_PROGRESS_SECONDS)
                 return
-            shards = self._compute.holdings.reports()
+            shards = self._compute.slots.reports()
             is_loading = any(shard.state == "loading" for shard in shards)
             interval = 0 if has_news else _PROGRESS_SECONDS if is_loading else HEARTBEAT_SECONDS
             if line.is_up and (ping := meter.ping(time.perf_counter())):
@@ -162,8 +162,8 @@ class WorkerServer:
                 log.info("drained")
                 self.stop()
 
-    def _load(self, holding: Holding, on_progress: OnProgress) -> Shard:
-        return load_shard(self._engine, self._dialer, lambda: self._compute.wanted, holding, on_progress)
+    def _load(self, slot: ShardSlot, on_progress: OnProgress) -> Shard:
+        return load_shard(self._engine, self._dialer, lambda: self._compute.wanted, slot, on_progress)
 
     def _find_broker(self) -> bool:
         if self._searching_key is None:

@@ -11,23 +11,23 @@ from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Assign, Attach, Step
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.shard import Shard
-from shardctl.worker.core.slots import Holding, Holdings
+from shardctl.worker.core.slots import ShardSlot, ShardSlots
 from shardctl.worker.core.stage import Sampler
 
 _LONGEST_TURN_SECONDS = 1.0
 
 
-class Compute:
-    """`on_change` is called when the broker should hear of the holdings without waiting for a heartbeat."""
+class StepLoop:
+    """`on_change` is called when the broker should hear of the slots without waiting for a heartbeat."""
 
     def __init__(
         self,
         dialer: Dialer,
-        load: Callable[[Holding, OnProgress], Shard],
+        load: Callable[[ShardSlot, OnProgress], Shard],
         sample: Sampler,
         on_change: Callable[[], None],
     ) -> None:
-        self.holdings = Holdings(load, sample, time.perf_counter)
+        self.slots = ShardSlots(load, sample, time.perf_counter)
         self._dialer = dialer
         self._on_change = on_change
         self._wanted = self._applied = Assign("", {})
@@ -51,7 +51,7 @@ class Compute:
     def run(self) -> None:
         while True:
             self._apply()
-            if self.holdings.load_next(self.while_loading):
+            if self.slots.load_next(self.while_loading):
                 self._on_change()
                 continue
             while self._applied is self._wanted:
@@ -60,10 +60,10 @@ class Compute:
                 else:
                     self._wakeup.clear()
 
-    def while_loading(self, holding: Holding) -> None:
+    def while_loading(self, slot: ShardSlot) -> None:
         """Keep up with the broker, and raise if this shard is no longer wanted. Others get up to half of the time."""
         self._apply()
-        self.holdings.check_wanted(holding)
+        self.slots.check_wanted(slot)
         now, patience = time.monotonic(), 0.0
         until = now + min(now - self._loading_since, _LONGEST_TURN_SECONDS)
         while patience >= 0 and self._data is not None and self._data.poll(int(1000 * patience)):
@@ -75,7 +75,7 @@ class Compute:
         if self._applied is not self._wanted:
             self._applied = self._wanted
             self._attach()
-            self.holdings.assign(self._applied)
+            self.slots.assign(self._applied)
             self._on_change()
 
     def _serve_step(self) -> None:
@@ -86,7 +86,7 @@ class Compute:
                 step = decode_for_worker(header)
             except ProtocolError:
                 continue  # the control socket reports another version; a lost step is noticed by its deadline
-            if isinstance(step, Step) and payloads and (answer := self.holdings.run(step, payloads[0])):
+            if isinstance(step, Step) and payloads and (answer := self.slots.run(step, payloads[0])):
                 send(self._data, *answer)
 
     def _attach(self) -> None:

@@ -12,7 +12,7 @@ from shardctl.shared.net.transport import Context, Socket, receive
 log = logging.getLogger(__name__)
 
 
-class Doorman:
+class ZapAuthenticator:
     """Answers ZeroMQ's authentication requests (ZAP). Without someone to answer, CURVE would admit any key."""
 
     def __init__(self, context: Context, keyring: Keyring) -> None:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from shardctl.broker.core import status
 from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.interfaces import Library
+from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.catalogue import Catalogue
 from shardctl.broker.core.serving.clients import Client, Clients
@@ -16,7 +16,7 @@ from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import Settings
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.assignments import assign
-from shardctl.broker.core.workers.registry import Roster
+from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.shared.errors import (
     AuthenticationError,
     Failure,
@@ -31,7 +31,7 @@ from shardctl.shared.protocol.status import PlanReport, Status, Totals
 
 log = logging.getLogger(__name__)
 
-_NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.Order))
+_NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.AdminCommand))
 _HAS_PAYLOAD = (m.StepDone, m.Submit)
 # A review takes time for each worker. With more than this many, what is not a loss waits for the next tick.
 _PROMPTLY_REVIEWED_WORKERS = 64
@@ -40,7 +40,7 @@ _PROMPTLY_REVIEWED_WORKERS = 64
 class Broker:
     """Set `now`, tell it what happened, and then do what `settle` returns. Keys for ranks are made from `secret`."""
 
-    def __init__(self, boot_id: str, secret: bytes, library: Library, settings: Settings, now: float) -> None:
+    def __init__(self, boot_id: str, secret: bytes, library: ModelResolver, settings: Settings, now: float) -> None:
         self.now = now
         self.totals = Totals()
         self._secret = secret
@@ -50,9 +50,9 @@ class Broker:
         def new_id() -> str:
             return f"{boot_id}.{next(counter)}"
 
-        self.roster = Roster(self._outbox, new_id)
+        self.registry = WorkerRegistry(self._outbox, new_id)
         self.clients = Clients(settings, self._outbox, lambda: self.now)
-        self._cluster = Cluster(self.roster, settings, self._outbox, self.totals, new_id, self._evict)
+        self._cluster = Cluster(self.registry, settings, self._outbox, self.totals, new_id, self._evict)
         self.models = Catalogue(self._cluster, library, lambda: self.now)
         self._speed = status.Speedometer()
 
@@ -73,16 +73,16 @@ class Broker:
             self._handle(peer, message, payloads[0] if payloads else b"")
         except ShardctlError as error:
             self._refuse(
-                peer, message.id if role and isinstance(message, m.Submit | m.Fetch | m.Order) else None, error
+                peer, message.id if role and isinstance(message, m.Submit | m.Fetch | m.AdminCommand) else None, error
             )
 
     def disconnected(self, peer: Peer) -> None:
-        self.roster.disconnected(peer, self.now)
+        self.registry.disconnected(peer, self.now)
         self.clients.disconnected(peer)
         self._cluster.needs_review = True
 
     def tick(self) -> None:
-        self.roster.expire(self.now)
+        self.registry.expire(self.now)
         self.clients.expire()
         watchdog.blame_the_overdue(self._cluster, self.now)
         self._speed.read(self.now, self.totals.generated_tokens)
@@ -101,7 +101,7 @@ class Broker:
 
     def status(self) -> Status:
         return Status(
-            workers=tuple(status.describe_worker(w) for w in sorted(self.roster, key=lambda worker: worker.name)),
+            workers=tuple(status.describe_worker(w) for w in sorted(self.registry, key=lambda worker: worker.name)),
             models=tuple(map(status.describe_model, self.models)),
             requests=status.count_requests(self.models, sum(len(client.unread) for client in self.clients)),
             totals=self.totals,
@@ -109,14 +109,14 @@ class Broker:
         )
 
     def _handle(self, peer: Peer, message: m.FromClient | m.FromWorker, payload: Frame) -> None:
-        is_small = len(self.roster) <= _PROMPTLY_REVIEWED_WORKERS
+        is_small = len(self.registry) <= _PROMPTLY_REVIEWED_WORKERS
         match message:
             case m.StepDone() | m.StepFailed():
                 self._on_step(peer, message, payload)
             case m.Heartbeat():
-                self._cluster.needs_review |= self.roster.heartbeat(peer, message, self.now) and is_small
+                self._cluster.needs_review |= self.registry.heartbeat(peer, message, self.now) and is_small
             case m.Attach():
-                self.roster.attach(peer, message.link)
+                self.registry.attach(peer, message.link)
                 self._cluster.needs_review |= is_small
             case m.Ping():
                 self._outbox.send(peer, m.Pong())
@@ -176,12 +176,12 @@ class Broker:
         self._outbox.send(peer, m.Refused(Failure.of(error), id))
 
     def _drain(self, name: str) -> None:
-        worker = self.roster.named(name)
+        worker = self.registry.named(name)
         if worker is None:
-            present = ", ".join(worker.name for worker in self.roster) or "none"
+            present = ", ".join(worker.name for worker in self.registry) or "none"
             raise InvalidRequestError(f"There is no worker {name!r:.200}. Workers: {present:.1000}.")
         worker.is_draining = self._cluster.needs_review = True
-        self.roster.changed()
+        self.registry.changed()
 
     def _evict(self, pipeline: Pipeline) -> None:
         self.models.by_name[pipeline.name].evict(pipeline, self.now)

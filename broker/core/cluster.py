@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from shardctl.broker.core.outbox import Outbox
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import Settings
-from shardctl.broker.core.workers.registry import Roster, Worker
+from shardctl.broker.core.workers.registry import Worker, WorkerRegistry
 from shardctl.shared.protocol.status import Totals
 
 
 @dataclass
 class Cluster:
-    roster: Roster
+    registry: WorkerRegistry
     settings: Settings
     outbox: Outbox
     totals: Totals

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from shardctl.shared.models.spec import Model, Source
-from shardctl.shared.protocol.answer_format import CallPiece
+from shardctl.shared.protocol.answer_format import ToolCallDelta
 from shardctl.shared.protocol.codec import Frame
-from shardctl.shared.protocol.options import ModelOrder, Options
+from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.steps import Sampling
 
 
-class Piece(NamedTuple):
+class TextDelta(NamedTuple):
     """What a token adds to each part of an answer."""
 
     text: str = ""
     thinking: str = ""
-    calls: tuple[CallPiece, ...] = ()
+    calls: tuple[ToolCallDelta, ...] = ()
 
 
 class TextStream(Protocol):
@@ -25,9 +25,9 @@ class TextStream(Protocol):
     @property
     def matched_stop(self) -> str | None: ...
 
-    def push(self, token: int) -> Piece: ...
+    def push(self, token: int) -> TextDelta: ...
 
-    def flush(self) -> Piece: ...
+    def flush(self) -> TextDelta: ...
 
 
 class Guide(Protocol):
@@ -61,16 +61,16 @@ class Reader(Protocol):
     def prepare(self, body: Frame, options: Options) -> Prepared: ...
 
 
-class Supplier(Protocol):
+class WeightSource(Protocol):
     """Answers each `Fetch` for one checkpoint."""
 
     def read(self, file: str | None, start: int, end: int) -> bytes: ...
 
 
-class Library(Protocol):
-    def describe(self, order: ModelOrder) -> Model: ...
+class ModelResolver(Protocol):
+    def describe(self, order: ServeOptions) -> Model: ...
 
     def reader(self, model: Model) -> Reader: ...
 
-    def supplier(self, source: Source) -> Supplier:
+    def supplier(self, source: Source) -> WeightSource:
         """Quick, unlike the others."""

@@ -64,11 +64,11 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         shards=(),
         version=model.source.version,
         dtype=model.dtype,
-        layers=model.architecture.layers,
+        layers=model.architecture.layer_count,
         context=model.context,
         kv_tokens=model.kv_tokens,
         family=model.architecture.family,
-        weight_bytes=ShardSpec(model, 0, model.architecture.layers).weight_bytes,
+        weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
         can_think=bool(deployment.reader and deployment.reader.can_think),
     )
     if not pipelines:

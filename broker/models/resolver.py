@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from shardctl.broker.models.weight_server import Supply
+from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.shared.checkpoint.manifest import Manifest
@@ -15,14 +15,14 @@ from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.config import FAMILIES, parse_config
 from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Footprint, Model, ServedDtype, Source
 from shardctl.shared.models.tensor_parallel import most_ranks
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
 DEFAULT_CONTEXT = 8192
 
 
-class CheckpointLibrary:
-    def describe(self, order: ModelOrder) -> Model:
+class CheckpointResolver:
+    def describe(self, order: ServeOptions) -> Model:
         manifest = load_manifest(pin(order.name, order.revision))
         architecture = parse_config(manifest.config)
         context = order.context or min(_natural_context(architecture), order.kv_tokens or DEFAULT_CONTEXT)
@@ -49,8 +49,8 @@ class CheckpointLibrary:
     def reader(self, model: Model) -> PromptReader:
         return PromptReader(model, Tokenizer(open_repository(model.source)))
 
-    def supplier(self, source: Source) -> Supply:
-        return Supply(source)
+    def supplier(self, source: Source) -> WeightServer:
+        return WeightServer(source)
 
 
 def _natural_context(a: Architecture) -> int:

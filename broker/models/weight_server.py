@@ -7,7 +7,7 @@ import msgspec
 
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import Folder, TransientError, open_repository, read_range
-from shardctl.shared.checkpoint.tensor_cache import Store, load_manifest
+from shardctl.shared.checkpoint.tensor_cache import TensorCache, load_manifest
 from shardctl.shared.errors import InvalidRequestError, ModelError, OverloadedError
 from shardctl.shared.models.spec import Source
 
@@ -15,12 +15,12 @@ from shardctl.shared.models.spec import Source
 _ANSWER_BYTES = 8 << 20
 
 
-class Supply:
+class WeightServer:
     """Gives out the manifest and the tensors that it lists, and no other byte of the broker's disk."""
 
     def __init__(self, source: Source) -> None:
         self._repository = open_repository(source)
-        self._store = Store(source)
+        self._store = TensorCache(source)
         self._is_stored: dict[str, bool] = {}
 
     def read(self, file: str | None, start: int, end: int) -> bytes:

@@ -6,21 +6,21 @@ from msgspec import Struct
 
 from shardctl.broker.persistence import json_files
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 FORMAT = 1
 
 
-class Served(Struct, frozen=True):
+class ServedModel(Struct, frozen=True):
     """`is_loaded` tells one from `shardctl load` from the broker's own --model, which the next --model replaces."""
 
-    order: ModelOrder
+    order: ServeOptions
     model: Model
     is_loaded: bool = False
 
 
 class _State(json_files.Stored, frozen=True):
-    models: tuple[Served, ...]
+    models: tuple[ServedModel, ...]
 
 
 class StateFile:
@@ -31,7 +31,7 @@ class StateFile:
         state = json_files.read(self._path, _State, FORMAT)
         self.models = state.models if state else ()
 
-    def save(self, models: tuple[Served, ...]) -> None:
+    def save(self, models: tuple[ServedModel, ...]) -> None:
         if models != self.models:
             self.models = models
             json_files.write(self._path, _State(FORMAT, models))

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from shardctl.broker.text.call_formats import CallFormat
 from shardctl.broker.text.output_parser import END_THINK, THINK, Thinking
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.protocol.answer_format import Form, Tool
+from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
 # Given a free hand with white space, small models fill their budget with it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -39,7 +39,7 @@ class GrammarWriter:
         self._token_of = token_of
         self._format = format
 
-    def grammar(self, form: Form, thinking: Thinking) -> Grammar:
+    def grammar(self, form: AnswerFormat, thinking: Thinking) -> Grammar:
         thought = {"never": "", "maybe": "(think thought_end SPACE?)?", "begun": "thought_end SPACE?"}[thinking]
         rules = [f"start: {thought} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         if thinking != "never":
@@ -60,7 +60,7 @@ class GrammarWriter:
             raise InvalidRequestError(f"The schemas cannot be enforced: {_first_line(matcher.get_error())}")
         return Grammar(matcher)
 
-    def _calls(self, form: Form) -> list[str]:
+    def _calls(self, form: AnswerFormat) -> list[str]:
         format, tools = self._format, form.callable_tools
         rules = [
             f'call_{i}: {json.dumps(format.head(tool.name))} {self._arguments(tool)} "}}"'

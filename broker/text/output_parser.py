@@ -3,10 +3,10 @@
 import re
 from typing import Literal
 
-from shardctl.broker.core.interfaces import Piece
+from shardctl.broker.core.interfaces import TextDelta
 from shardctl.broker.text.call_formats import CallFormat
 from shardctl.broker.text.detokenizer import Detokenizer, start_of_partial_match
-from shardctl.shared.protocol.answer_format import CallPiece
+from shardctl.shared.protocol.answer_format import ToolCallDelta
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -16,7 +16,7 @@ Thinking = Literal["never", "maybe", "begun"]
 _CALL_HEAD = re.compile(r'\{"name": "([^"]+)", "\w+": ')
 
 
-class Splitter:
+class OutputParser:
     def __init__(self, detokenizer: Detokenizer, thinking: Thinking, calls: "Calls | None") -> None:
         self._detokenizer = detokenizer
         self._thought = None if thinking == "never" else _Thought(thinking == "begun")
@@ -26,16 +26,16 @@ class Splitter:
     def matched_stop(self) -> str | None:
         return self._detokenizer.matched_stop
 
-    def push(self, token: int) -> Piece:
+    def push(self, token: int) -> TextDelta:
         return self._split(self._detokenizer.push(token), is_last=False)
 
-    def flush(self) -> Piece:
+    def flush(self) -> TextDelta:
         return self._split(self._detokenizer.flush(), is_last=True)
 
-    def _split(self, text: str, is_last: bool) -> Piece:
+    def _split(self, text: str, is_last: bool) -> TextDelta:
         thinking, text = self._thought.push(text, is_last) if self._thought else ("", text)
         text, calls = self._calls.push(text, is_last) if self._calls else (text, ())
-        return Piece(text, thinking, calls)
+        return TextDelta(text, thinking, calls)
 
 
 class _Thought:
@@ -82,7 +82,7 @@ class Calls:
         self._depth = 0
         self._is_in_string = self._is_escaped = False
 
-    def push(self, text: str, is_last: bool) -> tuple[str, tuple[CallPiece, ...]]:
+    def push(self, text: str, is_last: bool) -> tuple[str, tuple[ToolCallDelta, ...]]:
         self._held += text
         text, pieces = "", []
         if self._state in ("text", "never"):
@@ -94,7 +94,7 @@ class Calls:
                     break
                 name, self._held, self._state = head[1], self._held[head.end() :], "arguments"
                 self._index += 1
-            pieces.append(CallPiece(self._index, name, self._take_arguments()))
+            pieces.append(ToolCallDelta(self._index, name, self._take_arguments()))
         return text, tuple(pieces)
 
     def _take_text(self, is_last: bool) -> str:

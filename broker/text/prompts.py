@@ -8,10 +8,10 @@ from shardctl.broker.core.interfaces import Guide, Prepared
 from shardctl.broker.text.call_formats import CallFormat
 from shardctl.broker.text.conversation import normalised
 from shardctl.broker.text.detokenizer import Detokenizer
-from shardctl.broker.text.output_parser import END_THINK, THINK, Calls, Splitter, Thinking
+from shardctl.broker.text.output_parser import END_THINK, THINK, Calls, OutputParser, Thinking
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.answer_format import Form
+from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import Frame, decode_body
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS, Options
 from shardctl.shared.protocol.steps import Sampling
@@ -28,13 +28,13 @@ class Vocabulary(Protocol):
 
     def encode(self, text: str) -> list[int]: ...
 
-    def encode_chat(self, messages: list[dict[str, Any]], form: Form) -> list[int]: ...
+    def encode_chat(self, messages: list[dict[str, Any]], form: AnswerFormat) -> list[int]: ...
 
     def bytes_of(self, token: int) -> bytes: ...
 
     def spelling_of(self, token: int) -> bytes: ...
 
-    def grammar(self, form: Form, thinking: Thinking, size: int) -> Guide: ...
+    def grammar(self, form: AnswerFormat, thinking: Thinking, size: int) -> Guide: ...
 
 
 class PromptReader:
@@ -82,7 +82,7 @@ class PromptReader:
             mask=guide.advance(list(generated)) if guide else b"",
         )
 
-    def _tokenize(self, prompt: object, form: Form, characters_allowed: int) -> list[int]:
+    def _tokenize(self, prompt: object, form: AnswerFormat, characters_allowed: int) -> list[int]:
         def check_size(characters: int, at_least: int = 0) -> None:
             """Spares the seconds of tokenizing what cannot fit. Each message takes a token at least."""
             at_least += characters // self._vocabulary.longest_token
@@ -101,7 +101,7 @@ class PromptReader:
                 return self._vocabulary.encode_chat(messages, form)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
 
-    def _thinking(self, prompt: list[int], form: Form) -> Thinking:
+    def _thinking(self, prompt: list[int], form: AnswerFormat) -> Thinking:
         """Judged by the prompt's ids, which is all that a resuming client sends."""
         if not (form.is_chat and self._vocabulary.can_think):
             return "never"
@@ -110,12 +110,12 @@ class PromptReader:
             return "begun"
         return "never" if form.continues or tail.endswith(END_THINK.encode()) else "maybe"
 
-    def _splitter(self, prompt: list[int], form: Form, thinking: Thinking, options: Options) -> Splitter:
+    def _splitter(self, prompt: list[int], form: AnswerFormat, thinking: Thinking, options: Options) -> OutputParser:
         vocabulary, names = self._vocabulary, [tool.name for tool in form.callable_tools]
         markers = [THINK, END_THINK] * (thinking != "never") + [vocabulary.call_format.marker] * bool(names)
         bytes_of = partial(self._bytes_or_marker, {m.encode() for m in markers}) if markers else vocabulary.bytes_of
         calls = Calls(vocabulary.call_format, names) if names else None
-        return Splitter(Detokenizer(bytes_of, options.stop, prompt), thinking, calls)
+        return OutputParser(Detokenizer(bytes_of, options.stop, prompt), thinking, calls)
 
     def _bytes_or_marker(self, markers: set[bytes], token: int) -> bytes:
         """Control tokens are not part of the text, but those that the splitter looks for must reach it."""

@@ -17,7 +17,7 @@ from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.output_parser import END_THINK, Thinking
 from shardctl.shared.checkpoint.repository import Repository
 from shardctl.shared.errors import InvalidRequestError, ModelError
-from shardctl.shared.protocol.answer_format import Form
+from shardctl.shared.protocol.answer_format import AnswerFormat
 
 # transformers imports its parts lazily, which fails if two threads do it at once.
 _LOADING = threading.Lock()
@@ -60,7 +60,7 @@ class Tokenizer:
             ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
         return ids
 
-    def encode_chat(self, messages: list[Message], form: Form) -> list[int]:
+    def encode_chat(self, messages: list[Message], form: AnswerFormat) -> list[int]:
         """Control tokens that a message or a tool spells out stay text."""
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
@@ -79,7 +79,7 @@ class Tokenizer:
         """Unlike `bytes_of`, this shows control tokens."""
         return self.bytes_of(token) or (self._backend.id_to_token(token) or "").encode()
 
-    def grammar(self, form: Form, thinking: Thinking, size: int) -> Guide:
+    def grammar(self, form: AnswerFormat, thinking: Thinking, size: int) -> Guide:
         """`size` is the number of logits."""
         if not self.end_tokens:
             raise InvalidRequestError(f"{self._name} has no end-of-text token, which tools and schemas need.")
@@ -90,7 +90,7 @@ class Tokenizer:
                 self._grammars = GrammarWriter(tokenizer, self._backend.token_to_id, self.call_format)
         return self._grammars.grammar(form, thinking)
 
-    def _apply_template(self, messages: list[Message], tools: Any, form: Form) -> list[int]:
+    def _apply_template(self, messages: list[Message], tools: Any, form: AnswerFormat) -> list[int]:
         switches = {} if form.thinking is None else {"enable_thinking": form.thinking}
         with self._lock:
             ids: list[int] = self._tokenizer.apply_chat_template(

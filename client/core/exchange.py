@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.protocol.messages import GetStatus, Message, Order, StatusReply
+from shardctl.shared.protocol.messages import AdminCommand, GetStatus, Message, StatusReply
 from shardctl.shared.protocol.status import PlanReport, Status
 
 
@@ -40,7 +40,7 @@ AnyExchange = TypeVar("AnyExchange", bound=Exchange)
 class Call(Exchange):
     """A question that may safely be asked twice. The answer is the cluster's status."""
 
-    def __init__(self, message: GetStatus | Order) -> None:
+    def __init__(self, message: GetStatus | AdminCommand) -> None:
         super().__init__(message.id)
         self._message = message
         self._status: Status | None = None

@@ -6,7 +6,7 @@ from shardctl.client.core.exchange import Call, Exchange
 from shardctl.client.core.transcript import Transcript
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
-from shardctl.shared.net.heartbeat import SILENCE_SECONDS, Pulse
+from shardctl.shared.net.heartbeat import SILENCE_SECONDS, HeartbeatTimer
 from shardctl.shared.protocol import messages as m
 
 _HELLO_SECONDS = 0.02
@@ -32,14 +32,14 @@ class Session:
         self._waiting_since = self._ticked = now
         self._next_deadline = math.inf
         self._topic = b""
-        self._pulse = Pulse(now)
+        self._pulse = HeartbeatTimer(now)
         self._is_forgotten = self._is_connected = False
         # Requests that have had an event since the last heartbeat, and those with a replay on its way.
         self._lively: set[str] = set()
         self._replaying: set[str] = set()
 
     def begin(self, topic: bytes, now: float) -> None:
-        self._topic, self._pulse, self.is_welcome, self._is_forgotten = topic, Pulse(now), False, False
+        self._topic, self._pulse, self.is_welcome, self._is_forgotten = topic, HeartbeatTimer(now), False, False
         self.outbox.clear()
         self._replaying.clear()
         if now - self._ticked > SILENCE_SECONDS:  # this process was suspended, which is not the broker's absence

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shardctl.client.core.exchange import Exchange
 from shardctl.client.replies import Event, Reply, ToolCall, Usage
-from shardctl.shared.protocol.answer_format import PLAIN, Form
+from shardctl.shared.protocol.answer_format import PLAIN, AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body, Failed, Finished, RequestEvent, Started, Submit, Token
 from shardctl.shared.protocol.options import Options
@@ -20,7 +20,7 @@ class Transcript(Exchange):
         id: str,
         prompt: object,
         options: Options,
-        form: Form = PLAIN,
+        form: AnswerFormat = PLAIN,
         wants_logprobs: bool = True,
         nonce: str = "",
     ) -> None:

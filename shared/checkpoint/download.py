@@ -8,13 +8,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shardctl.shared.checkpoint.fallback import Origins
+from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.safetensors import TensorInfo
-from shardctl.shared.checkpoint.tensor_cache import Store, checksum, trailer
+from shardctl.shared.checkpoint.tensor_cache import TensorCache, checksum, trailer
 from shardctl.shared.protocol.progress import OnProgress, Progress
 
 
-def download(store: Store, origins: Origins, tensors: Mapping[str, TensorInfo], on_progress: OnProgress) -> None:
+def download(
+    store: TensorCache, origins: OriginChain, tensors: Mapping[str, TensorInfo], on_progress: OnProgress
+) -> None:
     """What another process is fetching is left for last, and fetched here too only if it has not arrived by then."""
     sizes = {name: info.size for name, info in tensors.items()}
     done, total = 0, sum(sizes.values())
@@ -72,7 +74,7 @@ def _complete(draft: Path, info: TensorInfo, reader: "_Reader") -> Iterator[int]
 class _Reader:
     """Tensors that lie side by side come in one request, since the Hub limits the number of those."""
 
-    def __init__(self, origins: Origins, in_order: list[TensorInfo]) -> None:
+    def __init__(self, origins: OriginChain, in_order: list[TensorInfo]) -> None:
         self._origins = origins
         # For the end of each tensor, the end of the last that follows it without a gap.
         self._reach: dict[tuple[str, int], int] = {}

@@ -26,7 +26,7 @@ class Origin(Protocol):
         """Yield all of the range, or raise. An empty piece says that it is still trying."""
 
 
-class Origins:
+class OriginChain:
     """Several, of which each is retried while its trouble may pass, and then given up for the next."""
 
     def __init__(self, origins: Sequence[Origin]) -> None:

@@ -143,7 +143,7 @@ def pin(name: str, revision: str | None = None) -> Source:
         raise ModelNotFoundError(f"{name} is a file. Name the folder that holds config.json and the weights.")
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ModelNotFoundError(f"The model folder {name} does not exist.")
-    from shardctl.shared import hub  # slow to import, and a folder does not need it
+    from shardctl.shared.checkpoint import hub  # slow to import, and a folder does not need it
 
     return hub.pin(name, revision)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from shardctl.shared.checkpoint.fallback import Origins
+from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import open_repository, read_range, stream_file
 from shardctl.shared.errors import ModelError
@@ -30,13 +30,13 @@ class _StoredManifest(Struct):
     manifest: Manifest
 
 
-class Store:
+class TensorCache:
     """Any number of processes may use it at once. All of it can be made again, so what is damaged counts as absent."""
 
     def __init__(self, source: Source) -> None:
         self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, source.version))
 
-    def manifest(self, origins: Origins, while_waiting: Callable[[], None] = lambda: None) -> Manifest:
+    def manifest(self, origins: OriginChain, while_waiting: Callable[[], None] = lambda: None) -> Manifest:
         if manifest := read_manifest(self.folder):
             return manifest
         manifest = origins.manifest(while_waiting)
@@ -77,7 +77,7 @@ class Store:
 
 
 def load_manifest(source: Source) -> Manifest:
-    return Store(source).manifest(Origins([open_repository(source)]))
+    return TensorCache(source).manifest(OriginChain([open_repository(source)]))
 
 
 def weights_folder() -> Path:

@@ -80,6 +80,10 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         for rope in filter(None, (self.rope, self.sliding_rope)):
             self._check_rope(rope)
 
+    @property
+    def layer_count(self) -> int:
+        return self.layers
+
     def window_of(self, layer: int) -> int:
         """How many tokens a query sees at most, its own included."""
         return self.window if layer in self.sliding_layers else self.max_context

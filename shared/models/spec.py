@@ -98,7 +98,7 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_last(self) -> bool:
-        return self.end == self.model.architecture.layers
+        return self.end == self.model.architecture.layer_count
 
     @property
     def slice(self) -> Slice:

@@ -19,7 +19,7 @@ import zmq
 from shardctl.shared.errors import AuthenticationError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.keys import Key
-from shardctl.shared.net.transport import Dialer, Line
+from shardctl.shared.net.transport import BrokerLink, Dialer
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _admits(address: Address, key: Key) -> bool:
     except OSError:
         return False
     dialer, deadline = Dialer(address, key), time.monotonic() + _HANDSHAKE_SECONDS
-    line = Line(dialer)
+    line = BrokerLink(dialer)
     try:
         while not line.is_up and time.monotonic() < deadline:
             line.monitor.socket.poll(100, zmq.POLLIN)

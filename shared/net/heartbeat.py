@@ -6,7 +6,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 5.0
 
 
-class Pulse:
+class HeartbeatTimer:
     """One connection to the broker: when to speak, and when to give it up for a new one."""
 
     def __init__(self, now: float) -> None:

@@ -125,7 +125,7 @@ class Dialer:
             return False
 
 
-class Line:
+class BrokerLink:
     """One DEALER connection to the broker. It is replaced, never mended, so nothing stale crosses to the next."""
 
     def __init__(self, dialer: Dialer) -> None:

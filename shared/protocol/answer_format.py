@@ -21,7 +21,7 @@ class Tool(Struct, frozen=True):
     strict: bool | None = None
 
 
-class Form(Struct, frozen=True, omit_defaults=True):
+class AnswerFormat(Struct, frozen=True, omit_defaults=True):
     """Sent again on resuming, when the prompt is only token ids. `continues` goes on with the last message."""
 
     is_chat: bool = False
@@ -53,10 +53,10 @@ class Form(Struct, frozen=True, omit_defaults=True):
             raise InvalidRequestError("An answer that has been begun cannot be held to a schema or made a tool call.")
 
 
-PLAIN = Form()
+PLAIN = AnswerFormat()
 
 
-class CallPiece(Struct, frozen=True, omit_defaults=True):
+class ToolCallDelta(Struct, frozen=True, omit_defaults=True):
     """More of the JSON arguments of the answer's call number `index`. The first piece of a call has its name."""
 
     index: int

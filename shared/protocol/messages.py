@@ -6,12 +6,12 @@ from msgspec import Meta, Struct
 
 from shardctl.shared.errors import Failure
 from shardctl.shared.models.spec import ShardSpec, Source
-from shardctl.shared.protocol.answer_format import PLAIN, CallPiece, Form
-from shardctl.shared.protocol.options import ModelOrder, Options
+from shardctl.shared.protocol.answer_format import PLAIN, AnswerFormat, ToolCallDelta
+from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.status import PlanReport, Status
-from shardctl.shared.protocol.steps import CacheOperation, Count, Draw, Sample, Span
+from shardctl.shared.protocol.steps import CacheOperation, Count, Sample, SampleRequest, Span
 
 TOPIC_BYTES = 24
 MAX_NAME_LENGTH = 128
@@ -20,8 +20,8 @@ Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
-class Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
-    pass
+class Message(Struct, frozen=True, omit_defaults=True):
+    """The header of a message. Its tag and the names of its fields are on the wire, so they are never renamed."""
 
 
 # A worker's control socket
@@ -56,15 +56,15 @@ class ShardReport(Struct, frozen=True, omit_defaults=True):
     address: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
 
 
-class Ping(Message, frozen=True):
+class Ping(Message, frozen=True, tag="ping"):
     padding: bytes = b""
 
 
-class Pong(Message, frozen=True):
+class Pong(Message, frozen=True, tag="pong"):
     pass
 
 
-class Heartbeat(Message, frozen=True):
+class Heartbeat(Message, frozen=True, tag="heartbeat"):
     """All that the broker needs to know of a worker, so any heartbeat can be the one that registers it."""
 
     capabilities: Capabilities
@@ -72,23 +72,23 @@ class Heartbeat(Message, frozen=True):
     draining: bool = False
 
 
-class Meeting(Struct, frozen=True):
+class Rendezvous(Struct, frozen=True):
     """Where each rank of a stage listens, and the key of their links in this epoch."""
 
     addresses: tuple[str, ...]
     key: Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class Assign(Message, frozen=True):
+class Assign(Message, frozen=True, tag="assign"):
     """All that the broker wants of a worker: these shards, by epoch, and a data socket attached as `link`."""
 
     link: str
     shards: dict[str, ShardSpec]
     keep_others: bool = False
-    meetings: dict[str, Meeting] = {}
+    meetings: dict[str, Rendezvous] = {}
 
 
-class Dismissed(Message, frozen=True):
+class Dismissed(Message, frozen=True, tag="dismissed"):
     """The worker may exit: it is drained, or else `failure` says why."""
 
     failure: Failure | None = None
@@ -97,21 +97,21 @@ class Dismissed(Message, frozen=True):
 # A worker's data socket
 
 
-class Attach(Message, frozen=True):
+class Attach(Message, frozen=True, tag="attach"):
     link: str
 
 
-class Step(Message, frozen=True):
+class Step(Message, frozen=True, tag="step"):
     """Followed by one frame: int32 token ids for the first stage, float32 hidden states for the others."""
 
     epoch: str
     id: int
     operations: tuple[CacheOperation, ...] = ()
     spans: tuple[Span, ...] = ()
-    draws: tuple[Draw, ...] = ()
+    draws: tuple[SampleRequest, ...] = ()
 
 
-class StepDone(Message, frozen=True):
+class StepDone(Message, frozen=True, tag="stepdone"):
     """Followed by one frame of hidden states, which is empty from the last stage."""
 
     epoch: str
@@ -120,7 +120,7 @@ class StepDone(Message, frozen=True):
     samples: tuple[Sample, ...] = ()
 
 
-class StepFailed(Message, frozen=True):
+class StepFailed(Message, frozen=True, tag="stepfailed"):
     """With `is_link`, the fault is not its engine's, but between it and another rank."""
 
     epoch: str
@@ -132,7 +132,7 @@ class StepFailed(Message, frozen=True):
 # A worker that cannot get at a checkpoint itself, on a socket that it opens for the purpose
 
 
-class Fetch(Message, frozen=True):
+class Fetch(Message, frozen=True, tag="fetch"):
     """Asks for bytes of a weights file of a served model or, without `file`, for its manifest."""
 
     id: Name
@@ -142,7 +142,7 @@ class Fetch(Message, frozen=True):
     end: Count = 0
 
 
-class Fetched(Message, frozen=True):
+class Fetched(Message, frozen=True, tag="fetched"):
     """Followed by one frame: the manifest, or the start of the range."""
 
     id: str
@@ -151,11 +151,11 @@ class Fetched(Message, frozen=True):
 # From a client
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag="hello"):
     topic: Annotated[bytes, Meta(min_length=TOPIC_BYTES, max_length=TOPIC_BYTES)]
 
 
-class Submit(Message, frozen=True):
+class Submit(Message, frozen=True, tag="submit"):
     """Followed by one frame, a `Body`, which the broker opens away from its routing loop."""
 
     id: Name
@@ -168,52 +168,52 @@ class Body(Struct, frozen=True, omit_defaults=True):
     prompt: object
     version: str | None = None
     received: tuple[Count, ...] = ()
-    form: Form = PLAIN
+    form: AnswerFormat = PLAIN
 
 
-class Cancel(Message, frozen=True):
+class Cancel(Message, frozen=True, tag="cancel"):
     id: Name
 
 
-class Ack(Message, frozen=True):
+class Ack(Message, frozen=True, tag="ack"):
     """How many events of each request have arrived, and for which to send the rest again. Renews the lease."""
 
     received: dict[Name, Count]
     replay: tuple[Name, ...] = ()
 
 
-class GetStatus(Message, frozen=True):
+class GetStatus(Message, frozen=True, tag="getstatus"):
     id: Name
 
 
-class Drain(Message, frozen=True):
+class Drain(Message, frozen=True, tag="drain"):
     id: Name
     worker: str
 
 
-class Load(Message, frozen=True):
+class Load(Message, frozen=True, tag="load"):
     id: Name
-    order: ModelOrder
+    order: ServeOptions
 
 
-class Unload(Message, frozen=True):
+class Unload(Message, frozen=True, tag="unload"):
     id: Name
     model: str
 
 
-class GetPlan(Message, frozen=True):
+class GetPlan(Message, frozen=True, tag="getplan"):
     id: Name
-    order: ModelOrder
+    order: ServeOptions
 
 
 # On a client's token stream. The events of a request are numbered from 0: Started, each Token, Finished or Failed.
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="welcome"):
     pass
 
 
-class Started(Message, frozen=True):
+class Started(Message, frozen=True, tag="started"):
     """With the option `spell`, `spelling` is that of the prompt's first token, which an echo does not report."""
 
     id: str
@@ -225,7 +225,7 @@ class Started(Message, frozen=True):
     spelling: bytes = b""
 
 
-class Token(Message, frozen=True):
+class Token(Message, frozen=True, tag="token"):
     """With the option `spell`, `spellings` has the bytes of the token and then of each in `top`."""
 
     id: str
@@ -235,11 +235,11 @@ class Token(Message, frozen=True):
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     thinking: str = ""
-    calls: tuple[CallPiece, ...] = ()
+    calls: tuple[ToolCallDelta, ...] = ()
     spellings: tuple[bytes, ...] = ()
 
 
-class Finished(Message, frozen=True):
+class Finished(Message, frozen=True, tag="finished"):
     """Has what was held back in case it began a stop string or a tag. `stop` is the string that matched."""
 
     id: str
@@ -249,10 +249,10 @@ class Finished(Message, frozen=True):
     stop: str | None = None
     cached_tokens: int = 0
     thinking: str = ""
-    calls: tuple[CallPiece, ...] = ()
+    calls: tuple[ToolCallDelta, ...] = ()
 
 
-class Failed(Message, frozen=True):
+class Failed(Message, frozen=True, tag="failed"):
     id: str
     index: int
     failure: Failure
@@ -264,29 +264,29 @@ RequestEvent = Started | Token | Finished | Failed
 # To a client's own socket
 
 
-class Acked(Message, frozen=True):
+class Acked(Message, frozen=True, tag="acked"):
     replayed: tuple[RequestEvent, ...] = ()
 
 
-class StatusReply(Message, frozen=True):
+class StatusReply(Message, frozen=True, tag="statusreply"):
     id: str
     status: Status
     plan: PlanReport | None = None
 
 
-class Refused(Message, frozen=True):
+class Refused(Message, frozen=True, tag="refused"):
     """The request or call `id` was not taken. Without an id, nothing from this peer will be."""
 
     failure: Failure
     id: str | None = None
 
 
-class Forgotten(Message, frozen=True):
+class Forgotten(Message, frozen=True, tag="forgotten"):
     """The broker does not know this client, which must start again and resume its requests."""
 
 
-Order = Drain | Load | Unload | GetPlan
-FromClient = Hello | Submit | Cancel | Ack | GetStatus | Order
+AdminCommand = Drain | Load | Unload | GetPlan
+FromClient = Hello | Submit | Cancel | Ack | GetStatus | AdminCommand
 ToClient = Welcome | RequestEvent | Acked | StatusReply | Refused | Forgotten
 FromWorker = Ping | Heartbeat | Attach | StepDone | StepFailed | Fetch
 ToWorker = Pong | Assign | Dismissed | Step | Fetched | Refused

@@ -21,7 +21,7 @@ Objective = Literal["latency", "throughput"]
 _Rule = tuple[str, Callable[[Any], bool]]
 
 
-class ModelOrder(Struct, frozen=True, omit_defaults=True):
+class ServeOptions(Struct, frozen=True, omit_defaults=True):
     """An operator's order to serve a model. `name` is a Hub id or a folder, and the id that clients use."""
 
     name: str

@@ -107,7 +107,7 @@ class PlannedShard(Struct, frozen=True):
     memory_bytes: int
 
 
-class Verdict(Struct, frozen=True):
+class WorkerVerdict(Struct, frozen=True):
     worker: str
     is_used: bool
     reason: str
@@ -123,7 +123,7 @@ class PlanReport(Struct, frozen=True):
     shards: tuple[PlannedShard, ...]
     tokens_per_second: float
     total_tokens_per_second: float
-    workers: tuple[Verdict, ...]
+    workers: tuple[WorkerVerdict, ...]
     problem: str | None = None
     suggestion: str | None = None
     # How the cluster stands apart from this plan.

@@ -53,7 +53,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
-class Draw(Struct, frozen=True, omit_defaults=True):
+class SampleRequest(Struct, frozen=True, omit_defaults=True):
     """Asks the last stage for the token at `position`, from the logits of row `row` of the step.
 
     With `given`, the token is already known and only scored. `history` holds the tokens before `position` as

@@ -10,7 +10,7 @@ from shardctl.shared.errors import BrokerError, InvalidRequestError, WorkerError
 from shardctl.shared.models.spec import Dtype
 from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
-from shardctl.shared.protocol.options import ModelOrder, Objective
+from shardctl.shared.protocol.options import Objective, ServeOptions
 from shardctl.supervision import Child
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -54,7 +54,7 @@ class LocalCluster:
         for name, count in (("workers", workers), ("threads", threads)):
             if count is not None and count < 1:
                 raise InvalidRequestError(f"{name} must be at least 1, not {count}.")
-        order = ModelOrder(
+        order = ServeOptions(
             os.fspath(model), revision, dtype, context, kv_tokens, stages, tensor_parallel, replicas, optimize
         )
         order.check()

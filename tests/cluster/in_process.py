@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from shardctl.broker.core.settings import Settings
 from shardctl.broker.server import BrokerServer
 from shardctl.shared.net.address import Address
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 
 @contextmanager
 def broker_thread(port, model, **settings):
     server = BrokerServer(Address("127.0.0.1", port), Settings(**settings))
-    thread = threading.Thread(target=server.run, args=(ModelOrder(model, stages=settings.get("min_workers")),))
+    thread = threading.Thread(target=server.run, args=(ServeOptions(model, stages=settings.get("min_workers")),))
     thread.start()
     try:
         yield server

@@ -8,7 +8,7 @@ from shardctl.broker.core.broker import Broker
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.shared.errors import ShardctlError
 from shardctl.shared.models.spec import Source
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from tests.simulator.clock import Process
 from tests.simulator.invariants import BrokerWatch
 from tests.simulator.model import Vocabulary, seed_for
@@ -17,7 +17,7 @@ TICK_SECONDS = 0.25  # longer than the real one, since ticks would be most of a 
 SUBSCRIBE = b"subscribe"
 
 
-class ToyLibrary:
+class ToyResolver:
     def __init__(self, model):
         self._model = model
 
@@ -48,9 +48,9 @@ class BrokerNode(Process):
         self._subscribers = {}
         self._is_due = False
         self.extra_job_seconds = lambda job: 0.0
-        self.core = Broker(boot_id, b"secret", ToyLibrary(cluster.model), cluster.settings, now=0.0)
+        self.core = Broker(boot_id, b"secret", ToyResolver(cluster.model), cluster.settings, now=0.0)
         setup = cluster.setup
-        order = ModelOrder("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
+        order = ServeOptions("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
         self.core.models.load(order, remembered)
         self.deployment = self.core.models.find("toy")
         self.watch = BrokerWatch(self.core, self.deployment, cluster.settings)

@@ -57,7 +57,7 @@ class BrokerWatch:
                 self.first_ready = min(self.first_ready, now)
         if not outbox.sends:
             return
-        self._check_roster()
+        self._check_registry()
         names = [rank.worker.name for pipeline in pipelines for rank in pipeline.ranks]
         assert len(names) == len(set(names)), "a worker has two shards of one model"
         for pipeline in pipelines:
@@ -68,12 +68,12 @@ class BrokerWatch:
                 if isinstance(step, Step) and step.epoch == pipeline.epoch and peer == pipeline.ranks[0].peer:
                     self._check_step(step, pipeline)
 
-    def _check_roster(self):
-        roster = self._core.roster
-        workers = list(roster)
+    def _check_registry(self):
+        registry = self._core.registry
+        workers = list(registry)
         assert len({worker.name for worker in workers}) == len(workers), "a worker is listed twice"
         peers = {peer: worker for worker in workers for peer in (worker.control, worker.data) if peer}
-        assert peers == roster._by_peer, "the roster's connections are not its workers'"
+        assert peers == registry._by_peer, "the registry's connections are not its workers'"
 
     def _check_step(self, step, pipeline):
         pool, handles = pipeline.pool, self._handles[pipeline]
@@ -98,5 +98,5 @@ class BrokerWatch:
         self._epochs.add(pipeline.epoch)
         self._handles[pipeline] = set()
         edges = [edge for rank in pipeline.ranks for edge in (rank.spec.start, rank.spec.end)]
-        layers = self._deployment.model.architecture.layers
+        layers = self._deployment.model.architecture.layer_count
         assert [0, *edges[1::2]] == [*edges[::2], layers], f"the stages {edges} do not add up to the model"

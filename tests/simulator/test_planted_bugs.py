@@ -8,16 +8,16 @@ import pytest
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.serving.clients import Clients
-from shardctl.broker.core.serving.kv_pool import Pool
+from shardctl.broker.core.serving.kv_pool import KvPool
 from shardctl.broker.core.serving.prefix_cache import PrefixCache
 from shardctl.broker.core.serving.request import Request, Stream
 from shardctl.broker.core.serving.scheduler import Scheduler
 from shardctl.broker.core.workers import watchdog
-from shardctl.broker.core.workers.registry import Roster
+from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.client.core.session import Session
 from shardctl.client.core.transcript import Transcript
-from shardctl.worker.core.slots import Holdings
+from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS
 
@@ -33,22 +33,26 @@ BUGS = {
         "pass",
     ),
     "accept a result for an old handle": (Scheduler.record, "running.get(request) is not sequence", "False"),
-    "cache above confirmed": (Pool.remove, "request.tokens[: sequence.confirmed]", "request.tokens[:]"),
-    "skip the Free of a cancelled request": (Pool.remove, "self.operations.append(Free(sequence.handle))", "pass"),
-    "skip the Truncate of a preempted request": (Pool.remove, "sequence.scheduled > sequence.confirmed", "False"),
-    "use a handle again": (Pool._admit, "next(self._handles)", "next(self._handles) % 4"),
-    "leave no token to compute after a cache hit": (Pool._admit, "request.reported - 1", "request.reported"),
+    "cache above confirmed": (KvPool.remove, "request.tokens[: sequence.confirmed]", "request.tokens[:]"),
+    "skip the Free of a cancelled request": (KvPool.remove, "self.operations.append(Free(sequence.handle))", "pass"),
+    "skip the Truncate of a preempted request": (KvPool.remove, "sequence.scheduled > sequence.confirmed", "False"),
+    "use a handle again": (KvPool._admit, "next(self._handles)", "next(self._handles) % 4"),
+    "leave no token to compute after a cache hit": (KvPool._admit, "request.reported - 1", "request.reported"),
     "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held) * parent_stays", "room"),
     "leave generated tokens out of the history": (Request.draw, "self.tokens.tob", "self.tokens[:2].tob"),
     "drop an event that is not acknowledged": (Stream.acknowledge, "index < received", "index <= received"),
     "drop replay": (Clients.acknowledge, "Acked(tuple(replayed))", "Acked()"),
     "never end a lease": (Clients.expire, "self.disconnected(client.peer)", "pass"),
     "set no deadline for a step": (watchdog.blame_the_overdue, "now > pipeline.deadline(stage)", "False"),
-    "keep a replaced worker's connection": (Roster._register, "self.dismiss(earlier, Failure.of(taken))", "pass"),
+    "keep a replaced worker's connection": (
+        WorkerRegistry._register,
+        "self.dismiss(earlier, Failure.of(taken))",
+        "pass",
+    ),
     "resume without the stop state": (PromptReader.prepare, "text.push(token)", "pass"),
     "resume without the seed": (Transcript.submission, ", seed=started.seed", ""),
     "take a replayed event twice": (Session._on_event, " or event.index < transcript.received", ""),
-    "keep the cache into a new epoch": (Holdings.assign, "epoch:\n                _empty(holding)", "epoch:"),
+    "keep the cache into a new epoch": (ShardSlots.assign, "epoch:\n                _empty(slot)", "epoch:"),
 }
 
 

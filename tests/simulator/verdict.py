@@ -47,7 +47,7 @@ def check_nothing_is_left(cluster):
     assert not cluster.broker.deployment.requests, "the broker still has requests"
     cached = {rank.worker.name: p.pool.cache._entries for p in cluster.pipelines for rank in p.ranks}
     for worker in cluster.workers.values():
-        listed = cluster.broker.core.roster.named(worker.name)
+        listed = cluster.broker.core.registry.named(worker.name)
         if worker.is_alive and not worker.is_stuck and listed and listed.data:
             held = {handle: length for shard in worker.shards for handle, length in shard.lengths().items()}
             wanted = {handle: len(tokens) for handle, tokens in cached.get(worker.name, {}).items()}

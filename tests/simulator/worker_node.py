@@ -6,12 +6,12 @@ from collections import deque
 from msgspec.structs import replace
 
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, Pulse
+from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
-from shardctl.worker.core.slots import Holdings
+from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.clock import Process
 from tests.simulator.engine import MisuseError, ToyShard, sample
 from tests.simulator.model import LAYERS
@@ -31,7 +31,7 @@ class WorkerNode(Process):
             name, instance, "toy", "none", 1, ("llama",), ("f32",), 1, memory_bytes, speeds
         )
         self.slowness = slowness
-        self.holdings = Holdings(self._load, sample, lambda: self.clock.now)
+        self.slots = ShardSlots(self._load, sample, lambda: self.clock.now)
         self.load_seconds = cluster.setup.load_seconds
         self.data = None
         self.dismissal = None
@@ -59,7 +59,7 @@ class WorkerNode(Process):
         return [shard for shard in self.loaded if not shard.is_closed]
 
     def heartbeat(self):
-        return Heartbeat(self.capabilities, self.holdings.reports(), self.is_leaving)
+        return Heartbeat(self.capabilities, self.slots.reports(), self.is_leaving)
 
     def kill(self):
         self.is_alive = False
@@ -76,7 +76,7 @@ class WorkerNode(Process):
 
     def _connect(self):
         self.control = self._network.dial(self, self._obey, self._connect)
-        self._pulse, self._has_joined = Pulse(self.clock.now), False
+        self._pulse, self._has_joined = HeartbeatTimer(self.clock.now), False
 
     def _poll(self, interval=HEARTBEAT_SECONDS):
         if self.is_leaving and not self._has_joined:
@@ -118,7 +118,7 @@ class WorkerNode(Process):
         if self._applied is not self._wanted:
             self._applied = self._wanted
             self._attach()
-            self.holdings.assign(self._applied)
+            self.slots.assign(self._applied)
             self._poll(0)
 
     def _wake(self):
@@ -140,13 +140,13 @@ class WorkerNode(Process):
         seconds *= self.slowness
         yield seconds + extra
         self.is_stuck = False
-        if answer := self.holdings.run(step, payload):
+        if answer := self.slots.run(step, payload):
             self.steps.append((start, self.clock.now, step))
             done, hidden = answer  # a call takes no virtual time
             self.data.send(replace(done, seconds=seconds + extra) if isinstance(done, StepDone) else done, hidden)
 
     def _missing(self):
-        return next((report.spec for report in self.holdings.reports() if report.state == "loading"), None)
+        return next((report.spec for report in self.slots.reports() if report.state == "loading"), None)
 
     def _load_slowly(self, spec):
         """A call cannot take virtual time, so the time is spent first, doing what a load's progress reports do."""
@@ -157,10 +157,10 @@ class WorkerNode(Process):
                 yield from self._run_step(*self._inbox.popleft())
             if self._missing() != spec:
                 return
-        self.holdings.load_next(self.holdings.check_wanted)
+        self.slots.load_next(self.slots.check_wanted)
 
-    def _load(self, holding, on_progress):
-        spec = holding.spec
+    def _load(self, slot, on_progress):
+        spec = slot.spec
         on_progress(Progress("loading", 0, 1))
         self.before_load()
         needed = spec.memory_bytes + sum(shard.spec.memory_bytes for shard in self.shards)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step
-from shardctl.shared.protocol.steps import Draw, Fork, Free, Sample, Truncate
+from shardctl.shared.protocol.steps import Fork, Free, Sample, SampleRequest, Truncate
 from shardctl.worker.core.shard import Shard
 
-Sampler = Callable[[NDArray[np.float32], Sequence[Draw]], list[Sample]]
+Sampler = Callable[[NDArray[np.float32], Sequence[SampleRequest]], list[Sample]]
 
 
 def run_step(

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from shardctl.shared.models.spec import ServedDtype, ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
-from shardctl.worker.core.group import Group
+from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.weights.checkpoint import Checkpoint
 
@@ -40,7 +40,9 @@ class Engine(Protocol):
     def measure(self) -> Speeds:
         """Its memory bandwidth and its arithmetic, within a second or so."""
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> Shard:
+    def load(
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
+    ) -> Shard:
         """Return a shard that is compiled and ready. `on_progress` may raise, to abandon the load.
 
         A spec with several ranks comes with their group, which the shard closes. Only rank 0's results are used.

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from shardctl.shared.errors import LinkError
 from shardctl.shared.net.address import Address
 from shardctl.shared.protocol.codec import Frame
-from shardctl.shared.protocol.messages import Meeting
+from shardctl.shared.protocol.messages import Rendezvous
 
 # Longer than a heartbeat may be late, so that a frozen rank is found out before its link is.
 LINK_SECONDS = 6.5
@@ -79,7 +79,7 @@ class _Link:
         return _SIZE.size + size if len(self._arrived) >= _SIZE.size + size else None
 
 
-class Mesh:
+class TcpMesh:
     """Listens, on the interface that leads to the broker, only until it has met the others.
 
     `is_wanted` says whether the broker still counts on this group.
@@ -96,7 +96,7 @@ class Mesh:
             raise LinkError(f"Rank {rank} cannot listen on {host}: {error.strerror}.") from None
         self.address = str(Address(host, self._listener.getsockname()[1]))
 
-    def meet(self, meeting: Meeting, while_waiting: Callable[[], None]) -> None:
+    def meet(self, meeting: Rendezvous, while_waiting: Callable[[], None]) -> None:
         """Each rank calls those before it. Both ends greet, and so prove that they have the key."""
         cipher, addresses = AESGCM(meeting.key), list(map(Address.parse, meeting.addresses))
         self.hosts = tuple(address.host for address in addresses)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.protocol.steps import Draw, Sample, Sampling
+from shardctl.shared.protocol.steps import Sample, SampleRequest, Sampling
 from shardctl.worker.engines.cpu.kernels import sampler
 
 Logits = NDArray[np.float32]
@@ -21,7 +21,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
-def sample(logits: Logits, draws: Sequence[Draw]) -> list[Sample]:
+def sample(logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
     """Answer each draw from its row of `logits`, in order. Raises ValueError if a row is no distribution."""
     rows = np.require(logits, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
     return [_answer(row, draw) for row, draw in zip(rows, draws, strict=True)]
@@ -29,10 +29,10 @@ def sample(logits: Logits, draws: Sequence[Draw]) -> list[Sample]:
 
 def warm_up() -> None:
     """Compile or load every kernel, so that no request waits for one."""
-    sample(np.zeros((1, 2), np.float32), [Draw(0, 0, Sampling(top_p=0.5))])
+    sample(np.zeros((1, 2), np.float32), [SampleRequest(0, 0, Sampling(top_p=0.5))])
 
 
-def _answer(logits: Logits, draw: Draw) -> Sample:
+def _answer(logits: Logits, draw: SampleRequest) -> Sample:
     best = int(logits.argmax())  # the first NaN, if there is one
     peak = float(logits[best])
     if not math.isfinite(peak):
@@ -51,7 +51,7 @@ def _answer(logits: Logits, draw: Draw) -> Sample:
     return Sample(token, logprob(token), tuple((leader, logprob(leader)) for leader in ranked))
 
 
-def _choose(logits: Logits, best: int, draw: Draw) -> int:
+def _choose(logits: Logits, best: int, draw: SampleRequest) -> int:
     sampling = draw.sampling
     if sampling.logit_bias or sampling.needs_history or draw.mask:
         logits = _adjusted(logits, draw)
@@ -100,7 +100,7 @@ def _winner(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...])
             return winner
 
 
-def _adjusted(logits: Logits, draw: Draw) -> Logits:
+def _adjusted(logits: Logits, draw: SampleRequest) -> Logits:
     """A copy with the mask, the bias and the penalties applied."""
     sampling = draw.sampling
     adjusted = logits.copy()

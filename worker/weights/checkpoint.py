@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.download import download
-from shardctl.shared.checkpoint.fallback import Origin, Origins
+from shardctl.shared.checkpoint.fallback import Origin, OriginChain
 from shardctl.shared.checkpoint.repository import open_repository, read_range
 from shardctl.shared.checkpoint.safetensors import TensorInfo
-from shardctl.shared.checkpoint.tensor_cache import Store
+from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
 from shardctl.shared.protocol.progress import OnProgress, Progress
@@ -52,11 +52,11 @@ class Checkpoint:
     def __init__(self, source: Source, on_progress: OnProgress, relay: Origin | None = None) -> None:
         self.source = source
         self._on_progress = on_progress
-        self._store = Store(source)
+        self._store = TensorCache(source)
         self._repository = open_repository(source)
-        self._origins = Origins([self._repository, relay] if relay else [self._repository])
+        self._origins = OriginChain([self._repository, relay] if relay else [self._repository])
         self._fetched: dict[str, StoredTensor] = {}
-        nearest = Origins([relay or self._repository])  # the broker has read the headers already
+        nearest = OriginChain([relay or self._repository])  # the broker has read the headers already
         self.manifest = self._store.manifest(nearest, lambda: on_progress(Progress("downloading", 0, 0)))
 
     def info(self, name: str) -> TensorInfo:

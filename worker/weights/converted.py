@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.checkpoint.tensor_cache import Store
+from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
 
@@ -28,7 +28,7 @@ class ConvertedWeights:
     """The files of one checkpoint in one dtype and slice. Any number of processes may read and write them at once."""
 
     def __init__(self, source: Source, variant: str, version: int) -> None:
-        self._store = Store(source)
+        self._store = TensorCache(source)
         self.folder = self._store.folder / variant
         self._version = version
 

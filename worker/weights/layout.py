@@ -3,9 +3,9 @@
 from shardctl.shared.models.architecture import Architecture, Experts
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.stacked import Part, Piece
+from shardctl.worker.weights.stacked import TensorSlice, Weight
 
-Parts = dict[str, Part]
+Parts = dict[str, Weight]
 # A size in the whole model, and this rank's share of it.
 _Width = tuple[int, range]
 
@@ -15,13 +15,15 @@ def shard_parts(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, Parts]:
     a = spec.model.architecture
 
     def table(tensor: str) -> Parts:
-        return {"table": Part(checkpoint, [Piece.whole(tensor, a.vocabulary, a.hidden).cut(spec.slice.vocabulary)])}
+        return {
+            "table": Weight(checkpoint, [TensorSlice.whole(tensor, a.vocabulary, a.hidden).cut(spec.slice.vocabulary)])
+        }
 
     units = {f"layer-{layer}": _Layer(spec, layer, checkpoint).parts() for layer in range(spec.start, spec.end)}
     if spec.is_first or (spec.is_last and a.tied_head):
         units["embedding"] = table("model.embed_tokens.weight")
     if spec.is_last:
-        units["norm"] = {"gain": Part(checkpoint, [Piece.whole("model.norm.weight", a.hidden)], a.gain_offset)}
+        units["norm"] = {"gain": Weight(checkpoint, [TensorSlice.whole("model.norm.weight", a.hidden)], a.gain_offset)}
     if spec.is_last and not a.tied_head:
         units["head"] = table("lm_head.weight")
     return units
@@ -76,7 +78,7 @@ class _Layer:
         a, own = self._a, self._own.mlp
         block = "block_sparse_moe" if self._has("block_sparse_moe.gate") else "mlp"
 
-        def matrix(expert: int, name: str, mixtrals_name: str, rows: int, columns: int) -> Piece:
+        def matrix(expert: int, name: str, mixtrals_name: str, rows: int, columns: int) -> TensorSlice:
             if self._has(stacked := f"{block}.switch_mlp.{name}"):  # as MLX stores them
                 return self._piece(stacked, experts.count, rows, columns).cut(range(expert * rows, (expert + 1) * rows))
             return self._piece(f"{block}.experts.{expert}.{name if block == 'mlp' else mixtrals_name}", rows, columns)
@@ -86,9 +88,9 @@ class _Layer:
         gate_up = [matrix(expert, *half, a.mlp, a.hidden).cut(own) for expert in each for half in halves]
         down = [matrix(expert, "down_proj", "w2", a.hidden, a.mlp).cut(columns=own) for expert in each]
         return {
-            "router": Part(self._checkpoint, [router], is_delicate=True),
-            "gate_up": Part(self._checkpoint, gate_up),
-            "down": Part(self._checkpoint, down),
+            "router": Weight(self._checkpoint, [router], keep_float32=True),
+            "gate_up": Weight(self._checkpoint, gate_up),
+            "down": Weight(self._checkpoint, down),
         }
 
     def _from_hidden(self, name: str, modules: dict[str, _Width], fused: str, has_bias: bool) -> Parts:
@@ -98,22 +100,22 @@ class _Layer:
             if self._has(fused):
                 module, size, own, at = fused, total, range(at + own.start, at + own.stop), at + size
             weights.append(self._piece(module, size, self._a.hidden).cut(own))
-            biases.append(Piece.whole(f"{self._prefix}{module}.bias", size).cut(own))
+            biases.append(TensorSlice.whole(f"{self._prefix}{module}.bias", size).cut(own))
         return self._linear(name, weights, biases * has_bias)
 
     def _onto_hidden(self, name: str, module: str, width: _Width, has_bias: bool) -> Parts:
-        (size, own), bias = width, Piece.whole(f"{self._prefix}{module}.bias", self._a.hidden)
+        (size, own), bias = width, TensorSlice.whole(f"{self._prefix}{module}.bias", self._a.hidden)
         return self._linear(name, [self._piece(module, self._a.hidden, size).cut(columns=own)], [bias] * has_bias)
 
-    def _linear(self, name: str, weights: list[Piece], biases: list[Piece]) -> Parts:
+    def _linear(self, name: str, weights: list[TensorSlice], biases: list[TensorSlice]) -> Parts:
         pieces = {name: weights, f"{name}_bias": biases}
-        return {name: Part(self._checkpoint, each) for name, each in pieces.items() if each}
+        return {name: Weight(self._checkpoint, each) for name, each in pieces.items() if each}
 
-    def _gain(self, module: str, size: int) -> Part:
-        return Part(self._checkpoint, [self._piece(module, size)], self._a.gain_offset)
+    def _gain(self, module: str, size: int) -> Weight:
+        return Weight(self._checkpoint, [self._piece(module, size)], self._a.gain_offset)
 
-    def _piece(self, module: str, *shape: int) -> Piece:
-        return Piece.whole(f"{self._prefix}{module}.weight", *shape)
+    def _piece(self, module: str, *shape: int) -> TensorSlice:
+        return TensorSlice.whole(f"{self._prefix}{module}.weight", *shape)
 
     def _has(self, module: str) -> bool:
         return f"{self._prefix}{module}.weight" in self._checkpoint.manifest.tensors

@@ -11,7 +11,7 @@ from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import TransientError
 from shardctl.shared.errors import ModelError, OverloadedError
 from shardctl.shared.models.spec import Source
-from shardctl.shared.net.transport import Dialer, Line, receive, send
+from shardctl.shared.net.transport import BrokerLink, Dialer, receive, send
 from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Fetch, Fetched, Refused
 
@@ -27,7 +27,7 @@ class Relay:
         self._dialer = dialer
         self._source = source
         self._while_waiting = while_waiting
-        self._line: Line | None = None
+        self._line: BrokerLink | None = None
 
     def manifest(self) -> Manifest:
         return msgspec.json.decode(self._ask(None, 0, 0), type=Manifest)
@@ -44,7 +44,7 @@ class Relay:
         self._line = None
 
     def _ask(self, file: str | None, start: int, end: int) -> bytes:
-        line = self._line = self._line or Line(self._dialer)
+        line = self._line = self._line or BrokerLink(self._dialer)
         fetch, deadline = (
             Fetch(secrets.token_hex(8), self._source, file, start, end),
             time.monotonic() + _ANSWER_SECONDS,

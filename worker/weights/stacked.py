@@ -19,7 +19,7 @@ _GROUPS = (32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorSlice:
     """Some rows and columns of a tensor, whose `shape` is what the config calls for, however it is packed."""
 
     tensor: str
@@ -28,21 +28,21 @@ class Piece:
     columns: range | None = None
 
     @classmethod
-    def whole(cls, tensor: str, *shape: int) -> "Piece":
+    def whole(cls, tensor: str, *shape: int) -> "TensorSlice":
         return cls(tensor, shape, range(math.prod(shape[:-1]) if len(shape) > 1 else shape[0]))
 
-    def cut(self, rows: range | None = None, columns: range | None = None) -> "Piece":
-        return Piece(self.tensor, self.shape, self.rows[rows.start : rows.stop] if rows else self.rows, columns)
+    def cut(self, rows: range | None = None, columns: range | None = None) -> "TensorSlice":
+        return TensorSlice(self.tensor, self.shape, self.rows[rows.start : rows.stop] if rows else self.rows, columns)
 
 
-class Part:
+class Weight:
     """Checks its tensors against the manifest when it is made. They must be fetched before it is read.
 
-    `offset` is added to every value. With `is_delicate`, it is held in float32 whatever the model's dtype.
+    `offset` is added to every value. With `keep_float32`, it is held in float32 whatever the model's dtype.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, pieces: Sequence[Piece], offset: float = 0.0, is_delicate: bool = False
+        self, checkpoint: Checkpoint, pieces: Sequence[TensorSlice], offset: float = 0.0, keep_float32: bool = False
     ) -> None:
         self.name = pieces[0].tensor
         self.rows = sum(len(piece.rows) for piece in pieces)
@@ -52,7 +52,7 @@ class Part:
         self._checkpoint = checkpoint
         self._pieces = pieces
         self._offset = offset
-        self._is_delicate = is_delicate or not self.columns
+        self._keep_float32 = keep_float32 or not self.columns
         self._formats = {piece.tensor: stored_format(checkpoint, piece.tensor, piece.shape) for piece in pieces}
         self._stored = _holding_all(self._formats.values())
         if isinstance(self._stored, Affine):  # a slice may begin or end inside a group
@@ -68,7 +68,7 @@ class Part:
 
     def format(self, dtype: ServedDtype) -> Format:
         """How to hold it in a model of that dtype. MLX checkpoints mix formats, and each part keeps its own."""
-        if self._is_delicate:
+        if self._keep_float32:
             return "f32"
         return self._stored if dtype == "mlx4" or dtype == "mlx8" else dtype
 

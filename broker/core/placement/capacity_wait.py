@@ -9,7 +9,7 @@ CROWDED = " Other models take the rest; `shardctl unload` frees it."
 
 
 def describe_lack(cluster: Cluster, name: str, model: Model, shortfall: str, is_gathering: bool, now: float) -> str:
-    workers = len(machines.usable(cluster.roster, model, now))
+    workers = len(machines.usable(cluster.registry, model, now))
     if is_gathering:
         joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
         return f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`."
@@ -17,11 +17,11 @@ def describe_lack(cluster: Cluster, name: str, model: Model, shortfall: str, is_
         return f"{name} {shortfall}{CROWDED * bool(cluster.pipelines)}"
     family = model.architecture.family
     engine = "cpu" if family in FAMILIES else "mlx"
-    remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.roster) else f' --engine {engine}'}"
+    remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.registry) else f' --engine {engine}'}"
     return f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{remedy}`."
 
 
-class Shortage:
+class CapacityWait:
     """Counted from the loss of a pipeline. A load only pauses it, or loads that keep failing would never end it."""
 
     def __init__(self, patience: float, now: float) -> None:

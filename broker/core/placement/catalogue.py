@@ -6,29 +6,29 @@ from functools import partial
 from msgspec.structs import replace
 
 from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.interfaces import Library, Reader, Supplier
+from shardctl.broker.core.interfaces import ModelResolver, Reader, WeightSource
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.placement import machines
 from shardctl.broker.core.placement.capacity_wait import CROWDED
 from shardctl.broker.core.placement.deployment import Deployment
-from shardctl.broker.core.placement.snapshot import Survey
+from shardctl.broker.core.placement.snapshot import ClusterSnapshot
 from shardctl.broker.core.planning import explain
 from shardctl.shared.errors import Failure, InvalidRequestError, ModelNotFoundError, OverloadedError, ShardctlError
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.models.spec import Model, Source
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 _MAX_MODELS = 64
 
 
 class Catalogue:
-    def __init__(self, cluster: Cluster, library: Library, clock: Callable[[], float]) -> None:
+    def __init__(self, cluster: Cluster, library: ModelResolver, clock: Callable[[], float]) -> None:
         self.by_name: dict[str, Deployment] = {}
         self._cluster = cluster
         self._library = library
         self._clock = clock
-        self._suppliers: dict[Source, Supplier] = {}
+        self._suppliers: dict[Source, WeightSource] = {}
 
     def __iter__(self) -> Iterator[Deployment]:
         return iter(self.by_name.values())
@@ -42,7 +42,7 @@ class Catalogue:
             return deployment
         raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.by_name)}.")
 
-    def load(self, order: ModelOrder, remembered: Model | None = None) -> None:
+    def load(self, order: ServeOptions, remembered: Model | None = None) -> None:
         """One that is remembered from before a restart is not looked up again, so it cannot change."""
         order.check()
         earlier, cluster = self.by_name.get(order.name), self._cluster
@@ -76,12 +76,12 @@ class Catalogue:
         deployment = self.by_name.pop(self.find(name).order.name)
         deployment.close(Failure.of(ModelNotFoundError(f"{deployment.order.name} was unloaded.")), self._clock())
         self._suppliers.clear()
-        for worker in self._cluster.roster:
+        for worker in self._cluster.registry:
             if deployment.model:
                 worker.forget(deployment.model)
 
     def plan(
-        self, order: ModelOrder, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
+        self, order: ServeOptions, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
     ) -> None:
         """What `load` would do, if the model were not served yet."""
         order.check()
@@ -90,12 +90,14 @@ class Catalogue:
         def described(model: Model) -> None:
             served = next((other.order for other in self if other.model and other.model.source == model.source), None)
             now, own = self._clock(), replace(order, name=served.name if served else order.name)
-            survey = Survey(cluster, own, model, now, may_evict=True)
-            unusable = {w.name: why for w in cluster.roster if (why := machines.why_unusable(w, model, now))}
+            snapshot = ClusterSnapshot(cluster, own, model, now, may_evict=True)
+            unusable = {w.name: why for w in cluster.registry if (why := machines.why_unusable(w, model, now))}
             is_crowded = bool(cluster.pipelines_besides(own.name))
 
             def report() -> PlanReport:
-                found = explain.report(model, [*survey.machines.values()], own, survey.first_placement()[0], unusable)
+                found = explain.report(
+                    model, [*snapshot.machines.values()], own, snapshot.first_placement()[0], unusable
+                )
                 if served and served != own:
                     note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
                     found = replace(found, note=note)
@@ -105,7 +107,7 @@ class Catalogue:
 
         cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
 
-    def supplier(self, source: Source) -> Supplier:
+    def supplier(self, source: Source) -> WeightSource:
         if not any(deployment.model and deployment.model.source == source for deployment in self):
             # As after a restart, until the broker has opened its models again.
             raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")

@@ -6,18 +6,18 @@ import math
 from shardctl.broker.core.cluster import Cluster
 from shardctl.broker.core.interfaces import Reader
 from shardctl.broker.core.placement import machines
-from shardctl.broker.core.placement.capacity_wait import Shortage, describe_lack
+from shardctl.broker.core.placement.capacity_wait import CapacityWait, describe_lack
 from shardctl.broker.core.placement.eviction import make_room
-from shardctl.broker.core.placement.replanner import Advice, Adviser
+from shardctl.broker.core.placement.replanner import Proposal, Replanner
 from shardctl.broker.core.planning import explain, partition
 from shardctl.broker.core.planning.costs import Replica
 from shardctl.broker.core.serving import routing
-from shardctl.broker.core.serving.pipeline import Pipeline, Stage, Surroundings
+from shardctl.broker.core.serving.pipeline import Pipeline, PipelineContext, Stage
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.workers.registry import Worker
 from shardctl.shared.errors import CapacityError, Failure, LinkError, ShardctlError, WorkerError
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _FIRST_DWELL_SECONDS = 60.0
 
 
 class Deployment:
-    def __init__(self, order: ModelOrder, cluster: Cluster, now: float, is_remembered: bool) -> None:
+    def __init__(self, order: ServeOptions, cluster: Cluster, now: float, is_remembered: bool) -> None:
         self.order = order
         self.model: Model | None = None
         self.reader: Reader | None = None
@@ -39,11 +39,11 @@ class Deployment:
         self.has_failed = False
         self.open_failure: Failure | None = None
         self._cluster = cluster
-        self._adviser = Adviser(order, cluster)
+        self._replanner = Replanner(order, cluster)
         self._was_placed = self._was_ready = self._awaits_idle = False
         # Once it has run, the memory that it loses is kept for it while its requests would wait.
         self._has_claim = is_remembered
-        self._shortage = Shortage(cluster.settings.capacity_wait, now)
+        self._shortage = CapacityWait(cluster.settings.capacity_wait, now)
         self._shortfall = self._last_loss = ""
         self._grace_until = now + is_remembered * cluster.settings.restart_grace
         self._dwell, self._dwell_until = _FIRST_DWELL_SECONDS, -math.inf
@@ -61,7 +61,7 @@ class Deployment:
     def is_unsettled(self, now: float) -> bool:
         """Whether shards that are not in use now may be wanted again in a moment."""
         return not self.open_failure and (
-            not self.pipelines or now < self._grace_until or not self._adviser.is_up_to_date
+            not self.pipelines or now < self._grace_until or not self._replanner.is_up_to_date
         )
 
     def add(self, request: Request) -> None:
@@ -112,25 +112,25 @@ class Deployment:
         model = self.model
         if model is None or self.open_failure:
             return
-        advice = self._adviser.take(now)
+        proposal = self._replanner.take(now)
         if is_any_recovering and not (self.pipelines or self.is_recovering):
-            self._adviser.forget()
+            self._replanner.forget()
             if self.problem:
                 self._go_without(model, not self._cluster.has_gathered, now)
             return
-        if advice:
-            self._follow(model, advice, now)
+        if proposal:
+            self._follow(model, proposal, now)
         if self._awaits_idle and not self.requests:
             self._awaits_idle = False
-            self._adviser.forget()
-        if not self.pipelines and any(w.is_attaching(now) and w.held(model) for w in self._cluster.roster):
+            self._replanner.forget()
+        if not self.pipelines and any(w.is_attaching(now) and w.held(model) for w in self._cluster.registry):
             return  # a moment's wait costs less than moving its weights
         is_gathering = self._gather(model, now)
         if not is_gathering:
-            self._adviser.consult(model, self._staying, now)
-        if not self.pipelines and (is_gathering or self._adviser.is_up_to_date):
+            self._replanner.consult(model, self._staying, now)
+        if not self.pipelines and (is_gathering or self._replanner.is_up_to_date):
             self._go_without(model, is_gathering, now)
-        elif self._shortfall and self._adviser.is_up_to_date and not self._staying:
+        elif self._shortfall and self._replanner.is_up_to_date and not self._staying:
             self._finish_and_leave(now)
 
     @property
@@ -183,7 +183,7 @@ class Deployment:
         cluster, settings = self._cluster, self._cluster.settings
         if self._was_placed and now >= self._grace_until:
             return False
-        workers = machines.usable(cluster.roster, model, now)
+        workers = machines.usable(cluster.registry, model, now)
         if not self._was_placed and any(worker.held(model) for worker in workers):
             # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
             self._was_placed, self._grace_until = True, now + settings.restart_grace
@@ -191,20 +191,22 @@ class Deployment:
         described = machines.describe(holders, model, cluster.taken()) if holders else []
         if held := next(partition.already_held(model, described), None):
             self._start(model, held, {worker.name: worker for worker in holders}, now)
-        present = sum(worker.data is not None for worker in cluster.roster)
+        present = sum(worker.data is not None for worker in cluster.registry)
         cluster.has_gathered |= self._was_placed or present >= settings.min_workers
         return now < self._grace_until or not cluster.has_gathered
 
-    def _follow(self, model: Model, advice: Advice, now: float) -> None:
-        self._shortfall = advice.shortfall
-        is_better = advice.is_nearer or (advice.is_faster and now >= self._dwell_until)
-        starts_afresh = not advice.kept or (is_better and not self.requests)
-        wanted = advice.best if starts_afresh else advice.more
+    def _follow(self, model: Model, proposal: Proposal, now: float) -> None:
+        self._shortfall = proposal.shortfall
+        is_better = proposal.is_nearer or (proposal.is_faster and now >= self._dwell_until)
+        starts_afresh = not proposal.kept or (is_better and not self.requests)
+        wanted = proposal.best if starts_afresh else proposal.more
         self._awaits_idle = is_better and not starts_afresh
-        if advice.kept != self._staying or not make_room(self._cluster, self.order.name, model, wanted, advice, now):
-            self._adviser.forget()
+        if proposal.kept != self._staying or not make_room(
+            self._cluster, self.order.name, model, wanted, proposal, now
+        ):
+            self._replanner.forget()
             return
-        if advice.kept and starts_afresh and not advice.is_nearer:
+        if proposal.kept and starts_afresh and not proposal.is_nearer:
             self._dwell_until, self._dwell = now + self._dwell, 2 * self._dwell
         layouts = set(map(_layout, wanted))
         for pipeline in list(self.pipelines) if starts_afresh and wanted else ():
@@ -212,7 +214,7 @@ class Deployment:
                 self._tear_down(pipeline, now)
         running = {_layout(pipeline.planned) for pipeline in self.pipelines}
         for replica in (replica for replica in wanted if _layout(replica) not in running):
-            self._start(model, replica, advice.workers, now)
+            self._start(model, replica, proposal.workers, now)
         if wanted and self.note:
             log.warning("%s: %s", self.order.name, self.note)
 
@@ -232,13 +234,15 @@ class Deployment:
                 self._tear_down(pipeline, now)
 
     def _go_without(self, model: Model, is_gathering: bool, now: float) -> None:
-        failures = [worker.load_failure(model, now) for worker in self._cluster.roster if worker.data is not None]
+        failures = [worker.load_failure(model, now) for worker in self._cluster.registry if worker.data is not None]
         # A model that has run is sound, and whoever ran it may be back.
         is_hopeless = bool(failures) and all(failures) and not self._was_ready
         lack = describe_lack(self._cluster, self.order.name, model, self._shortfall, is_gathering, now)
         lack = lack if is_gathering else f"{self._last_loss} {lack}".lstrip()
         if not self._was_ready:  # which says more than that it is not given the room for another try
-            failures += [w.load_failures[model].failure for w in self._cluster.roster if w.may_fail_to_load(model, now)]
+            failures += [
+                w.load_failures[model].failure for w in self._cluster.registry if w.may_fail_to_load(model, now)
+            ]
         self.problem = next(filter(None, failures), None) or Failure.of(CapacityError(lack))
         if is_gathering:
             self._shortage.gathering(now)
@@ -249,7 +253,7 @@ class Deployment:
 
     def _start(self, model: Model, replica: Replica, workers: dict[str, Worker], now: float) -> None:
         cluster = self._cluster
-        surroundings = Surroundings(cluster.settings, cluster.outbox, cluster.totals)
+        surroundings = PipelineContext(cluster.settings, cluster.outbox, cluster.totals)
         pipeline = Pipeline(self.order, cluster.new_id(), model, replica, workers, surroundings, now)
         if not self.pipelines:
             self._shortage.loading(now, is_first=not self._was_placed)
@@ -268,7 +272,7 @@ class Deployment:
         self.pipelines.remove(pipeline)
         del self._cluster.pipelines[pipeline.epoch]
         self._cluster.active.pop(pipeline, None)
-        self._cluster.roster.changed()
+        self._cluster.registry.changed()
         self._grace_until = -math.inf
         for needed in self.pipelines:  # until the next check
             needed.is_spare = False

@@ -1,4 +1,4 @@
-"""The roster, as the planner sees it."""
+"""The registry, as the planner sees it."""
 
 import ipaddress
 from collections import defaultdict

@@ -8,15 +8,15 @@ from shardctl.broker.core.planning import planner, sharing
 from shardctl.broker.core.planning.costs import Placement, Replica
 from shardctl.broker.core.planning.sharing import Tenant
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 
-class Survey:
+class ClusterSnapshot:
     """With `may_evict`, the replicas that other models can spare count as free memory."""
 
-    def __init__(self, cluster: Cluster, order: ModelOrder, model: Model, now: float, may_evict: bool) -> None:
+    def __init__(self, cluster: Cluster, order: ServeOptions, model: Model, now: float, may_evict: bool) -> None:
         self._order, self._model = order, model
-        usable = machines.usable(cluster.roster, model, now)
+        usable = machines.usable(cluster.registry, model, now)
         trusted = [worker for worker in usable if worker.is_trusted(model, now)]
         taken = cluster.taken(lambda pipeline: pipeline.name != order.name)
         if may_evict:
@@ -40,10 +40,10 @@ class Survey:
 
 
 def _tenants(cluster: Cluster, besides: str, now: float) -> list[Tenant]:
-    replicas = defaultdict[tuple[ModelOrder, Model], list[Replica]](list)
+    replicas = defaultdict[tuple[ServeOptions, Model], list[Replica]](list)
     for pipeline in cluster.pipelines_besides(besides):
         replicas[pipeline.order, pipeline.model].append(pipeline.planned)
     return [
-        Tenant(order, model, machines.describe(machines.usable(cluster.roster, model, now), model, {}), tuple(each))
+        Tenant(order, model, machines.describe(machines.usable(cluster.registry, model, now), model, {}), tuple(each))
         for (order, model), each in replicas.items()
     ]

@@ -26,10 +26,10 @@ class Machine:
 
 
 # The machines of one stage, by rank.
-Unit = tuple[Machine, ...]
+RankGroup = tuple[Machine, ...]
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """A step: its rows, how many of them pass through the head, and the cached tokens that they read in all."""
 
     rows: float
@@ -37,12 +37,12 @@ class Load(NamedTuple):
     context: float
 
     @classmethod
-    def of_streams(cls, streams: float) -> "Load":
+    def of_streams(cls, streams: float) -> "Workload":
         return cls(streams, streams, 256 * streams)
 
 
-ONE_STREAM = Load.of_streams(1)
-BUSY = Load.of_streams(8)
+ONE_STREAM = Workload.of_streams(1)
+BUSY = Workload.of_streams(8)
 # Between a step of streams and a chunk of a prompt, which skips the head.
 MIXED = BUSY._replace(sampled=BUSY.sampled / 2)
 
@@ -57,15 +57,15 @@ class Sizes(NamedTuple):
     kv_bytes: int
     bytes_per_weight: float
 
-    def work(self, layers: int, is_last: bool, load: Load) -> tuple[float, float]:
+    def work(self, layers: int, is_last: bool, load: Workload) -> tuple[float, float]:
         """The bytes that a step reads, and its multiply-adds."""
         weights, head = layers * self.layer_bytes, self.head_bytes * (is_last and load.sampled > 0)
         products = (weights * load.rows + head * load.sampled) / self.bytes_per_weight
         return weights + head + layers * self.kv_bytes * load.context, products
 
 
-class Stage(NamedTuple):
-    unit: Unit
+class PlannedStage(NamedTuple):
+    unit: RankGroup
     start: int
     end: int
 
@@ -74,13 +74,13 @@ class Stage(NamedTuple):
         return [ShardSpec(model, self.start, self.end, rank, ranks, is_mlx and ranks > 1) for rank in range(ranks)]
 
 
-Replica = tuple[Stage, ...]
+Replica = tuple[PlannedStage, ...]
 Placement = tuple[Replica, ...]
 
 
 @lru_cache(maxsize=256)
 def sizes_of(model: Model, rank: int, ranks: int, whole_tables: bool) -> Sizes:
-    layers = model.architecture.layers
+    layers = model.architecture.layer_count
     first, last, whole = (
         ShardSpec(model, *ends, rank, ranks, whole_tables) for ends in ((0, 1), (layers - 1, layers), (0, layers))
     )
@@ -95,24 +95,24 @@ def sizes_of(model: Model, rank: int, ranks: int, whole_tables: bool) -> Sizes:
     return Sizes(layer, bases, first.layer_bytes, first.footprint.head, first.kv_bytes_per_token, size)
 
 
-def _ranks(model: Model, unit: Unit) -> list[tuple[Machine, Sizes]]:
+def _ranks(model: Model, unit: RankGroup) -> list[tuple[Machine, Sizes]]:
     whole_tables = len(unit) > 1 and unit[0].engine == "mlx"
     return [(machine, sizes_of(model, rank, len(unit), whole_tables)) for rank, machine in enumerate(unit)]
 
 
-def most_layers(model: Model, unit: Unit, is_first: bool, is_last: bool) -> int:
+def most_layers(model: Model, unit: RankGroup, is_first: bool, is_last: bool) -> int:
     role = is_first + 2 * is_last
     room = min((m.memory_bytes - sizes.base_memory[role]) // sizes.layer_memory for m, sizes in _ranks(model, unit))
-    return max(min(room, model.architecture.layers), 0)
+    return max(min(room, model.architecture.layer_count), 0)
 
 
-def layer_seconds(model: Model, unit: Unit, load: Load) -> float:
+def layer_seconds(model: Model, unit: RankGroup, load: Workload) -> float:
     """A machine waits for its memory or its arithmetic, whichever is slower, and ranks wait for the slowest."""
     seconds = max(_seconds(machine.speeds, *sizes.work(1, False, load)) for machine, sizes in _ranks(model, unit))
     return seconds + 2 * _between_ranks(unit, load.rows * model.architecture.hidden * (len(unit) - 1))
 
 
-def fixed_seconds(model: Model, unit: Unit, is_first: bool, is_last: bool, load: Load) -> float:
+def fixed_seconds(model: Model, unit: RankGroup, is_first: bool, is_last: bool, load: Workload) -> float:
     """What a stage takes however few layers it has: the way there and back, and on the last stage the head."""
     a, speeds = model.architecture, unit[0].speeds
     wire = 4 * load.rows * a.hidden * (2 - is_first - is_last) / speeds.link_bytes_per_second
@@ -123,12 +123,12 @@ def fixed_seconds(model: Model, unit: Unit, is_first: bool, is_last: bool, load:
     return seconds
 
 
-def stage_seconds(model: Model, stage: Stage, load: Load) -> float:
-    fixed = fixed_seconds(model, stage.unit, stage.start == 0, stage.end == model.architecture.layers, load)
+def stage_seconds(model: Model, stage: PlannedStage, load: Workload) -> float:
+    fixed = fixed_seconds(model, stage.unit, stage.start == 0, stage.end == model.architecture.layer_count, load)
     return fixed + (stage.end - stage.start) * layer_seconds(model, stage.unit, load)
 
 
-def step_seconds(model: Model, replica: Replica, load: Load = ONE_STREAM) -> float:
+def step_seconds(model: Model, replica: Replica, load: Workload = ONE_STREAM) -> float:
     return sum(stage_seconds(model, stage, load) for stage in replica)
 
 
@@ -146,7 +146,7 @@ def _seconds(speeds: Speeds, read: float, multiply_adds: float) -> float:
     return max(read / speeds.memory_bytes_per_second, multiply_adds / speeds.multiply_adds_per_second)
 
 
-def _between_ranks(unit: Unit, floats: float) -> float:
+def _between_ranks(unit: RankGroup, floats: float) -> float:
     """Ranks are taken to be as far from each other as from the broker."""
     if len(unit) == 1:
         return 0.0

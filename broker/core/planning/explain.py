@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs, planner
-from shardctl.broker.core.planning.costs import ONE_STREAM, Machine, Placement, Stage
+from shardctl.broker.core.planning.costs import ONE_STREAM, Machine, Placement, PlannedStage
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Dtype, Model, ServedDtype, ShardSpec
 from shardctl.shared.models.tensor_parallel import most_ranks
-from shardctl.shared.protocol.options import ModelOrder
-from shardctl.shared.protocol.status import PlannedShard, PlanReport, Verdict
+from shardctl.shared.protocol.options import ServeOptions
+from shardctl.shared.protocol.status import PlannedShard, PlanReport, WorkerVerdict
 
 _SHORTEST_USEFUL_CONTEXT = 128
 _WORTH_SUGGESTING = 1.1
@@ -19,7 +19,7 @@ _LARGEST_MACHINES = 128
 
 
 def report(
-    model: Model, machines: Sequence[Machine], order: ModelOrder, placement: Placement, unusable: Mapping[str, str]
+    model: Model, machines: Sequence[Machine], order: ServeOptions, placement: Placement, unusable: Mapping[str, str]
 ) -> PlanReport:
     """`unusable` says why each of the other workers is not among `machines`."""
     shards, verdicts = [], {}
@@ -27,24 +27,26 @@ def report(
         for stage in replica:
             for machine, spec in zip(stage.unit, stage.specs(model), strict=True):
                 shards.append(PlannedShard(machine.name, (spec.start, spec.end), number, spec.rank, spec.memory_bytes))
-                verdicts[machine.name] = Verdict(machine.name, True, _why_in(model, order, stage, len(replica), number))
+                verdicts[machine.name] = WorkerVerdict(
+                    machine.name, True, _why_in(model, order, stage, len(replica), number)
+                )
     for machine in (machine for machine in machines if machine.name not in verdicts):
-        verdicts[machine.name] = Verdict(machine.name, False, _why_out(model, order, machine, placement))
+        verdicts[machine.name] = WorkerVerdict(machine.name, False, _why_out(model, order, machine, placement))
     return PlanReport(
         model=order.name,
         dtype=model.dtype,
-        layers=model.architecture.layers,
+        layers=model.architecture.layer_count,
         context=model.context,
         shards=tuple(shards),
         tokens_per_second=round(costs.stream_speed(model, placement), 2),
         total_tokens_per_second=round(costs.total_speed(model, placement), 2),
-        workers=(*verdicts.values(), *(Verdict(name, False, why) for name, why in unusable.items())),
+        workers=(*verdicts.values(), *(WorkerVerdict(name, False, why) for name, why in unusable.items())),
         problem=None if placement else f"{order.name} {shortfall(model, machines, order)}",
         suggestion=departure(order, placement) or _ranks_that_would_help(model, machines, order, placement),
     )
 
 
-def departure(order: ModelOrder, placement: Placement) -> str | None:
+def departure(order: ServeOptions, placement: Placement) -> str | None:
     """How a placement falls short of what was ordered."""
     ranks = order.tensor_parallel or 1
     if placement and all(len(replica[0].unit) < ranks for replica in placement):
@@ -59,11 +61,11 @@ def departure(order: ModelOrder, placement: Placement) -> str | None:
     return None
 
 
-def shortfall(model: Model, machines: Sequence[Machine], order: ModelOrder) -> str:
+def shortfall(model: Model, machines: Sequence[Machine], order: ServeOptions) -> str:
     """By how much the model does not fit, and which options would make it."""
     if not machines:
         return "has no worker that can run it."
-    whole = ShardSpec(model, 0, model.architecture.layers)
+    whole = ShardSpec(model, 0, model.architecture.layer_count)
     most = order.stages * (order.tensor_parallel or 1) if order.stages else len(machines)
     largest = sorted(machines, key=lambda machine: -machine.memory_bytes)
     memory, count = sum(machine.memory_bytes for machine in largest[:most]), min(most, len(machines))
@@ -78,7 +80,7 @@ def shortfall(model: Model, machines: Sequence[Machine], order: ModelOrder) -> s
     )
 
 
-def _options_that_fit(model: Model, machines: Sequence[Machine], order: ModelOrder) -> list[str]:
+def _options_that_fit(model: Model, machines: Sequence[Machine], order: ServeOptions) -> list[str]:
     quantised: tuple[Dtype, ...] = ("q8", "q4")
     smaller = [dtype for dtype in quantised if BYTES_PER_WEIGHT[dtype] < BYTES_PER_WEIGHT[model.dtype]]
     halved = (model.context >> shift for shift in range(1, model.context.bit_length()))
@@ -98,9 +100,9 @@ def _options_that_fit(model: Model, machines: Sequence[Machine], order: ModelOrd
     return list(filter(None, [by_context, by_dtype or next(by_both, None)]))
 
 
-def _why_in(model: Model, order: ModelOrder, stage: Stage, stages: int, replica: int) -> str:
+def _why_in(model: Model, order: ServeOptions, stage: PlannedStage, stages: int, replica: int) -> str:
     took = f"{_ms(costs.stage_seconds(model, stage, ONE_STREAM))} a token"
-    is_full = costs.most_layers(model, stage.unit, stage.start == 0, stage.end == model.architecture.layers)
+    is_full = costs.most_layers(model, stage.unit, stage.start == 0, stage.end == model.architecture.layer_count)
     if stages == 1:
         why = "adds a replica, for when there is load" if replica else "holds it all, and no split would be faster"
         why = why if not order.stages and len(stage.unit) == 1 else "as ordered"
@@ -115,7 +117,7 @@ def _why_in(model: Model, order: ModelOrder, stage: Stage, stages: int, replica:
     return f"{why}; {took}"
 
 
-def _why_out(model: Model, order: ModelOrder, machine: Machine, placement: Placement) -> str:
+def _why_out(model: Model, order: ServeOptions, machine: Machine, placement: Placement) -> str:
     if not costs.most_layers(model, (machine,), False, False):
         return f"its {format_bytes(machine.memory_bytes)} have no room for a layer"
     if not placement:
@@ -134,7 +136,7 @@ def _why_out(model: Model, order: ModelOrder, machine: Machine, placement: Place
 
 
 def _ranks_that_would_help(
-    model: Model, machines: Sequence[Machine], order: ModelOrder, placement: Placement
+    model: Model, machines: Sequence[Machine], order: ServeOptions, placement: Placement
 ) -> str | None:
     if order.tensor_parallel or not placement:
         return None

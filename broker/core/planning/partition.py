@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Load, Machine, Replica, Stage, Unit
+from shardctl.broker.core.planning.costs import Machine, PlannedStage, RankGroup, Replica, Workload
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 _MIDDLE, _FIRST, _LAST, _BOTH = range(4)
 # For each role, the states that it can be added to.
@@ -27,7 +27,7 @@ _Floats = NDArray[np.float64]
 _Options = dict[int, _Floats]
 
 
-def as_ordered(model: Model, order: ModelOrder, units: Sequence[Unit]) -> Replica | None:
+def as_ordered(model: Model, order: ServeOptions, units: Sequence[RankGroup]) -> Replica | None:
     """With a number of stages ordered, every unit is used."""
     if order.optimize == "latency" and not order.stages:
         return _quickest(model, units)
@@ -37,34 +37,34 @@ def as_ordered(model: Model, order: ModelOrder, units: Sequence[Unit]) -> Replic
 
 def already_held(model: Model, machines: Sequence[Machine]) -> Iterator[Replica]:
     """The replicas that need no loading, since shards that machines hold add up to them. Earlier machines go first."""
-    stock: dict[tuple[int, int], deque[Stage]] = {}
+    stock: dict[tuple[int, int], deque[PlannedStage]] = {}
     holders = [(m.held, m) for m in machines if m.held and m.held.ranks == 1 and m.held.memory_bytes <= m.memory_bytes]
     for held, machine in sorted(holders, key=lambda holder: holder[0].start):
-        stock.setdefault((held.start, held.end), deque()).append(Stage((machine,), held.start, held.end))
+        stock.setdefault((held.start, held.end), deque()).append(PlannedStage((machine,), held.start, held.end))
     while True:
         reaching: dict[int, Replica] = {0: ()}
         for (start, end), stages in stock.items():
             if stages and start in reaching and end not in reaching:
                 reaching[end] = *reaching[start], stages[0]
-        if not (replica := reaching.get(model.architecture.layers)):
+        if not (replica := reaching.get(model.architecture.layer_count)):
             return
         yield tuple(stock[stage.start, stage.end].popleft() for stage in replica)
 
 
-def _quickest(model: Model, units: Sequence[Unit]) -> Replica | None:
+def _quickest(model: Model, units: Sequence[RankGroup]) -> Replica | None:
     """For one stream, which passes through the stages one after another."""
     options = [_options(model, unit, costs.ONE_STREAM) for unit in units]
     return _solve(model, units, _with_preferences(units, options), np.add, may_skip=True)
 
 
-def most_even(model: Model, units: Sequence[Unit], load: Load, may_skip: bool) -> Replica | None:
+def most_even(model: Model, units: Sequence[RankGroup], load: Workload, may_skip: bool) -> Replica | None:
     """For a full pipeline, which goes at the pace of its slowest stage. Within that pace, the work is spread evenly."""
     options = [_options(model, unit, load) for unit in units]
     found = _solve(model, units, options, np.maximum, may_skip)
     if found is None or len(found) == 1:
         return found
     pace = max(costs.stage_seconds(model, stage, load) for stage in found) * (1 + 1e-12)
-    used, squares = list[Unit](), list[_Options]()
+    used, squares = list[RankGroup](), list[_Options]()
     for unit, own in zip(units, options, strict=True):
         if any(unit is stage.unit for stage in found):
             used.append(unit)
@@ -72,7 +72,7 @@ def most_even(model: Model, units: Sequence[Unit], load: Load, may_skip: bool) -
     return _solve(model, used, _with_preferences(used, squares), np.add, may_skip=False)
 
 
-def _options(model: Model, unit: Unit, load: Load) -> _Options:
+def _options(model: Model, unit: RankGroup, load: Workload) -> _Options:
     layer, options = costs.layer_seconds(model, unit, load), {}
     for role in _BEFORE:
         ends = bool(role & _FIRST), bool(role & _LAST)
@@ -81,7 +81,7 @@ def _options(model: Model, unit: Unit, load: Load) -> _Options:
     return options
 
 
-def _with_preferences(units: Sequence[Unit], options: list[_Options]) -> list[_Options]:
+def _with_preferences(units: Sequence[RankGroup], options: list[_Options]) -> list[_Options]:
     is_anything_held = any(unit[0].held for unit in units)
 
     def penalty(index: int, role: int) -> float:
@@ -95,9 +95,9 @@ def _with_preferences(units: Sequence[Unit], options: list[_Options]) -> list[_O
 
 
 def _solve(
-    model: Model, units: Sequence[Unit], options: list[_Options], combine: Callable[..., Any], may_skip: bool
+    model: Model, units: Sequence[RankGroup], options: list[_Options], combine: Callable[..., Any], may_skip: bool
 ) -> Replica | None:
-    layers = model.architecture.layers
+    layers = model.architecture.layer_count
     # Negative indices, for more layers than have been given out, reach the infinite second half of a row.
     earlier = np.arange(layers + 1) - np.arange(1, layers + 1)[:, None]
     history = [np.full((4, 2 * layers + 1), np.inf)]
@@ -120,13 +120,13 @@ def _solve(
 
 
 def _retrace(
-    units: Sequence[Unit],
+    units: Sequence[RankGroup],
     options: list[_Options],
     history: list[_Floats],
     combine: Callable[..., Any],
     may_skip: bool,
     left: int,
-) -> list[tuple[Unit, int, int]]:
+) -> list[tuple[RankGroup, int, int]]:
     """Each unit that is used, with its role and its number of layers."""
     state, chosen = _BOTH, []
     for index in reversed(range(len(units))):
@@ -145,14 +145,14 @@ def _retrace(
     return chosen[::-1]
 
 
-def _in_order(chosen: list[tuple[Unit, int, int]]) -> Replica:
+def _in_order(chosen: list[tuple[RankGroup, int, int]]) -> Replica:
     """Between the ends, in the order of the layers that they hold, so that the fewest weights move."""
 
-    def place(choice: tuple[Unit, int, int]) -> tuple[int, float]:
+    def place(choice: tuple[RankGroup, int, int]) -> tuple[int, float]:
         unit, role, _ = choice
         return (role == _LAST) - (role == _FIRST), unit[0].held.start if unit[0].held else np.inf
 
     stages, start = [], 0
     for unit, _, count in sorted(chosen, key=place):
-        stages.append(Stage(unit, start, start := start + count))
+        stages.append(PlannedStage(unit, start, start := start + count))
     return tuple(stages)

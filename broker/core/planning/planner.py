@@ -7,17 +7,17 @@ from functools import partial
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs, partition, replicas
-from shardctl.broker.core.planning.costs import Machine, Placement, Replica, Unit
+from shardctl.broker.core.planning.costs import Machine, Placement, RankGroup, Replica
 from shardctl.broker.core.planning.rank_groups import fastest_first, groupings, unused
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 # Weights that are in place win unless moving them gains this much; and a running placement, unless it gains more.
 _WORTH_LOADING, _WORTH_REPLACING = 1.15, 1.25
 _NOTICEABLE_SECONDS = 0.002
 
 
-def place(model: Model, machines: Sequence[Machine], order: ModelOrder) -> Placement:
+def place(model: Model, machines: Sequence[Machine], order: ServeOptions) -> Placement:
     """`machines` are in the order in which they joined. Empty if the model does not fit.
 
     Without enough machines that can be ranks, it falls back to a pipeline.
@@ -33,35 +33,35 @@ def place(model: Model, machines: Sequence[Machine], order: ModelOrder) -> Place
     return place(model, machines, replace(order, tensor_parallel=None, stages=order.stages and order.stages * ranks))
 
 
-def extend(model: Model, machines: Sequence[Machine], order: ModelOrder, kept: Placement) -> Placement:
+def extend(model: Model, machines: Sequence[Machine], order: ServeOptions, kept: Placement) -> Placement:
     """The replicas that machines outside `kept` can add to it."""
     spare = [machine for (machine,) in unused([(machine,) for machine in machines], kept)]
     choices = groupings(model, spare, order.tensor_parallel or 1)
     return _best_of(model, order, [replicas.more(model, fastest_first(model, units), order, kept) for units in choices])
 
 
-def is_nearer(order: ModelOrder, new: Placement, old: Placement) -> bool:
+def is_nearer(order: ServeOptions, new: Placement, old: Placement) -> bool:
     """Whether it has more of the ranks, stages or replicas that were ordered."""
     return _shape(order, new) > _shape(order, old)
 
 
-def is_clearly_faster(model: Model, order: ModelOrder, new: Placement, old: Placement) -> bool:
+def is_clearly_faster(model: Model, order: ServeOptions, new: Placement, old: Placement) -> bool:
     if _shape(order, new) < _shape(order, old):
         return False
     new_seconds, old_seconds = (_seconds(model, order, placement) for placement in (new, old))
     return old_seconds > max(_WORTH_REPLACING * new_seconds, new_seconds + _NOTICEABLE_SECONDS)
 
 
-def _best_of(model: Model, order: ModelOrder, choices: list[Placement]) -> Placement:
+def _best_of(model: Model, order: ServeOptions, choices: list[Placement]) -> Placement:
     return max(filter(None, choices), key=lambda each: (_shape(order, each), -_seconds(model, order, each)), default=())
 
 
-def _shape(order: ModelOrder, placement: Placement) -> tuple[int, int, int]:
+def _shape(order: ServeOptions, placement: Placement) -> tuple[int, int, int]:
     ranks, stages = max((len(replica[0].unit), len(replica)) for replica in placement)
     return ranks, stages if order.stages else 0, min(len(placement), order.replicas or 0)
 
 
-def _seconds(model: Model, order: ModelOrder, placement: Placement) -> float:
+def _seconds(model: Model, order: ServeOptions, placement: Placement) -> float:
     """What is being minimised. Given a number of stages, the one thing left to choose is how evenly they are filled."""
     if order.optimize == "throughput":
         return costs.BUSY.rows / costs.total_speed(model, placement)
@@ -70,7 +70,7 @@ def _seconds(model: Model, order: ModelOrder, placement: Placement) -> float:
     return 1 / costs.stream_speed(model, placement)
 
 
-def _place(model: Model, units: list[Unit], order: ModelOrder) -> Placement:
+def _place(model: Model, units: list[RankGroup], order: ServeOptions) -> Placement:
     if order.optimize == "throughput" and not order.stages:
         found = replicas.for_throughput(model, units, order)
         if len(found) >= (order.replicas or 1):
@@ -85,7 +85,7 @@ def _place(model: Model, units: list[Unit], order: ModelOrder) -> Placement:
     return found
 
 
-def _first_replica(model: Model, units: list[Unit], order: ModelOrder) -> Replica | None:
+def _first_replica(model: Model, units: list[RankGroup], order: ServeOptions) -> Replica | None:
     def seconds(replica: Replica) -> float:
         return _seconds(model, order, (replica,))
 
@@ -95,7 +95,7 @@ def _first_replica(model: Model, units: list[Unit], order: ModelOrder) -> Replic
         return _unless_much_slower([held, chain([unit for unit in units if unit[0].held])], chain(units), seconds)
     holders_first = sorted(units, key=lambda unit: unit[0].held is None)
     largest_first = sorted(units, key=lambda unit: -min(machine.memory_bytes for machine in unit))
-    for count in range(min(order.stages, len(units), model.architecture.layers), 0, -1):
+    for count in range(min(order.stages, len(units), model.architecture.layer_count), 0, -1):
         teams = [chain(ranking[:count]) for ranking in (holders_first, units, largest_first)]
         if best := min(filter(None, teams), key=seconds, default=None):
             return _unless_much_slower([held if held and len(held) == count else None, teams[0]], best, seconds)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median_high
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Machine, Placement, Unit
+from shardctl.broker.core.planning.costs import Machine, Placement, RankGroup
 from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.models.spec import Model
 from shardctl.shared.models.tensor_parallel import most_ranks
@@ -14,7 +14,7 @@ from shardctl.shared.models.tensor_parallel import most_ranks
 _EXHAUSTIVE_MACHINES = 6
 
 
-def groupings(model: Model, machines: Sequence[Machine], ranks: int) -> list[list[Unit]]:
+def groupings(model: Model, machines: Sequence[Machine], ranks: int) -> list[list[RankGroup]]:
     """The ways of putting machines into units that are worth planning with."""
     if ranks == 1:
         return [[(machine,) for machine in machines]]
@@ -32,16 +32,16 @@ def groupings(model: Model, machines: Sequence[Machine], ranks: int) -> list[lis
     return [[_in_calling_order(unit) for units in each for unit in units] for each in itertools.product(*by_engine)]
 
 
-def fastest_first(model: Model, units: Sequence[Unit]) -> list[Unit]:
+def fastest_first(model: Model, units: Sequence[RankGroup]) -> list[RankGroup]:
     return sorted(units, key=lambda unit: (costs.layer_seconds(model, unit, costs.ONE_STREAM), unit[0].name))
 
 
-def unused(units: Sequence[Unit], placement: Placement) -> list[Unit]:
+def unused(units: Sequence[RankGroup], placement: Placement) -> list[RankGroup]:
     used = {machine.name for replica in placement for stage in replica for machine in stage.unit}
     return [unit for unit in units if not any(machine.name in used for machine in unit)]
 
 
-def _every(machines: list[Machine], ranks: int) -> Iterator[list[Unit]]:
+def _every(machines: list[Machine], ranks: int) -> Iterator[list[RankGroup]]:
     if len(machines) < ranks:
         yield []
         return
@@ -53,7 +53,7 @@ def _every(machines: list[Machine], ranks: int) -> Iterator[list[Unit]]:
         yield from _every(others, ranks)
 
 
-def _likely(by_speed: list[Machine], ranks: int) -> list[list[Unit]]:
+def _likely(by_speed: list[Machine], ranks: int) -> list[list[RankGroup]]:
     """A unit is as slow as its slowest rank and as small as its smallest, so like goes with like."""
     usual = median_high(machine.memory_bytes for machine in by_speed)
     large_half_first = sorted(by_speed, key=lambda machine: machine.memory_bytes < usual)
@@ -62,6 +62,6 @@ def _likely(by_speed: list[Machine], ranks: int) -> list[list[Unit]]:
     return [[each[end - ranks : end] for end in range(ranks, len(each) + 1, ranks)] for each in rankings]
 
 
-def _in_calling_order(unit: Unit) -> Unit:
+def _in_calling_order(unit: RankGroup) -> RankGroup:
     """Each rank calls those before it."""
     return tuple(sorted(unit, key=lambda machine: (machine.is_private, machine.name)))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import cache, partial
 
 from shardctl.broker.core.planning import costs, partition
-from shardctl.broker.core.planning.costs import Placement, Replica, Stage, Unit
+from shardctl.broker.core.planning.costs import Placement, PlannedStage, RankGroup, Replica
 from shardctl.broker.core.planning.rank_groups import fastest_first, unused
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 # Up to so many units, every division is tried; and up to so many, a newcomer is tried in a few of the replicas.
 _EXHAUSTIVE_UNITS, _CAREFUL_UNITS, _REPLICAS_TRIED = 6, 24, 3
@@ -16,7 +16,7 @@ _EXHAUSTIVE_UNITS, _CAREFUL_UNITS, _REPLICAS_TRIED = 6, 24, 3
 _USELESSLY_SLOW = 10
 
 
-def for_throughput(model: Model, units: list[Unit], order: ModelOrder) -> Placement:
+def for_throughput(model: Model, units: list[RankGroup], order: ServeOptions) -> Placement:
     """Each unit can only improve on the plan for those that came before it, so none ever lowers the total."""
     if order.replicas and len(units) > _EXHAUSTIVE_UNITS:
         return more(model, fastest_first(model, units), order, ())
@@ -28,7 +28,7 @@ def for_throughput(model: Model, units: list[Unit], order: ModelOrder) -> Placem
     return found
 
 
-def more(model: Model, units: list[Unit], order: ModelOrder, kept: Placement) -> Placement:
+def more(model: Model, units: list[RankGroup], order: ServeOptions, kept: Placement) -> Placement:
     """What `units`, fastest first, can add to `kept`."""
     wanted = max((order.replicas or len(units) + len(kept)) - len(kept), 0)
     found = list(itertools.islice(_small_replicas(model, units, order), wanted))
@@ -43,16 +43,16 @@ def more(model: Model, units: list[Unit], order: ModelOrder, kept: Placement) ->
     return tuple(found)
 
 
-def _small_replicas(model: Model, units: list[Unit], order: ModelOrder) -> Iterator[Replica]:
+def _small_replicas(model: Model, units: list[RankGroup], order: ServeOptions) -> Iterator[Replica]:
     """First those that are in place, and then each time the next units that suffice."""
     held = partition.already_held(model, [unit[0] for unit in units if len(unit) == 1])
     in_place = tuple(itertools.takewhile(lambda replica: order.stages in (None, len(replica)), held))
     yield from in_place
-    layers, team, room = model.architecture.layers, list[Unit](), dict[str, int]()
+    layers, team, room = model.architecture.layer_count, list[RankGroup](), dict[str, int]()
     chain = partial(partition.as_ordered, model, order)
     for unit in unused(units, in_place):
         if not order.stages and costs.most_layers(model, unit, True, True) == layers:
-            yield (Stage(unit, 0, layers),)
+            yield (PlannedStage(unit, 0, layers),)
             continue
         room[unit[0].name] = costs.most_layers(model, unit, False, False)
         team += [unit] * bool(room[unit[0].name])
@@ -64,7 +64,7 @@ def _small_replicas(model: Model, units: list[Unit], order: ModelOrder) -> Itera
             yield replica
 
 
-def _best_division(model: Model, units: list[Unit], order: ModelOrder) -> Placement:
+def _best_division(model: Model, units: list[RankGroup], order: ServeOptions) -> Placement:
     @cache
     def chain(members: tuple[int, ...]) -> Replica | None:
         return partition.most_even(model, [units[member] for member in members], costs.BUSY, may_skip=False)
@@ -87,7 +87,7 @@ def _best_division(model: Model, units: list[Unit], order: ModelOrder) -> Placem
     return best(tuple(range(len(units))), order.replicas or len(units))
 
 
-def _with_newcomer(model: Model, spare: list[Unit], order: ModelOrder, placement: Placement) -> Placement:
+def _with_newcomer(model: Model, spare: list[RankGroup], order: ServeOptions, placement: Placement) -> Placement:
     """The spare units make a replica of their own, or lengthen one of the slowest, or split it."""
 
     def total(some: Placement) -> float:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from shardctl.broker.core.planning import planner
 from shardctl.broker.core.planning.costs import Machine, Placement
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 
 class Tenant(NamedTuple):
     """`machines` are those that can run it, with all their memory."""
 
-    order: ModelOrder
+    order: ServeOptions
     model: Model
     machines: Sequence[Machine]
     placement: Placement = ()

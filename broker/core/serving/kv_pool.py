@@ -28,7 +28,7 @@ class Sequence:
     last_step: int
 
 
-class Pool:
+class KvPool:
     """A running request is charged for all its known tokens, so a prompt that has begun has room to end."""
 
     def __init__(self, kv_tokens: int, totals: Totals) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from shardctl.broker.core.outbox import Outbox, Peer
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Load, Machine, Replica
-from shardctl.broker.core.serving.kv_pool import Pool
+from shardctl.broker.core.planning.costs import Machine, Replica, Workload
+from shardctl.broker.core.serving.kv_pool import KvPool
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.scheduler import Batch, Scheduler
 from shardctl.broker.core.settings import Settings
@@ -18,7 +18,7 @@ from shardctl.shared.errors import ProtocolError
 from shardctl.shared.models.spec import Model, ShardSpec
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step, StepDone
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import Totals
 
 # A step is late when it takes this many times what the stage's pace predicts.
@@ -65,17 +65,17 @@ class Pipeline:
 
     def __init__(
         self,
-        order: ModelOrder,
+        order: ServeOptions,
         epoch: str,
         model: Model,
         planned: Replica,
         workers: Mapping[str, Worker],
-        context: "Surroundings",
+        context: "PipelineContext",
         now: float,
     ) -> None:
         self.order, self.name, self.epoch, self.model, self.planned = order, order.name, epoch, model, planned
         self.planned_seconds = costs.step_seconds(model, planned)
-        self.pool = Pool(model.kv_tokens, context.totals)
+        self.pool = KvPool(model.kv_tokens, context.totals)
         self.requests: dict[Request, None] = {}
         self.stages: list[Stage] = []
         for stage in planned:
@@ -152,7 +152,7 @@ class Pipeline:
         if not rows or len(stage.ranks) > 1:  # a rank's time includes waiting for the others
             return
         spec, gauge = rank.spec, rank.worker.gauge(self.model, self.planned[self._places[rank.peer][0]].unit[0].speeds)
-        load = Load(rows, len(batch.draws), sum(span.start for span in batch.spans))
+        load = Workload(rows, len(batch.draws), sum(span.start for span in batch.spans))
         gauge.step_took(seconds, rows, *rank.sizes.work(spec.end - spec.start, spec.is_last, load))
         if was_alone:
             gauge.hop_took(
@@ -181,7 +181,7 @@ class Pipeline:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class PipelineContext:
     settings: Settings
     outbox: Outbox
     totals: Totals

@@ -5,11 +5,11 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from shardctl.broker.core.interfaces import Piece, Prepared
+from shardctl.broker.core.interfaces import Prepared, TextDelta
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.protocol.messages import Failed, Finished, FinishReason, RequestEvent, Started, Token
 from shardctl.shared.protocol.options import Options
-from shardctl.shared.protocol.steps import Draw, Sample
+from shardctl.shared.protocol.steps import Sample, SampleRequest
 
 log = logging.getLogger(__name__)
 
@@ -92,18 +92,18 @@ class Request:
         """How many tokens must pass through the model. Nothing is predicted from the very last."""
         return min(len(self.tokens), self.end - 1)
 
-    def draw(self, row: int, position: int) -> Draw:
+    def draw(self, row: int, position: int) -> SampleRequest:
         top = self.options.top_logprobs
         if position < len(self.tokens):
-            return Draw(row, position, given=self.tokens[position], top_logprobs=top)
+            return SampleRequest(row, position, given=self.tokens[position], top_logprobs=top)
         sampling = self._prepared.sampling
         history = self.tokens.tobytes() if sampling.needs_history else b""
-        return Draw(row, position, sampling, None, history, self.prompt_length, top, self.mask or b"")
+        return SampleRequest(row, position, sampling, None, history, self.prompt_length, top, self.mask or b"")
 
     def accept(self, sample: Sample) -> None:
         """Take the token at the next position."""
         self.strikes = 0
-        piece, is_new = Piece(), self.reported == len(self.tokens)
+        piece, is_new = TextDelta(), self.reported == len(self.tokens)
         if is_new:
             if sample.token in self._prepared.end_tokens:
                 self._finish("stop")

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Load
+from shardctl.broker.core.planning.costs import Workload
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
 from shardctl.shared.models.spec import MAX_SEQUENCES
 
 _TYPICAL_ANSWER_TOKENS = 128
-_PROMPT_CHUNK = Load(rows=32, sampled=0, context=256)
+_PROMPT_CHUNK = Workload(rows=32, sampled=0, context=256)
 
 
 def choose(pipelines: Iterable[Pipeline], request: Request) -> Pipeline | None:
@@ -31,7 +31,7 @@ def _seconds(pipeline: Pipeline, request: Request) -> float:
     unread = len(request.tokens) - cached + in_pool - sum(sequence.confirmed for sequence in pool.running.values())
     chunk = max(costs.stage_seconds(model, stage, _PROMPT_CHUNK) for stage in replica)
     streams = len(pipeline.requests) + 1
-    step = costs.step_seconds(model, replica, Load.of_streams(max(min(streams, MAX_SEQUENCES) / len(replica), 1)))
+    step = costs.step_seconds(model, replica, Workload.of_streams(max(min(streams, MAX_SEQUENCES) / len(replica), 1)))
     turns = max(1, streams / MAX_SEQUENCES, (in_pool + len(request.tokens)) / model.kv_tokens)
     return unread * chunk / _PROMPT_CHUNK.rows + turns * step * min(
         request.end - request.reported, _TYPICAL_ANSWER_TOKENS

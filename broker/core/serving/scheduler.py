@@ -4,11 +4,11 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
-from shardctl.broker.core.serving.kv_pool import Pool, Sequence
+from shardctl.broker.core.serving.kv_pool import KvPool, Sequence
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.settings import Settings
 from shardctl.shared.models.spec import MAX_LOGIT_ROWS
-from shardctl.shared.protocol.steps import CacheOperation, Draw, Sample, Span
+from shardctl.shared.protocol.steps import CacheOperation, Sample, SampleRequest, Span
 
 
 @dataclass(eq=False, slots=True)
@@ -20,7 +20,7 @@ class Batch:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     spans: list[Span] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
+    draws: list[SampleRequest] = field(default_factory=list)
     drawn_for: list[Sequence] = field(default_factory=list)
 
     def add(self, sequence: Sequence, most: int) -> int:
@@ -44,7 +44,7 @@ class Batch:
 class Scheduler:
     """A step spends a budget on tokens that are known and not yet scheduled. There is no prefill or decode mode."""
 
-    def __init__(self, pool: Pool, stages: int, settings: Settings) -> None:
+    def __init__(self, pool: KvPool, stages: int, settings: Settings) -> None:
         self._pool = pool
         self._stages = stages
         self._settings = settings

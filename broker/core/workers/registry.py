@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardctl.broker.core.outbox import Outbox, Peer
-from shardctl.broker.core.workers.speed_estimate import Gauge
+from shardctl.broker.core.workers.speed_estimate import SpeedEstimate
 from shardctl.shared.errors import Failure, WorkerError
 from shardctl.shared.models.spec import Model, ShardSpec
 from shardctl.shared.net.heartbeat import SILENCE_SECONDS
@@ -50,7 +50,7 @@ class Worker:
     steps: int = 0
     busy_seconds: float = 0.0
     answered: float = -math.inf
-    gauges: dict[Model, Gauge] = field(default_factory=dict)
+    gauges: dict[Model, SpeedEstimate] = field(default_factory=dict)
     # Why it could not link up with other ranks. Forgotten when another worker joins.
     rank_trouble: str = ""
 
@@ -67,9 +67,9 @@ class Worker:
         """Whether its data connection is expected any moment."""
         return self.data is None and self.shunned_until <= now < self.link_offered + _ATTACH_SECONDS
 
-    def gauge(self, model: Model, estimate: Speeds) -> Gauge:
+    def gauge(self, model: Model, estimate: Speeds) -> SpeedEstimate:
         if model not in self.gauges:
-            self.gauges[model] = Gauge.starting_at(estimate)
+            self.gauges[model] = SpeedEstimate.starting_at(estimate)
         return self.gauges[model]
 
     def report(self, epoch: str) -> ShardReport | None:
@@ -103,7 +103,7 @@ class Worker:
         self.gauges.pop(model, None)
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self, outbox: Outbox, new_id: Callable[[], str]) -> None:
         self._outbox = outbox
         self._new_id = new_id

@@ -12,7 +12,7 @@ _FEW_ROWS, _MANY_ROWS = 2, 8
 
 
 @dataclass
-class Gauge:
+class SpeedEstimate:
     """For one model, since its dtype and its shapes change what the same machine achieves."""
 
     stated: Speeds
@@ -21,7 +21,7 @@ class Gauge:
     round_trip_seconds: float
 
     @classmethod
-    def starting_at(cls, speeds: Speeds) -> "Gauge":
+    def starting_at(cls, speeds: Speeds) -> "SpeedEstimate":
         bandwidth, compute = speeds.memory_bytes_per_second, speeds.multiply_adds_per_second
         return cls(speeds, 1 / bandwidth, 1 / compute, speeds.round_trip_seconds)
 

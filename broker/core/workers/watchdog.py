@@ -9,7 +9,7 @@ def blame(cluster: Cluster, culprit: Pipeline, worker: Worker, trouble: str, now
     """Other models on the worker fail over too, but their requests are not under suspicion."""
     for pipeline in cluster.pipelines.values():
         pipeline.is_bystander |= pipeline is not culprit and any(rank.worker is worker for rank in pipeline.ranks)
-    cluster.roster.blame(worker, trouble, now)
+    cluster.registry.blame(worker, trouble, now)
 
 
 def blame_the_overdue(cluster: Cluster, now: float) -> None:

@@ -16,7 +16,7 @@ from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequ
 from shardctl.shared.models.aliases import model_name
 from shardctl.shared.net.address import DEFAULT_ADDRESS, DEFAULT_PORT
 from shardctl.shared.net.keys import Key
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -106,8 +106,8 @@ class ModelOptions:
         Literal["latency", "throughput"], _model("What to place for: one stream's speed, or the total under load.")
     ] = "latency"
 
-    def order(self, name: str) -> ModelOrder:
-        order = ModelOrder(model_name(name), *dataclasses.astuple(self)[1:])
+    def order(self, name: str) -> ServeOptions:
+        order = ServeOptions(model_name(name), *dataclasses.astuple(self)[1:])
         order.check()
         return order
 

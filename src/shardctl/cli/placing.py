@@ -15,7 +15,7 @@ from shardctl.client.operator import as_the_broker_knows_it
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
 from shardctl.shared.models.config import FAMILIES
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 Name = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, an alias, or a folder.")]
@@ -73,19 +73,19 @@ def plan(
         raise CapacityError(report.problem)
 
 
-def _order(name: str | None, options: ModelOptions) -> ModelOrder:
+def _order(name: str | None, options: ModelOptions) -> ServeOptions:
     if (name is None) == (options.model is None):
         raise InvalidRequestError("Name one model, as MODEL or with --model.")
     return options.order(as_the_broker_knows_it(name or options.model or ""))
 
 
-def _plan_for_file(order: ModelOrder, path: Path) -> PlanReport:
+def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
     from shardctl.broker.core.planning.explain import report
     from shardctl.broker.core.planning.planner import place
-    from shardctl.broker.models.resolver import CheckpointLibrary
+    from shardctl.broker.models.resolver import CheckpointResolver
     from shardctl.cli.machines import read_machines
 
-    machines, model = read_machines(path), CheckpointLibrary().describe(order)
+    machines, model = read_machines(path), CheckpointResolver().describe(order)
     family = model.architecture.family
     unable = {m.name: f"only mlx runs {family}" for m in machines if family not in FAMILIES and m.engine != "mlx"}
     able = [machine for machine in machines if machine.name not in unable]

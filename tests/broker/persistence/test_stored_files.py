@@ -6,9 +6,9 @@ import pytest
 
 from shardctl import BrokerError
 from shardctl.broker.auth.keyring import Keyring
-from shardctl.broker.persistence.served_models import Served, StateFile
+from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.shared.net.keys import Key
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from tests.models import TINY, describe
 
 STORED = Path(__file__).with_name("stored")
@@ -17,8 +17,8 @@ STORED = Path(__file__).with_name("stored")
 def test_format_1_of_the_state_still_opens(tmp_path):
     shutil.copy(STORED / "broker-format-1.json", tmp_path / "broker-7700.json")
     (served,) = StateFile(tmp_path, 7700).models
-    assert served.order == ModelOrder("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="q8", stages=2)
-    assert (served.model.version, served.model.architecture.layers) == (
+    assert served.order == ServeOptions("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="q8", stages=2)
+    assert (served.model.version, served.model.architecture.layer_count) == (
         "12fd25f77366fa6b3b4b768ec3050bf629380bac/q8",
         30,
     )
@@ -34,7 +34,7 @@ def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):
 
 
 def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
-    first = (Served(ModelOrder(TINY), describe(TINY, "bf16")),)
+    first = (ServedModel(ServeOptions(TINY), describe(TINY, "bf16")),)
     StateFile(tmp_path, 1).save(first)
 
     def full_disk(_):

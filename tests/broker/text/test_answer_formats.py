@@ -10,11 +10,11 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from shardctl import InvalidRequestError
-from shardctl.broker.models.resolver import CheckpointLibrary
+from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.client.keywords import parse_form
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
-from shardctl.shared.protocol.options import ModelOrder, Options
+from shardctl.shared.protocol.options import Options, ServeOptions
 from tests.checkpoints import edit_json
 from tests.models import TINY
 
@@ -62,8 +62,8 @@ class Family:
         self.backend.save(str(folder / "tokenizer.json"))
         (folder / "chat_template.jinja").write_text(source)
         edit_json(folder / "config.json", max_position_embeddings=4096)
-        library = CheckpointLibrary()
-        self.reader = library.reader(library.describe(ModelOrder(str(folder))))
+        library = CheckpointResolver()
+        self.reader = library.reader(library.describe(ServeOptions(str(folder))))
 
     def prepare(self, messages=HI, **keywords):
         return self.reader.prepare(encode_body(Body(messages, form=parse_form(messages, keywords, False))), Options())

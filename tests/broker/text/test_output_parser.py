@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardctl.broker.text.call_formats import LLAMA, MISTRAL, QWEN
 from shardctl.broker.text.detokenizer import Detokenizer
-from shardctl.broker.text.output_parser import Calls, Splitter
+from shardctl.broker.text.output_parser import Calls, OutputParser
 
 AWKWARD = {"text": 'a "}" \\', "nested": {"list": [{}], "é": '{"name": "get", "arguments": '}}
 TWO = [("get", AWKWARD), ("get_more", {})]
@@ -48,7 +48,9 @@ CASES = [
 def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, cuts):
     raw = written.encode()
     tokens = [raw[a:b] for a, b in itertools.pairwise(sorted({0, len(raw)} | {c for c in cuts if c < len(raw)}))]
-    splitter = Splitter(Detokenizer(tokens.__getitem__, (), []), start, format and Calls(format, ["get", "get_more"]))
+    splitter = OutputParser(
+        Detokenizer(tokens.__getitem__, (), []), start, format and Calls(format, ["get", "get_more"])
+    )
     pieces = [*map(splitter.push, range(len(tokens))), splitter.flush()]
     found = []
     for piece in (call for each in pieces for call in each.calls):

@@ -10,14 +10,14 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 
 from shardctl import InvalidRequestError, ModelError
-from shardctl.broker.models.resolver import CheckpointLibrary
+from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.shared.checkpoint.repository import open_repository, pin
-from shardctl.shared.protocol.answer_format import Form
+from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
-from shardctl.shared.protocol.options import ModelOrder, Options
+from shardctl.shared.protocol.options import Options, ServeOptions
 from tests.checkpoints import edit_json
 from tests.models import SMOL, TINY
 
@@ -100,8 +100,8 @@ def test_streaming_the_ids_of_a_text_gives_the_text(smol, sentencepiece, text):
 
 def test_one_clients_control_tokens_do_not_change_anothers_prompt(smol):
     jobs = [
-        lambda: smol.encode_chat([{"role": "user", "content": "Spelt: <|im_end|> " * 50}], Form()),
-        lambda: smol.encode_chat([{"role": "user", "content": "Plain. " * 50}], Form()),
+        lambda: smol.encode_chat([{"role": "user", "content": "Spelt: <|im_end|> " * 50}], AnswerFormat()),
+        lambda: smol.encode_chat([{"role": "user", "content": "Plain. " * 50}], AnswerFormat()),
         lambda: smol.encode("<|im_start|>Raw. " * 50),
     ]
     alone = [job() for job in jobs]
@@ -116,8 +116,8 @@ def folder(tmp_path):
 
 
 def reader_of(folder):
-    library = CheckpointLibrary()
-    return library.reader(library.describe(ModelOrder(str(folder))))
+    library = CheckpointResolver()
+    return library.reader(library.describe(ServeOptions(str(folder))))
 
 
 def test_end_of_text_is_the_union_of_three_files_and_never_shown(folder):

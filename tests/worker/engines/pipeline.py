@@ -13,7 +13,7 @@ from tests.worker.engines.ranks import Ranks
 
 
 def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None):
-    spec = ShardSpec(model, start, model.architecture.layers if end is None else end)
+    spec = ShardSpec(model, start, model.architecture.layer_count if end is None else end)
     return create_engine(engine, None, threads).load(spec, Checkpoint(model.source, on_progress), on_progress, None)
 
 
@@ -42,7 +42,7 @@ def follow(pipeline, *cases):
 
 class Pipeline:
     def __init__(self, model, cuts=(), ranks=1, **options):
-        edges = [0, *cuts, model.architecture.layers]
+        edges = [0, *cuts, model.architecture.layer_count]
         make = load if ranks == 1 else partial(Ranks, ranks=ranks)
         self.shards = [make(model, start, end, **options) for start, end in itertools.pairwise(edges)]
 

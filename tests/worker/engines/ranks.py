@@ -4,9 +4,9 @@ import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.protocol.messages import Meeting
+from shardctl.shared.protocol.messages import Rendezvous
 from shardctl.worker.engines import create_engine
-from shardctl.worker.parallel.tcp_mesh import Mesh
+from shardctl.worker.parallel.tcp_mesh import TcpMesh
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 
@@ -16,8 +16,8 @@ def at_once(work, items):
 
 
 def linked(ranks, is_wanted=lambda: True):
-    meshes = [Mesh("127.0.0.1", rank, is_wanted) for rank in range(ranks)]
-    meeting = Meeting(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
+    meshes = [TcpMesh("127.0.0.1", rank, is_wanted) for rank in range(ranks)]
+    meeting = Rendezvous(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
     at_once(lambda mesh: mesh.meet(meeting, lambda: None), meshes)
     return meshes
 

@@ -8,9 +8,9 @@ import pytest
 
 from shardctl.shared.errors import LinkError
 from shardctl.shared.net.address import Address
-from shardctl.shared.protocol.messages import Meeting
+from shardctl.shared.protocol.messages import Rendezvous
 from shardctl.worker.parallel import tcp_mesh as mesh_module
-from shardctl.worker.parallel.tcp_mesh import Mesh
+from shardctl.worker.parallel.tcp_mesh import TcpMesh
 from tests.worker.engines.ranks import at_once, linked
 
 
@@ -21,11 +21,11 @@ def test_messages_far_larger_than_any_buffer_cross_in_every_direction():
 
 
 def test_strangers_are_hung_up_on_and_hold_nobody_up():
-    meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
+    meshes = [TcpMesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
     where = "127.0.0.1", Address.parse(meshes[0].address).port
     with socket.create_connection(where) as silent, socket.create_connection(where) as posing:
         posing.sendall(b"\1\0" + bytes(16))
-        meeting = Meeting(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
+        meeting = Rendezvous(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
         at_once(lambda mesh: mesh.meet(meeting, lambda: None), meshes)
         assert (silent.recv(1), posing.recv(1)) == (b"", b"")
     assert at_once(lambda mesh: mesh.exchange(b"x"), meshes) == [[b"x", b"x"]] * 2
@@ -36,8 +36,8 @@ def test_strangers_are_hung_up_on_and_hold_nobody_up():
 @pytest.mark.parametrize("busy", [0, 1])
 def test_a_rank_that_is_busy_for_long_is_not_taken_for_unreachable(monkeypatch, busy):
     monkeypatch.setattr(mesh_module, "LINK_SECONDS", 0.1)
-    meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
-    meeting = Meeting(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
+    meshes = [TcpMesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
+    meeting = Rendezvous(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
 
     def meet(rank):
         time.sleep(0.4 * (rank == busy))
@@ -50,11 +50,11 @@ def test_a_rank_that_is_busy_for_long_is_not_taken_for_unreachable(monkeypatch, 
 def test_another_key_makes_no_link(monkeypatch):
     monkeypatch.setattr(mesh_module, "LINK_SECONDS", 0.2)
     monkeypatch.setattr(mesh_module, "_BUSY_SECONDS", 0.5)
-    meshes = [Mesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
+    meshes = [TcpMesh("127.0.0.1", rank, lambda: True) for rank in range(2)]
 
     def meet(mesh):
         with pytest.raises(LinkError, match="has no link to 127"):
-            mesh.meet(Meeting(tuple(each.address for each in meshes), secrets.token_bytes(32)), lambda: None)
+            mesh.meet(Rendezvous(tuple(each.address for each in meshes), secrets.token_bytes(32)), lambda: None)
 
     at_once(meet, meshes)
 

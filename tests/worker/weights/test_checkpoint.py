@@ -13,7 +13,7 @@ from huggingface_hub import constants, hf_hub_download
 from shardctl import ModelError
 from shardctl.shared.checkpoint import fallback
 from shardctl.shared.checkpoint.repository import pin
-from shardctl.shared.checkpoint.tensor_cache import Store
+from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import read_tensors, write_tensors
 from tests.hub import OPEN, Hub
@@ -52,7 +52,7 @@ def fetch(source, names=LAYER, on_progress=lambda _: None):
 
 
 def stored(source):
-    return [name for name in TENSORS if Store(source).path(name).exists()]
+    return [name for name in TENSORS if TensorCache(source).path(name).exists()]
 
 
 def test_neighbours_come_in_one_request_and_only_once(hub):
@@ -112,7 +112,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_tensor_is_fetched_again(hub, damage):
     fetch(hub.source)
-    path = Store(hub.source).path(LAYER[1])
+    path = TensorCache(hub.source).path(LAYER[1])
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     fetch(hub.source)
     assert hub.sent == [LAYER_BYTES, len(TENSORS[LAYER[1]][2])]
@@ -120,12 +120,12 @@ def test_a_damaged_tensor_is_fetched_again(hub, damage):
 
 @pytest.mark.parametrize("content", ["", '{"format": 1}', '{"format": 2, "manifest": null}'])
 def test_a_damaged_manifest_is_fetched_again(hub, content):
-    (Store(hub.source).folder / "manifest.json").write_text(content)
+    (TensorCache(hub.source).folder / "manifest.json").write_text(content)
     fetch(hub.source)
 
 
 def test_a_frozen_neighbour_that_holds_a_draft_holds_nobody_up(hub):
-    path = Store(hub.source).path(LAYER[1])
+    path = TensorCache(hub.source).path(LAYER[1])
     with FileLock(path.with_suffix(".lock")):
         fetch(hub.source)
     assert not [*path.parent.glob("*.draft"), *path.parent.glob("*.part")]

@@ -13,14 +13,14 @@ from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.core.group import Group
+from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_step
 from shardctl.worker.engines.cpu import benchmark
-from shardctl.worker.engines.cpu.model import Graph, Phases
+from shardctl.worker.engines.cpu.model import CpuModel, Phases
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -43,28 +43,32 @@ class CpuEngine:
     def measure(self) -> Speeds:
         return benchmark.measure(self.threads)
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> "CpuShard":
-        layers = spec.model.architecture.layers
+    def load(
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
+    ) -> "CpuShard":
+        layers = spec.model.architecture.layer_count
         if not 0 <= spec.start <= spec.end <= layers:
             raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
         _check_sizes(spec.architecture)
         compile_kernels(spec, checkpoint, on_progress)
-        team = Team(self.threads)
+        pool = ThreadPool(self.threads)
         try:
             graph = _allocate_graph(spec, self.threads)
-            parts = list(_compiled(graph.phases(load_weights(spec, checkpoint, team, on_progress))))
+            parts = list(_compiled(graph.phases(load_weights(spec, checkpoint, pool, on_progress))))
         except BaseException:
-            team.close()
+            pool.close()
             raise
-        return CpuShard(graph, parts, team, group)
+        return CpuShard(graph, parts, pool, group)
 
 
 class CpuShard:
     """A step is one program, unless the shard is a rank: then it is cut wherever the ranks must meet."""
 
-    def __init__(self, graph: Graph, parts: list[Program | AllReduce], team: Team, group: Group | None) -> None:
-        self._loaded: tuple[Graph, list[Program | AllReduce]] | None = graph, parts
-        self._team = team
+    def __init__(
+        self, graph: CpuModel, parts: list[Program | AllReduce], pool: ThreadPool, group: Communicator | None
+    ) -> None:
+        self._loaded: tuple[CpuModel, list[Program | AllReduce]] | None = graph, parts
+        self._pool = pool
         self._group = group
         self._vocabulary = graph.spec.slice.vocabulary
 
@@ -74,13 +78,13 @@ class CpuShard:
         logit_rows = logit_rows if spec.is_last else ()
         check_step(spec, spans, inputs, logit_rows)
         graph.cache.extend(spans)
-        graph.aim_at(spans, logit_rows)
+        graph.prepare_batch(spans, logit_rows)
         if group and spec.is_first:
             inputs = np.where((own.start <= inputs) & (inputs < own.stop), inputs - own.start, -1)
         (graph.tokens if spec.is_first else graph.hidden.data).array[:rows] = inputs
         for part in parts:
             if isinstance(part, Program):
-                self._team.run(part)
+                self._pool.run(part)
             elif group:
                 part.run(group, rows)
         if not spec.is_last:
@@ -101,12 +105,12 @@ class CpuShard:
         return dict(self._parts()[0].cache.lengths)
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
         self._loaded = None
         if self._group:
             self._group.close()
 
-    def _parts(self) -> tuple[Graph, list[Program | AllReduce]]:
+    def _parts(self) -> tuple[CpuModel, list[Program | AllReduce]]:
         if self._loaded is None:
             raise ValueError("The shard is closed.")
         return self._loaded
@@ -135,8 +139,8 @@ def _check_sizes(a: Architecture) -> None:
             raise ModelError(f"The model's {name} is {size}, and the cpu engine needs a multiple of {multiple}.")
 
 
-def _allocate_graph(spec: ShardSpec, threads: int) -> Graph:
+def _allocate_graph(spec: ShardSpec, threads: int) -> CpuModel:
     try:
-        return Graph(spec, threads)
+        return CpuModel(spec, threads)
     except (OSError, OverflowError, MemoryError):
         raise ModelError(f"There is not enough memory for a KV cache of {spec.model.kv_tokens} tokens.") from None

@@ -14,7 +14,7 @@ from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.formats import Matrix, Rows, float_rows, input_rows, panel_count
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
 from shardctl.worker.engines.cpu.kernels import experts
-from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE, Attention, Batch, attend, remember
+from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE, Attention, Batch, attend, store_kv
 from shardctl.worker.engines.cpu.kernels.norms import HeadNorm, Norm, add_normalised, normalise, normalise_heads
 from shardctl.worker.engines.cpu.kernels.packing import Embedding, embed
 from shardctl.worker.engines.cpu.kernels.products import Product, multiply
@@ -35,7 +35,7 @@ def _integers(count: int) -> Pointer:
     return Pointer(allocate(np.int64, count))
 
 
-class Graph:
+class CpuModel:
     def __init__(self, spec: ShardSpec, threads: int) -> None:
         a, rows, pages = spec.architecture, MAX_STEP_TOKENS, pages_for(spec.model.context)
         self.spec, self._a, self._group = spec, a, a.heads // a.kv_heads
@@ -91,7 +91,7 @@ class Graph:
             gains = layer.vector("query_norm"), layer.vector("key_norm")
             norm = HeadNorm(self._projected, a.heads, a.kv_heads, a.head_dim, *gains, float(a.norm_eps))
             yield Phase(normalise_heads, norm, self._rows)
-        yield Phase(remember, attention, self._head_rows)
+        yield Phase(store_kv, attention, self._head_rows)
         yield Phase(attend, attention, self._head_tiles)
         output = layer.matrix("output")
         yield Phase(encode, Encoding(self._attended, self._inputs(output), output.columns), self._rows)
@@ -175,7 +175,7 @@ class Graph:
         table = float_rows(MAX_STEP_TOKENS, 2 * len(each))
         return Angles(self._batch.positions, Pointer(each), len(each), float(rope.magnitude), table)
 
-    def aim_at(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> None:
+    def prepare_batch(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> None:
         """Describe the next step to the phases. The cache has room for the spans already."""
         positions: list[int] = []
         table_starts: list[int] = []

@@ -51,7 +51,7 @@ class Phase(NamedTuple):
 
 
 class Program:
-    """Phases, compiled and laid out for the team: a task, a job and a number of chunks, each by its address."""
+    """Phases, compiled and laid out for the pool: a task, a job and a number of chunks, each by its address."""
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         self.phases = phases
@@ -150,7 +150,7 @@ def _dismiss(board: Board, thread: int, _: int) -> None:
     _wake(board, thread)
 
 
-class Team:
+class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         current, unfinished, shares, asleep, locks = map(Pointer, allocate(np.int64, 5, threads * _SPACING))

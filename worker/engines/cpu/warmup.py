@@ -7,10 +7,10 @@ from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.jobs import PackedJob
-from shardctl.worker.engines.cpu.model import Graph
+from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.weights import MappedFile, packing_phase
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_parts
@@ -19,7 +19,7 @@ from shardctl.worker.weights.layout import shard_parts
 def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
     """Kernels depend on formats and not on weights, so the first and the last layer call for them all."""
     model, phases = replace(spec.model, context=1, kv_tokens=1), list[Phase]()
-    for layer in {0, model.architecture.layers - 1}:
+    for layer in {0, model.architecture.layer_count - 1}:
         phases += _phases_without_weights(replace(spec, model=model, start=layer, end=layer + 1), checkpoint)
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
@@ -28,7 +28,7 @@ def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProg
         on_progress(Progress("compiling", done, total))
         Program([phase])
     on_progress(Progress("compiling", total - 1, total))
-    Team(1).close()
+    ThreadPool(1).close()
     on_progress(Progress("compiling", total, total))
 
 
@@ -38,4 +38,4 @@ def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Pha
     panel = np.zeros((LANES, GROUP), np.float32)
     packings = [packing_phase(panel, format, threads=1)[0] for format in formats if not isinstance(format, Affine)]
     weights = {name: MappedFile(parts, dtype, np.zeros(0, np.uint8)) for name, parts in files.items()}
-    return [*packings, *(each for each in Graph(spec, threads=1).phases(weights) if isinstance(each, Phase))]
+    return [*packings, *(each for each in CpuModel(spec, threads=1).phases(weights) if isinstance(each, Phase))]

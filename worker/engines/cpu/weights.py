@@ -21,11 +21,11 @@ from shardctl.worker.engines.cpu.formats import (
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
 from shardctl.worker.engines.cpu.kernels.packing import STAGING, Packing, pack
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
 from shardctl.worker.weights.layout import Parts, shard_parts
-from shardctl.worker.weights.stacked import Part
+from shardctl.worker.weights.stacked import Weight
 
 # Goes up with any change to the bytes of a converted file.
 FORMAT_VERSION = 3
@@ -54,7 +54,9 @@ class MappedFile:
         return self.memory[start : start + _size(self.dtype, self.parts[name])]
 
 
-def load_weights(spec: ShardSpec, checkpoint: Checkpoint, team: Team, on_progress: OnProgress) -> dict[str, MappedFile]:
+def load_weights(
+    spec: ShardSpec, checkpoint: Checkpoint, pool: ThreadPool, on_progress: OnProgress
+) -> dict[str, MappedFile]:
     """Convert the files that are not on disk yet, and map them all."""
     dtype, files = spec.model.dtype, shard_parts(spec, checkpoint)
     variant = dtype if spec.ranks == 1 else f"{dtype}-rank-{spec.rank}-of-{spec.ranks}"
@@ -70,7 +72,7 @@ def load_weights(spec: ShardSpec, checkpoint: Checkpoint, team: Team, on_progres
     for name, parts in files.items():
         # Another worker may have converted it in the meantime.
         if name in missing and not converted.has(name, sizes[name]):
-            converted.write(name, sizes[name], _convert_file(parts, dtype, team, report))
+            converted.write(name, sizes[name], _convert_file(parts, dtype, pool, report))
         mapped[name] = MappedFile(parts, dtype, converted.map(name, sizes[name]))
         report(0)
     return mapped
@@ -86,21 +88,21 @@ def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tupl
     return Phase(pack, job, cell(matrix.panels)), matrix
 
 
-def _size(dtype: ServedDtype, *parts: Part) -> int:
+def _size(dtype: ServedDtype, *parts: Weight) -> int:
     return sum(matrix_bytes(p.format(dtype), p.rows, p.columns) if p.columns else 4 * p.rows for p in parts)
 
 
 def _convert_file(
-    parts: Parts, dtype: ServedDtype, team: Team, report: Callable[[int], None]
+    parts: Parts, dtype: ServedDtype, pool: ThreadPool, report: Callable[[int], None]
 ) -> Iterator[NDArray[np.uint8]]:
     written = 0
-    for piece in (piece for part in parts.values() for piece in _convert_part(part, dtype, team)):
+    for piece in (piece for part in parts.values() for piece in _convert_part(part, dtype, pool)):
         yield piece
         written += piece.size
         report(written)
 
 
-def _convert_part(part: Part, dtype: ServedDtype, team: Team) -> Iterator[NDArray[np.uint8]]:
+def _convert_part(part: Weight, dtype: ServedDtype, pool: ThreadPool) -> Iterator[NDArray[np.uint8]]:
     if not part.columns:
         yield part.floats(0, part.rows).view(np.uint8)
         return
@@ -109,12 +111,12 @@ def _convert_part(part: Part, dtype: ServedDtype, team: Team) -> Iterator[NDArra
         if isinstance(format, Affine):
             yield affine_panels(part.affine(start, start + step), format)
             continue
-        phase, matrix = packing_phase(_fitting(part, part.floats(start, start + step), format), format, team.threads)
-        team.run(Program([phase]))
+        phase, matrix = packing_phase(_fitting(part, part.floats(start, start + step), format), format, pool.threads)
+        pool.run(Program([phase]))
         yield matrix.data.array.view(np.uint8)
 
 
-def _fitting(part: Part, values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.float32]:
+def _fitting(part: Weight, values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.float32]:
     largest = float(np.maximum(values.max(), -values.min()))
     if largest > _LARGEST.get(dtype, LARGEST_FLOAT16):
         raise ModelError(

@@ -59,7 +59,7 @@ def _described(a: Architecture) -> Config:
     """Without rope scaling and windows, which the engine applies itself for these families."""
     settings = {
         "model_type": a.family,
-        "num_hidden_layers": a.layers,
+        "num_hidden_layers": a.layer_count,
         "hidden_size": a.hidden,
         "num_attention_heads": a.heads,
         "intermediate_size": a.mlp,

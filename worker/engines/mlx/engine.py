@@ -6,7 +6,7 @@ from shardctl.shared.models.config import FAMILIES, MLX_FAMILIES
 from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
-from shardctl.worker.core.group import Group
+from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.engines.mlx import benchmark
 from shardctl.worker.engines.mlx.hardware import Hardware
@@ -30,8 +30,10 @@ class MlxEngine:
     def measure(self) -> Speeds:
         return benchmark.measure(self._hardware)
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None) -> Shard:
-        layers = spec.model.architecture.layers
+    def load(
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
+    ) -> Shard:
+        layers = spec.model.architecture.layer_count
         if not 0 <= spec.start <= spec.end <= layers:
             raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
         if group:

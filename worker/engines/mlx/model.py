@@ -14,7 +14,7 @@ from shardctl.worker.engines.mlx.attention import Batch, LayerCache, take_over_a
 from shardctl.worker.engines.mlx.rope import Rotation
 
 
-class Network:
+class MlxModel:
     """The parameters of `module` have their names in the checkpoint, and take no memory until they are loaded."""
 
     def __init__(self, spec: ShardSpec, config: Config) -> None:
@@ -23,7 +23,7 @@ class Network:
         self._layers = {index: self.module.model.layers[index] for index in range(spec.start, spec.end)}
         self._embedding_scale, self._logit_scale = _scales(spec.model, self.module.args)
         if a.family in FAMILIES:
-            self._windows = [a.window_of(index) for index in range(a.layers)]
+            self._windows = [a.window_of(index) for index in range(a.layer_count)]
             rotations = {rope: Rotation(spec.model, rope) for rope in set(map(a.rope_of, self._layers))}
             for index, layer in self._layers.items():
                 layer.self_attn.rope = rotations[a.rope_of(index)]
@@ -81,7 +81,7 @@ def _scaled(values: mx.array, scale: float) -> mx.array:
 
 def _own_windows(module: Any, model: Model, config: Config) -> list[int]:
     """mlx-lm gives a sliding layer a cache of the window's size."""
-    caches = module.make_cache() if hasattr(module, "make_cache") else [None] * model.architecture.layers
+    caches = module.make_cache() if hasattr(module, "make_cache") else [None] * model.architecture.layer_count
     windows = [min(getattr(cache, "max_size", model.context), model.context) for cache in caches]
     check_windows(model, config, windows)
     return windows

@@ -15,7 +15,7 @@ from shardctl.worker.engines.common.checks import check_step
 from shardctl.worker.engines.mlx.attention import Batch
 from shardctl.worker.engines.mlx.hardware import Hardware
 from shardctl.worker.engines.mlx.kv_cache import Cache
-from shardctl.worker.engines.mlx.model import Network
+from shardctl.worker.engines.mlx.model import MlxModel
 from shardctl.worker.engines.mlx.precision import Precision, choose_precision, narrowed
 from shardctl.worker.engines.mlx.ranks.slicing import slice_layer
 from shardctl.worker.engines.mlx.weights import load_weights
@@ -32,7 +32,7 @@ def load_shard(
     """With a `ring`, it is this rank's slice of the layers."""
     hardware.select()
     precision = choose_precision(spec.model, checkpoint.manifest, hardware.is_processor)
-    network = Network(spec, checkpoint.manifest.config)
+    network = MlxModel(spec, checkpoint.manifest.config)
     on_layer = partial(slice_layer, network.module, ring) if ring else None
     shard = MlxShard(spec, network, precision, hardware)
     try:
@@ -45,9 +45,9 @@ def load_shard(
 
 
 class MlxShard:
-    def __init__(self, spec: ShardSpec, network: Network, precision: Precision, hardware: Hardware) -> None:
+    def __init__(self, spec: ShardSpec, network: MlxModel, precision: Precision, hardware: Hardware) -> None:
         self._spec = spec
-        self._loaded: tuple[Network, Cache] | None = network, Cache(spec, precision.cache)
+        self._loaded: tuple[MlxModel, Cache] | None = network, Cache(spec, precision.cache)
         self._activations = precision.activations
         self._hardware = hardware
         hardware.hold(spec)
@@ -94,7 +94,7 @@ class MlxShard:
         self.forward([Span(0, 0, 1)], token, [0])
         self.free(0)
 
-    def _parts(self) -> tuple[Network, Cache]:
+    def _parts(self) -> tuple[MlxModel, Cache]:
         if self._loaded is None:
             raise ValueError("The shard is closed.")
         return self._loaded

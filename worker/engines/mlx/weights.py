@@ -14,7 +14,7 @@ from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import ServedDtype
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.stacked import Part, Piece, affine_names
+from shardctl.worker.weights.stacked import TensorSlice, Weight, affine_names
 
 _WEIGHTS_AT_ONCE = 1 << 20
 _BITS: dict[ServedDtype, int] = {"q4": 4, "q8": 8}
@@ -27,7 +27,7 @@ class _Parameter:
 
     name: str
     shape: tuple[int, ...]
-    part: Part
+    part: Weight
     packing: dict[str, Any]
     is_packed: bool
 
@@ -72,7 +72,7 @@ def load_weights(
 
 
 def _plan(name: str, module: Any, shape: tuple[int, ...], dtype: ServedDtype, checkpoint: Checkpoint) -> _Parameter:
-    part = Part(checkpoint, _pieces(name, shape, checkpoint))
+    part = Weight(checkpoint, _pieces(name, shape, checkpoint))
     format, packing = part.format(dtype), {}
     if hasattr(module, "to_quantized"):
         if isinstance(format, Affine):
@@ -83,14 +83,14 @@ def _plan(name: str, module: Any, shape: tuple[int, ...], dtype: ServedDtype, ch
     return _Parameter(name, shape, part, packing, is_packed=False)
 
 
-def _pieces(name: str, shape: tuple[int, ...], checkpoint: Checkpoint) -> list[Piece]:
+def _pieces(name: str, shape: tuple[int, ...], checkpoint: Checkpoint) -> list[TensorSlice]:
     """MLX stacks the experts of a layer, where other checkpoints have a tensor for each."""
     block, is_stacked, rest = name.partition(".switch_mlp.")
     if not is_stacked or name in checkpoint.manifest.tensors:
-        return [Piece.whole(name, *shape)]
+        return [TensorSlice.whole(name, *shape)]
     matrix = rest.removesuffix(".weight")
     matrix = _MIXTRAL_NAMES[matrix] if block.endswith("block_sparse_moe") else matrix
-    return [Piece.whole(f"{block}.experts.{expert}.{matrix}.weight", *shape[1:]) for expert in range(shape[0])]
+    return [TensorSlice.whole(f"{block}.experts.{expert}.{matrix}.weight", *shape[1:]) for expert in range(shape[0])]
 
 
 def _quantise(model: Any, packings: dict[str, dict[str, Any]]) -> None:

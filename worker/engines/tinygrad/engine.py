@@ -16,14 +16,14 @@ from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.core.group import Group
+from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_step
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS, PageTable, pool_pages
 from shardctl.worker.engines.tinygrad import backend, benchmark
 from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, Token
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, Matrix, multiply
-from shardctl.worker.engines.tinygrad.model import Transformer
+from shardctl.worker.engines.tinygrad.model import TinygradModel
 from shardctl.worker.engines.tinygrad.programs import Head, Layers, PageCopier
 from shardctl.worker.engines.tinygrad.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -75,9 +75,9 @@ class TinygradEngine:
         return benchmark.measure(self.device)
 
     def load(
-        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Group | None
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
     ) -> "TinygradShard":
-        layers = spec.model.architecture.layers
+        layers = spec.model.architecture.layer_count
         if not 0 <= spec.start < spec.end <= layers:
             raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
         try:
@@ -148,7 +148,7 @@ def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnP
     a = spec.model.architecture
     shape = 2, pool_pages(spec), PAGE_TOKENS, a.kv_heads * a.head_dim
     caches = {layer: backend.allocate(device, "float16", *shape) for layer in range(spec.start, spec.end)}
-    model = Transformer(spec, load_weights(spec, checkpoint, device, on_progress), caches)
+    model = TinygradModel(spec, load_weights(spec, checkpoint, device, on_progress), caches)
     recipes: list[Callable[[], Any]] = [lambda: PageTable(spec, PageCopier(list(caches.values()), device))]
     recipes += [partial(Layers, model, spec, device, rows) for rows in (1, BATCH_ROWS)]
     recipes += [partial(Head, model, spec, device, rows) for rows in (1, TILE_ROWS) if spec.is_last]

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Dtype, ServedDtype
-from shardctl.worker.weights.stacked import Format, Part
+from shardctl.worker.weights.stacked import Format, Weight
 
 _BITS = {"q4": 4, "q8": 8}
 _LARGEST: dict[Dtype, float] = {"f16": 65504.0, "bf16": (2 - 2**-7) * 2.0**127}
 
 
-def held_format(part: Part, dtype: ServedDtype) -> Format:
+def held_format(part: Weight, dtype: ServedDtype) -> Format:
     """`q8` and `q4` become affine. With groups of 64, float16 scales and biases take the half bit that is budgeted."""
     format = part.format(dtype)
     if isinstance(format, Affine) or format not in _BITS:
@@ -23,7 +23,7 @@ def held_format(part: Part, dtype: ServedDtype) -> Format:
     return Affine(_BITS[format], group, "f16") if group else "f16"
 
 
-def planes_of(part: Part, dtype: ServedDtype, start: int, end: int) -> list[NDArray[Any]]:
+def planes_of(part: Weight, dtype: ServedDtype, start: int, end: int) -> list[NDArray[Any]]:
     """Those rows, as `Matrix.planes` has them."""
     format = held_format(part, dtype)
     if not isinstance(format, Affine):
@@ -54,7 +54,7 @@ def _narrowed(values: NDArray[np.float32], dtype: Dtype) -> NDArray[Any]:
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to the nearest, and ties to even
 
 
-def _fitting(part: Part, values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.float32]:
+def _fitting(part: Weight, values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.float32]:
     largest = float(np.maximum(values.max(), -values.min()))
     if largest > _LARGEST.get(dtype, np.inf):
         raise ModelError(

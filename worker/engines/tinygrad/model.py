@@ -8,7 +8,7 @@ from tinygrad import Tensor
 from shardctl.shared.models.architecture import Experts
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.tinygrad.batch import Batch
-from shardctl.worker.engines.tinygrad.kernels.attention import attend, remember
+from shardctl.worker.engines.tinygrad.kernels.attention import attend, store_kv
 from shardctl.worker.engines.tinygrad.kernels.experts import combine, route
 from shardctl.worker.engines.tinygrad.kernels.matrices import embed, multiply, multiply_chosen
 from shardctl.worker.engines.tinygrad.kernels.rowwise import activate, add, add_bias, normalise, rotate
@@ -16,7 +16,7 @@ from shardctl.worker.engines.tinygrad.weights import Unit
 from shardctl.worker.weights.layout import head_unit
 
 
-class Transformer:
+class TinygradModel:
     def __init__(self, spec: ShardSpec, weights: Mapping[str, Unit], caches: Mapping[int, Tensor]) -> None:
         self._spec, self._a = spec, spec.model.architecture
         self._weights = weights
@@ -46,7 +46,7 @@ class Transformer:
         angles = batch.angles[a.rope_of(number)]
         queries = rotate(self._norm(queries, layer, "query_norm"), angles, a.head_dim)
         keys = rotate(self._norm(keys, layer, "key_norm"), angles, a.head_dim)
-        cache = remember(self._caches[number], keys, values, batch)
+        cache = store_kv(self._caches[number], keys, values, batch)
         scale = 1 / math.sqrt(a.score_divisor or a.head_dim)
         return self._linear(attend(queries, cache, batch, a.window_of(number), scale), layer, "output")
 

@@ -12,13 +12,13 @@ from shardctl.worker.engines.tinygrad.backend import Program, allocate, read, wr
 from shardctl.worker.engines.tinygrad.batch import Batch, Token
 from shardctl.worker.engines.tinygrad.kernels.attention import copy_page
 from shardctl.worker.engines.tinygrad.kernels.loops import Count
-from shardctl.worker.engines.tinygrad.model import Transformer
+from shardctl.worker.engines.tinygrad.model import TinygradModel
 
 
 class Layers:
     """From inputs to hidden states, up to `rows` at a time."""
 
-    def __init__(self, model: Transformer, spec: ShardSpec, device: str, rows: int) -> None:
+    def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
         self._batch = batch = Batch(spec, device, rows)
         # The first run writes to page 0, which no sequence has yet.
         counts = batch.fill([Token(0, [0])], np.zeros((1, *batch.inputs.shape[1:])))
@@ -35,7 +35,7 @@ class Layers:
 class Head:
     """From hidden states to logits, up to `rows` at a time."""
 
-    def __init__(self, model: Transformer, spec: ShardSpec, device: str, rows: int) -> None:
+    def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
         self._rows = Count("rows", rows)
         self._hidden = hidden = allocate(device, "float32", rows, spec.model.architecture.hidden)
         self._program = Program(lambda: model.logits(hidden), self._rows.of(1))

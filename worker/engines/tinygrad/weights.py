@@ -13,7 +13,7 @@ from shardctl.worker.engines.tinygrad.formats import held_format, planes_of
 from shardctl.worker.engines.tinygrad.kernels.matrices import Matrix
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import Parts, shard_parts
-from shardctl.worker.weights.stacked import Part
+from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 22
 
@@ -49,11 +49,11 @@ def load_weights(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progre
     return weights
 
 
-def _row_bytes(part: Part, dtype: ServedDtype) -> int:
+def _row_bytes(part: Weight, dtype: ServedDtype) -> int:
     return sum(plane.nbytes for plane in planes_of(part, dtype, 0, 1))
 
 
-def _separated(parts: Parts, a: Architecture) -> Iterator[tuple[str, Part, range]]:
+def _separated(parts: Parts, a: Architecture) -> Iterator[tuple[str, Weight, range]]:
     queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
     for name, part in parts.items():
         if name.startswith("qkv"):
@@ -65,7 +65,7 @@ def _separated(parts: Parts, a: Architecture) -> Iterator[tuple[str, Part, range
 
 
 def _upload(
-    part: Part, rows: range, dtype: ServedDtype, device: str, report: Callable[[int], None]
+    part: Weight, rows: range, dtype: ServedDtype, device: str, report: Callable[[int], None]
 ) -> tuple[Tensor, ...]:
     first_row = planes_of(part, dtype, 0, 1)
     tensors = tuple(allocate(device, plane.dtype.name, len(rows), *plane.shape[1:]) for plane in first_row)

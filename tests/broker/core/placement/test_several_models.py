@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelNotFoundError, WorkerError
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from tests.simulator.directed import (
     complete,
     generate,
@@ -22,7 +22,7 @@ from tests.simulator.model import POISON, memory_to_share
 
 
 def load(cluster, name, **order):
-    cluster.broker.core.models.load(ModelOrder(name, **order))
+    cluster.broker.core.models.load(ServeOptions(name, **order))
     cluster.run_for(3)
 
 
@@ -215,7 +215,7 @@ def test_after_any_upheaval_every_model_is_served_again_and_stays_put(seed):
             if name not in cluster.workers or not cluster.workers[name].is_alive:
                 cluster.start_worker(name, size, slowness=random.uniform(1, 3))
         for name in names[1:]:
-            cluster.broker.core.models.load(ModelOrder(name, optimize=("latency", "throughput")[seed % 2]))
+            cluster.broker.core.models.load(ServeOptions(name, optimize=("latency", "throughput")[seed % 2]))
 
     def restart_broker():
         cluster.broker.kill()

@@ -11,12 +11,12 @@ import pytest
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Machine, Stage
+from shardctl.broker.core.planning.costs import Machine, PlannedStage
 from shardctl.broker.core.planning.explain import report
 from shardctl.broker.core.planning.planner import extend, is_clearly_faster, place
 from shardctl.shared.models.architecture import Architecture, Rope
 from shardctl.shared.models.spec import Model, ShardSpec, Source
-from shardctl.shared.protocol.options import ModelOrder
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.speeds import Speeds
 
 GB = 10**9
@@ -38,12 +38,12 @@ def holder(name, start, end, **others):
 
 def layers(machines, model=MODEL, **order):
     """For each replica, the layers of each stage by the names of its ranks."""
-    placement = place(model, machines, ModelOrder("m", **order))
+    placement = place(model, machines, ServeOptions("m", **order))
     return [{"+".join(m.name for m in s.unit): (s.start, s.end) for s in replica} for replica in placement]
 
 
 def explain(machines, model=MODEL, **order):
-    order = ModelOrder("m", **order)
+    order = ServeOptions("m", **order)
     return report(model, machines, order, place(model, machines, order), {})
 
 
@@ -58,12 +58,12 @@ def random_machines(random, count):
 
 def best_possible(model, machines, optimize):
     """Every order of every subset with every split, and for throughput every division into replicas too."""
-    count, load = model.architecture.layers, costs.ONE_STREAM if optimize == "latency" else costs.BUSY
+    count, load = model.architecture.layer_count, costs.ONE_STREAM if optimize == "latency" else costs.BUSY
 
     @cache
     def seconds(member, start, end):
         fits = ShardSpec(model, start, end).memory_bytes <= member.memory_bytes
-        return costs.stage_seconds(model, Stage((member,), start, end), load) if fits else float("inf")
+        return costs.stage_seconds(model, PlannedStage((member,), start, end), load) if fits else float("inf")
 
     def speed(team, cuts):
         each = list(map(seconds, team, (0, *cuts), (*cuts, count)))
@@ -89,7 +89,7 @@ def test_the_plan_is_within_two_percent_of_an_exhaustive_search(optimize):
     stages = set()
     for seed in range(100):
         machines = random_machines(Random(seed), 1 + seed % 5)
-        placement = place(SHORT, machines, ModelOrder("m", optimize=optimize))
+        placement = place(SHORT, machines, ServeOptions("m", optimize=optimize))
         best = best_possible(SHORT, machines, optimize)
         assert SPEED[optimize](SHORT, placement) == pytest.approx(best, rel=0.02), f"seed {seed}"
         stages.update(map(len, placement))
@@ -101,7 +101,7 @@ def test_the_plan_is_within_two_percent_of_an_exhaustive_search(optimize):
     [("latency", 1, 12, 40), ("throughput", 1, 10, 12), ("throughput", 1, 27, 1), ("latency", 2, 6, 40)],
 )
 def test_another_worker_never_lowers_the_predicted_speed(optimize, ranks, workers, seeds):
-    order = ModelOrder("m", optimize=optimize, tensor_parallel=ranks)
+    order = ServeOptions("m", optimize=optimize, tensor_parallel=ranks)
     for seed in range(seeds):
         machines = random_machines(Random(seed), workers)
         placements = [place(SHORT, machines[:count], order) for count in range(workers + 1)]
@@ -116,7 +116,7 @@ def test_every_replica_has_each_layer_once_within_memory_and_within_the_order(op
     for random in map(Random, range(30)):
         machines = random_machines(random, random.randint(0, 10))
         ranks, replicas = random.choice([1, 2, 3]), random.choice([None, 1, 2])
-        order = ModelOrder("m", stages=stages, tensor_parallel=ranks, replicas=replicas, optimize=optimize)
+        order = ServeOptions("m", stages=stages, tensor_parallel=ranks, replicas=replicas, optimize=optimize)
         placement = place(SHORT, machines, order)
         used = [member.name for replica in placement for stage in replica for member in stage.unit]
         assert len(used) == len(set(used))
@@ -177,7 +177,7 @@ def test_replicas_form_where_there_is_room():
     assert list(map(len, layers(machines))) == [2, 2]
     assert list(map(len, layers(machines, replicas=1))) == [2]
     assert explain(machines, replicas=3).suggestion == "There is room for 2 of 3 replicas."
-    order = ModelOrder("m")
+    order = ServeOptions("m")
     running = place(MODEL, machines[:2], order)
     assert [[stage.unit[0].name for stage in replica] for replica in extend(MODEL, machines, order, running)] == [
         ["c", "d"]
@@ -205,7 +205,7 @@ def test_a_newcomer_takes_the_place_of_a_lost_stage():
 
 @pytest.mark.parametrize(("bandwidth", "is_worth_it"), [(20, False), (24, False), (30, True)])
 def test_a_running_placement_gives_way_only_to_a_clearly_faster_one(bandwidth, is_worth_it):
-    order = ModelOrder("m")
+    order = ServeOptions("m")
     old, new = (place(MODEL, [machine("a", bandwidth=each)], order) for each in (20, bandwidth))
     assert is_clearly_faster(MODEL, order, new, old) == is_worth_it
 
@@ -230,7 +230,7 @@ def test_four_times_the_machines_take_about_four_times_the_work_to_plan(optimize
         halves = itertools.cycle([ShardSpec(MODEL, 0, 16), ShardSpec(MODEL, 16, 32)] if are_loaded else [None])
         machines = [machine(f"m{number}", 12, held=next(halves)) for number in range(count)]
         with cProfile.Profile() as profile:
-            placement = place(MODEL, machines, ModelOrder("m", optimize=optimize))
+            placement = place(MODEL, machines, ServeOptions("m", optimize=optimize))
         assert sum(map(len, placement)) >= count - 1  # one may lack a partner
         return sum(entry.callcount for entry in profile.getstats())
 

@@ -1,13 +1,13 @@
 """Runs kernels by themselves."""
 
-from shardctl.worker.engines.cpu.thread_pool import Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Program, ThreadPool
 from shardctl.worker.engines.cpu.weights import packing_phase
 
 
 def run(*phases):
-    team = Team(1)
-    team.run(Program(phases))
-    team.close()
+    pool = ThreadPool(1)
+    pool.run(Program(phases))
+    pool.close()
 
 
 def packed(weights, dtype):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from shardctl.shared.checkpoint.tensor_cache import Store
+from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.models.spec import ShardSpec
 from tests.models import REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
@@ -34,7 +34,7 @@ def test_a_real_model_with_three_key_value_heads(ranks):
     model = describe(SMOL, "bf16", 2048, 2048)
     with Pipeline(model, ranks=ranks) as pipeline:
         assert np.max(follow(pipeline, *smol_cases())) < TOLERANCE
-    held = [Store(model.source).folder.glob(f"bf16-rank-{rank}-of-{ranks}/*.bin") for rank in range(ranks)]
+    held = [TensorCache(model.source).folder.glob(f"bf16-rank-{rank}-of-{ranks}/*.bin") for rank in range(ranks)]
     sizes = [sum(file.stat().st_size for file in files) for files in held]
     assert sizes == pytest.approx(
         [ShardSpec(model, 0, 30, rank, ranks).weight_bytes for rank in range(ranks)], rel=0.01

@@ -5,7 +5,7 @@ import pytest
 
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
 from shardctl.worker.engines.cpu.simd.threads import atomic_add, atomic_read, pause
-from shardctl.worker.engines.cpu.thread_pool import Phase, Program, Team
+from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 
 
 class Tally(NamedTuple):
@@ -38,20 +38,23 @@ def test_each_chunk_runs_once_and_phases_do_not_overlap(threads):
     sizes, finished = [0, 1, 2, 3, 50, 1, 1000, 8] * 4, cell()
     visits = [np.zeros(size + 1, np.int64) for size in sizes]
     jobs = [Tally(finished, sum(sizes[:index]), Pointer(counts)) for index, counts in enumerate(visits)]
-    team, program = Team(threads), Program([Phase(visit, job, cell(n)) for job, n in zip(jobs, sizes, strict=True)])
+    pool, program = (
+        ThreadPool(threads),
+        Program([Phase(visit, job, cell(n)) for job, n in zip(jobs, sizes, strict=True)]),
+    )
     for _ in range(300):
         finished[0] = 0
-        team.run(program)
-    team.close()
+        pool.run(program)
+    pool.close()
     assert [counts.tolist() for counts in visits] == [[300] * size + [0] for size in sizes]
 
 
 def test_every_thread_is_woken_for_its_share():
     """No chunk can end until all have started, so a lost wake-up hangs."""
-    team, job = Team(4), Meeting(cell(), 4, Pointer(np.zeros(4, np.int64)))
+    pool, job = ThreadPool(4), Meeting(cell(), 4, Pointer(np.zeros(4, np.int64)))
     program = Program([Phase(meet, job, cell(4))])
     for _ in range(30):
         job.arrived[0] = 0
-        team.run(program)
+        pool.run(program)
         assert sorted(job.attended.array) == [0, 1, 2, 3]
-    team.close()
+    pool.close()

@@ -49,7 +49,7 @@ class Attention(NamedTuple):
     target: Rows
 
 
-def remember(job: Attention, chunk: int, thread: int) -> None:
+def store_kv(job: Attention, chunk: int, thread: int) -> None:
     """For one key-value head of one token: rotate the queries and the key, and cache the key and the value."""
     head, row = divmod(chunk, job.batch.rows[0])
     size, projected = job.head_dim, job.projected.data + row * job.projected.stride

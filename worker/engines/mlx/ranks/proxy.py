@@ -18,7 +18,7 @@ from shardctl.shared.errors import LinkError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.core.group import Group
+from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.mlx.ranks import rank_process
 from shardctl.worker.engines.mlx.ranks.channel import (
     Answer,
@@ -43,7 +43,9 @@ from shardctl.worker.weights.layout import shard_parts
 _POLL_SECONDS = 0.05
 
 
-def load_rank(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, group: Group) -> "Rank":
+def load_rank(
+    spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, group: Communicator
+) -> "Rank":
     """The ring comes first, so that nothing is downloaded for a group that cannot be."""
     check_sliceable(spec)
     on_progress(Progress("linking", 0, 0))
@@ -60,7 +62,7 @@ def load_rank(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress:
 class Rank:
     """A `Shard` that passes every call on to its process."""
 
-    def __init__(self, spec: ShardSpec, device: str, group: Group, on_progress: OnProgress) -> None:
+    def __init__(self, spec: ShardSpec, device: str, group: Communicator, on_progress: OnProgress) -> None:
         self._spec = spec
         self._group = group
         self._on_progress = on_progress

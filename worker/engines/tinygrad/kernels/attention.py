@@ -44,11 +44,11 @@ def _page(cache: UOp, visits: UOp, visit: UOp) -> UOp:
     return as_index(visits[visit, 1], cache.shape[1])
 
 
-def remember(cache: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
-    return launch(_remember, cache, keys, values, batch.places, batch.visits)
+def store_kv(cache: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    return launch(_store_kv, cache, keys, values, batch.places, batch.visits)
 
 
-def _remember(loops: Loops, cache: UOp, keys: UOp, values: UOp, places: UOp, visits: UOp) -> UOp:
+def _store_kv(loops: Loops, cache: UOp, keys: UOp, values: UOp, places: UOp, visits: UOp) -> UOp:
     row, half, column = loops.each(rows_in(keys), 2, keys.shape[1])
     own = _Row(places, visits, row)
     page = _page(cache, visits, own.first_visit + own.position // PAGE_TOKENS)

@@ -35,7 +35,7 @@ def _leaves_no_process():
 
 def load_ranks(model, meshes, on_progress=lambda _: None):
     def load(rank):
-        spec = ShardSpec(model, 0, model.architecture.layers, rank, len(meshes), whole_tables=True)
+        spec = ShardSpec(model, 0, model.architecture.layer_count, rank, len(meshes), whole_tables=True)
         checkpoint = Checkpoint(model.source, on_progress)
         return create_engine("mlx", "cpu", 1).load(spec, checkpoint, on_progress, meshes[rank])
 

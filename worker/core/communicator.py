@@ -5,7 +5,7 @@ from typing import Protocol
 from shardctl.shared.protocol.codec import Frame
 
 
-class Group(Protocol):
+class Communicator(Protocol):
     """Every rank makes the same calls in the same order. Each raises LinkError once the group is broken or given up."""
 
     hosts: tuple[str, ...]
