@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, as_dict
-from shardctl.client.core.exchange import AnyExchange
+from shardctl.client.core.requests import AnyExchange
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining

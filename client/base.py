@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from shardctl.client.connection import Connection
-from shardctl.client.core.exchange import Call
-from shardctl.client.core.transcript import Transcript
+from shardctl.client.core.generation import Transcript
+from shardctl.client.core.requests import Call
 from shardctl.client.keywords import Keywords, Prompt, parse_form, parse_options
 from shardctl.client.replies import Reply
 from shardctl.client.waiting import parse_timeout

@@ -7,9 +7,9 @@ from queue import SimpleQueue
 
 import zmq
 
-from shardctl.client.core.exchange import Exchange
+from shardctl.client.core.generation import Transcript
+from shardctl.client.core.requests import Exchange
 from shardctl.client.core.session import Session
-from shardctl.client.core.transcript import Transcript
 from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlError
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key

@@ -3,7 +3,7 @@
 import math
 import time
 
-from shardctl.client.core.exchange import Call
+from shardctl.client.core.requests import Call
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.protocol.status import ModelStatus, Status

@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from shardctl.broker.text.call_formats import CallFormat
 from shardctl.broker.text.output_parser import END_THINK, THINK, Thinking
+from shardctl.broker.text.tool_call_formats import CallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 

@@ -4,8 +4,8 @@ import re
 from typing import Literal
 
 from shardctl.broker.core.interfaces import TextDelta
-from shardctl.broker.text.call_formats import CallFormat
 from shardctl.broker.text.detokenizer import Detokenizer, start_of_partial_match
+from shardctl.broker.text.tool_call_formats import CallFormat
 from shardctl.shared.protocol.answer_format import ToolCallDelta
 
 THINK, END_THINK = "<think>", "</think>"

@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from shardctl.broker.core.interfaces import Guide, Prepared
-from shardctl.broker.text.call_formats import CallFormat
-from shardctl.broker.text.conversation import normalised
+from shardctl.broker.text.chat_messages import normalised
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.output_parser import END_THINK, THINK, Calls, OutputParser, Thinking
+from shardctl.broker.text.tool_call_formats import CallFormat
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.answer_format import AnswerFormat

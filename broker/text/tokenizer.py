@@ -11,10 +11,10 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from shardctl.broker.core.interfaces import Guide
-from shardctl.broker.text.call_formats import call_format
-from shardctl.broker.text.conversation import Message, for_template, in_strict_turns, keys_within
+from shardctl.broker.text.chat_messages import Message, for_template, in_strict_turns, keys_within
 from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.output_parser import END_THINK, Thinking
+from shardctl.broker.text.tool_call_formats import call_format
 from shardctl.shared.checkpoint.repository import Repository
 from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.protocol.answer_format import AnswerFormat

@@ -2,8 +2,8 @@
 
 import math
 
-from shardctl.client.core.exchange import Call, Exchange
-from shardctl.client.core.transcript import Transcript
+from shardctl.client.core.generation import Transcript
+from shardctl.client.core.requests import Call, Exchange
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
 from shardctl.shared.net.heartbeat import SILENCE_SECONDS, HeartbeatTimer

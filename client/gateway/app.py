@@ -8,21 +8,28 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardctl.client.gateway import operations
-from shardctl.client.gateway.cluster import Clusters
-from shardctl.client.gateway.dialects import anthropic, chat, completions, ollama, openai, responses
+from shardctl.client.gateway import monitoring
+from shardctl.client.gateway.client_pool import Clusters
+from shardctl.client.gateway.dialects import (
+    anthropic,
+    ollama,
+    openai,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+)
+from shardctl.client.gateway.dispatch import ErrorShape, Exchange, refusal
 from shardctl.client.gateway.errors import HttpError
-from shardctl.client.gateway.exchange import ErrorShape, Exchange, refusal
-from shardctl.client.gateway.guard import check_origin
+from shardctl.client.gateway.handlers import Handler
+from shardctl.client.gateway.origin_check import check_origin
 from shardctl.client.gateway.settings import Settings
-from shardctl.client.gateway.wire import Handler
 
 _ROUTES: dict[str, Handler] = {
     "GET /v1/models": openai.models,
     "GET /v1/models/{model:path}": openai.model,
-    "POST /v1/chat/completions": chat.complete,
-    "POST /v1/completions": completions.complete,
-    "POST /v1/responses": responses.respond,
+    "POST /v1/chat/completions": openai_chat.complete,
+    "POST /v1/completions": openai_completions.complete,
+    "POST /v1/responses": openai_responses.respond,
     "POST /v1/messages": anthropic.messages,
     "POST /v1/messages/count_tokens": anthropic.count_tokens,
     "POST /api/chat": ollama.chat,
@@ -31,9 +38,9 @@ _ROUTES: dict[str, Handler] = {
     "POST /api/show": ollama.show,
     "GET /api/ps": ollama.running,
     "GET /api/version": ollama.version,
-    "GET /ready": operations.ready,
-    "GET /status": operations.status,
-    "GET /metrics": operations.metrics,
+    "GET /ready": monitoring.ready,
+    "GET /status": monitoring.status,
+    "GET /metrics": monitoring.metrics,
 }
 
 _WEB = Path(__file__).with_name("web")

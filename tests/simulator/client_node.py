@@ -3,9 +3,9 @@
 import itertools
 import math
 
-from shardctl.client.core.exchange import Call
+from shardctl.client.core.generation import Transcript
+from shardctl.client.core.requests import Call
 from shardctl.client.core.session import Session
-from shardctl.client.core.transcript import Transcript
 from shardctl.shared.protocol.codec import decode_for_client
 from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus
 from shardctl.shared.protocol.options import Options

@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 
-from shardctl.broker.text.call_formats import FALLBACK
+from shardctl.broker.text.tool_call_formats import FALLBACK
 from shardctl.shared.models.architecture import Architecture, Rope
 from shardctl.shared.models.spec import Model, ShardSpec, Source
 from shardctl.shared.protocol.codec import encode_body

@@ -15,8 +15,8 @@ from shardctl.broker.core.serving.scheduler import Scheduler
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.text.prompts import PromptReader
+from shardctl.client.core.generation import Transcript
 from shardctl.client.core.session import Session
-from shardctl.client.core.transcript import Transcript
 from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS

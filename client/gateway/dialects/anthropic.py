@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from shardctl.client.gateway.answers import Answer, Ask, Conversation, arguments_of, ends_in_calls
-from shardctl.client.gateway.blocks import Block, changes
+from shardctl.client.gateway.completion import Answer, Ask, Conversation, arguments_of, ends_in_calls
+from shardctl.client.gateway.dialects.content_blocks import Block, changes
 from shardctl.client.gateway.dialects.openai import Format
 from shardctl.client.gateway.errors import status_of
-from shardctl.client.gateway.wire import EVENTS, Json, Stream, event, new_id, read, without_effect
+from shardctl.client.gateway.handlers import EVENTS, Json, Stream, event, new_id, read, without_effect
 from shardctl.client.keywords import Keywords
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError

@@ -8,9 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shardctl.client.gateway.answers import Answer, Ask, Conversation, arguments_of
+from shardctl.client.gateway.completion import Answer, Ask, Conversation, arguments_of
 from shardctl.client.gateway.dialects.openai import STARTED, logprob_entries, timestamp
-from shardctl.client.gateway.wire import LINES, Json, Stream, line, read, without_effect
+from shardctl.client.gateway.handlers import LINES, Json, Stream, line, read, without_effect
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError

@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shardctl.client.gateway.answers import Answer, Conversation, Update
+from shardctl.client.gateway.completion import Answer, Conversation, Update
 from shardctl.client.gateway.errors import status_of
-from shardctl.client.gateway.wire import EVENTS, Json, Stream, event, spelt, without_effect
+from shardctl.client.gateway.handlers import EVENTS, Json, Stream, event, spelt, without_effect
 from shardctl.client.keywords import Keywords
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelNotFoundError, ShardctlError
 from shardctl.shared.protocol.messages import Token

@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 import shardctl
-from shardctl.cli import admin, ask, bench, doctor, evaluate, gateway, local, placing, serve, top, weights
+from shardctl.cli.commands import (
+    admin,
+    bench,
+    doctor,
+    evaluate,
+    gateway,
+    generate,
+    local,
+    placement,
+    serve,
+    top,
+    weights,
+)
 from shardctl.cli.options import with_groups
 from shardctl.cli.terminal import say_error
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
@@ -16,8 +28,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
-    "Use a cluster": (ask.generate, ask.chat, admin.status, top.top),
-    "Models": (placing.load, placing.unload, placing.plan, weights.models, weights.pull),
+    "Use a cluster": (generate.generate, generate.chat, admin.status, top.top),
+    "Models": (placement.load, placement.unload, placement.plan, weights.models, weights.pull),
     "Measure a cluster": (bench.bench, evaluate.eval_),
 }
 for _panel, _commands in _COMMANDS.items():

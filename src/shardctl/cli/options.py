@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from shardctl.client.admin import Operator
 from shardctl.client.keywords import Keywords, parse_options
-from shardctl.client.operator import Operator
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
 from shardctl.shared.models.aliases import model_name
 from shardctl.shared.net.address import DEFAULT_ADDRESS, DEFAULT_PORT

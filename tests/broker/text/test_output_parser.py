@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardctl.broker.text.call_formats import LLAMA, MISTRAL, QWEN
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.output_parser import Calls, OutputParser
+from shardctl.broker.text.tool_call_formats import LLAMA, MISTRAL, QWEN
 
 AWKWARD = {"text": 'a "}" \\', "nested": {"list": [{}], "é": '{"name": "get", "arguments": '}}
 TWO = [("get", AWKWARD), ("get_more", {})]

@@ -1,5 +1,5 @@
+from shardctl.client.core.generation import Transcript
 from shardctl.client.core.session import Session
-from shardctl.client.core.transcript import Transcript
 from shardctl.shared.protocol.messages import TOPIC_BYTES, Submit, Welcome
 from shardctl.shared.protocol.options import Options
 

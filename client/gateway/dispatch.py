@@ -10,12 +10,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shardctl.client.gateway.answers import Conversation
-from shardctl.client.gateway.cluster import Clusters
+from shardctl.client.gateway.client_pool import Clusters
+from shardctl.client.gateway.completion import Conversation
 from shardctl.client.gateway.errors import HttpError, status_of
-from shardctl.client.gateway.guard import presented_key
+from shardctl.client.gateway.handlers import EVENTS, Handler, Json, Plain, Stream
+from shardctl.client.gateway.origin_check import presented_key
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
-from shardctl.client.gateway.wire import EVENTS, Handler, Json, Plain, Stream
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 

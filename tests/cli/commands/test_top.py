@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from shardctl import Client
-from shardctl.cli.top import Watch
+from shardctl.cli.commands.top import Watch
 from shardctl.shared.errors import BrokerError
 from tests.cli.outcomes import assert_fails
 from tests.client.gateway.web.statuses import model, shard, status, worker

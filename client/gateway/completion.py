@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardctl.client.asynchronous import from_any_thread
-from shardctl.client.core.transcript import Transcript
-from shardctl.client.gateway.cluster import Cluster
+from shardctl.client.core.generation import Transcript
+from shardctl.client.gateway.client_pool import Cluster
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError

@@ -8,9 +8,9 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from shardctl.client.gateway.answers import Conversation
+from shardctl.client.gateway.completion import Conversation
 from shardctl.client.gateway.errors import HttpError
-from shardctl.client.gateway.wire import Json, Plain
+from shardctl.client.gateway.handlers import Json, Plain
 from shardctl.client.waiting import why_not_ready
 from shardctl.shared.errors import ModelNotFoundError
 from shardctl.shared.protocol.status import BUCKET_SECONDS, Histogram, Status

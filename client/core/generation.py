@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from shardctl.client.core.exchange import Exchange
+from shardctl.client.core.requests import Exchange
 from shardctl.client.replies import Event, Reply, ToolCall, Usage
 from shardctl.shared.protocol.answer_format import PLAIN, AnswerFormat
 from shardctl.shared.protocol.codec import encode_body

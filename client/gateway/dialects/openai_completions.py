@@ -3,10 +3,10 @@
 import codecs
 from typing import Any
 
-from shardctl.client.core.transcript import Transcript
-from shardctl.client.gateway.answers import Ask, Conversation, Update
+from shardctl.client.core.generation import Transcript
+from shardctl.client.gateway.completion import Ask, Conversation, Update
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.wire import Json, Stream, new_id, read
+from shardctl.client.gateway.handlers import Json, Stream, new_id, read
 from shardctl.client.keywords import Keywords, Prompt
 from shardctl.shared.errors import InvalidRequestError
 

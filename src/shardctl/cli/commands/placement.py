@@ -11,7 +11,7 @@ from rich.console import Console
 from shardctl.cli.options import BrokerOptions, Json, ModelOptions
 from shardctl.cli.terminal import notes, say, start_logging
 from shardctl.cli.views import plain, plain_table, show_loading
-from shardctl.client.operator import as_the_broker_knows_it
+from shardctl.client.admin import as_the_broker_knows_it
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
 from shardctl.shared.models.config import FAMILIES

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Iterator
 
 from msgspec import Struct, field
 
-from shardctl.client.gateway.answers import Answer, Ask, Conversation
-from shardctl.client.gateway.blocks import Block, Change, changes
+from shardctl.client.gateway.completion import Answer, Ask, Conversation
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.wire import EVENTS, Json, Stream, event, new_id, read, without_effect
+from shardctl.client.gateway.dialects.content_blocks import Block, Change, changes
+from shardctl.client.gateway.handlers import EVENTS, Json, Stream, event, new_id, read, without_effect
 from shardctl.client.keywords import Keywords
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 

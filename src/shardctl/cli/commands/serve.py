@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli.gateway import Companion, announce_gateway
+from shardctl.cli.commands.gateway import Companion, announce_gateway
 from shardctl.cli.options import (
     BrokerOptions,
     HttpOptions,

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from shardctl.cli.bench import summarise
+from shardctl.cli.commands.bench import summarise
 
 TEXT = "The first line.\n\nA naïve second one, 你好."
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
-from shardctl.client.gateway.answers import Answer
+from shardctl.client.gateway.completion import Answer
 from shardctl.client.replies import ToolCall
 
 

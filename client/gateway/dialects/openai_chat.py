@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from shardctl.client.gateway.answers import Ask, Conversation, Update, ends_in_calls
+from shardctl.client.gateway.completion import Ask, Conversation, Update, ends_in_calls
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.wire import Json, Stream, new_id, read, without_effect
+from shardctl.client.gateway.handlers import Json, Stream, new_id, read, without_effect
 from shardctl.client.keywords import Keywords
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError

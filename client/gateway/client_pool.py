@@ -5,7 +5,7 @@ import math
 import time
 
 from shardctl.client.asynchronous import AsyncClient, wait_for
-from shardctl.client.core.transcript import Transcript
+from shardctl.client.core.generation import Transcript
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.settings import Settings
 from shardctl.client.keywords import Keywords, Prompt

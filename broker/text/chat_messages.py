@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from shardctl.broker.text.call_formats import CallFormat
+from shardctl.broker.text.tool_call_formats import CallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import Tool
 

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import typer
 
-from shardctl.cli import ask
+from shardctl.cli.commands import generate
+from shardctl.cli.commands.serve import announce
 from shardctl.cli.options import AnswerOptions, HttpOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
-from shardctl.cli.serve import announce
 from shardctl.cli.terminal import notes, say
 from shardctl.cli.views import show_loading
 from shardctl.client.blocking import Client
@@ -36,10 +36,10 @@ def run(
 ) -> None:
     """Start a cluster on this machine, answer a prompt or chat, and stop it."""
     if prompt is None:
-        ask.check_chat(answer)
+        generate.check_chat(answer)
     elif model.model is None and prompt.lower() in ALIASES:
         raise InvalidRequestError(f"{prompt} is a model, where a prompt belongs. Use `shardctl run --model {prompt}`.")
-    text = None if prompt is None else ask.read_prompt(prompt)
+    text = None if prompt is None else generate.read_prompt(prompt)
     with (
         _start(model, worker, workers=workers, log_level=log_level) as cluster,
         Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
@@ -47,9 +47,9 @@ def run(
         show_loading(client, cluster.check)
         try:
             if text is None:
-                ask.converse(client, answer)
+                generate.converse(client, answer)
             else:
-                ask.answer_once(client, text, answer)
+                generate.answer_once(client, text, answer)
         except (BrokerError, CapacityError):
             cluster.check()  # a process that died is the cause, and the usual remedies do not apply
             raise

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from shardctl.client.gateway.answers import Conversation
+from shardctl.client.gateway.completion import Conversation
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
 Json = dict[str, Any]
