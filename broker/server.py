@@ -19,7 +19,7 @@ from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.broker.sockets import Publisher, Router, bind, room_for_clients
 from shardctl.shared.checkpoint.repository import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
-from shardctl.shared.models.spec import Model
+from shardctl.shared.models.spec import Source
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.transport import Context, Wakeup
 from shardctl.shared.protocol.options import ServeOptions
@@ -86,12 +86,12 @@ class BrokerServer:
 
     def _serve(self, order: ServeOptions | None) -> None:
         earlier = self._state.models if self._state else ()
-        remembered = {served.order: served.model for served in earlier}
-        self._own = order or next((served.order for served in earlier if not served.is_loaded), None)
-        loaded = [s.order for s in earlier if s.is_loaded and not (self._own and s.order.name == self._own.name)]
+        remembered = {served.options: served.pinned for served in earlier}
+        self._own = order or next((served.options for served in earlier if not served.is_loaded), None)
+        loaded = [s.options for s in earlier if s.is_loaded and not (self._own and s.options.name == self._own.name)]
         for wanted in filter(None, [self._own, *loaded]):
             model = remembered.get(wanted)
-            if model and model.source.is_folder and not _is_at(model, wanted.name if wanted is order else None):
+            if model and model.source.is_folder and not _is_at(model.source, wanted.name if wanted is order else None):
                 model = None
             self._core.models.load(wanted, model)
 
@@ -143,12 +143,19 @@ class BrokerServer:
         if self._zap:
             self._zap.refresh()
         if self._state and all(d.reader or d.open_failure for d in deployments):
-            try:
-                self._state.save(
-                    tuple(ServedModel(d.order, d.model, d.order is not self._own) for d in deployments if d.model)
-                )
-            except BrokerError as error:
-                log.warning("the model will not be remembered: %s", error)
+            self._remember_models(self._state)
+
+    def _remember_models(self, state: StateFile) -> None:
+        """A model that could not be opened this time keeps its entry."""
+        stored = {served.options: served.pinned for served in state.models}
+        models = []
+        for deployment in self._core.models:
+            if pinned := deployment.pinned or stored.get(deployment.order):
+                models.append(ServedModel(deployment.order, pinned, is_loaded=deployment.order is not self._own))
+        try:
+            state.save(tuple(models))
+        except BrokerError as error:
+            log.warning("the model will not be remembered: %s", error)
 
     def _close(self) -> None:
         self._jobs.close()
@@ -157,9 +164,9 @@ class BrokerServer:
         self._wakeup.close()
 
 
-def _is_at(model: Model, name: str | None) -> bool:
+def _is_at(source: Source, name: str | None) -> bool:
     """Whether its files are as they were, and the name, if one was given anew, still means that folder."""
     try:
-        return pin(name or model.source.location) == model.source
+        return pin(name or source.location) == source
     except ShardctlError:
         return False

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
-from shardctl.shared.models.spec import Model, Source
+from msgspec import Struct
+
+from shardctl.shared.models.spec import Model, ServedDtype, Source
 from shardctl.shared.protocol.answer_format import ToolCallDelta
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.options import Options, ServeOptions
@@ -67,8 +69,22 @@ class WeightSource(Protocol):
     def read(self, file: str | None, start: int, end: int) -> bytes: ...
 
 
+class PinnedModel(Struct, frozen=True):
+    """What was settled when a model was first opened, and must not change at a restart. The state file stores it."""
+
+    source: Source
+    dtype: ServedDtype
+    context: int
+    kv_tokens: int
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(model.source, model.dtype, model.context, model.kv_tokens)
+
+
 class ModelResolver(Protocol):
-    def describe(self, order: ServeOptions) -> Model: ...
+    def describe(self, order: ServeOptions, pinned: PinnedModel | None = None) -> Model:
+        """Read a checkpoint's config and sizes. With `pinned`, the name is not looked up again."""
 
     def reader(self, model: Model) -> Reader: ...
 

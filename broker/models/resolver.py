@@ -3,6 +3,9 @@
 from collections import Counter
 from typing import Any
 
+from msgspec.structs import replace
+
+from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
@@ -22,8 +25,12 @@ DEFAULT_CONTEXT = 8192
 
 
 class CheckpointResolver:
-    def describe(self, order: ServeOptions) -> Model:
-        manifest = load_manifest(pin(order.name, order.revision))
+    def describe(self, order: ServeOptions, pinned: PinnedModel | None = None) -> Model:
+        if pinned:
+            # MLX's formats cannot be asked for: a checkpoint is served in them because it is stored in them.
+            wanted = "auto" if pinned.dtype in ("mlx4", "mlx8") else pinned.dtype
+            order = replace(order, dtype=wanted, context=pinned.context, kv_tokens=pinned.kv_tokens)
+        manifest = load_manifest(pinned.source if pinned else pin(order.name, order.revision))
         architecture = parse_config(manifest.config)
         context = order.context or min(_natural_context(architecture), order.kv_tokens or DEFAULT_CONTEXT)
         if context > architecture.max_context:

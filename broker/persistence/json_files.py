@@ -18,12 +18,15 @@ class Stored(Struct, frozen=True):
 _Stored = TypeVar("_Stored", bound=Stored)
 
 
-def read(path: Path, kind: type[_Stored], format: int) -> _Stored | None:
-    """Return None if there is no such file. One that cannot be understood is left as it is."""
+def read(path: Path, kind: type[_Stored], format: int, older_formats: tuple[int, ...] = ()) -> _Stored | None:
+    """Return None if there is no such file. One that cannot be understood is left as it is.
+
+    `older_formats` are those that `kind` can decode as well.
+    """
     try:
         content = path.read_bytes()
         found = msgspec.json.decode(content, type=Stored).format
-        if found != format:
+        if found != format and found not in older_formats:
             raise BrokerError(f"{path} has format {found}, and this shardctl reads format {format}. Upgrade shardctl.")
         return msgspec.json.decode(content, type=kind)
     except FileNotFoundError:

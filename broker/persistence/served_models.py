@@ -2,20 +2,23 @@
 
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.persistence import json_files
-from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 has all that format 2 has, and each model's architecture and size besides. Reading skips those.
+_OLDER_FORMATS = (1,)
 
 
 class ServedModel(Struct, frozen=True):
-    """`is_loaded` tells one from `shardctl load` from the broker's own --model, which the next --model replaces."""
+    """One model in the state file."""
 
-    order: ServeOptions
-    model: Model
+    options: ServeOptions = field(name="order")
+    pinned: PinnedModel = field(name="model")
+    # It came from `shardctl load`. Otherwise it is the broker's own --model, which the next --model replaces.
     is_loaded: bool = False
 
 
@@ -24,14 +27,19 @@ class _State(json_files.Stored, frozen=True):
 
 
 class StateFile:
-    """One for each port, so that brokers on one machine do not share."""
+    """The file `broker-PORT.json`. There is one for each port, so that brokers on one machine do not share it."""
 
     def __init__(self, folder: Path, port: int) -> None:
         self._path = folder / f"broker-{port}.json"
-        state = json_files.read(self._path, _State, FORMAT)
-        self.models = state.models if state else ()
+        self._state = json_files.read(self._path, _State, FORMAT, _OLDER_FORMATS) or _State(FORMAT, ())
+
+    @property
+    def models(self) -> tuple[ServedModel, ...]:
+        return self._state.models
 
     def save(self, models: tuple[ServedModel, ...]) -> None:
-        if models != self.models:
-            self.models = models
-            json_files.write(self._path, _State(FORMAT, models))
+        """Write the file if the models have changed, or if it has an older format."""
+        state = _State(FORMAT, models)
+        if state != self._state:
+            self._state = state
+            json_files.write(self._path, state)

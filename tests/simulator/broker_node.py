@@ -21,7 +21,7 @@ class ToyResolver:
     def __init__(self, model):
         self._model = model
 
-    def describe(self, order):
+    def describe(self, order, pinned=None):
         """Models give the same answers whatever their name, but some names make them differ otherwise."""
         model = self._model
         if order.name in ("toy", "alias of toy"):

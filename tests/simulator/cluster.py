@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from random import Random
 
+from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.core.settings import Settings
 from tests.simulator.broker_node import BrokerNode
 from tests.simulator.client_node import ClientNode
@@ -79,7 +80,7 @@ class Cluster:
         return [self.workers[rank.worker.name] for pipeline in self.pipelines for rank in pipeline.ranks]
 
     def start_broker(self):
-        remembered = self.model if any(broker.deployment.reader for broker in self.brokers) else None
+        remembered = PinnedModel.of(self.model) if any(broker.deployment.reader for broker in self.brokers) else None
         self.brokers.append(BrokerNode(self, f"boot{len(self.brokers)}", remembered))
 
     def start_worker(self, name=None, memory_bytes=None, slowness=1.0):

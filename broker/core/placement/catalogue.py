@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.interfaces import ModelResolver, Reader, WeightSource
+from shardctl.broker.core.interfaces import ModelResolver, PinnedModel, Reader, WeightSource
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.placement import machines
 from shardctl.broker.core.placement.capacity_wait import CROWDED
@@ -42,7 +42,7 @@ class Catalogue:
             return deployment
         raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.by_name)}.")
 
-    def load(self, order: ServeOptions, remembered: Model | None = None) -> None:
+    def load(self, order: ServeOptions, remembered: PinnedModel | None = None) -> None:
         """One that is remembered from before a restart is not looked up again, so it cannot change."""
         order.check()
         earlier, cluster = self.by_name.get(order.name), self._cluster
@@ -52,7 +52,7 @@ class Catalogue:
             raise InvalidRequestError(f"{order.name} is served already, with other options. Unload it first.")
         if not earlier and len(self.by_name) >= _MAX_MODELS:
             raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
-        deployment = self.by_name[order.name] = Deployment(order, cluster, self._clock(), remembered is not None)
+        deployment = self.by_name[order.name] = Deployment(order, cluster, self._clock(), remembered)
 
         def failed(error: ShardctlError) -> None:
             deployment.close(Failure.of(error), self._clock())
@@ -61,16 +61,17 @@ class Catalogue:
             deployment.reader, cluster.needs_review = reader, True
 
         def described(model: Model) -> None:  # workers can load while the tokenizer does
-            if twin := next((other for other in self if other.model == model and not other.open_failure), None):
+            pinned = PinnedModel.of(model)
+            others = (other for other in self if other is not deployment and not other.open_failure)
+            if twin := next((other for other in others if other.pinned == pinned), None):
                 failed(InvalidRequestError(f"{order.name} is served already, as {twin.order.name}."))
                 return
+            deployment.pinned = pinned
             deployment.model, cluster.needs_review = model, True
             cluster.outbox.jobs.append(Job(partial(self._library.reader, model), opened, failed))
 
-        if remembered:
-            described(remembered)
-        else:
-            cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
+        describe = partial(self._library.describe, order, remembered)
+        cluster.outbox.jobs.append(Job(describe, described, failed, is_transfer=True))
 
     def unload(self, name: str) -> None:
         deployment = self.by_name.pop(self.find(name).order.name)
@@ -108,7 +109,7 @@ class Catalogue:
         cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
 
     def supplier(self, source: Source) -> WeightSource:
-        if not any(deployment.model and deployment.model.source == source for deployment in self):
+        if not any(deployment.pinned and deployment.pinned.source == source for deployment in self):
             # As after a restart, until the broker has opened its models again.
             raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")
         if source not in self._suppliers:

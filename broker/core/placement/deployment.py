@@ -4,7 +4,7 @@ import logging
 import math
 
 from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.interfaces import Reader
+from shardctl.broker.core.interfaces import PinnedModel, Reader
 from shardctl.broker.core.placement import machines
 from shardctl.broker.core.placement.capacity_wait import CapacityWait, describe_lack
 from shardctl.broker.core.placement.eviction import make_room
@@ -27,8 +27,10 @@ _FIRST_DWELL_SECONDS = 60.0
 
 
 class Deployment:
-    def __init__(self, order: ServeOptions, cluster: Cluster, now: float, is_remembered: bool) -> None:
+    def __init__(self, order: ServeOptions, cluster: Cluster, now: float, remembered: PinnedModel | None) -> None:
+        is_remembered = remembered is not None
         self.order = order
+        self.pinned = remembered
         self.model: Model | None = None
         self.reader: Reader | None = None
         self.pipelines: list[Pipeline] = []

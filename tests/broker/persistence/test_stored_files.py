@@ -1,3 +1,4 @@
+import json
 import shutil
 import stat
 from pathlib import Path
@@ -6,22 +7,27 @@ import pytest
 
 from shardctl import BrokerError
 from shardctl.broker.auth.keyring import Keyring
+from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.persistence.served_models import ServedModel, StateFile
+from shardctl.shared.models.spec import Source
 from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.options import ServeOptions
-from tests.models import TINY, describe
 
 STORED = Path(__file__).with_name("stored")
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVED = ServedModel(
+    ServeOptions(NAME, dtype="q8", stages=2),
+    PinnedModel(Source(NAME, "12fd25f77366fa6b3b4b768ec3050bf629380bac"), "q8", context=8192, kv_tokens=16384),
+)
 
 
-def test_format_1_of_the_state_still_opens(tmp_path):
-    shutil.copy(STORED / "broker-format-1.json", tmp_path / "broker-7700.json")
-    (served,) = StateFile(tmp_path, 7700).models
-    assert served.order == ServeOptions("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="q8", stages=2)
-    assert (served.model.version, served.model.architecture.layer_count) == (
-        "12fd25f77366fa6b3b4b768ec3050bf629380bac/q8",
-        30,
-    )
+@pytest.mark.parametrize("format", [1, 2])
+def test_each_format_of_the_state_opens_and_is_saved_as_format_2(tmp_path, format):
+    path = shutil.copy(STORED / f"broker-format-{format}.json", tmp_path / "broker-7700.json")
+    state = StateFile(tmp_path, 7700)
+    assert state.models == (SERVED,)
+    state.save(state.models)
+    assert json.loads(path.read_text()) == json.loads((STORED / "broker-format-2.json").read_text())
 
 
 def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):
@@ -34,7 +40,7 @@ def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):
 
 
 def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
-    first = (ServedModel(ServeOptions(TINY), describe(TINY, "bf16")),)
+    first = (SERVED,)
     StateFile(tmp_path, 1).save(first)
 
     def full_disk(_):
@@ -49,7 +55,7 @@ def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [('{"format": 2}', "has format 2"), ('{"format": 1, "bro', "damaged"), ("", "damaged")]
+    ("content", "words"), [('{"format": 3}', "has format 3"), ('{"format": 1, "bro', "damaged"), ("", "damaged")]
 )
 def test_a_file_that_is_not_understood_is_named_and_left_alone(tmp_path, content, words):
     for name, read in (("keys.json", Keyring), ("broker-1.json", lambda folder: StateFile(folder, 1))):
