@@ -11,16 +11,16 @@ from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 
-def as_the_broker_knows_it(name: str) -> str:
+def canonical_model_name(name: str) -> str:
     """The broker has another working folder."""
     return str(Path(name).resolve()) if name and Path(name).is_dir() else full_name(name)
 
 
-class Operator(Client):
+class AdminClient(Client):
     def served_as(self, name: str | None) -> str | None:
         if name is None or any(model["id"] == name for model in self.status()["models"]):
             return name
-        return as_the_broker_knows_it(name)
+        return canonical_model_name(name)
 
     def load(self, order: ServeOptions) -> None:
         wait_for(self._call(partial(Load, order=order))).result()

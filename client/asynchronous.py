@@ -6,21 +6,21 @@ from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Any, Self, Unpack
 
-from shardctl.client.base import BaseClient, as_dict
-from shardctl.client.core.requests import AnyExchange
-from shardctl.client.keywords import Keywords, Prompt
+from shardctl.client.base import BaseClient, status_as_dict
+from shardctl.client.core.requests import AnyRequest
+from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Event, Reply
-from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
+from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining
 from shardctl.shared.protocol.messages import Drain
 
 
 class AsyncClient(BaseClient):
     """Mirrors `Client`. Cancelling a task cancels its request."""
 
-    async def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Reply:
+    async def generate(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> Reply:
         return await self._run(prompt, keywords)
 
-    async def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> AsyncGenerator[Event, None]:
+    async def stream(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> AsyncGenerator[Event, None]:
         name, transcript = self._start(prompt, keywords)
         try:
             changed = asyncio.Event()
@@ -42,7 +42,7 @@ class AsyncClient(BaseClient):
     async def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
         return (await self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True)).logprobs
 
-    async def submit(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> str:
+    async def submit(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> str:
         return self._submit(prompt, keywords)
 
     async def result(self, request_id: str) -> Reply:
@@ -52,7 +52,7 @@ class AsyncClient(BaseClient):
         self._cancel(request_id)
 
     async def status(self) -> dict[str, Any]:
-        return as_dict((await wait_for(self._call())).result())
+        return status_as_dict((await wait_for(self._call())).result())
 
     async def drain(self, worker: str) -> None:
         call = await wait_for(self._call(partial(Drain, worker=worker)))
@@ -61,7 +61,7 @@ class AsyncClient(BaseClient):
             call = await wait_for(self._call())
 
     async def wait_ready(self, timeout: float | None = None, *, model: str | None = None) -> None:
-        wait = ReadyWait(model, timeout)
+        wait = ReadinessWait(model, timeout)
         while not wait.is_over(await wait_for(self._call(timeout=wait.call_timeout))):
             await asyncio.sleep(POLL_SECONDS)
 
@@ -74,7 +74,7 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(self, prompt: Prompt, keywords: Keywords, echo: bool = False) -> Reply:
+    async def _run(self, prompt: Prompt, keywords: GenerateKwargs, echo: bool = False) -> Reply:
         name, transcript = self._start(prompt, keywords, echo=echo)
         try:
             return (await wait_for(transcript)).reply()
@@ -82,7 +82,7 @@ class AsyncClient(BaseClient):
             self._end(name, transcript)
 
 
-async def wait_for(exchange: AnyExchange) -> AnyExchange:
+async def wait_for(exchange: AnyRequest) -> AnyRequest:
     over = asyncio.Event()
     signal = from_any_thread(over.set)
     exchange.on_change = lambda: signal() if exchange.is_over else None

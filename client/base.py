@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from shardctl.client.connection import Connection
-from shardctl.client.core.generation import Transcript
-from shardctl.client.core.requests import Call
-from shardctl.client.keywords import Keywords, Prompt, parse_form, parse_options
+from shardctl.client.core.generation import Generation
+from shardctl.client.core.requests import ControlRequest
+from shardctl.client.keywords import GenerateKwargs, Prompt, parse_answer_format, parse_options
 from shardctl.client.replies import Reply
 from shardctl.client.waiting import parse_timeout
 from shardctl.shared.errors import InvalidRequestError
@@ -42,28 +42,28 @@ class BaseClient:
         self._connection = Connection(Address.parse(address), parsed, *timeouts)
         weakref.finalize(self, self._connection.begin_closing).atexit = False
         self._lock = threading.Lock()
-        self._named: dict[str, Transcript] = {}
-        self._oldest_first: deque[tuple[str, Transcript]] = deque()
+        self._named: dict[str, Generation] = {}
+        self._oldest_first: deque[tuple[str, Generation]] = deque()
         self._numbers = itertools.count()
 
     def _start(
-        self, prompt: Prompt, keywords: Keywords, *, continues: bool = False, **switches: bool
-    ) -> tuple[str, Transcript]:
+        self, prompt: Prompt, keywords: GenerateKwargs, *, continues: bool = False, **switches: bool
+    ) -> tuple[str, Generation]:
         name = keywords.get("request_id") or secrets.token_hex(8)
         if not isinstance(name, str) or len(name) > _MAX_REQUEST_ID_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"request_id must be at most {_MAX_REQUEST_ID_LENGTH} printable characters.")
         options, timeout = parse_options(keywords, **switches), parse_timeout(keywords.get("timeout"))
         # Numbered on the wire, so that late events of an earlier request of this name are not taken for its own.
-        id, form = f"{name}#{next(self._numbers)}", parse_form(prompt, keywords, continues)
-        transcript = Transcript(id, prompt, options, form, keywords.get("logprobs") is not False, secrets.token_hex(10))
+        id, form = f"{name}#{next(self._numbers)}", parse_answer_format(prompt, keywords, continues)
+        transcript = Generation(id, prompt, options, form, keywords.get("logprobs") is not False, secrets.token_hex(10))
         with self._lock:
             if name in self._named and not self._named[name].is_over:
                 raise InvalidRequestError(f"The request {name!r} is still running. Choose another request_id.")
-            self._connection.ask(transcript, timeout)
+            self._connection.submit(transcript, timeout)
             self._named[name] = transcript
         return name, transcript
 
-    def _submit(self, prompt: Prompt, keywords: Keywords) -> str:
+    def _submit(self, prompt: Prompt, keywords: GenerateKwargs) -> str:
         name, transcript = self._start(prompt, keywords)
         with self._lock:
             self._oldest_first.append((name, transcript))
@@ -71,12 +71,12 @@ class BaseClient:
                 self._forget(*self._oldest_first.popleft())
         return name
 
-    def _end(self, name: str, transcript: Transcript) -> None:
+    def _end(self, name: str, transcript: Generation) -> None:
         if not transcript.is_over:
             self._connection.abandon(transcript)
         self._forget(name, transcript)
 
-    def _forget(self, name: str, transcript: Transcript) -> None:
+    def _forget(self, name: str, transcript: Generation) -> None:
         if self._named.get(name) is transcript:
             self._named.pop(name, None)
 
@@ -90,12 +90,14 @@ class BaseClient:
         if transcript := self._named.get(request_id):
             self._connection.cancel(transcript)
 
-    def _call(self, message: Callable[[str], GetStatus | AdminCommand] = GetStatus, timeout: float = math.inf) -> Call:
-        call = Call(message(f"call#{next(self._numbers)}"))
-        self._connection.ask(call, timeout)
+    def _call(
+        self, message: Callable[[str], GetStatus | AdminCommand] = GetStatus, timeout: float = math.inf
+    ) -> ControlRequest:
+        call = ControlRequest(message(f"call#{next(self._numbers)}"))
+        self._connection.submit(call, timeout)
         return call
 
 
-def as_dict(status: Status) -> dict[str, Any]:
+def status_as_dict(status: Status) -> dict[str, Any]:
     """Through JSON, so that it has lists wherever `shardctl status --json` does."""
     return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])

@@ -6,22 +6,22 @@ from collections.abc import Generator
 from functools import partial
 from typing import Any, Self, Unpack
 
-from shardctl.client.base import BaseClient, as_dict
-from shardctl.client.core.requests import AnyExchange
-from shardctl.client.keywords import Keywords, Prompt
+from shardctl.client.base import BaseClient, status_as_dict
+from shardctl.client.core.requests import AnyRequest
+from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Event, Reply
-from shardctl.client.waiting import POLL_SECONDS, ReadyWait, is_draining
+from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining
 from shardctl.shared.protocol.messages import Drain
 
 
 class Client(BaseClient):
     """Talks to the broker at `address`. Safe to share between threads."""
 
-    def generate(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Reply:
+    def generate(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> Reply:
         """Complete a string or a list of token ids as it is, or answer a list of chat messages."""
         return self._run(prompt, keywords)
 
-    def stream(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> Generator[Event, None, None]:
+    def stream(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> Generator[Event, None, None]:
         """Yield an event for each token, and then a closing one. Leaving the loop cancels the request."""
         name, transcript = self._start(prompt, keywords)
         try:
@@ -44,7 +44,7 @@ class Client(BaseClient):
         """Return the log-probability of each token after the first."""
         return self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True).logprobs
 
-    def submit(self, prompt: Prompt, **keywords: Unpack[Keywords]) -> str:
+    def submit(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> str:
         """Start a request, and return its id at once."""
         return self._submit(prompt, keywords)
 
@@ -56,7 +56,7 @@ class Client(BaseClient):
         self._cancel(request_id)
 
     def status(self) -> dict[str, Any]:
-        return as_dict(wait_for(self._call()).result())
+        return status_as_dict(wait_for(self._call()).result())
 
     def drain(self, worker: str) -> None:
         """Have a worker hand its shards over and exit, and wait until it has. Needs the cluster key."""
@@ -67,7 +67,7 @@ class Client(BaseClient):
 
     def wait_ready(self, timeout: float | None = None, *, model: str | None = None) -> None:
         """Wait until the model can answer, and raise if it never will. With a timeout, wait for the broker too."""
-        wait = ReadyWait(model, timeout)
+        wait = ReadinessWait(model, timeout)
         while not wait.is_over(wait_for(self._call(timeout=wait.call_timeout))):
             time.sleep(POLL_SECONDS)
 
@@ -81,7 +81,7 @@ class Client(BaseClient):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prompt: Prompt, keywords: Keywords, echo: bool = False) -> Reply:
+    def _run(self, prompt: Prompt, keywords: GenerateKwargs, echo: bool = False) -> Reply:
         name, transcript = self._start(prompt, keywords, echo=echo)
         try:
             return wait_for(transcript).reply()
@@ -89,7 +89,7 @@ class Client(BaseClient):
             self._end(name, transcript)
 
 
-def wait_for(exchange: AnyExchange) -> AnyExchange:
+def wait_for(exchange: AnyRequest) -> AnyRequest:
     over = threading.Event()
     exchange.on_change = lambda: over.set() if exchange.is_over else None
     if not exchange.is_over:

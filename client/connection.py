@@ -7,8 +7,8 @@ from queue import SimpleQueue
 
 import zmq
 
-from shardctl.client.core.generation import Transcript
-from shardctl.client.core.requests import Exchange
+from shardctl.client.core.generation import Generation
+from shardctl.client.core.requests import PendingRequest
 from shardctl.client.core.session import Session
 from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlError
 from shardctl.shared.net.address import Address
@@ -29,25 +29,25 @@ class Connection:
         self._dialer = Dialer(address, key)
         self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
         self._lock = threading.Lock()
-        self._abandoned: SimpleQueue[Transcript] = SimpleQueue()
+        self._abandoned: SimpleQueue[Generation] = SimpleQueue()
         self._wakeup = Wakeup()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="shardctl-client", daemon=True)
         self._thread.start()
 
-    def ask(self, exchange: Exchange, timeout: float) -> None:
+    def submit(self, exchange: PendingRequest, timeout: float) -> None:
         with self._lock:
             if self._is_closed:
                 raise ShardctlError("This client is closed.")
-            self._session.ask(exchange, timeout, time.monotonic())
+            self._session.submit(exchange, timeout, time.monotonic())
         self._wakeup.set()
 
-    def cancel(self, transcript: Transcript) -> None:
+    def cancel(self, transcript: Generation) -> None:
         with self._lock:
             self._session.cancel(transcript)
         self._wakeup.set()
 
-    def abandon(self, transcript: Transcript) -> None:
+    def abandon(self, transcript: Generation) -> None:
         """Cancel it shortly. Like `begin_closing` this takes no lock, so the garbage collector may call it anywhere."""
         self._abandoned.put(transcript)
         self._wakeup.set()
@@ -71,7 +71,7 @@ class Connection:
         finally:
             with self._lock:
                 for exchange in list(self._session.pending.values()):
-                    if self._is_closed and isinstance(exchange, Transcript):
+                    if self._is_closed and isinstance(exchange, Generation):
                         self._session.cancel(exchange)
                 self._is_closed = True
                 self._session.fail_all(ShardctlError("This client is closed."))
@@ -85,7 +85,7 @@ class Connection:
             stream.subscribe(topic)
             stream.connect(self._dialer.address.stream.endpoint)
             with self._lock:
-                self._session.begin(topic, time.monotonic())
+                self._session.start_connection(topic, time.monotonic())
             self._converse(line, stream, topic)
         except (AuthenticationError, VersionError) as error:
             with self._lock:
@@ -94,7 +94,7 @@ class Connection:
             line.close()
             stream.close()
             with self._lock:
-                self._session.is_welcome = False
+                self._session.is_established = False
 
     def _converse(self, line: BrokerLink, stream: Socket, topic: bytes) -> None:
         """Return when this connection is of no more use."""
@@ -103,7 +103,7 @@ class Connection:
             poller.register(source, zmq.POLLIN)
         subscribed = time.monotonic()
         while not self._is_closed:
-            ready = dict(poller.poll(_POLL_MS if session.is_welcome or not line.is_up else _GREETING_POLL_MS))
+            ready = dict(poller.poll(_POLL_MS if session.is_established or not line.is_up else _GREETING_POLL_MS))
             if self._wakeup.fileno() in ready:
                 self._wakeup.clear()
             now = time.monotonic()
@@ -113,13 +113,13 @@ class Connection:
                 for socket in (stream, line.socket):
                     for frames in receive(socket) if socket in ready else ():
                         self._read(frames[-1], now)
-                if (line.monitor.socket in ready and line.was_cut()) or session.needs_new_connection(now):
+                if (line.monitor.socket in ready and line.poll_disconnected()) or session.needs_new_connection(now):
                     return
                 session.tick(now, line.is_up)
                 outgoing, session.outbox = session.outbox, []
             for message, payload in outgoing:
                 send(line.socket, message, payload)
-            if not session.is_welcome and now - subscribed > _RESUBSCRIBE_SECONDS:  # the broker may pass one over
+            if not session.is_established and now - subscribed > _RESUBSCRIBE_SECONDS:  # the broker may pass one over
                 subscribed = now
                 stream.unsubscribe(topic)
                 stream.subscribe(topic)

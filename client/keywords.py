@@ -15,7 +15,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _Fields = TypeVar("_Fields", Options, AnswerFormat)
 
 
-class Keywords(TypedDict, total=False):
+class GenerateKwargs(TypedDict, total=False):
     """The keywords of `generate`, `stream` and `submit`. None means the default. docs/python.md explains each."""
 
     model: str | None
@@ -44,15 +44,15 @@ class Keywords(TypedDict, total=False):
     timeout: float | None
 
 
-def parse_options(keywords: Keywords, **others: bool) -> Options:
-    if unknown := sorted(keywords.keys() - Keywords.__optional_keys__):
+def parse_options(keywords: GenerateKwargs, **others: bool) -> Options:
+    if unknown := sorted(keywords.keys() - GenerateKwargs.__optional_keys__):
         raise InvalidRequestError(f"There is no option {unknown[0]!r}.")
     options = _build(Options, {**keywords, **others})
     options.check()
     return options
 
 
-def parse_form(prompt: Prompt, keywords: Keywords, continues: bool) -> AnswerFormat:
+def parse_answer_format(prompt: Prompt, keywords: GenerateKwargs, continues: bool) -> AnswerFormat:
     is_chat = isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
     given = {**keywords, "is_chat": is_chat, "continues": continues}
     match keywords.get("tool_choice"):

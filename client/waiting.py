@@ -3,7 +3,7 @@
 import math
 import time
 
-from shardctl.client.core.requests import Call
+from shardctl.client.core.requests import ControlRequest
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.protocol.status import ModelStatus, Status
@@ -18,7 +18,7 @@ def parse_timeout(seconds: float | None) -> float:
     return math.inf if seconds is None else seconds
 
 
-class ReadyWait:
+class ReadinessWait:
     def __init__(self, model: str | None, timeout: float | None) -> None:
         self._model = model
         self._timeout = parse_timeout(timeout)
@@ -28,7 +28,7 @@ class ReadyWait:
     def call_timeout(self) -> float:
         return max(self._deadline - time.monotonic(), _SHORTEST_CALL_SECONDS)
 
-    def is_over(self, call: Call) -> bool:
+    def is_over(self, call: ControlRequest) -> bool:
         """Judge by an answered call, and raise if waiting any longer is pointless."""
         is_late = time.monotonic() >= self._deadline
         if isinstance(call.error, BrokerError) and self._timeout < math.inf and not is_late:

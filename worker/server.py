@@ -129,7 +129,7 @@ class WorkerServer:
             is_draining = self._leave_by < math.inf
             if is_draining and not has_joined:
                 self.stop()
-            if line.was_cut() or pulse.is_lost(now):
+            if line.poll_disconnected() or pulse.is_lost(now):
                 if has_joined:
                     log.warning("lost the broker at %s; keeping the shards until it is back", self._dialer.address)
                 elif not line.is_up:

@@ -6,11 +6,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from shardctl.broker.text.tool_call_formats import CallFormat
+from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import Tool
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 # Only these, because some templates make a control token of a role's name.
 _ROLES = {
@@ -19,12 +19,14 @@ _ROLES = {
 }
 
 
-def normalised(messages: list[dict[Any, Any]]) -> list[Message]:
+def normalise_messages(messages: list[dict[Any, Any]]) -> list[ChatMessage]:
     """Every message has a role and a text, and the arguments of every call are an object."""
     return _merged([_message(number, message) for number, message in enumerate(messages, 1)], ("system",))
 
 
-def for_template(messages: list[Message], tools: tuple[Tool, ...], format: CallFormat) -> tuple[list[Message], Any]:
+def for_template(
+    messages: list[ChatMessage], tools: tuple[Tool, ...], format: ToolCallFormat
+) -> tuple[list[ChatMessage], Any]:
     """The messages and the tools to give the template. One that knows no tools gets them in the messages."""
     described = [{"type": "function", "function": _described(tool)} for tool in tools]
     if format.is_native:
@@ -36,12 +38,12 @@ def for_template(messages: list[Message], tools: tuple[Tool, ...], format: CallF
     return _merged(spelt[:opening] + instruction + spelt[opening:], roles), None
 
 
-def in_strict_turns(messages: list[Message]) -> list[Message]:
+def with_alternating_roles(messages: list[ChatMessage]) -> list[ChatMessage]:
     """For templates that take no system role, or no two turns of one role in a row."""
     return _merged([m | {"role": "user"} if m["role"] == "system" else m for m in messages], ("user", "assistant"))
 
 
-def keys_within(value: object) -> Iterator[str]:
+def nested_keys(value: object) -> Iterator[str]:
     pending = [value]
     while pending:
         match pending.pop():
@@ -52,13 +54,13 @@ def keys_within(value: object) -> Iterator[str]:
                 pending += items
 
 
-def _message(number: int, given: dict[Any, Any]) -> Message:
+def _message(number: int, given: dict[Any, Any]) -> ChatMessage:
     role = _ROLES.get(str(given.get("role")))
     if role is None or (given.get("content") is None and role not in ("assistant", "tool")):
         raise InvalidRequestError(
             f"Message {number} needs a `content`, and a `role` that is system, developer, user, assistant or tool."
         )
-    message: Message = {"role": role, "content": _text(number, given.get("content"))}
+    message: ChatMessage = {"role": role, "content": _text(number, given.get("content"))}
     if role == "tool":
         message["tool_call_id"] = _call_id(given.get("tool_call_id"))
     if role == "assistant" and (thinking := given.get("reasoning_content") or given.get("thinking")):
@@ -85,7 +87,7 @@ def _text(number: int, content: object) -> str:
     raise InvalidRequestError(f"The content of message {number} must be a string, or a list of text parts.")
 
 
-def _call(number: int, call: object) -> Message:
+def _call(number: int, call: object) -> ChatMessage:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InvalidRequestError(f"A tool call in message {number} has no function name.")
@@ -105,18 +107,18 @@ def _call_id(given: object) -> str:
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
-def _described(tool: Tool) -> Message:
+def _described(tool: Tool) -> ChatMessage:
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"name": tool.name, "description": tool.description or "", "parameters": parameters}
 
 
-def _instruction(tools: list[Message], format: CallFormat) -> str:
+def _instruction(tools: list[ChatMessage], format: ToolCallFormat) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = format.write([("NAME", {"PARAMETER": "VALUE"})])
     return f"You can use these tools:\n{listing}\n\nTo use one, write this and wait for the result:\n{example}"
 
 
-def _in_plain_text(message: Message, format: CallFormat) -> Message:
+def _in_plain_text(message: ChatMessage, format: ToolCallFormat) -> ChatMessage:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     if "tool_calls" not in message:
@@ -125,14 +127,14 @@ def _in_plain_text(message: Message, format: CallFormat) -> Message:
     return {"role": "assistant", "content": f"{message['content']}\n{calls}".lstrip()}
 
 
-def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+def _one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
     for message in messages:
         yield from [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())] or [message]
 
 
-def _merged(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
+def _merged(messages: list[ChatMessage], roles: tuple[str, ...]) -> list[ChatMessage]:
     """Join each run of messages that have one of these roles."""
-    merged: list[Message] = []
+    merged: list[ChatMessage] = []
     for role, run in itertools.groupby(messages, lambda m: m["role"] if "tool_calls" not in m else None):
         turns = list(run)
         merged += [turns[0] | {"content": "\n\n".join(t["content"] for t in turns)}] if role in roles else turns

@@ -6,8 +6,8 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from shardctl.broker.text.output_parser import END_THINK, THINK, Thinking
-from shardctl.broker.text.tool_call_formats import CallFormat
+from shardctl.broker.text.output_parser import END_THINK, THINK, ThinkingState
+from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
@@ -34,12 +34,12 @@ class Grammar:
 class GrammarWriter:
     """Writes llguidance's Lark for one model. `token_of` gives the id of a token with exactly that spelling."""
 
-    def __init__(self, tokenizer: LLTokenizer, token_of: Callable[[str], int | None], format: CallFormat) -> None:
+    def __init__(self, tokenizer: LLTokenizer, token_of: Callable[[str], int | None], format: ToolCallFormat) -> None:
         self._tokenizer = tokenizer
         self._token_of = token_of
         self._format = format
 
-    def grammar(self, form: AnswerFormat, thinking: Thinking) -> Grammar:
+    def grammar(self, form: AnswerFormat, thinking: ThinkingState) -> Grammar:
         thought = {"never": "", "maybe": "(think thought_end SPACE?)?", "begun": "thought_end SPACE?"}[thinking]
         rules = [f"start: {thought} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         if thinking != "never":

@@ -5,21 +5,21 @@ from typing import Literal
 
 from shardctl.broker.core.interfaces import TextDelta
 from shardctl.broker.text.detokenizer import Detokenizer, start_of_partial_match
-from shardctl.broker.text.tool_call_formats import CallFormat
+from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.protocol.answer_format import ToolCallDelta
 
 THINK, END_THINK = "<think>", "</think>"
 
 # Whether an answer cannot think, may begin with a thought, or is inside one that the prompt has opened.
-Thinking = Literal["never", "maybe", "begun"]
+ThinkingState = Literal["never", "maybe", "begun"]
 
 _CALL_HEAD = re.compile(r'\{"name": "([^"]+)", "\w+": ')
 
 
 class OutputParser:
-    def __init__(self, detokenizer: Detokenizer, thinking: Thinking, calls: "Calls | None") -> None:
+    def __init__(self, detokenizer: Detokenizer, thinking: ThinkingState, calls: "ToolCallParser | None") -> None:
         self._detokenizer = detokenizer
-        self._thought = None if thinking == "never" else _Thought(thinking == "begun")
+        self._thought = None if thinking == "never" else _ThinkingParser(thinking == "begun")
         self._calls = calls
 
     @property
@@ -38,7 +38,7 @@ class OutputParser:
         return TextDelta(text, thinking, calls)
 
 
-class _Thought:
+class _ThinkingParser:
     """The white space around a thought, and around its tags, belongs to neither part."""
 
     def __init__(self, is_begun: bool) -> None:
@@ -70,10 +70,10 @@ class _Thought:
         return text
 
 
-class Calls:
+class ToolCallParser:
     """From the first call on, the grammar allows nothing but calls in their exact format."""
 
-    def __init__(self, format: CallFormat, names: list[str]) -> None:
+    def __init__(self, format: ToolCallFormat, names: list[str]) -> None:
         self._marker = format.marker
         self._heads = tuple(map(format.head, names))
         self._state: Literal["text", "head", "arguments", "never"] = "text"

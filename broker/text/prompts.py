@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from shardctl.broker.core.interfaces import Guide, Prepared
-from shardctl.broker.text.chat_messages import normalised
+from shardctl.broker.text.chat_messages import normalise_messages
 from shardctl.broker.text.detokenizer import Detokenizer
-from shardctl.broker.text.output_parser import END_THINK, THINK, Calls, OutputParser, Thinking
-from shardctl.broker.text.tool_call_formats import CallFormat
+from shardctl.broker.text.output_parser import END_THINK, THINK, OutputParser, ThinkingState, ToolCallParser
+from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.answer_format import AnswerFormat
@@ -24,7 +24,7 @@ class Vocabulary(Protocol):
     end_tokens: frozenset[int]
     longest_token: int
     can_think: bool
-    call_format: CallFormat
+    call_format: ToolCallFormat
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -34,7 +34,7 @@ class Vocabulary(Protocol):
 
     def spelling_of(self, token: int) -> bytes: ...
 
-    def grammar(self, form: AnswerFormat, thinking: Thinking, size: int) -> Guide: ...
+    def grammar(self, form: AnswerFormat, thinking: ThinkingState, size: int) -> Guide: ...
 
 
 class PromptReader:
@@ -96,12 +96,12 @@ class PromptReader:
             case list() if all(type(token) is int for token in prompt):
                 return prompt
             case list() if all(isinstance(message, dict) for message in prompt):
-                messages = normalised(prompt)
+                messages = normalise_messages(prompt)
                 check_size(sum(len(message["content"]) for message in messages), len(messages))
                 return self._vocabulary.encode_chat(messages, form)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
 
-    def _thinking(self, prompt: list[int], form: AnswerFormat) -> Thinking:
+    def _thinking(self, prompt: list[int], form: AnswerFormat) -> ThinkingState:
         """Judged by the prompt's ids, which is all that a resuming client sends."""
         if not (form.is_chat and self._vocabulary.can_think):
             return "never"
@@ -110,11 +110,13 @@ class PromptReader:
             return "begun"
         return "never" if form.continues or tail.endswith(END_THINK.encode()) else "maybe"
 
-    def _splitter(self, prompt: list[int], form: AnswerFormat, thinking: Thinking, options: Options) -> OutputParser:
+    def _splitter(
+        self, prompt: list[int], form: AnswerFormat, thinking: ThinkingState, options: Options
+    ) -> OutputParser:
         vocabulary, names = self._vocabulary, [tool.name for tool in form.callable_tools]
         markers = [THINK, END_THINK] * (thinking != "never") + [vocabulary.call_format.marker] * bool(names)
         bytes_of = partial(self._bytes_or_marker, {m.encode() for m in markers}) if markers else vocabulary.bytes_of
-        calls = Calls(vocabulary.call_format, names) if names else None
+        calls = ToolCallParser(vocabulary.call_format, names) if names else None
         return OutputParser(Detokenizer(bytes_of, options.stop, prompt), thinking, calls)
 
     def _bytes_or_marker(self, markers: set[bytes], token: int) -> bytes:

@@ -11,9 +11,9 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from shardctl.broker.core.interfaces import Guide
-from shardctl.broker.text.chat_messages import Message, for_template, in_strict_turns, keys_within
+from shardctl.broker.text.chat_messages import ChatMessage, for_template, nested_keys, with_alternating_roles
 from shardctl.broker.text.grammar import GrammarWriter
-from shardctl.broker.text.output_parser import END_THINK, Thinking
+from shardctl.broker.text.output_parser import END_THINK, ThinkingState
 from shardctl.broker.text.tool_call_formats import call_format
 from shardctl.shared.checkpoint.repository import Repository
 from shardctl.shared.errors import InvalidRequestError, ModelError
@@ -60,26 +60,26 @@ class Tokenizer:
             ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
         return ids
 
-    def encode_chat(self, messages: list[Message], form: AnswerFormat) -> list[int]:
+    def encode_chat(self, messages: list[ChatMessage], form: AnswerFormat) -> list[int]:
         """Control tokens that a message or a tool spells out stay text."""
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
         messages, tools = for_template(messages, form.tools, self.call_format)
-        for key in set(keys_within([messages, tools])):  # transformers guards only the values
+        for key in set(nested_keys([messages, tools])):  # transformers guards only the values
             if control := next((token for token in self._controls if token in key), None):
                 raise InvalidRequestError(f"A key in a tool's schema or arguments holds the control token {control}.")
         try:
             return self._apply_template(messages, tools, form)
         except Exception as error:  # a template may raise anything
             with suppress(Exception):
-                return self._apply_template(in_strict_turns(messages), tools, form)
+                return self._apply_template(with_alternating_roles(messages), tools, form)
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
 
     def spelling_of(self, token: int) -> bytes:
         """Unlike `bytes_of`, this shows control tokens."""
         return self.bytes_of(token) or (self._backend.id_to_token(token) or "").encode()
 
-    def grammar(self, form: AnswerFormat, thinking: Thinking, size: int) -> Guide:
+    def grammar(self, form: AnswerFormat, thinking: ThinkingState, size: int) -> Guide:
         """`size` is the number of logits."""
         if not self.end_tokens:
             raise InvalidRequestError(f"{self._name} has no end-of-text token, which tools and schemas need.")
@@ -90,7 +90,7 @@ class Tokenizer:
                 self._grammars = GrammarWriter(tokenizer, self._backend.token_to_id, self.call_format)
         return self._grammars.grammar(form, thinking)
 
-    def _apply_template(self, messages: list[Message], tools: Any, form: AnswerFormat) -> list[int]:
+    def _apply_template(self, messages: list[ChatMessage], tools: Any, form: AnswerFormat) -> list[int]:
         switches = {} if form.thinking is None else {"enable_thinking": form.thinking}
         with self._lock:
             ids: list[int] = self._tokenizer.apply_chat_template(

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     """Calls begin with `marker`. A format without one can only begin an answer, and holds a single call."""
 
     marker: str
@@ -27,13 +27,13 @@ class CallFormat:
 
 _TAGGED = "<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"
 
-QWEN = CallFormat(*_TAGGED)
-MISTRAL = CallFormat("[TOOL_CALLS]", "[", ", ", "]")
-LLAMA = CallFormat("", arguments_key="parameters")
-FALLBACK = CallFormat(*_TAGGED, is_native=False)
+QWEN = ToolCallFormat(*_TAGGED)
+MISTRAL = ToolCallFormat("[TOOL_CALLS]", "[", ", ", "]")
+LLAMA = ToolCallFormat("", arguments_key="parameters")
+FALLBACK = ToolCallFormat(*_TAGGED, is_native=False)
 
 
-def call_format(template: str) -> CallFormat:
+def call_format(template: str) -> ToolCallFormat:
     if "tool_calls" not in template or "tools" not in template:
         return FALLBACK
     if QWEN.marker in template and "<function=" not in template and "<arg_key>" not in template:

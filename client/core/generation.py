@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from shardctl.client.core.requests import Exchange
+from shardctl.client.core.requests import PendingRequest
 from shardctl.client.replies import Event, Reply, ToolCall, Usage
 from shardctl.shared.protocol.answer_format import PLAIN, AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
@@ -12,7 +12,7 @@ from shardctl.shared.protocol.messages import Body, Failed, Finished, RequestEve
 from shardctl.shared.protocol.options import Options
 
 
-class Transcript(Exchange):
+class Generation(PendingRequest):
     """The ids of its tool calls are made from `nonce`."""
 
     def __init__(

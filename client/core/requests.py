@@ -10,7 +10,7 @@ from shardctl.shared.protocol.messages import AdminCommand, GetStatus, Message, 
 from shardctl.shared.protocol.status import PlanReport, Status
 
 
-class Exchange(ABC):
+class PendingRequest(ABC):
     """`on_change` is called, on the connection's thread, whenever there is something new to read."""
 
     def __init__(self, id: str) -> None:
@@ -34,10 +34,10 @@ class Exchange(ABC):
         self.on_change()
 
 
-AnyExchange = TypeVar("AnyExchange", bound=Exchange)
+AnyRequest = TypeVar("AnyRequest", bound=PendingRequest)
 
 
-class Call(Exchange):
+class ControlRequest(PendingRequest):
     """A question that may safely be asked twice. The answer is the cluster's status."""
 
     def __init__(self, message: GetStatus | AdminCommand) -> None:

@@ -2,8 +2,8 @@
 
 import math
 
-from shardctl.client.core.generation import Transcript
-from shardctl.client.core.requests import Call, Exchange
+from shardctl.client.core.generation import Generation
+from shardctl.client.core.requests import ControlRequest, PendingRequest
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
 from shardctl.shared.net.heartbeat import SILENCE_SECONDS, HeartbeatTimer
@@ -23,12 +23,12 @@ class Session:
 
     def __init__(self, broker: str, connect_timeout: float, reconnect_timeout: float, now: float) -> None:
         self.outbox: list[tuple[m.Message, bytes | None]] = []
-        self.pending: dict[str, Exchange] = {}
-        self.is_welcome = False
+        self.pending: dict[str, PendingRequest] = {}
+        self.is_established = False
         self._broker = broker
         self._patience = connect_timeout
         self._reconnect_timeout = reconnect_timeout
-        self._was_ever_welcome = False
+        self._was_ever_established = False
         self._waiting_since = self._ticked = now
         self._next_deadline = math.inf
         self._topic = b""
@@ -38,8 +38,8 @@ class Session:
         self._lively: set[str] = set()
         self._replaying: set[str] = set()
 
-    def begin(self, topic: bytes, now: float) -> None:
-        self._topic, self._pulse, self.is_welcome, self._is_forgotten = topic, HeartbeatTimer(now), False, False
+    def start_connection(self, topic: bytes, now: float) -> None:
+        self._topic, self._pulse, self.is_established, self._is_forgotten = topic, HeartbeatTimer(now), False, False
         self.outbox.clear()
         self._replaying.clear()
         if now - self._ticked > SILENCE_SECONDS:  # this process was suspended, which is not the broker's absence
@@ -48,19 +48,19 @@ class Session:
     def needs_new_connection(self, now: float) -> bool:
         return self._is_forgotten or self._pulse.is_lost(now)
 
-    def ask(self, exchange: Exchange, timeout: float, now: float) -> None:
+    def submit(self, exchange: PendingRequest, timeout: float, now: float) -> None:
         exchange.timeout, exchange.deadline = timeout, now + timeout
         self._next_deadline = min(self._next_deadline, exchange.deadline)
-        if not self.pending and not self.is_welcome:
+        if not self.pending and not self.is_established:
             self._waiting_since = now
         self.pending[exchange.id] = exchange
-        if self.is_welcome:
-            self._submit(exchange, now)
+        if self.is_established:
+            self._send(exchange, now)
 
-    def cancel(self, transcript: Transcript) -> None:
-        if transcript.id in self.pending:
-            self._withdraw(transcript)
-            transcript.append(m.Finished(transcript.id, transcript.received, "cancelled"))
+    def cancel(self, generation: Generation) -> None:
+        if generation.id in self.pending:
+            self._withdraw(generation)
+            generation.append(m.Finished(generation.id, generation.received, "cancelled"))
 
     def fail_all(self, error: ShardctlError) -> None:
         pending, self.pending = self.pending, {}
@@ -71,7 +71,7 @@ class Session:
         self._ticked, self._is_connected = now, is_connected
         if now >= self._next_deadline:
             self._expire(now)
-        if self.is_welcome:
+        if self.is_established:
             if self._pulse.beat(now):
                 self._send_heartbeat()
             return
@@ -90,12 +90,12 @@ class Session:
                 self._replaying.clear()
                 for event in message.replayed:
                     self._on_event(event)
-            case m.Welcome() if not self.is_welcome:
-                self.is_welcome = self._was_ever_welcome = True
+            case m.Welcome() if not self.is_established:
+                self.is_established = self._was_ever_established = True
                 self._patience = self._reconnect_timeout
                 for exchange in list(self.pending.values()):
-                    self._submit(exchange, now)
-            case m.StatusReply() if isinstance(call := self.pending.get(message.id), Call):
+                    self._send(exchange, now)
+            case m.StatusReply() if isinstance(call := self.pending.get(message.id), ControlRequest):
                 del self.pending[call.id]
                 call.answer(message)
             case m.Refused(failure, None):
@@ -106,7 +106,7 @@ class Session:
             case m.Forgotten():
                 self._is_forgotten = True
 
-    def _submit(self, exchange: Exchange, now: float) -> None:
+    def _send(self, exchange: PendingRequest, now: float) -> None:
         message, payload = exchange.submission()
         if payload and len(payload) >= _LARGE_PROMPT_BYTES:
             exchange.uploads += 1
@@ -118,44 +118,44 @@ class Session:
         self.outbox.append((message, payload))
 
     def _on_event(self, event: m.RequestEvent) -> None:
-        transcript = self.pending.get(event.id)
-        if not isinstance(transcript, Transcript) or event.index < transcript.received:
+        generation = self.pending.get(event.id)
+        if not isinstance(generation, Generation) or event.index < generation.received:
             return
-        if event.index > transcript.received:
+        if event.index > generation.received:
             if event.id not in self._replaying:
                 self._replaying.add(event.id)
-                self.outbox.append((m.Ack({event.id: transcript.received}, (event.id,)), None))
+                self.outbox.append((m.Ack({event.id: generation.received}, (event.id,)), None))
             return
-        transcript.uploads = 0
-        transcript.append(event)
+        generation.uploads = 0
+        generation.append(event)
         self._lively.add(event.id)
-        if transcript.is_over:
+        if generation.is_over:
             del self.pending[event.id]
-        if transcript.is_over or transcript.received % _ACK_EVERY_EVENTS == 0:
-            self.outbox.append((m.Ack({event.id: transcript.received}), None))
+        if generation.is_over or generation.received % _ACK_EVERY_EVENTS == 0:
+            self.outbox.append((m.Ack({event.id: generation.received}), None))
 
-    def _withdraw(self, exchange: Exchange) -> None:
+    def _withdraw(self, exchange: PendingRequest) -> None:
         del self.pending[exchange.id]
-        if self.is_welcome:
+        if self.is_established:
             self.outbox.append((m.Cancel(exchange.id), None))
 
     def _expire(self, now: float) -> None:
         for exchange in [exchange for exchange in self.pending.values() if now >= exchange.deadline]:
             self._withdraw(exchange)
             late = RequestTimeoutError(f"The answer was not complete within the timeout of {exchange.timeout:g} s.")
-            exchange.fail(late if self._was_ever_welcome else self._unreachable())
+            exchange.fail(late if self._was_ever_established else self._unreachable())
         self._next_deadline = min((exchange.deadline for exchange in self.pending.values()), default=math.inf)
 
     def _send_heartbeat(self) -> None:
         """A lost event with none after it leaves no gap to notice, so a silent request is replayed too."""
-        received = [(id, asked.received) for id, asked in self.pending.items() if isinstance(asked, Transcript)]
+        received = [(id, asked.received) for id, asked in self.pending.items() if isinstance(asked, Generation)]
         for start in range(0, max(len(received), 1), _REQUESTS_IN_AN_ACK):
             part = dict(received[start : start + _REQUESTS_IN_AN_ACK])
             self.outbox.append((m.Ack(part, tuple(id for id in part if id not in self._lively)), None))
         self._lively.clear()
 
     def _unreachable(self) -> BrokerError:
-        if self._was_ever_welcome:
+        if self._was_ever_established:
             return BrokerError(f"The broker at {self._broker} was lost, and was not back within {self._patience:g} s.")
         if self._is_connected:
             return BrokerError(

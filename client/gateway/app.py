@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardctl.client.gateway import monitoring
-from shardctl.client.gateway.client_pool import Clusters
+from shardctl.client.gateway.client_pool import ClientPool
 from shardctl.client.gateway.dialects import (
     anthropic,
     ollama,
@@ -18,11 +18,11 @@ from shardctl.client.gateway.dialects import (
     openai_completions,
     openai_responses,
 )
-from shardctl.client.gateway.dispatch import ErrorShape, Exchange, refusal
+from shardctl.client.gateway.dispatch import ErrorFormatter, HandlerResponse, error_response
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.handlers import Handler
 from shardctl.client.gateway.origin_check import check_origin
-from shardctl.client.gateway.settings import Settings
+from shardctl.client.gateway.settings import GatewaySettings
 
 _ROUTES: dict[str, Handler] = {
     "GET /v1/models": openai.models,
@@ -53,12 +53,12 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(settings: Settings) -> ASGIApp:
-    app, clusters = FastAPI(openapi_url=None), Clusters(settings)
+def create_app(settings: GatewaySettings) -> ASGIApp:
+    app, clusters = FastAPI(openapi_url=None), ClientPool(settings)
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            return Exchange(request, handler, _error_shape(request), clusters)
+            return HandlerResponse(request, handler, _error_shape(request), clusters)
 
         return handle
 
@@ -81,25 +81,25 @@ def create_app(settings: Settings) -> ASGIApp:
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"There is no route {request.method} {request.scope['path']:.200}."
-        return refusal(HttpError(error.status_code, message), _error_shape(request))
+        return error_response(HttpError(error.status_code, message), _error_shape(request))
 
     shared = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], allow_private_network=True)
     return shared if settings.needs_key else _guarded(shared, settings)
 
 
-def _guarded(app: ASGIApp, settings: Settings) -> ASGIApp:
+def _guarded(app: ASGIApp, settings: GatewaySettings) -> ASGIApp:
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         request, answer = Request(scope), app
         try:
             check_origin(request.headers, settings.allowed_origins)
         except HttpError as error:
-            answer = refusal(error, _error_shape(request))
+            answer = error_response(error, _error_shape(request))
         await answer(scope, receive, send)
 
     return guard
 
 
-def _error_shape(request: Request) -> ErrorShape:
+def _error_shape(request: Request) -> ErrorFormatter:
     path = request.scope["path"]
     if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         return anthropic.error

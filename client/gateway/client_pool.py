@@ -5,10 +5,10 @@ import math
 import time
 
 from shardctl.client.asynchronous import AsyncClient, wait_for
-from shardctl.client.core.generation import Transcript
+from shardctl.client.core.generation import Generation
 from shardctl.client.gateway.errors import HttpError
-from shardctl.client.gateway.settings import Settings
-from shardctl.client.keywords import Keywords, Prompt
+from shardctl.client.gateway.settings import GatewaySettings
+from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.waiting import POLL_SECONDS, find_model, why_not_ready
 from shardctl.shared.errors import AuthenticationError, BrokerError, OverloadedError, RequestTimeoutError
 from shardctl.shared.net.keys import Key
@@ -21,10 +21,10 @@ _READY_SECONDS = 3.0
 _KEYS_ON_TRIAL = 16
 
 
-class Cluster(AsyncClient):
+class GatewayClient(AsyncClient):
     """One client, with the access to events that dialects need."""
 
-    def __init__(self, settings: Settings, key: str | None) -> None:
+    def __init__(self, settings: GatewaySettings, key: str | None) -> None:
         super().__init__(settings.broker, key)
         self._settings = settings
         self._status: asyncio.Task[Status] | None = None
@@ -49,10 +49,10 @@ class Cluster(AsyncClient):
             await asyncio.sleep(POLL_SECONDS)
         return model
 
-    def begin(self, prompt: Prompt, keywords: Keywords, **switches: bool) -> tuple[str, Transcript]:
+    def begin(self, prompt: Prompt, keywords: GenerateKwargs, **switches: bool) -> tuple[str, Generation]:
         return self._start(prompt, keywords | {"timeout": self._settings.response_timeout}, **switches)
 
-    def end(self, name: str, transcript: Transcript) -> None:
+    def end(self, name: str, transcript: Generation) -> None:
         self._end(name, transcript)
 
     async def _ask_status(self) -> Status:
@@ -62,16 +62,16 @@ class Cluster(AsyncClient):
             raise BrokerError(f"The broker at {self._settings.broker} does not answer.") from None
 
 
-class Clusters:
+class ClientPool:
     """The broker's own handshake judges a key. So a gateway needs to hold none, and a rotation takes effect at once."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
-        self._open = None if settings.needs_key else Cluster(settings, settings.key)
-        self._by_key: dict[Key, Cluster] = {}
+        self._open = None if settings.needs_key else GatewayClient(settings, settings.key)
+        self._by_key: dict[Key, GatewayClient] = {}
         self._on_trial: set[Key] = set()
 
-    async def admit(self, presented: str | None) -> Cluster:
+    async def admit(self, presented: str | None) -> GatewayClient:
         if self._open:
             return self._open
         if not presented:
@@ -80,7 +80,7 @@ class Clusters:
         if key not in self._by_key:
             if len(self._on_trial) >= _KEYS_ON_TRIAL:
                 raise OverloadedError("Too many unknown keys are being checked. Try again.")
-            self._by_key[key] = Cluster(self._settings, presented)
+            self._by_key[key] = GatewayClient(self._settings, presented)
             self._on_trial.add(key)
         cluster = self._by_key[key]
         try:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardctl.client.asynchronous import from_any_thread
-from shardctl.client.core.generation import Transcript
-from shardctl.client.gateway.client_pool import Cluster
-from shardctl.client.keywords import Keywords, Prompt
+from shardctl.client.core.generation import Generation
+from shardctl.client.gateway.client_pool import GatewayClient
+from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.messages import Token
@@ -19,11 +19,11 @@ MAX_CHOICES = 128
 
 
 @dataclass(frozen=True)
-class Ask:
+class CompletionRequest:
     """`choices` answers are sampled for each prompt. `spell` brings the bytes of tokens, for logprobs."""
 
     prompts: Sequence[Prompt]
-    keywords: Keywords
+    keywords: GenerateKwargs
     choices: int = 1
     echo: bool = False
     spell: bool = False
@@ -31,7 +31,7 @@ class Ask:
 
 
 @dataclass(frozen=True)
-class Update:
+class ChoiceDelta:
     """All that one choice has gained since its last update. Its last has the `reply`."""
 
     choice: int
@@ -43,13 +43,13 @@ class Update:
 
 
 @dataclass
-class Answer:
+class Completion:
     model: str
-    transcripts: list[Transcript]
+    transcripts: list[Generation]
     changed: asyncio.Event
     created: int = field(default_factory=lambda: int(time.time()))
 
-    async def updates(self) -> AsyncIterator[Update]:
+    async def updates(self) -> AsyncIterator[ChoiceDelta]:
         """Tokens that arrive while the last are being sent come together."""
         seen = dict.fromkeys(range(len(self.transcripts)), 0)
         while seen:
@@ -63,7 +63,7 @@ class Answer:
                 seen[choice] += len(events) - is_last
                 tokens = transcript.tokens[start : seen[choice]]
                 thinking, text = "".join(e.thinking for e in events), "".join(e.text for e in events)
-                yield Update(
+                yield ChoiceDelta(
                     choice, tokens, thinking, text, [c for e in events for c in e.tool_calls], events[-1].reply
                 )
                 if is_last:
@@ -84,14 +84,14 @@ class Answer:
         return started.prompt if started else ()
 
 
-class Conversation:
+class RequestContext:
     """One HTTP request's use of the cluster. Closing it cancels whatever still runs."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: GatewayClient) -> None:
         self.cluster = cluster
-        self._begun: list[tuple[str, Transcript]] = []
+        self._begun: list[tuple[str, Generation]] = []
 
-    async def ask(self, model: str | None, ask: Ask) -> Answer:
+    async def ask(self, model: str | None, ask: CompletionRequest) -> Completion:
         """Returns once the broker has taken every prompt, so that a refusal can still be an HTTP status."""
         if not 1 <= ask.choices * len(ask.prompts) <= MAX_CHOICES:
             raise InvalidRequestError(f"The prompts times n must be between 1 and {MAX_CHOICES}.")
@@ -108,18 +108,18 @@ class Conversation:
         while not all(transcript.started for transcript in transcripts):
             await _next_change(transcripts, changed)
         changed.set()
-        return Answer(id, transcripts, changed)
+        return Completion(id, transcripts, changed)
 
     def close(self) -> None:
         for begun in self._begun:
             self.cluster.end(*begun)
 
 
-def ends_in_calls(reply: Reply) -> bool:
+def ends_in_tool_calls(reply: Reply) -> bool:
     return bool(reply.tool_calls) and reply.finish_reason == "stop" and reply.matched_stop is None
 
 
-def arguments_of(call: ToolCall) -> dict[str, Any] | None:
+def parse_arguments(call: ToolCall) -> dict[str, Any] | None:
     """None if they were cut short."""
     try:
         return dict(json.loads(call.arguments))
@@ -127,7 +127,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any] | None:
         return None
 
 
-async def _next_change(transcripts: list[Transcript], changed: asyncio.Event) -> None:
+async def _next_change(transcripts: list[Generation], changed: asyncio.Event) -> None:
     if error := next(filter(None, (transcript.error for transcript in transcripts)), None):
         raise error
     await changed.wait()

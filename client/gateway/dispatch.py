@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shardctl.client.gateway.client_pool import Clusters
-from shardctl.client.gateway.completion import Conversation
+from shardctl.client.gateway.client_pool import ClientPool
+from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError, status_of
-from shardctl.client.gateway.handlers import EVENTS, Handler, Json, Plain, Stream
+from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
 from shardctl.client.gateway.origin_check import presented_key
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
 from shardctl.shared.byte_sizes import format_bytes
@@ -21,7 +21,7 @@ from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
 log = logging.getLogger(__name__)
 
-ErrorShape = Callable[[ShardctlError], Json]
+ErrorFormatter = Callable[[ShardctlError], Json]
 
 _BODY_SECONDS = 60
 # Proxies give up on a silent stream, and a long prompt or a failover is silent.
@@ -29,13 +29,13 @@ _KEEP_ALIVE_SECONDS = 15
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
-def refusal(error: ShardctlError, shape: ErrorShape) -> Response:
+def error_response(error: ShardctlError, shape: ErrorFormatter) -> Response:
     status = status_of(error)
     return Response(msgspec.json.encode(shape(error)), status, _HEADERS.get(status), "application/json")
 
 
-class Exchange(Response):
-    def __init__(self, request: Request, handler: Handler, shape: ErrorShape, clusters: Clusters) -> None:
+class HandlerResponse(Response):
+    def __init__(self, request: Request, handler: Handler, shape: ErrorFormatter, clusters: ClientPool) -> None:
         super().__init__()
         self._request = request
         self._handler = handler
@@ -47,11 +47,11 @@ class Exchange(Response):
             cluster = await self._clusters.admit(presented_key(self._request.headers))
             body = await self._read_body()
         except ShardctlError as error:
-            await refusal(error, self._shape)(scope, receive, send)
+            await error_response(error, self._shape)(scope, receive, send)
             return
         except ClientDisconnect:
             return
-        with closing(Conversation(cluster)) as conversation:
+        with closing(RequestContext(cluster)) as conversation:
             replying = asyncio.create_task(self._reply(body, conversation, scope, receive, send))
             leaving = asyncio.create_task(_until_gone(receive))
             try:
@@ -79,25 +79,27 @@ class Exchange(Response):
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The request must be a JSON object: {error}.") from None
 
-    async def _reply(self, body: Json, conversation: Conversation, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _reply(
+        self, body: Json, conversation: RequestContext, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         try:
             reply = await self._handler(body, conversation)
         except Exception as error:
-            await refusal(_known(error), self._shape)(scope, receive, send)
+            await error_response(_known(error), self._shape)(scope, receive, send)
             return
-        if isinstance(reply, Stream):
+        if isinstance(reply, StreamedBody):
             await _stream(reply, send)
             return
-        plain = reply if isinstance(reply, Plain) else Plain("application/json", msgspec.json.encode(reply))
+        plain = reply if isinstance(reply, RawBody) else RawBody("application/json", msgspec.json.encode(reply))
         await Response(plain.content, media_type=plain.media_type)(scope, receive, send)
 
 
-async def _stream(stream: Stream, send: Send) -> None:
+async def _stream(stream: StreamedBody, send: Send) -> None:
     async def write(chunk: bytes, is_last: bool = False) -> None:
         await send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
     async def keep_alive() -> None:
-        while stream.media_type == EVENTS:
+        while stream.media_type == SSE:
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
             await write(b": waiting\n\n")
 

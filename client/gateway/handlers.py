@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from shardctl.client.gateway.completion import Conversation
+from shardctl.client.gateway.completion import RequestContext
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
 Json = dict[str, Any]
 
-EVENTS, LINES = "text/event-stream", "application/x-ndjson"
+SSE, NDJSON = "text/event-stream", "application/x-ndjson"
 ANY = object()
 
 _Fields = TypeVar("_Fields", bound=Struct)
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamedBody:
     """`failure` writes an error that comes too late to be a status."""
 
     media_type: str
@@ -29,15 +29,17 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Plain:
+class RawBody:
     media_type: str
     content: bytes
 
 
-Handler = Callable[[Json, Conversation], Awaitable[Json | Stream | Plain]]
+Handler = Callable[[Json, RequestContext], Awaitable[Json | StreamedBody | RawBody]]
 
 
-def read(kind: type[_Fields], body: Json, harmless: Mapping[str, object] | None = None, within: str = "") -> _Fields:
+def parse_fields(
+    kind: type[_Fields], body: Json, harmless: Mapping[str, object] | None = None, within: str = ""
+) -> _Fields:
     """Null is absent. Any field that `kind` lacks might change the answer, unless `harmless` has it with that value."""
     given = {name: value for name, value in body.items() if value is not None}
     for name in sorted(given.keys() - set(kind.__struct_fields__)):
@@ -60,12 +62,12 @@ def without_effect(*names: str) -> dict[str, object]:
     return dict.fromkeys(names, ANY)
 
 
-def event(data: Json, is_named: bool = False) -> bytes:
+def sse_event(data: Json, is_named: bool = False) -> bytes:
     name = f"event: {data['type']}\n".encode() if is_named else b""
     return b"%sdata: %s\n\n" % (name, msgspec.json.encode(data))
 
 
-def line(data: Json) -> bytes:
+def ndjson_line(data: Json) -> bytes:
     return msgspec.json.encode(data) + b"\n"
 
 

@@ -8,9 +8,9 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from shardctl.client.gateway.completion import Conversation
+from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError
-from shardctl.client.gateway.handlers import Json, Plain
+from shardctl.client.gateway.handlers import Json, RawBody
 from shardctl.client.waiting import why_not_ready
 from shardctl.shared.errors import ModelNotFoundError
 from shardctl.shared.protocol.status import BUCKET_SECONDS, Histogram, Status
@@ -25,7 +25,7 @@ _COUNTERS = {
 }
 
 
-async def ready(body: Json, conversation: Conversation) -> Json:
+async def ready(body: Json, conversation: RequestContext) -> Json:
     try:
         model = await conversation.cluster.model(None)
     except ModelNotFoundError as error:
@@ -35,12 +35,12 @@ async def ready(body: Json, conversation: Conversation) -> Json:
     return {"status": "ready", "model": model.id}
 
 
-async def status(body: Json, conversation: Conversation) -> Plain:
-    return Plain("application/json", msgspec.json.encode(await conversation.cluster.recent_status()))
+async def status(body: Json, conversation: RequestContext) -> RawBody:
+    return RawBody("application/json", msgspec.json.encode(await conversation.cluster.recent_status()))
 
 
-async def metrics(body: Json, conversation: Conversation) -> Plain:
-    return Plain(CONTENT_TYPE_LATEST, generate_latest(_Collector(await conversation.cluster.recent_status())))
+async def metrics(body: Json, conversation: RequestContext) -> RawBody:
+    return RawBody(CONTENT_TYPE_LATEST, generate_latest(_Collector(await conversation.cluster.recent_status())))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import ssl
 import sys
 from urllib.parse import urlsplit
 
-from shardctl.client.gateway.settings import Settings
+from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
@@ -17,7 +17,7 @@ _FAREWELL_SECONDS = 1
 class GatewayServer:
     """Listens as soon as it is made, which is well before FastAPI has been imported."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         _check(settings)
         self._settings = settings
         self._socket = _listen(settings.listen)
@@ -45,7 +45,7 @@ class GatewayServer:
         uvicorn.Server(config).run([self._socket])
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: GatewaySettings) -> None:
     if settings.key:
         Key.parse(settings.key)
     elif not Address.parse(settings.broker).is_loopback and not settings.needs_key:

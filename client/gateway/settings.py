@@ -9,7 +9,7 @@ MAX_BODY_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
-class Settings:
+class GatewaySettings:
     """With `require_key`, each request reaches the broker under the key that it brings, and `key` is not used."""
 
     listen: Address

@@ -35,12 +35,12 @@ class Address:
         return Address(self.host, self.port + 1)
 
     @property
-    def as_seen_here(self) -> "Address":
+    def for_local_clients(self) -> "Address":
         """For a listener on every interface."""
         return Address(_LOOPBACK_OF.get(self.host, self.host), self.port)
 
     @property
-    def as_others_see_it(self) -> "Address":
+    def for_remote_clients(self) -> "Address":
         return Address(socket.gethostname(), self.port) if self.host in _LOOPBACK_OF else self
 
     @property

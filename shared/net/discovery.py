@@ -95,7 +95,7 @@ def _admits(address: Address, key: Key) -> bool:
     try:
         while not line.is_up and time.monotonic() < deadline:
             line.monitor.socket.poll(100, zmq.POLLIN)
-            line.was_cut()
+            line.poll_disconnected()
         return line.is_up
     finally:
         line.close()
@@ -108,7 +108,7 @@ def _label(key: Key) -> str:
 
 
 def _hosts_of(address: Address) -> list[str]:
-    if address.as_seen_here == address:
+    if address.for_local_clients == address:
         hosts = [
             str(entry[4][0])
             for entry in socket.getaddrinfo(address.host, None, socket.AF_INET if not address.is_ipv6 else 0)

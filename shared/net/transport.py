@@ -136,7 +136,7 @@ class BrokerLink:
         self.socket.connect(dialer.address.endpoint)
         self.is_up = False
 
-    def was_cut(self) -> bool:
+    def poll_disconnected(self) -> bool:
         for event, _ in self.monitor.events():
             self._dialer.note(event)
             if event == zmq.EVENT_DISCONNECTED and self.is_up:

@@ -11,7 +11,7 @@ from shardctl.shared.models.spec import Dtype
 from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
 from shardctl.shared.protocol.options import Objective, ServeOptions
-from shardctl.supervision import Child
+from shardctl.supervision import ChildProcess
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -67,7 +67,7 @@ class LocalCluster:
         """The cluster key, if the broker asks for one."""
         self.url: str | None = None
         """Of the gateway, with `http`: True, or the HTTP options of `shardctl up` by name."""
-        self._children: list[Child] = []
+        self._children: list[ChildProcess] = []
         try:
             http_options = {} if isinstance(http, bool) else http
             served = msgspec.structs.asdict(order)
@@ -84,11 +84,11 @@ class LocalCluster:
                 **http_options,
                 "log_level": log_level,
             }
-            self._children.append(Child("broker", "broker", broker_options))
+            self._children.append(ChildProcess("broker", "broker", broker_options))
             greeting = self._children[0].wait_for_greeting(BrokerError)
-            self.address = str(Address(host, greeting.port).as_seen_here)
+            self.address = str(Address(host, greeting.port).for_local_clients)
             if greeting.http_port:
-                gateway = Address(http_options.get("http_host") or host, greeting.http_port).as_seen_here
+                gateway = Address(http_options.get("http_host") or host, greeting.http_port).for_local_clients
                 self.url = f"{'https' if http_options.get('tls_cert') else 'http'}://{gateway}"
             if greeting.needs_key:
                 from shardctl.broker.auth.keyring import Keyring
@@ -106,7 +106,9 @@ class LocalCluster:
             }
             for slot in range(workers):
                 own = {"name": f"worker-{slot + 1}", "slot": slot}
-                self._children.append(Child(f"process of {own['name']}", "worker", worker_options | own, self.key))
+                self._children.append(
+                    ChildProcess(f"process of {own['name']}", "worker", worker_options | own, self.key)
+                )
             for child in self._children[1:]:
                 child.wait_for_greeting(WorkerError)
         except BaseException:

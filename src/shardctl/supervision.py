@@ -17,14 +17,14 @@ from msgspec import Struct
 from shardctl.shared.errors import Failure, ShardctlError
 
 
-class Greeting(Struct, frozen=True):
+class StartupReport(Struct, frozen=True):
     port: int = 0
     http_port: int | None = None
     needs_key: bool = False
     failure: Failure | None = None
 
 
-class Child:
+class ChildProcess:
     """`shardctl COMMAND`, in a session of its own so that Ctrl-C reaches only the parent."""
 
     def __init__(self, name: str, command: str, options: Mapping[str, object], key: str | None = None) -> None:
@@ -40,10 +40,10 @@ class Child:
         )
         self.pid = self._process.pid
 
-    def wait_for_greeting(self, kind: type[ShardctlError]) -> Greeting:
+    def wait_for_greeting(self, kind: type[ShardctlError]) -> StartupReport:
         line = self._process.stdout.readline() if self._process.stdout else b""
         try:
-            greeting = msgspec.json.decode(line, type=Greeting)
+            greeting = msgspec.json.decode(line, type=StartupReport)
         except msgspec.DecodeError:
             raise kind(f"The {self.name} exited while starting.") from None
         if greeting.failure:
@@ -69,12 +69,12 @@ class Child:
         self._process.wait()
 
 
-def greet_parent(greeting: Greeting) -> None:
+def report_startup(greeting: StartupReport) -> None:
     print(msgspec.json.encode(greeting).decode(), flush=True)
 
 
 @contextlib.contextmanager
-def starting(is_supervised: bool) -> Iterator[None]:
+def supervised_startup(is_supervised: bool) -> Iterator[None]:
     """A parent reports its child's failure to start, so that there is one message."""
     if is_supervised:
         _exit_with_parent()
@@ -83,7 +83,7 @@ def starting(is_supervised: bool) -> Iterator[None]:
     except ShardctlError as error:
         if not is_supervised:
             raise
-        greet_parent(Greeting(failure=Failure.of(error)))
+        report_startup(StartupReport(failure=Failure.of(error)))
         sys.exit(1)
 
 

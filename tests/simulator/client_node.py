@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from shardctl.client.core.generation import Transcript
-from shardctl.client.core.requests import Call
+from shardctl.client.core.generation import Generation
+from shardctl.client.core.requests import ControlRequest
 from shardctl.client.core.session import Session
 from shardctl.shared.protocol.codec import decode_for_client
 from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.501
 _GREETING_POLL_SECONDS = 0.021
 
 
-class WatchedTranscript(Transcript):
+class WatchedTranscript(Generation):
     """Checks each token as it comes, and notes when that was."""
 
     def __init__(self, id, prompt, options, client, context):
@@ -62,10 +62,10 @@ class ClientNode(Process):
         return self._begin(transcript, timeout)
 
     def status(self):
-        return self._begin(Call(GetStatus(next(self._ids))))
+        return self._begin(ControlRequest(GetStatus(next(self._ids))))
 
     def drain(self, worker):
-        return self._begin(Call(Drain(next(self._ids), worker)))
+        return self._begin(ControlRequest(Drain(next(self._ids), worker)))
 
     def cancel(self, transcript):
         self.session.cancel(transcript)
@@ -87,7 +87,7 @@ class ClientNode(Process):
             wire.close()
 
     def _begin(self, exchange, timeout=math.inf):
-        self.session.ask(exchange, timeout, self.clock.now)
+        self.session.submit(exchange, timeout, self.clock.now)
         if self.line is None:
             self._connect()
         self._turn()
@@ -97,7 +97,7 @@ class ClientNode(Process):
         self._topic = self._cluster.random.randbytes(TOPIC_BYTES)
         self.line = self._cluster.network.dial(self, self._read, self._hang_up)
         self._subscribe()
-        self.session.begin(self._topic, self.clock.now)
+        self.session.start_connection(self._topic, self.clock.now)
 
     def _subscribe(self):
         self.stream = self._cluster.network.dial(self, self._read, self._subscribe)
@@ -106,7 +106,7 @@ class ClientNode(Process):
     def _hang_up(self):
         self.line.close()
         self.stream.close()
-        self.line, self.session.is_welcome = None, False
+        self.line, self.session.is_established = None, False
         if self.session.pending:
             self._connect()
             self._turn()
@@ -130,7 +130,7 @@ class ClientNode(Process):
                 message = Ack({})
             self.line.send(message, payload)
         could_be_heard = self._cluster.network.broker and not self._cluster.network.is_cut_off(self.name)
-        if not session.is_welcome and not self._is_greeting and could_be_heard and not self.line.is_dead:
+        if not session.is_established and not self._is_greeting and could_be_heard and not self.line.is_dead:
             self._is_greeting = True
             self.after(_GREETING_POLL_SECONDS, self._greet)
 

@@ -15,7 +15,7 @@ from shardctl.broker.core.serving.scheduler import Scheduler
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.text.prompts import PromptReader
-from shardctl.client.core.generation import Transcript
+from shardctl.client.core.generation import Generation
 from shardctl.client.core.session import Session
 from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.run import SeedError, run_seed
@@ -50,8 +50,8 @@ BUGS = {
         "pass",
     ),
     "resume without the stop state": (PromptReader.prepare, "text.push(token)", "pass"),
-    "resume without the seed": (Transcript.submission, ", seed=started.seed", ""),
-    "take a replayed event twice": (Session._on_event, " or event.index < transcript.received", ""),
+    "resume without the seed": (Generation.submission, ", seed=started.seed", ""),
+    "take a replayed event twice": (Session._on_event, " or event.index < generation.received", ""),
     "keep the cache into a new epoch": (ShardSlots.assign, "epoch:\n                _empty(slot)", "epoch:"),
 }
 

@@ -50,7 +50,7 @@ class Relay:
             time.monotonic() + _ANSWER_SECONDS,
         )
         send(line.socket, fetch)
-        while not line.was_cut() and time.monotonic() < deadline:
+        while not line.poll_disconnected() and time.monotonic() < deadline:
             line.socket.poll(_POLL_MS, zmq.POLLIN)
             for header, *payloads in receive(line.socket):
                 match decode_for_worker(header):

@@ -5,12 +5,18 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from shardctl.client.gateway.completion import Answer, Ask, Conversation, arguments_of, ends_in_calls
-from shardctl.client.gateway.dialects.content_blocks import Block, changes
-from shardctl.client.gateway.dialects.openai import Format
+from shardctl.client.gateway.completion import (
+    Completion,
+    CompletionRequest,
+    RequestContext,
+    ends_in_tool_calls,
+    parse_arguments,
+)
+from shardctl.client.gateway.dialects.content_blocks import ContentBlock, block_events
+from shardctl.client.gateway.dialects.openai import ResponseFormat
 from shardctl.client.gateway.errors import status_of
-from shardctl.client.gateway.handlers import EVENTS, Json, Stream, event, new_id, read, without_effect
-from shardctl.client.keywords import Keywords
+from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, new_id, parse_fields, sse_event, without_effect
+from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
@@ -51,7 +57,7 @@ class _Thinking(Struct):
 
 
 class _Output(Struct):
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
 class _Request(Struct, kw_only=True):
@@ -69,34 +75,34 @@ class _Request(Struct, kw_only=True):
     tool_choice: _Choice = field(default_factory=_Choice)
     thinking: _Thinking | None = None
     output_config: _Output = field(default_factory=_Output)
-    output_format: Format | None = None
+    output_format: ResponseFormat | None = None
 
 
 def error(failure: ShardctlError) -> Json:
     return {"type": "error", "error": {"type": _TYPES.get(status_of(failure), "api_error"), "message": str(failure)}}
 
 
-async def messages(body: Json, conversation: Conversation) -> Json | Stream:
-    request = read(_Request, body, HARMLESS)
+async def messages(body: Json, conversation: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, HARMLESS)
     answer = await conversation.ask(request.model, _ask(request, request.max_tokens))
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": answer.model}
     if request.stream:
-        return Stream(EVENTS, _events(head, answer), lambda failure: event(error(failure), is_named=True))
-    content = [_content(block) async for what, block, _ in changes(answer) if what == "closed"]
+        return StreamedBody(SSE, _events(head, answer), lambda failure: sse_event(error(failure), is_named=True))
+    content = [_content(block) async for what, block, _ in block_events(answer) if what == "closed"]
     reply = answer.transcripts[0].reply()
     return head | {"content": content, "usage": _usage(reply)} | _ending(reply)
 
 
-async def count_tokens(body: Json, conversation: Conversation) -> Json:
-    request = read(_Request, body, HARMLESS)
+async def count_tokens(body: Json, conversation: RequestContext) -> Json:
+    request = parse_fields(_Request, body, HARMLESS)
     return {"input_tokens": len((await conversation.ask(request.model, _ask(request, 0))).prompt_ids())}
 
 
-def _ask(request: _Request, max_tokens: int | None) -> Ask:
+def _ask(request: _Request, max_tokens: int | None) -> CompletionRequest:
     turns: list[Json] = [{"role": "system", "content": request.system}] if request.system else []
     turns += [message for turn in request.messages for message in _messages(turn)]
     choice, format = request.tool_choice, request.output_config.format or request.output_format
-    keywords = Keywords(
+    keywords = GenerateKwargs(
         max_tokens=max_tokens,
         temperature=request.temperature,
         top_p=request.top_p,
@@ -113,7 +119,7 @@ def _ask(request: _Request, max_tokens: int | None) -> Ask:
     )
     # A last turn of the assistant's is the start of the answer.
     is_begun = bool(turns) and turns[-1]["role"] == "assistant" and not turns[-1].get("tool_calls")
-    return Ask([turns], keywords, continues=is_begun)
+    return CompletionRequest([turns], keywords, continues=is_begun)
 
 
 def _function(tool: _Tool) -> Json:
@@ -139,15 +145,15 @@ def _messages(turn: _Turn) -> Iterator[Json]:
         yield message
 
 
-async def _events(head: Json, answer: Answer) -> AsyncIterator[bytes]:
+async def _events(head: Json, answer: Completion) -> AsyncIterator[bytes]:
     def named(kind: str, **fields: object) -> bytes:
-        return event({"type": kind, **fields}, is_named=True)
+        return sse_event({"type": kind, **fields}, is_named=True)
 
     usage = {"input_tokens": len(answer.prompt_ids()), "output_tokens": 0}
     yield named(
         "message_start", message=head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
     )
-    async for what, block, delta in changes(answer):
+    async for what, block, delta in block_events(answer):
         if what == "opened":
             yield named("content_block_start", index=block.index, content_block=_content(block))
         elif what == "grew":
@@ -159,9 +165,9 @@ async def _events(head: Json, answer: Answer) -> AsyncIterator[bytes]:
     yield named("message_delta", delta=_ending(reply), usage=_usage(reply)) + named("message_stop")
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "call":
-        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments_of(block.call) or {}}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": parse_arguments(block.call) or {}}
     if block.kind == "thinking":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     return {"type": "text", "text": block.text}
@@ -169,7 +175,7 @@ def _content(block: Block) -> Json:
 
 def _ending(reply: Reply) -> Json:
     reason = "max_tokens" if reply.finish_reason == "length" else "stop_sequence" if reply.matched_stop else "end_turn"
-    return {"stop_reason": "tool_use" if ends_in_calls(reply) else reason, "stop_sequence": reply.matched_stop}
+    return {"stop_reason": "tool_use" if ends_in_tool_calls(reply) else reason, "stop_sequence": reply.matched_stop}
 
 
 def _usage(reply: Reply) -> Json:

@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
-from shardctl.client.gateway.completion import Answer
+from shardctl.client.gateway.completion import Completion
 from shardctl.client.replies import ToolCall
 
 
 @dataclass
-class Block:
+class ContentBlock:
     """`text` is all of it so far. For a call, that is the arguments."""
 
     index: int
@@ -23,20 +23,20 @@ class Block:
         return ToolCall(id=self.call_id, name=self.name, arguments=self.text)
 
 
-Change = tuple[Literal["opened", "grew", "closed"], Block, str]
+BlockEvent = tuple[Literal["opened", "grew", "closed"], ContentBlock, str]
 
 
-async def changes(answer: Answer) -> AsyncIterator[Change]:
+async def block_events(answer: Completion) -> AsyncIterator[BlockEvent]:
     """With the text that a block grew by."""
-    block: Block | None = None
+    block: ContentBlock | None = None
     async for update in answer.updates():
-        parts = [Block(0, "thinking", text=update.thinking), Block(0, "text", text=update.text)]
-        parts += [Block(0, "call", call.id, call.name, call.arguments) for call in update.calls]
+        parts = [ContentBlock(0, "thinking", text=update.thinking), ContentBlock(0, "text", text=update.text)]
+        parts += [ContentBlock(0, "call", call.id, call.name, call.arguments) for call in update.calls]
         for part in (part for part in parts if part.text or part.call_id):
             if block is None or (block.kind, block.call_id) != (part.kind, part.call_id):
                 if block:
                     yield "closed", block, ""
-                block = Block(block.index + 1 if block else 0, part.kind, part.call_id, part.name)
+                block = ContentBlock(block.index + 1 if block else 0, part.kind, part.call_id, part.name)
                 yield "opened", block, ""
             if part.text:
                 block.text += part.text

@@ -8,10 +8,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shardctl.client.gateway.completion import Answer, Ask, Conversation, arguments_of
+from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
 from shardctl.client.gateway.dialects.openai import STARTED, logprob_entries, timestamp
-from shardctl.client.gateway.handlers import LINES, Json, Stream, line, read, without_effect
-from shardctl.client.keywords import Keywords, Prompt
+from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line, parse_fields, without_effect
+from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 from shardctl.shared.protocol.status import ModelStatus
@@ -66,22 +66,22 @@ def error(failure: ShardctlError) -> Json:
     return {"error": str(failure)}
 
 
-async def chat(body: Json, conversation: Conversation) -> Json | Stream:
+async def chat(body: Json, conversation: RequestContext) -> Json | StreamedBody:
     def shape(text: str, thinking: str, calls: list[Json]) -> Json:
         return {"message": {"role": "assistant", "content": text} | _present(thinking=thinking, tool_calls=calls)}
 
-    request = read(_Chat, body, HARMLESS)
+    request = parse_fields(_Chat, body, HARMLESS)
     if any(message.get("images") for message in request.messages):
         raise InvalidRequestError("A message has images. Only text is supported.")
     messages = [message | {"content": message.get("content") or ""} for message in request.messages]
     return await _answer(request, messages, request.tools, shape, conversation)
 
 
-async def generate(body: Json, conversation: Conversation) -> Json | Stream:
+async def generate(body: Json, conversation: RequestContext) -> Json | StreamedBody:
     def shape(text: str, thinking: str, calls: list[Json]) -> Json:
         return {"response": text} | _present(thinking=thinking)
 
-    request = read(_Generate, body, HARMLESS)
+    request = parse_fields(_Generate, body, HARMLESS)
     messages = [{"role": "system", "content": request.system}] * bool(request.system)
     messages.append({"role": "user", "content": request.prompt})
     return await _answer(
@@ -89,16 +89,16 @@ async def generate(body: Json, conversation: Conversation) -> Json | Stream:
     )
 
 
-async def tags(body: Json, conversation: Conversation) -> Json:
+async def tags(body: Json, conversation: RequestContext) -> Json:
     return {"models": list(map(_listed, (await conversation.cluster.recent_status()).models))}
 
 
-async def running(body: Json, conversation: Conversation) -> Json:
+async def running(body: Json, conversation: RequestContext) -> Json:
     ready = [model for model in (await conversation.cluster.recent_status()).models if model.state == "ready"]
     return {"models": [_listed(m) | {"expires_at": _NEVER, "size_vram": 0, "context_length": m.context} for m in ready]}
 
 
-async def show(body: Json, conversation: Conversation) -> Json:
+async def show(body: Json, conversation: RequestContext) -> Json:
     model = await conversation.cluster.model(str(body.get("model") or body.get("name") or ""))
     sizes = {f"{model.family}.context_length": model.context, f"{model.family}.block_count": model.layers}
     return {
@@ -110,32 +110,34 @@ async def show(body: Json, conversation: Conversation) -> Json:
     }
 
 
-async def version(body: Json, conversation: Conversation) -> Json:
+async def version(body: Json, conversation: RequestContext) -> Json:
     return {"version": installed_version("shardctl")}
 
 
 async def _answer(
-    request: _Request, prompt: Prompt, tools: list[Json], shape: _Shape, conversation: Conversation
-) -> Json | Stream:
+    request: _Request, prompt: Prompt, tools: list[Json], shape: _Shape, conversation: RequestContext
+) -> Json | StreamedBody:
     asked = time.perf_counter_ns()
     if not prompt:  # how clients have a model loaded
         model = await conversation.cluster.ready_model(request.model)
         return _head(request.model or model.id) | shape("", "", []) | {"done": True, "done_reason": "load"}
-    ask = Ask([prompt], _keywords(request) | {"tools": tools}, spell=request.logprobs)
+    ask = CompletionRequest([prompt], _keywords(request) | {"tools": tools}, spell=request.logprobs)
     parts = _parts(request, await conversation.ask(request.model, ask), shape, asked)
     if request.stream:
-        return Stream(LINES, (line(part) async for part in parts), lambda failure: line(error(failure)))
+        return StreamedBody(
+            NDJSON, (ndjson_line(part) async for part in parts), lambda failure: ndjson_line(error(failure))
+        )
     (whole,) = [part async for part in parts]
     return whole
 
 
-def _keywords(request: _Request) -> Keywords:
-    options = read(_Options, request.options, HARMLESS_OPTIONS, "options.")
+def _keywords(request: _Request) -> GenerateKwargs:
+    options = parse_fields(_Options, request.options, HARMLESS_OPTIONS, "options.")
     if options.repeat_penalty not in (None, 1) and request.options.get("repeat_last_n") not in (None, -1):
         raise InvalidRequestError(
             "options.repeat_last_n is supported only as -1: the penalty covers the whole context."
         )
-    return Keywords(
+    return GenerateKwargs(
         max_tokens=None if options.num_predict < 0 else options.num_predict,
         seed=None if options.seed < 0 else options.seed,
         temperature=options.temperature,
@@ -156,7 +158,7 @@ def _keywords(request: _Request) -> Keywords:
     )
 
 
-async def _parts(request: _Request, answer: Answer, shape: _Shape, asked: int) -> AsyncIterator[Json]:
+async def _parts(request: _Request, answer: Completion, shape: _Shape, asked: int) -> AsyncIterator[Json]:
     """Ollama gives a call whole, so calls come when the answer has ended."""
     name, first_token = request.model or answer.model, 0
     async for update in answer.updates():
@@ -186,7 +188,7 @@ async def _parts(request: _Request, answer: Answer, shape: _Shape, asked: int) -
 
 
 def _calls(reply: Reply) -> list[Json]:
-    complete = [(call, arguments) for call in reply.tool_calls if (arguments := arguments_of(call)) is not None]
+    complete = [(call, arguments) for call in reply.tool_calls if (arguments := parse_arguments(call)) is not None]
     return [{"id": call.id, "function": {"name": call.name, "arguments": arguments}} for call, arguments in complete]
 
 

@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shardctl.client.gateway.completion import Answer, Conversation, Update
+from shardctl.client.gateway.completion import ChoiceDelta, Completion, RequestContext
 from shardctl.client.gateway.errors import status_of
-from shardctl.client.gateway.handlers import EVENTS, Json, Stream, event, spelt, without_effect
-from shardctl.client.keywords import Keywords
+from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, spelt, sse_event, without_effect
+from shardctl.client.keywords import GenerateKwargs
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelNotFoundError, ShardctlError
 from shardctl.shared.protocol.messages import Token
 from shardctl.shared.protocol.status import ModelStatus
@@ -28,7 +28,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Completion(Struct, kw_only=True):
+class CompletionFields(Struct, kw_only=True):
     """The fields of chat and text completions alike. From `top_k` on, they are as other local servers have them."""
 
     model: str | None = None
@@ -49,10 +49,10 @@ class Completion(Struct, kw_only=True):
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
 
-    def keywords(self) -> Keywords:
+    def keywords(self) -> GenerateKwargs:
         if not all(token.isdecimal() and len(token) < 11 for token in self.logit_bias or ()):
             raise InvalidRequestError("The keys of logit_bias must be token ids.")
-        return Keywords(
+        return GenerateKwargs(
             max_tokens=self.max_tokens,
             temperature=0 if self.top_p == 0 else self.temperature,
             top_p=self.top_p or None,
@@ -69,7 +69,7 @@ class Completion(Struct, kw_only=True):
         )
 
 
-class Format(Struct):
+class ResponseFormat(Struct):
     """Chat nests the schema in `json_schema`, and Responses does not."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -102,7 +102,7 @@ def logprob_entries(tokens: list[Token]) -> list[Json]:
     ]
 
 
-def usage(answer: Answer, choices: int, is_echoed: bool = False) -> Json:
+def usage(answer: Completion, choices: int, is_echoed: bool = False) -> Json:
     """A prompt counts once, however many choices it has."""
     sizes = [len(answer.prompt_ids(choice)) for choice in range(len(answer.transcripts))]
     prompt = sum(sizes[::choices])
@@ -113,30 +113,34 @@ def usage(answer: Answer, choices: int, is_echoed: bool = False) -> Json:
 
 
 def stream(
-    request: Completion, answer: Answer, head: Json, choices: Callable[[Update], list[Json]], is_echoed: bool = False
-) -> Stream:
+    request: CompletionFields,
+    answer: Completion,
+    head: Json,
+    choices: Callable[[ChoiceDelta], list[Json]],
+    is_echoed: bool = False,
+) -> StreamedBody:
     """A chunk for each of the `choices` that an update makes."""
     options = request.stream_options or StreamOptions()
 
     async def chunks() -> AsyncIterator[bytes]:
         async for update in answer.updates():
             counted = {"usage": usage(answer, request.n, is_echoed)} if options.continuous_usage_stats else {}
-            yield b"".join(event(head | {"choices": [choice]} | counted) for choice in choices(update))
+            yield b"".join(sse_event(head | {"choices": [choice]} | counted) for choice in choices(update))
         if options.include_usage:
-            yield event(head | {"choices": [], "usage": usage(answer, request.n, is_echoed)})
+            yield sse_event(head | {"choices": [], "usage": usage(answer, request.n, is_echoed)})
         yield b"data: [DONE]\n\n"
 
-    return Stream(EVENTS, chunks(), lambda failure: event(error(failure)))
+    return StreamedBody(SSE, chunks(), lambda failure: sse_event(error(failure)))
 
 
-async def models(body: Json, conversation: Conversation) -> Json:
+async def models(body: Json, conversation: RequestContext) -> Json:
     """With Anthropic's fields too, since its clients ask at the same path."""
     listed = [_described(each) for each in (await conversation.cluster.recent_status()).models]
     first, last = (listed[0]["id"], listed[-1]["id"]) if listed else (None, None)
     return {"object": "list", "data": listed, "has_more": False, "first_id": first, "last_id": last}
 
 
-async def model(body: Json, conversation: Conversation) -> Json:
+async def model(body: Json, conversation: RequestContext) -> Json:
     return _described(await conversation.cluster.model(body["model"]))
 
 

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from shardctl.client.gateway.completion import Ask, Conversation, Update, ends_in_calls
+from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext, ends_in_tool_calls
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.handlers import Json, Stream, new_id, read, without_effect
-from shardctl.client.keywords import Keywords
+from shardctl.client.gateway.handlers import Json, StreamedBody, new_id, parse_fields, without_effect
+from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.messages import Token
@@ -19,12 +19,12 @@ class _Switches(Struct, forbid_unknown_fields=True):
     enable_thinking: bool | None = None
 
 
-class _Request(openai.Completion, kw_only=True):
+class _Request(openai.CompletionFields, kw_only=True):
     messages: list[Json]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    response_format: openai.Format | None = None
+    response_format: openai.ResponseFormat | None = None
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
@@ -32,9 +32,9 @@ class _Request(openai.Completion, kw_only=True):
     chat_template_kwargs: _Switches | None = None
 
 
-async def complete(body: Json, conversation: Conversation) -> Json | Stream:
-    request = read(_Request, body, HARMLESS)
-    ask = Ask([request.messages], _keywords(request), request.n, spell=request.logprobs)
+async def complete(body: Json, conversation: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, HARMLESS)
+    ask = CompletionRequest([request.messages], _keywords(request), request.n, spell=request.logprobs)
     answer = await conversation.ask(request.model, ask)
     head = {"id": new_id("chatcmpl-"), "object": "chat.completion", "created": answer.created, "model": answer.model}
     if request.stream:
@@ -51,11 +51,11 @@ async def complete(body: Json, conversation: Conversation) -> Json | Stream:
     return head | {"choices": choices, "usage": openai.usage(answer, request.n)}
 
 
-def _keywords(request: _Request) -> Keywords:
+def _keywords(request: _Request) -> GenerateKwargs:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
     switches = request.chat_template_kwargs or _Switches()
-    return request.keywords() | Keywords(
+    return request.keywords() | GenerateKwargs(
         max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
         top_logprobs=request.top_logprobs,
         json_schema=request.response_format.to_schema() if request.response_format else None,
@@ -71,7 +71,7 @@ class _Deltas:
         self._request = request
         self._calls: dict[int, list[str]] = defaultdict(list)  # the ids, for each choice that has begun
 
-    def choices(self, update: Update) -> list[Json]:
+    def choices(self, update: ChoiceDelta) -> list[Json]:
         """The role comes first and the finish reason last, each in a chunk of its own."""
         blank: Json = {"index": update.choice, "delta": {}, "logprobs": None, "finish_reason": None}
         choices = [] if update.choice in self._calls else [blank | {"delta": {"role": "assistant", "content": ""}}]
@@ -106,4 +106,4 @@ def _logprobs(request: _Request, tokens: list[Token]) -> Json | None:
 
 
 def _finish_reason(reply: Reply) -> str | None:
-    return "tool_calls" if ends_in_calls(reply) else reply.finish_reason
+    return "tool_calls" if ends_in_tool_calls(reply) else reply.finish_reason

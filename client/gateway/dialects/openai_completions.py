@@ -3,11 +3,11 @@
 import codecs
 from typing import Any
 
-from shardctl.client.core.generation import Transcript
-from shardctl.client.gateway.completion import Ask, Conversation, Update
+from shardctl.client.core.generation import Generation
+from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.handlers import Json, Stream, new_id, read
-from shardctl.client.keywords import Keywords, Prompt
+from shardctl.client.gateway.handlers import Json, StreamedBody, new_id, parse_fields
+from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.shared.errors import InvalidRequestError
 
 HARMLESS = openai.HARMLESS | {"best_of": 1, "suffix": ""}
@@ -15,22 +15,24 @@ HARMLESS = openai.HARMLESS | {"best_of": 1, "suffix": ""}
 _DEFAULT_MAX_TOKENS = 16
 
 
-class _Request(openai.Completion, kw_only=True):
+class _Request(openai.CompletionFields, kw_only=True):
     prompt: str | list[Any]
     echo: bool = False
     logprobs: int | None = None
-    response_format: openai.Format | None = None
+    response_format: openai.ResponseFormat | None = None
 
 
-async def complete(body: Json, conversation: Conversation) -> Json | Stream:
-    request = read(_Request, body, HARMLESS)
-    keywords = request.keywords() | Keywords(
+async def complete(body: Json, conversation: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, HARMLESS)
+    keywords = request.keywords() | GenerateKwargs(
         max_tokens=_DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens,
         top_logprobs=request.logprobs,
         json_schema=request.response_format.to_schema() if request.response_format else None,
     )
     wants_logprobs = request.logprobs is not None
-    ask = Ask(_prompts(request.prompt), keywords, request.n, request.echo, spell=request.echo or wants_logprobs)
+    ask = CompletionRequest(
+        _prompts(request.prompt), keywords, request.n, request.echo, spell=request.echo or wants_logprobs
+    )
     answer = await conversation.ask(request.model, ask)
     head = {"id": new_id("cmpl-"), "object": "text_completion", "created": answer.created, "model": answer.model}
     writers = [_Choice(transcript, request.echo, wants_logprobs) for transcript in answer.transcripts]
@@ -56,7 +58,7 @@ def _is_ids(given: object) -> bool:
 class _Choice:
     """An echo's tokens come without text, and its first not at all, so the prompt is put together from spellings."""
 
-    def __init__(self, transcript: Transcript, is_echoed: bool, wants_logprobs: bool) -> None:
+    def __init__(self, transcript: Generation, is_echoed: bool, wants_logprobs: bool) -> None:
         assert transcript.started
         self._opening = [transcript.started.spelling] * is_echoed
         self._echoes_left = len(transcript.started.prompt) * is_echoed
@@ -64,7 +66,7 @@ class _Choice:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._offset = 0
 
-    def next(self, update: Update) -> Json:
+    def next(self, update: ChoiceDelta) -> Json:
         opening, self._opening = self._opening, []
         spellings = [*opening, *(token.spellings[0] for token in update.tokens if token.spellings)]
         texts = list(map(self._utf8.decode, spellings))
@@ -75,7 +77,7 @@ class _Choice:
         text = "".join(echoed) + update.text
         return {"index": update.choice, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, update: Update, texts: list[str], unscored: int) -> Json:
+    def _logprobs(self, update: ChoiceDelta, texts: list[str], unscored: int) -> Json:
         entries, offsets = openai.logprob_entries(update.tokens), []
         for text in texts:
             offsets.append(self._offset)

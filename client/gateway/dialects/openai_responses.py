@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Iterator
 
 from msgspec import Struct, field
 
-from shardctl.client.gateway.completion import Answer, Ask, Conversation
+from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.dialects.content_blocks import Block, Change, changes
-from shardctl.client.gateway.handlers import EVENTS, Json, Stream, event, new_id, read, without_effect
-from shardctl.client.keywords import Keywords
+from shardctl.client.gateway.dialects.content_blocks import BlockEvent, ContentBlock, block_events
+from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, new_id, parse_fields, sse_event, without_effect
+from shardctl.client.keywords import GenerateKwargs
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
 HARMLESS = (
@@ -24,7 +24,7 @@ _EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "functio
 
 
 class _Text(Struct):
-    format: openai.Format | None = None
+    format: openai.ResponseFormat | None = None
 
 
 class _Reasoning(Struct):
@@ -49,9 +49,9 @@ class _Request(Struct, kw_only=True):
     parallel_tool_calls: bool = True
 
 
-async def respond(body: Json, conversation: Conversation) -> Json | Stream:
-    request = read(_Request, body, HARMLESS)
-    keywords = Keywords(
+async def respond(body: Json, conversation: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, HARMLESS)
+    keywords = GenerateKwargs(
         max_tokens=request.max_output_tokens,
         temperature=request.temperature,
         top_p=request.top_p,
@@ -63,10 +63,12 @@ async def respond(body: Json, conversation: Conversation) -> Json | Stream:
         parallel_tool_calls=request.parallel_tool_calls,
         thinking=openai.thinking(request.reasoning.effort),
     )
-    ask = Ask([_messages(request)], keywords, spell=_LOGPROBS in request.include or request.top_logprobs > 0)
+    ask = CompletionRequest(
+        [_messages(request)], keywords, spell=_LOGPROBS in request.include or request.top_logprobs > 0
+    )
     response = _Response(request, body, await conversation.ask(request.model, ask), ask.spell)
     if request.stream:
-        return Stream(EVENTS, response.events(), response.failure)
+        return StreamedBody(SSE, response.events(), response.failure)
     async for _ in response.events():
         pass
     return response.whole()
@@ -100,7 +102,7 @@ def _messages(request: _Request) -> list[Json]:
 
 
 class _Response:
-    def __init__(self, request: _Request, body: Json, answer: Answer, wants_logprobs: bool) -> None:
+    def __init__(self, request: _Request, body: Json, answer: Completion, wants_logprobs: bool) -> None:
         self._answer = answer
         self._wants_logprobs = wants_logprobs
         self._id = new_id("")
@@ -131,7 +133,7 @@ class _Response:
 
     async def events(self) -> AsyncIterator[bytes]:
         yield self._event("created", response=self._head) + self._event("in_progress", response=self._head)
-        async for change in changes(self._answer):
+        async for change in block_events(self._answer):
             yield b"".join(self._events_of(change))
         whole = self.whole()
         yield self._event(whole["status"], response=whole)
@@ -158,7 +160,7 @@ class _Response:
             }
         return self._head | {"status": "completed", "usage": usage}
 
-    def _events_of(self, change: Change) -> Iterator[bytes]:
+    def _events_of(self, change: BlockEvent) -> Iterator[bytes]:
         what, block, delta = change
         name, is_call = _EVENTS[block.kind], block.kind == "call"
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
@@ -173,7 +175,7 @@ class _Response:
         else:
             yield from self._closing(block, place)
 
-    def _closing(self, block: Block, place: Json) -> Iterator[bytes]:
+    def _closing(self, block: ContentBlock, place: Json) -> Iterator[bytes]:
         transcript, name = self._answer.transcripts[0], _EVENTS[block.kind]
         tokens = [token for token in transcript.tokens[:] if not token.thinking and not token.calls]
         part = _part(block, openai.logprob_entries(tokens) if self._wants_logprobs else [])
@@ -186,7 +188,7 @@ class _Response:
         self._output.append(self._item(block, "incomplete" if is_cut else "completed", [part]))
         yield self._event("output_item.done", output_index=block.index, item=self._output[-1])
 
-    def _item(self, block: Block, status: str, content: list[Json]) -> Json:
+    def _item(self, block: ContentBlock, status: str, content: list[Json]) -> Json:
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
             return item | {
@@ -198,14 +200,14 @@ class _Response:
         own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
         return item | own | {"content": content}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_PREFIXES[block.kind]}_{self._id}{block.index}"
 
     def _event(self, kind: str, **fields: object) -> bytes:
-        return event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}, is_named=True)
+        return sse_event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}, is_named=True)
 
 
-def _part(block: Block, logprobs: list[Json]) -> Json:
+def _part(block: ContentBlock, logprobs: list[Json]) -> Json:
     if block.kind == "text":
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
     return {"type": "reasoning_text", "text": block.text}

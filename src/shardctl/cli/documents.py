@@ -11,7 +11,7 @@ from shardctl.cli.text_files import decode_text
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS
 
-Format = Literal["auto", "text", "jsonl"]
+FileFormat = Literal["auto", "text", "jsonl"]
 
 # A longer text is cut at a line's end, since a broker tokenizes only so much at once.
 _PIECE_BYTES = MAX_COUNTED_TOKENS - 1000
@@ -23,7 +23,7 @@ class Document:
     content: str | list[dict[str, Any]]
 
 
-def read_documents(file: str, format: Format, field: str) -> list[Document]:
+def read_documents(file: str, format: FileFormat, field: str) -> list[Document]:
     name = "Standard input" if file == "-" else file
     try:
         text = decode_text(sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes(), name)

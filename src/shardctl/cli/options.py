@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from shardctl.client.admin import Operator
-from shardctl.client.keywords import Keywords, parse_options
+from shardctl.client.admin import AdminClient
+from shardctl.client.keywords import GenerateKwargs, parse_options
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
 from shardctl.shared.models.aliases import model_name
 from shardctl.shared.net.address import DEFAULT_ADDRESS, DEFAULT_PORT
@@ -19,7 +19,7 @@ from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.options import ServeOptions
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 ServedModel = Annotated[str | None, typer.Option(help="Which of the broker's models; by default its first.")]
 
@@ -66,8 +66,8 @@ class BrokerOptions:
             return str(found)
         raise BrokerError("No broker for this key is on this machine or announces itself. Name it with --broker.")
 
-    def connect(self, connect_timeout: float = 5) -> Operator:
-        return Operator(self.address, self.read_key(), connect_timeout=connect_timeout)
+    def connect(self, connect_timeout: float = 5) -> AdminClient:
+        return AdminClient(self.address, self.read_key(), connect_timeout=connect_timeout)
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,8 @@ class AnswerOptions:
             raise InvalidRequestError("--system needs the chat template, which --raw turns off.")
         parse_options(self.keywords())  # a mistake should not cost the loading of a model
 
-    def keywords(self) -> Keywords:
-        return Keywords(
+    def keywords(self) -> GenerateKwargs:
+        return GenerateKwargs(
             max_tokens=self.max_tokens,
             temperature=self.temperature,
             top_p=self.top_p,

@@ -10,29 +10,29 @@ from rich.text import Text
 
 from shardctl.shared.errors import ShardctlError
 
-notes = Console(stderr=True, highlight=False, markup=False, emoji=False)
+stderr = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def strip_controls(text: str) -> str:
     """Without what a terminal would take for a command."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
 def write_answer(text: str) -> None:
-    text = harmless(text) if sys.stdout.isatty() else text
+    text = strip_controls(text) if sys.stdout.isatty() else text
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, errors="replace").decode(encoding))
     sys.stdout.flush()
 
 
 def say(text: str, style: str | None = None) -> None:
-    notes.print(harmless(text), style=style, soft_wrap=True)
+    stderr.print(strip_controls(text), style=style, soft_wrap=True)
 
 
 def say_error(error: ShardctlError) -> None:
-    notes.print(Text.assemble(("Error: ", "bold red"), harmless(str(error))), soft_wrap=True)
+    stderr.print(Text.assemble(("Error: ", "bold red"), strip_controls(str(error))), soft_wrap=True)
 
 
 def start_logging(level: str) -> None:

@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Column, Table
 from rich.text import Text
 
-from shardctl.cli.terminal import harmless, notes, say
+from shardctl.cli.terminal import say, stderr, strip_controls
 from shardctl.client.blocking import Client
 from shardctl.client.waiting import POLL_SECONDS
 from shardctl.shared.byte_sizes import format_bytes
@@ -24,7 +24,7 @@ _GAUGE_WIDTH = 10
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
 
-class Pace(NamedTuple):
+class Utilization(NamedTuple):
     """The share of the last moments that a worker spent computing, and what a step took it."""
 
     busy: float
@@ -41,7 +41,7 @@ def status_view(status: Json) -> RenderableType:
     return _overview(status, table, _load(status) + hint)
 
 
-def top_view(status: Json, paces: Mapping[str, Pace]) -> RenderableType:
+def top_view(status: Json, paces: Mapping[str, Utilization]) -> RenderableType:
     idle = _idle(status)
     workers = plain_table(("worker", "state", "engine", "memory", "busy", "ms/step"), [])
     for worker in status["workers"]:
@@ -50,7 +50,7 @@ def top_view(status: Json, paces: Mapping[str, Pace]) -> RenderableType:
         pace = paces.get(name)
         busy = pace.busy if pace else 0
         workers.add_row(
-            *map(plain, (name, state, engine if device == engine else f"{engine} {device}", _memory(worker))),
+            *map(plain_text, (name, state, engine if device == engine else f"{engine} {device}", _memory(worker))),
             _bar(0, round(busy * _GAUGE_WIDTH), _GAUGE_WIDTH, "green").append(f" {busy:4.0%}"),
             f"{pace.step_seconds * 1000:.1f}" if pace else "-",
         )
@@ -58,21 +58,21 @@ def top_view(status: Json, paces: Mapping[str, Pace]) -> RenderableType:
     return _overview(status, workers, f"{_load(status)}, {failovers} failover{'' if failovers == 1 else 's'}")
 
 
-def plain(value: object, style: str = "") -> Text:
+def plain_text(value: object, style: str = "") -> Text:
     """Names come from other machines, so they are neither markup nor escape codes."""
-    return Text(harmless(str(value)), style)
+    return Text(strip_controls(str(value)), style)
 
 
 def plain_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(*(Column(head, overflow="fold") for head in heads), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(plain, row))
+        table.add_row(*map(plain_text, row))
     return table
 
 
 def shard_map(model: Json) -> RenderableType:
     facts = f"{model['dtype']}, {model['layers']} layers, context {model['context']:,}, " if model["dtype"] else ""
-    title = Text.assemble((harmless(model["id"]), "bold"), f"  {facts}{model['state']}")
+    title = Text.assemble((strip_controls(model["id"]), "bold"), f"  {facts}{model['state']}")
     rows = Table.grid(padding=(0, 2), pad_edge=True)
     starts = sorted({shard["layers"][0] for shard in model["shards"]})
     # A replica or a rank is named only where there is more than one.
@@ -84,11 +84,11 @@ def shard_map(model: Json) -> RenderableType:
         bar = _bar(left, right, _MAP_WIDTH, _COLOURS[starts.index(start) % len(_COLOURS)])
         detail = _progress(shard["progress"]) if shard["progress"] else format_bytes(shard["weight_bytes"])
         place = (f"{name} {shard[name]}" for name in places)
-        rows.add_row(plain(shard["worker"]), *place, f"layers {start}-{end - 1}", bar, detail)
+        rows.add_row(plain_text(shard["worker"]), *place, f"layers {start}-{end - 1}", bar, detail)
     return Group(
         title,
-        plain(model["problem"]["message"]) if model["problem"] else rows,
-        *[plain(model["note"], "yellow")] * bool(model["note"]),
+        plain_text(model["problem"]["message"]) if model["problem"] else rows,
+        *[plain_text(model["note"], "yellow")] * bool(model["note"]),
     )
 
 
@@ -98,7 +98,7 @@ def show_loading(client: Client, check: Callable[[], None] = lambda: None, name:
     A model that is named is given up as soon as the workers that are present turn out not to hold it.
     """
     told: set[str] = set()
-    with Live(console=notes, transient=True, refresh_per_second=8) as live:
+    with Live(console=stderr, transient=True, refresh_per_second=8) as live:
         spinner = Spinner("dots")
         while True:
             check()
@@ -110,15 +110,15 @@ def show_loading(client: Client, check: Callable[[], None] = lambda: None, name:
                 raise Failure(**model["problem"]).error()
             if model["state"] == "ready":
                 break
-            spinner.update(text=plain(f"{model['id']}: {model['state']}"))
+            spinner.update(text=plain_text(f"{model['id']}: {model['state']}"))
             live.update(Group(spinner, _loading_rows(model["shards"])))
-            if not notes.is_terminal:  # a log gets a line for each phase
+            if not stderr.is_terminal:  # a log gets a line for each phase
                 phases = {f"{s['worker']}: {s['progress']['phase']}" for s in model["shards"] if s["progress"]}
                 for phase in sorted(phases - told):
                     say(phase)
                 told |= phases
             time.sleep(POLL_SECONDS)
-    notes.print(shard_map(model))
+    stderr.print(shard_map(model))
 
 
 def _overview(status: Json, workers: Table, summary: str) -> RenderableType:
@@ -141,7 +141,7 @@ def _memory(worker: Json) -> str:
 
 
 def _bar(left: int, right: int, width: int, colour: str) -> Text:
-    filled = ("#" if notes.options.ascii_only else "█") * (right - left)
+    filled = ("#" if stderr.options.ascii_only else "█") * (right - left)
     return Text.assemble(("." * left, "dim"), (filled, colour), ("." * (width - right), "dim"))
 
 
@@ -151,7 +151,7 @@ def _loading_rows(shards: list[Json]) -> Table:
         progress = shard["progress"]
         done, total = (progress["done"], progress["total"]) if progress else (int(shard["state"] == "ready"), 1)
         bar = ProgressBar(total=total, completed=done, width=_MAP_WIDTH)
-        rows.add_row(plain(shard["worker"]), bar, _progress(progress) if progress else shard["state"])
+        rows.add_row(plain_text(shard["worker"]), bar, _progress(progress) if progress else shard["state"])
     return rows
 
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer as Backend
 
 from shardctl import InvalidRequestError
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.client.keywords import parse_form
+from shardctl.client.keywords import parse_answer_format
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import Options, ServeOptions
@@ -66,7 +66,9 @@ class Family:
         self.reader = library.reader(library.describe(ServeOptions(str(folder))))
 
     def prepare(self, messages=HI, **keywords):
-        return self.reader.prepare(encode_body(Body(messages, form=parse_form(messages, keywords, False))), Options())
+        return self.reader.prepare(
+            encode_body(Body(messages, form=parse_answer_format(messages, keywords, False))), Options()
+        )
 
     def shown(self, messages, **keywords):
         return self.backend.decode(self.prepare(messages, **keywords).prompt, skip_special_tokens=False)

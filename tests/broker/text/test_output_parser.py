@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardctl.broker.text.detokenizer import Detokenizer
-from shardctl.broker.text.output_parser import Calls, OutputParser
+from shardctl.broker.text.output_parser import OutputParser, ToolCallParser
 from shardctl.broker.text.tool_call_formats import LLAMA, MISTRAL, QWEN
 
 AWKWARD = {"text": 'a "}" \\', "nested": {"list": [{}], "é": '{"name": "get", "arguments": '}}
@@ -49,7 +49,7 @@ def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, c
     raw = written.encode()
     tokens = [raw[a:b] for a, b in itertools.pairwise(sorted({0, len(raw)} | {c for c in cuts if c < len(raw)}))]
     splitter = OutputParser(
-        Detokenizer(tokens.__getitem__, (), []), start, format and Calls(format, ["get", "get_more"])
+        Detokenizer(tokens.__getitem__, (), []), start, format and ToolCallParser(format, ["get", "get_more"])
     )
     pieces = [*map(splitter.push, range(len(tokens))), splitter.flush()]
     found = []

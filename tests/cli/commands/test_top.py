@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from shardctl import Client
-from shardctl.cli.commands.top import Watch
+from shardctl.cli.commands.top import Dashboard
 from shardctl.shared.errors import BrokerError
 from tests.cli.outcomes import assert_fails
 from tests.client.gateway.web.statuses import model, shard, status, worker
@@ -116,7 +116,7 @@ def test_pace_is_measured_between_readings():
             [worker("a", **a), worker("b", **b), worker("spare")], [model(shard("a", 0, 2), shard("b", 2, 4))]
         )
 
-    watch = Watch(reading({"steps": 100, "busy_seconds": 50}, {"steps": 100, "busy_seconds": 50}), now=10)
+    watch = Dashboard(reading({"steps": 100, "busy_seconds": 50}, {"steps": 100, "busy_seconds": 50}), now=10)
     watch.see(reading({"steps": 150, "busy_seconds": 51.2}, {"steps": 3, "busy_seconds": 0.1}), now=12)
     rows = {line.split()[0]: line.split() for line in drawn(watch).splitlines() if "%" in line}
     assert rows["a"][-2:] == ["60%", "24.0"]
@@ -125,7 +125,7 @@ def test_pace_is_measured_between_readings():
 
 
 def test_a_failover_is_told_newest_first():
-    watch = Watch(status([worker("a"), worker("b")], [model(shard("a", 0, 2), shard("b", 2, 4))]), now=0)
+    watch = Dashboard(status([worker("a"), worker("b")], [model(shard("a", 0, 2), shard("b", 2, 4))]), now=0)
     for now in (1, 2):
         watch.see(status([worker("a")], [model(shard("a", 0, 4))], failovers=1), now)
     assert re.findall(r"\d\d:\d\d:\d\d (.*)", drawn(watch)) == [
@@ -137,7 +137,7 @@ def test_a_failover_is_told_newest_first():
 
 def test_replicas_and_ranks_are_named():
     shards = shard("c", 0, 4, replica=1), shard("b", 0, 4, rank=1), shard("a", 0, 4)
-    watch = Watch(status(map(worker, "abc"), [model(*shards)]), now=0)
+    watch = Dashboard(status(map(worker, "abc"), [model(*shards)]), now=0)
     assert re.findall(r"\w replica \d rank \d", drawn(watch)) == [
         "a replica 0 rank 0",
         "b replica 0 rank 1",
@@ -148,7 +148,7 @@ def test_replicas_and_ranks_are_named():
 def test_names_and_messages_are_neither_escape_codes_nor_markup():
     name = "\x1b]0;x\x07\x9b2J[/bold]"
     models = model(shard(name, 0, 4), id=name), model(id="other", state="failed", problem=name)
-    watch = Watch(status([], []), now=0)
+    watch = Dashboard(status([], []), now=0)
     watch.see(status([worker(name, engine=name, device=name + "0")], models), now=1)
     picture = drawn(watch)
     watch.miss(BrokerError(name))

@@ -1,15 +1,15 @@
-from shardctl.client.core.generation import Transcript
+from shardctl.client.core.generation import Generation
 from shardctl.client.core.session import Session
 from shardctl.shared.protocol.messages import TOPIC_BYTES, Submit, Welcome
 from shardctl.shared.protocol.options import Options
 
 
 def test_a_large_prompt_gets_longer_to_arrive_and_is_not_sent_for_ever():
-    session, transcript = Session("far:7700", 5, 60, now=0), Transcript("id", "x" * 500_000, Options())
-    session.ask(transcript, float("inf"), now=0)
+    session, transcript = Session("far:7700", 5, 60, now=0), Generation("id", "x" * 500_000, Options())
+    session.submit(transcript, float("inf"), now=0)
     submissions = 0
     for now in range(0, 200, 20):
-        session.begin(bytes(TOPIC_BYTES), now)
+        session.start_connection(bytes(TOPIC_BYTES), now)
         session.receive(Welcome(), now)
         submissions += sum(isinstance(message, Submit) for message, _ in session.outbox)
         if not transcript.is_over:

@@ -9,7 +9,7 @@ import pytest
 
 from shardctl.broker.auth.keyring import Keyring
 from shardctl.client.gateway.app import _ROUTES
-from shardctl.client.gateway.settings import MAX_BODY_BYTES, Settings
+from shardctl.client.gateway.settings import MAX_BODY_BYTES, GatewaySettings
 from shardctl.shared.net.address import Address
 from tests.cli.outcomes import assert_fails
 from tests.client.gateway.waiting import connect
@@ -67,7 +67,7 @@ def test_only_the_pages_own_files_are_served(tiny):
 
 @pytest.mark.parametrize(("host", "needs_key"), [("0.0.0.0", True), ("::", True), ("192.0.2.1", True), ("::1", False)])
 def test_off_loopback_a_key_is_always_needed(host, needs_key):
-    assert Settings(Address(host, 1), "127.0.0.1:1").needs_key == needs_key
+    assert GatewaySettings(Address(host, 1), "127.0.0.1:1").needs_key == needs_key
 
 
 def test_with_keys_over_tls(processes, tmp_path):

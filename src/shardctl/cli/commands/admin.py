@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from rich.console import Console
 
-from shardctl.cli.options import BrokerOptions, Json
+from shardctl.cli.options import BrokerOptions, JsonFlag
 from shardctl.cli.terminal import say
 from shardctl.cli.views import status_view
 from shardctl.shared.errors import WorkerError
@@ -16,7 +16,7 @@ from shardctl.shared.paths import state_folder
 
 def status(
     broker: BrokerOptions,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     expect_worker: Annotated[str | None, typer.Option(help="Fail unless this worker is there: a health check.")] = None,
 ) -> None:
     """Show the workers, shards, requests and speed of a running cluster."""
@@ -38,7 +38,7 @@ def drain(worker: Annotated[str, typer.Argument(help="Its name in `shardctl stat
 
 
 def keys(
-    as_json: Json = False,
+    as_json: JsonFlag = False,
     rotate: Annotated[
         Literal["cluster", "client", "both"] | None,
         typer.Option(help="Replace a key. A running broker stops admitting the old one at once."),

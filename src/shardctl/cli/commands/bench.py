@@ -13,8 +13,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from shardctl.cli.options import BrokerOptions, Json, ServedModel
-from shardctl.cli.terminal import notes
+from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModel
+from shardctl.cli.terminal import stderr
 from shardctl.client.blocking import Client
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 
@@ -41,7 +41,7 @@ def bench(
     max_tokens: Annotated[int, typer.Option(min=2, help="In each answer.")] = 64,
     repeats: Annotated[int, typer.Option(min=1, help="Rounds at each concurrency.")] = 3,
     model: ServedModel = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure first-token time, inter-token time and total tokens/s, with the prefix cache off."""
     levels = _parse_levels(concurrency)
@@ -53,7 +53,7 @@ def bench(
         _arrivals(client, model, prompt[:1], 2)  # the first step also faults pages in
         measurements = []
         for streams in levels:
-            with notes.status(f"measuring {streams} at once"):
+            with stderr.status(f"measuring {streams} at once"):
                 rounds = [_round(client, model, prompt, max_tokens, streams) for _ in range(repeats)]
             measurements.append(summarise(rounds))
     if as_json:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 import shardctl
-from shardctl.cli.options import Json
+from shardctl.cli.options import JsonFlag
 from shardctl.cli.terminal import start_logging
 from shardctl.cli.views import plain_table
 from shardctl.shared.byte_sizes import format_bytes
@@ -16,7 +16,7 @@ from shardctl.shared.errors import ShardctlError
 from shardctl.shared.paths import cache_folder
 
 
-def doctor(as_json: Json = False) -> None:
+def doctor(as_json: JsonFlag = False) -> None:
     """Show which engines and devices work on this machine, and how to get the rest."""
     from shardctl.worker import resources
     from shardctl.worker.engines import ENGINES, create_engine

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from shardctl.cli.documents import Document, Format, read_documents
-from shardctl.cli.options import BrokerOptions, Json, ServedModel
-from shardctl.cli.terminal import notes
+from shardctl.cli.documents import Document, FileFormat, read_documents
+from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModel
+from shardctl.cli.terminal import stderr
 from shardctl.client.blocking import Client
 from shardctl.shared.errors import InvalidRequestError
 
@@ -26,10 +26,10 @@ def eval_(
         int | None,
         typer.Option(min=2, help=f"Tokens scored together; by default the context, up to {_DEFAULT_WINDOW}."),
     ] = None,
-    format: Annotated[Format, typer.Option(help="auto goes by the file's name and first lines.")] = "auto",
+    format: Annotated[FileFormat, typer.Option(help="auto goes by the file's name and first lines.")] = "auto",
     field: Annotated[str, typer.Option(help="The key that holds the text in JSON Lines.")] = "text",
     model: ServedModel = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Measure loss and perplexity. Every token of a document but its first is scored once."""
     documents = read_documents(file, format, field)
@@ -47,7 +47,7 @@ def eval_(
         try:
             scored = pool.map(lambda ids: math.fsum(client.score(ids, model=model)), windows)
             total = math.fsum(
-                track(scored, "scoring", len(windows), console=notes, transient=True, disable=not notes.is_terminal)
+                track(scored, "scoring", len(windows), console=stderr, transient=True, disable=not stderr.is_terminal)
             )
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

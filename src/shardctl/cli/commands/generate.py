@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from shardctl.cli.options import AnswerOptions, BrokerOptions, ServedModel
-from shardctl.cli.terminal import harmless, notes, say, say_error, write_answer
+from shardctl.cli.terminal import say, say_error, stderr, strip_controls, write_answer
 from shardctl.cli.text_files import decode_text
 from shardctl.client.blocking import Client
 from shardctl.client.keywords import Prompt
@@ -91,11 +91,11 @@ def _read_line() -> str | None:
         if sys.stdin.isatty() and sys.stdout.isatty():
             return input("> ").strip()
         if sys.stdin.isatty():
-            notes.print("> ", end="")
+            stderr.print("> ", end="")
         return input().strip()
     except (EOFError, KeyboardInterrupt) as ending:
         if sys.stdin.isatty():
-            notes.line()  # or the shell's prompt would follow ours
+            stderr.line()  # or the shell's prompt would follow ours
         if isinstance(ending, KeyboardInterrupt):
             raise
         return None
@@ -120,9 +120,9 @@ def _stream(client: Client, prompt: Prompt, options: AnswerOptions, model: str |
             if event.token is not None:
                 arrivals.append(time.perf_counter())
             if event.thinking and not options.json:
-                notes.print(harmless(event.thinking), style="dim", end="", soft_wrap=True)
+                stderr.print(strip_controls(event.thinking), style="dim", end="", soft_wrap=True)
             if is_thinking and (event.text or event.reply):
-                notes.print("\n")
+                stderr.print("\n")
             is_thinking = not (options.json or event.text) and (is_thinking or bool(event.thinking))
             if event.text and not options.json:
                 write_answer(event.text)

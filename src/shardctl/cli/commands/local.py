@@ -12,7 +12,7 @@ import typer
 from shardctl.cli.commands import generate
 from shardctl.cli.commands.serve import announce
 from shardctl.cli.options import AnswerOptions, HttpOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
-from shardctl.cli.terminal import notes, say
+from shardctl.cli.terminal import say, stderr
 from shardctl.cli.views import show_loading
 from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
@@ -84,5 +84,5 @@ def up(
 
 def _start(model: ModelOptions, worker: WorkerOptions, **others: Any) -> LocalCluster:
     named = dataclasses.replace(model, model=DEFAULT_MODEL if model.model is None else model.model)
-    with notes.status("Starting the broker and the workers", spinner_style="none"):
+    with stderr.status("Starting the broker and the workers", spinner_style="none"):
         return LocalCluster(**dataclasses.asdict(named), **dataclasses.asdict(worker), **others)

@@ -8,10 +8,10 @@ import msgspec
 import typer
 from rich.console import Console
 
-from shardctl.cli.options import BrokerOptions, Json, ModelOptions
-from shardctl.cli.terminal import notes, say, start_logging
-from shardctl.cli.views import plain, plain_table, show_loading
-from shardctl.client.admin import as_the_broker_knows_it
+from shardctl.cli.options import BrokerOptions, JsonFlag, ModelOptions
+from shardctl.cli.terminal import say, start_logging, stderr
+from shardctl.cli.views import plain_table, plain_text, show_loading
+from shardctl.client.admin import canonical_model_name
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
 from shardctl.shared.models.config import FAMILIES
@@ -55,7 +55,7 @@ def plan(
     broker: BrokerOptions,
     name: Name = None,
     machines: Annotated[Path | None, typer.Option(help="Plan for the machines in this file, not a cluster.")] = None,
-    as_json: Json = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Show where a model would go, how fast it would be, and why each worker is in or out. Changes nothing."""
     start_logging("off")
@@ -63,7 +63,7 @@ def plan(
     if machines:
         report = _plan_for_file(order, machines)
     else:
-        with broker.connect() as operator, notes.status("Planning", spinner_style="none"):
+        with broker.connect() as operator, stderr.status("Planning", spinner_style="none"):
             report = operator.plan(order)
     if as_json:
         print(json.dumps(msgspec.to_builtins(report), indent=2))
@@ -76,7 +76,7 @@ def plan(
 def _order(name: str | None, options: ModelOptions) -> ServeOptions:
     if (name is None) == (options.model is None):
         raise InvalidRequestError("Name one model, as MODEL or with --model.")
-    return options.order(as_the_broker_knows_it(name or options.model or ""))
+    return options.order(canonical_model_name(name or options.model or ""))
 
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
@@ -102,9 +102,11 @@ def _show(report: PlanReport) -> None:
             layers = f"{shard.layers[0]}-{shard.layers[1] - 1}"
             cells = [layers, *(getattr(shard, place) for place in places), format_bytes(shard.memory_bytes)]
         rows.append([verdict.worker, *cells, verdict.reason])
-    console.print(plain(report.model, "bold"), f" {report.dtype}, {report.layers} layers, context {report.context:,}\n")
+    console.print(
+        plain_text(report.model, "bold"), f" {report.dtype}, {report.layers} layers, context {report.context:,}\n"
+    )
     console.print(plain_table(("worker", "layers", *places, "memory", "why"), rows))
     one, total = report.tokens_per_second, report.total_tokens_per_second
     console.print(f"\nPredicted: {one:.1f} tokens/s for one stream, and {total:.0f} in all under load.")
     for remark in filter(None, (report.suggestion, report.note)):
-        console.print(plain(remark))
+        console.print(plain_text(remark))

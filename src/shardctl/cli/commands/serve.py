@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli.commands.gateway import Companion, announce_gateway
+from shardctl.cli.commands.gateway import GatewaySupervisor, announce_gateway
 from shardctl.cli.options import (
     BrokerOptions,
     HttpOptions,
@@ -19,13 +19,13 @@ from shardctl.cli.options import (
     Supervised,
     WorkerOptions,
 )
-from shardctl.cli.terminal import notes, say, say_error, start_logging
+from shardctl.cli.terminal import say, say_error, start_logging, stderr
 from shardctl.shared.byte_sizes import parse_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.paths import state_folder
-from shardctl.supervision import Greeting, greet_parent, starting
+from shardctl.supervision import StartupReport, report_startup, supervised_startup
 
 
 def broker(
@@ -50,7 +50,7 @@ def broker(
     from shardctl.broker.server import BrokerServer
 
     start_logging(log_level)
-    with starting(supervised):
+    with supervised_startup(supervised):
         if model.model is None and model != ModelOptions():
             raise InvalidRequestError("The model options need --model.")
         order = None if model.model is None else model.order(model.model)
@@ -65,14 +65,16 @@ def broker(
             keyring=keyring,
             state_folder=None if supervised else state_folder(),
         )
-        gateway = Companion(server.address, not listen.port, http, bool(keyring), log_level) if listen.http else None
+        gateway = (
+            GatewaySupervisor(server.address, not listen.port, http, bool(keyring), log_level) if listen.http else None
+        )
     key = keyring.key("cluster").reveal() if keyring else None
     if export_key:
         write_private(export_key, f"{key}\n".encode())
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, lambda *_: server.stop())
     if supervised:
-        greet_parent(Greeting(server.address.port, gateway.address.port if gateway else None, bool(keyring)))
+        report_startup(StartupReport(server.address.port, gateway.address.port if gateway else None, bool(keyring)))
     else:
         announce(server.address, key, gateway.address if gateway else None, http)
     sys.setswitchinterval(0.0002)  # or every socket call of the routing loop waits 5 ms for a thread that plans
@@ -95,7 +97,7 @@ def worker(
 ) -> None:
     """Lend this machine to a broker. SIGTERM or Ctrl-C hands its shards over first; a second one does not wait."""
     start_logging(log_level)
-    with starting(supervised):
+    with supervised_startup(supervised):
         address, key = Address.parse(broker.broker) if broker.broker else None, broker.read_key()
         memory = None if options.memory is None else parse_bytes(options.memory)
 
@@ -118,7 +120,7 @@ def worker(
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, leave)
     if supervised:
-        greet_parent(Greeting())
+        report_startup(StartupReport())
     status = 0
     try:
         server.run()
@@ -131,9 +133,9 @@ def worker(
 
 def announce(address: Address, key: str | None, gateway: Address | None, http: HttpOptions) -> None:
     """Say how to join. The key is shown only on a terminal, since anything else may be a log."""
-    reachable = address.as_others_see_it
+    reachable = address.for_remote_clients
     where = "" if str(reachable) == DEFAULT_ADDRESS else f" --broker {reachable}"
-    cluster_key = f" --key {key if notes.file.isatty() else 'CLUSTER_KEY'}" if key else ""
+    cluster_key = f" --key {key if stderr.file.isatty() else 'CLUSTER_KEY'}" if key else ""
     say(f"The broker is listening on {address}.")
     say(f"  Add a worker:   shardctl worker{where}{cluster_key}")
     say(f"  Ask something:  shardctl chat{where}{' --key CLIENT_KEY' if key else ''}")

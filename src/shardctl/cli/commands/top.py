@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from shardctl.cli.options import BrokerOptions
-from shardctl.cli.views import Json, Pace, plain, top_view
+from shardctl.cli.views import Json, Utilization, plain_text, top_view
 from shardctl.client.asynchronous import AsyncClient
 from shardctl.shared.errors import ShardctlError
 
@@ -29,7 +29,7 @@ def top(broker: BrokerOptions) -> None:
         asyncio.run(_top(broker))
 
 
-class Watch:
+class Dashboard:
     """What no single status says: how busy each worker is, and what has changed."""
 
     def __init__(self, status: Json, now: float) -> None:
@@ -53,10 +53,12 @@ class Watch:
 
     def view(self) -> RenderableType:
         _, status = self._readings[-1]
-        picture = plain(f"{self._outage} Trying again.", "red") if self._outage else top_view(status, self._paces())
+        picture = (
+            plain_text(f"{self._outage} Trying again.", "red") if self._outage else top_view(status, self._paces())
+        )
         return Group(picture, "", *self._events) if self._events else picture
 
-    def _paces(self) -> dict[str, Pace]:
+    def _paces(self) -> dict[str, Utilization]:
         """For the workers that have made a step lately. One that has joined again counts from zero."""
         (then, before), (now, after) = self._readings[0], self._readings[-1]
         earlier = {worker["name"]: worker for worker in before["workers"]}
@@ -65,11 +67,11 @@ class Watch:
             old = earlier.get(worker["name"], worker)
             steps, seconds = worker["steps"] - old["steps"], worker["busy_seconds"] - old["busy_seconds"]
             if steps > 0 and seconds >= 0:
-                paces[worker["name"]] = Pace(busy=min(seconds / (now - then), 1), step_seconds=seconds / steps)
+                paces[worker["name"]] = Utilization(busy=min(seconds / (now - then), 1), step_seconds=seconds / steps)
         return paces
 
     def _tell(self, text: str, style: str) -> None:
-        self._events.appendleft(Text.assemble((time.strftime("%H:%M:%S  "), "dim"), plain(text, style)))
+        self._events.appendleft(Text.assemble((time.strftime("%H:%M:%S  "), "dim"), plain_text(text, style)))
 
 
 def _changes(before: Json, after: Json) -> Iterator[tuple[str, str]]:
@@ -92,7 +94,7 @@ def _describe(model: Json) -> str:
 async def _top(broker: BrokerOptions) -> None:
     console = Console(highlight=False)
     async with AsyncClient(broker.address, broker.read_key(), reconnect_timeout=_RECONNECT_SECONDS) as client:
-        watch = Watch(await client.status(), time.monotonic())
+        watch = Dashboard(await client.status(), time.monotonic())
         if sys.stdout.isatty():
             following = asyncio.create_task(_follow(client, watch, console))
             with _on_q(following.cancel), contextlib.suppress(asyncio.CancelledError):
@@ -103,7 +105,7 @@ async def _top(broker: BrokerOptions) -> None:
             console.print(watch.view())
 
 
-async def _follow(client: AsyncClient, watch: Watch, console: Console) -> None:
+async def _follow(client: AsyncClient, watch: Dashboard, console: Console) -> None:
     title = Text.assemble(("shardctl top", "bold"), ("  q leaves", "dim"))
     with Live(console=console, screen=True, auto_refresh=False) as live:
         while True:

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 from rich.progress import Progress as Bars
 
-from shardctl.cli.options import BrokerOptions, Json
-from shardctl.cli.terminal import notes, say, start_logging
+from shardctl.cli.options import BrokerOptions, JsonFlag
+from shardctl.cli.terminal import say, start_logging, stderr
 from shardctl.cli.views import plain_table
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.checkpoint.tensor_cache import read_manifest, weights_folder
@@ -41,7 +41,7 @@ def pull(
     if source.is_folder:
         raise InvalidRequestError(f"{model} is a folder on this machine, so there is nothing to download.")
     columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
-    with Bars(*columns, console=notes, transient=True, disable=not notes.is_terminal) as bars:
+    with Bars(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bars:
         bar = bars.add_task("downloading", total=None)
 
         def show(progress: Progress) -> None:
@@ -55,7 +55,7 @@ def pull(
     say(f"{source.location} at {source.version[:12]} is on this machine ({format_bytes(size)}).")
 
 
-def models(broker: BrokerOptions, as_json: Json = False) -> None:
+def models(broker: BrokerOptions, as_json: JsonFlag = False) -> None:
     """Show the models that a running cluster serves, and the aliases of well-known ones."""
     served, absence = [], "The broker serves no model."
     try:
@@ -77,13 +77,13 @@ def models(broker: BrokerOptions, as_json: Json = False) -> None:
 
 
 @cache.callback(invoke_without_command=True)
-def _list_by_default(context: typer.Context, as_json: Json = False) -> None:
+def _list_by_default(context: typer.Context, as_json: JsonFlag = False) -> None:
     if context.invoked_subcommand is None:
         list_cache(as_json)
 
 
 @cache.command("list")
-def list_cache(as_json: Json = False) -> None:
+def list_cache(as_json: JsonFlag = False) -> None:
     """Show what was fetched and converted for each model. The Hugging Face cache has its own tool, `hf cache`."""
     entries = _entries()
     if as_json:

@@ -1,6 +1,6 @@
 """Statuses of clusters that would be slow or impossible to start, built from the real types."""
 
-from shardctl.client.base import as_dict
+from shardctl.client.base import status_as_dict
 from shardctl.shared.errors import Failure
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.status import ModelStatus, RequestCounts, ShardStatus, Status, Totals, WorkerStatus
@@ -23,4 +23,4 @@ def model(*shards, id="acme/small", state="ready", problem=None):
 
 
 def status(workers, models, failovers=0):
-    return as_dict(Status(tuple(workers), tuple(models), RequestCounts(0, 0), Totals(failovers=failovers), 0.0))
+    return status_as_dict(Status(tuple(workers), tuple(models), RequestCounts(0, 0), Totals(failovers=failovers), 0.0))
