@@ -13,32 +13,43 @@ from shardctl.shared.net.transport import Wakeup
 
 log = logging.getLogger(__name__)
 
-_THREADS = 4
+_THREADS_PER_QUEUE = 4
+
+_JobQueue = SimpleQueue[Job[Any] | None]  # None ends a thread
 
 
-class Jobs:
-    """Daemon threads rather than an executor, whose threads would hold up the exit until a download ends."""
+class JobRunner:
+    """Two thread pools: one for jobs that may wait for the network, and one for the rest.
+
+    They are daemon threads rather than an executor, whose threads would hold up the exit until a download ends.
+    """
 
     def __init__(self, wakeup: Wakeup) -> None:
         self._wakeup = wakeup
-        self._waiting: dict[bool, SimpleQueue[Job[Any] | None]] = {False: SimpleQueue(), True: SimpleQueue()}
-        self._finished: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        for lane in [*self._waiting.values()] * _THREADS:
-            threading.Thread(target=self._work, args=(lane,), name="job", daemon=True).start()
+        self._transfers = _JobQueue()
+        self._computations = _JobQueue()
+        self._outcomes: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        for queue in (self._transfers, self._computations):
+            for _ in range(_THREADS_PER_QUEUE):
+                threading.Thread(target=self._work, args=(queue,), name="job", daemon=True).start()
 
     def start(self, job: Job[Any]) -> None:
-        self._waiting[job.is_transfer].put(job)
+        queue = self._transfers if job.is_transfer else self._computations
+        queue.put(job)
 
-    def deliver(self) -> None:
-        while not self._finished.empty():
-            self._finished.get()()
+    def deliver_outcomes(self) -> None:
+        """Call `done` or `failed` of each job that has ended, on the caller's thread."""
+        while not self._outcomes.empty():
+            callback = self._outcomes.get()
+            callback()
 
     def close(self) -> None:
-        for lane in [*self._waiting.values()] * _THREADS:
-            lane.put(None)
+        for queue in (self._transfers, self._computations):
+            for _ in range(_THREADS_PER_QUEUE):
+                queue.put(None)
 
-    def _work(self, lane: "SimpleQueue[Job[Any] | None]") -> None:
-        while job := lane.get():
+    def _work(self, queue: _JobQueue) -> None:
+        while job := queue.get():
             try:
                 outcome = partial(job.done, job.work())
             except ShardctlError as error:
@@ -46,5 +57,5 @@ class Jobs:
             except Exception as error:
                 log.debug("a job failed", exc_info=True)
                 outcome = partial(job.failed, BrokerError(f"The broker could not do this: {error!r}"))
-            self._finished.put(outcome)
+            self._outcomes.put(outcome)
             self._wakeup.set()

@@ -19,19 +19,20 @@ FORMAT = 1
 _Secret = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class _Secrets(json_files.Stored, frozen=True):
+class _Secrets(json_files.VersionedFile, frozen=True):
     broker: _Secret
     cluster: _Secret
     client: _Secret
 
 
 class Keyring:
-    """Made on first use."""
+    """The file `keys.json`: the broker's secret, and a key for each role. It is made on first use."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "keys.json"
         stored = json_files.read(self._path, _Secrets, FORMAT)
-        self._secrets, self.is_new = stored or self._update(()), stored is None
+        self.is_new = stored is None
+        self._secrets = stored or self._update(renewed=())
 
     @property
     def broker_secret(self) -> bytes:
@@ -41,7 +42,7 @@ class Keyring:
         return Key(role, public_key(self._secrets.broker), getattr(self._secrets, role))
 
     def roles(self) -> dict[bytes, Role]:
-        """By the public key that a peer proves it holds."""
+        """The role of each key, by its public half, which is what a peer shows in its handshake."""
         return {public_key(getattr(self._secrets, role)): role for role in ROLES}
 
     def rotate(self, roles: Iterable[Role]) -> None:
@@ -49,15 +50,21 @@ class Keyring:
 
     def refresh(self) -> bool:
         """Read the file again, and say whether a key has been rotated."""
-        before, self._secrets = self._secrets, json_files.read(self._path, _Secrets, FORMAT) or self._secrets
-        return self._secrets != before
+        stored = json_files.read(self._path, _Secrets, FORMAT)
+        if stored is None or stored == self._secrets:
+            return False
+        self._secrets = stored
+        return True
 
     def _update(self, renewed: Iterable[Role]) -> _Secrets:
+        """Make the file if there is none, and give the `renewed` roles new keys."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with FileLock(self._path.with_suffix(".lock"), mode=0o600):  # `keys` may run beside a starting broker
-                stored = json_files.read(self._path, _Secrets, FORMAT) or _Secrets(FORMAT, _new(), _new(), _new())
-                updated = replace(stored, **{role: _new() for role in renewed})
+                stored = json_files.read(self._path, _Secrets, FORMAT)
+                if stored is None:
+                    stored = _Secrets(FORMAT, broker=_new_secret(), cluster=_new_secret(), client=_new_secret())
+                updated = replace(stored, **{role: _new_secret() for role in renewed})
                 json_files.write(self._path, updated)
         except OSError as error:
             raise BrokerError(
@@ -66,5 +73,5 @@ class Keyring:
         return updated
 
 
-def _new() -> bytes:
+def _new_secret() -> bytes:
     return secrets.token_bytes(32)

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class ZapAuthenticator:
-    """Answers ZeroMQ's authentication requests (ZAP). Without someone to answer, CURVE would admit any key."""
+    """The handler of ZeroMQ's authentication requests (ZAP). Without one, CURVE would admit any key."""
 
     def __init__(self, context: Context, keyring: Keyring) -> None:
         self._keyring = keyring
@@ -22,6 +22,7 @@ class ZapAuthenticator:
         self.socket.bind("inproc://zeromq.zap.01")
 
     def guard(self, listener: Socket) -> None:
+        """Make a socket encrypt, and check each peer's key here."""
         listener.curve_server = True
         listener.curve_secretkey = self._keyring.broker_secret
         listener.zap_enforce_domain = 1
@@ -30,6 +31,7 @@ class ZapAuthenticator:
         return self._roles.get(user_id)
 
     def answer(self) -> None:
+        """Admit or refuse the peers that are in their handshake. A peer's user id is its public key."""
         for version, sequence, _domain, address, _identity, _mechanism, *credentials in receive(self.socket):
             self.refresh()
             user_id = b"".join(credentials).hex()
@@ -40,6 +42,7 @@ class ZapAuthenticator:
                 self.socket.send_multipart([version, sequence, b"400", b"Unknown key", b"", b""])
 
     def refresh(self) -> None:
+        """Take up the keys that `shardctl keys` has rotated."""
         try:
             if self._keyring.refresh():
                 log.info("a key was rotated")

@@ -1,4 +1,4 @@
-"""The core's front door: every message, disconnection and tick comes in here."""
+"""The entry to the core: every message, disconnection and tick comes in here."""
 
 import itertools
 import logging
@@ -7,15 +7,15 @@ from functools import partial
 from typing import get_args
 
 from shardctl.broker.core import status
-from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.catalogue import Catalogue
-from shardctl.broker.core.serving.clients import Client, Clients
+from shardctl.broker.core.serving.clients import ClientRegistry, ClientSession
 from shardctl.broker.core.serving.pipeline import Pipeline
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.workers import watchdog
-from shardctl.broker.core.workers.assignments import assign
+from shardctl.broker.core.workers.assignments import send_assignments
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.shared.errors import (
     AuthenticationError,
@@ -33,146 +33,183 @@ log = logging.getLogger(__name__)
 
 _NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.AdminCommand))
 _HAS_PAYLOAD = (m.StepDone, m.Submit)
-# A review takes time for each worker. With more than this many, what is not a loss waits for the next tick.
-_PROMPTLY_REVIEWED_WORKERS = 64
+# A review takes time for each worker. With more than this many, news that is not a loss waits for the next tick.
+_SMALL_CLUSTER_WORKERS = 64
 
 
 class Broker:
-    """Set `now`, tell it what happened, and then do what `settle` returns. Keys for ranks are made from `secret`."""
+    """The broker's logic, without I/O. Call `set_time`, tell it what happened, and then do what `settle` returns.
 
-    def __init__(self, boot_id: str, secret: bytes, library: ModelResolver, settings: Settings, now: float) -> None:
-        self.now = now
-        self.totals = Totals()
+    `boot_id` makes its epochs differ from those before a restart. The keys of ranks are derived from `secret`.
+    """
+
+    def __init__(self, *, boot_id: str, secret: bytes, resolver: ModelResolver, settings: BrokerSettings) -> None:
+        self._now = 0.0
         self._secret = secret
         self._outbox = Outbox()
+        self._token_rate = status.RateMeter()
         counter = itertools.count()
 
         def new_id() -> str:
             return f"{boot_id}.{next(counter)}"
 
+        self.totals = Totals()
         self.registry = WorkerRegistry(self._outbox, new_id)
-        self.clients = Clients(settings, self._outbox, lambda: self.now)
-        self._cluster = Cluster(self.registry, settings, self._outbox, self.totals, new_id, self._evict)
-        self.models = Catalogue(self._cluster, library, lambda: self.now)
-        self._speed = status.Speedometer()
+        self.clients = ClientRegistry(settings, self._outbox, clock=lambda: self._now)
+        self._cluster = ClusterState(
+            registry=self.registry,
+            settings=settings,
+            outbox=self._outbox,
+            totals=self.totals,
+            new_id=new_id,
+            evict=self._evict,
+        )
+        self.models = Catalogue(self._cluster, resolver, clock=lambda: self._now)
+
+    def set_time(self, now: float) -> None:
+        """`now` is in seconds since the broker started."""
+        self._now = now
 
     def receive(self, peer: Peer, role: Role | None, header: bytes, payloads: Sequence[Frame]) -> None:
-        """`role` is what the peer's key allows, or None if that key has been replaced since it connected."""
+        """Handle a message. `role` is that of the peer's key, or None if that key has been rotated."""
         try:
             message = decode_for_broker(header)
-            if len(payloads) != isinstance(message, _HAS_PAYLOAD):
-                raise ProtocolError(f"{type(message).__name__} came with {len(payloads)} frames.")
+            expected = 1 if isinstance(message, _HAS_PAYLOAD) else 0
+            if len(payloads) != expected:
+                raise ProtocolError(f"{type(message).__name__} came with {len(payloads)} payloads, not {expected}.")
         except ProtocolError as error:
-            self.totals.dropped_messages += 1
+            self.totals.count_dropped_messages(1)
             log.debug("dropped a message: %s", error)
             if isinstance(error, VersionError):
-                self._outbox.send(peer, m.Refused(Failure.of(error)))
+                self._refuse(peer, None, error)
             return
         try:
             _authorize(role, message)
             self._handle(peer, message, payloads[0] if payloads else b"")
         except ShardctlError as error:
-            self._refuse(
-                peer, message.id if role and isinstance(message, m.Submit | m.Fetch | m.AdminCommand) else None, error
-            )
+            if role and isinstance(message, m.Submit | m.Fetch | m.AdminCommand):
+                self._refuse(peer, message.id, error)
+            else:
+                self._refuse(peer, None, error)
 
     def disconnected(self, peer: Peer) -> None:
-        self.registry.disconnected(peer, self.now)
+        self.registry.disconnected(peer, self._now)
         self.clients.disconnected(peer)
-        self._cluster.needs_review = True
+        self._cluster.request_review()
 
     def tick(self) -> None:
-        self.registry.expire(self.now)
-        self.clients.expire()
-        watchdog.blame_the_overdue(self._cluster, self.now)
-        self._speed.read(self.now, self.totals.generated_tokens)
-        self._cluster.needs_review = True
+        """Notice what has timed out. To be called several times a second."""
+        self.registry.expire(self._now)
+        self.clients.expire_leases()
+        watchdog.blame_overdue_workers(self._cluster, self._now)
+        self._token_rate.record(self._now, self.totals.generated_tokens)
+        self._cluster.request_review()
 
     def settle(self) -> Outbox:
-        """Act on all that has happened since the last call."""
-        cluster = self._cluster
-        if cluster.needs_review:
+        """Act on all that has happened since the last call, and return what is to be sent and run."""
+        if self._cluster.take_review_request():
             self._review()
-        for pipeline in list(cluster.active):
-            pipeline.dispatch(self.now)
-            if pipeline.is_idle:
-                del cluster.active[pipeline]
+        self._cluster.dispatch(self._now)
         return self._outbox.take()
 
     def status(self) -> Status:
+        workers = sorted(self.registry, key=lambda worker: worker.name)
         return Status(
-            workers=tuple(status.describe_worker(w) for w in sorted(self.registry, key=lambda worker: worker.name)),
+            workers=tuple(map(status.describe_worker, workers)),
             models=tuple(map(status.describe_model, self.models)),
-            requests=status.count_requests(self.models, sum(len(client.unread) for client in self.clients)),
+            requests=status.count_requests(self.models, self.clients),
             totals=self.totals,
-            tokens_per_second=self._speed.rate,
+            tokens_per_second=self._token_rate.rate,
         )
 
     def _handle(self, peer: Peer, message: m.FromClient | m.FromWorker, payload: Frame) -> None:
-        is_small = len(self.registry) <= _PROMPTLY_REVIEWED_WORKERS
         match message:
-            case m.StepDone() | m.StepFailed():
-                self._on_step(peer, message, payload)
+            case m.StepDone():
+                self._on_step_done(peer, message, payload)
+            case m.StepFailed():
+                self._on_step_failed(peer, message)
             case m.Heartbeat():
-                self._cluster.needs_review |= self.registry.heartbeat(peer, message, self.now) and is_small
+                if self.registry.heartbeat(peer, message, self._now):
+                    self._review_if_small()
             case m.Attach():
                 self.registry.attach(peer, message.link)
-                self._cluster.needs_review |= is_small
+                self._review_if_small()
             case m.Ping():
                 self._outbox.send(peer, m.Pong())
-            case m.Fetch(id, source, file, start, end):
-                work = partial(self.models.supplier(source).read, file, start, end)
-                answer = partial(self._outbox.send, peer, m.Fetched(id))
-                self._outbox.jobs.append(Job(work, answer, partial(self._refuse, peer, id), is_transfer=True))
+            case m.Fetch():
+                self._on_fetch(peer, message)
             case m.Hello():
                 self.clients.hello(peer, message.topic)
             case _ if client := self.clients.heard_from(peer):
-                self._on_client(client, message, payload)
+                self._on_client_message(client, message, payload)
             case _:
                 self._outbox.send(peer, m.Forgotten())
 
-    def _on_step(self, peer: Peer, result: m.StepDone | m.StepFailed, hidden: Frame) -> None:
-        pipeline = self._cluster.pipelines.get(result.epoch)
-        if not pipeline or not (place := pipeline.place_of(peer)):
+    def _on_step_done(self, peer: Peer, done: m.StepDone, hidden: Frame) -> None:
+        pipeline = self._cluster.pipelines.get(done.epoch)
+        if not pipeline or not (sender := pipeline.find_rank(peer)):
             return
-        stage, rank = place
+        stage, rank = sender
         try:
-            if isinstance(result, m.StepDone):
-                for request in pipeline.advance(stage, rank, result, hidden, self.now):
-                    self.models.by_name[pipeline.name].remove(request)
-                return
-            if not result.is_link or len(stage.ranks) == 1:
-                raise ProtocolError(f"failed at a step ({result.reason:.300})")
-            stage.broken_link = f"Worker {rank.worker.name!r} lost another rank ({result.reason:.300})."
+            ended = pipeline.advance(stage, rank, done, hidden, self._now)
         except ProtocolError as error:
-            self.totals.dropped_messages += isinstance(result, m.StepDone)
-            watchdog.blame(self._cluster, pipeline, rank.worker, str(error), self.now)
-        self._cluster.needs_review = True
+            self.totals.count_dropped_messages(1)
+            watchdog.blame(self._cluster, pipeline, rank.worker, str(error), self._now)
+            self._cluster.request_review()
+            return
+        for request in ended:
+            self.models.find(pipeline.model_name).remove(request)
 
-    def _on_client(self, client: Client, message: m.FromClient, body: Frame) -> None:
+    def _on_step_failed(self, peer: Peer, failed: m.StepFailed) -> None:
+        pipeline = self._cluster.pipelines.get(failed.epoch)
+        if not pipeline or not (sender := pipeline.find_rank(peer)):
+            return
+        stage, rank = sender
+        if failed.is_link and len(stage.ranks) > 1:
+            stage.record_link_failure(rank, failed.reason)
+        else:
+            watchdog.blame(self._cluster, pipeline, rank.worker, f"failed at a step ({failed.reason:.300})", self._now)
+        self._cluster.request_review()
+
+    def _on_fetch(self, peer: Peer, fetch: m.Fetch) -> None:
+        weights = self.models.weight_source(fetch.source)
+        job = Job(
+            partial(weights.read, fetch.file, fetch.start, fetch.end),
+            done=partial(self._outbox.send, peer, m.Fetched(fetch.id)),
+            failed=partial(self._refuse, peer, fetch.id),
+            is_transfer=True,
+        )
+        self._outbox.run(job)
+
+    def _on_client_message(self, client: ClientSession, message: m.FromClient, body: Frame) -> None:
+        peer = client.peer
         match message:
             case m.Ack():
                 self.clients.acknowledge(client, message)
             case m.Submit():
                 self.clients.submit(client, message, body, self.models.find(message.options.model))
-                self.totals.requests += 1
-            case m.Cancel():
-                self.clients.cancel(client, message.id)
-            case m.GetPlan(id, order):
-                self.models.plan(order, partial(self._answer, client.peer, id), partial(self._refuse, client.peer, id))
-            case m.Drain(worker=name):
-                self._drain(name)
-            case m.Load(order=order):
-                self.models.load(order)
-            case m.Unload(model=name):
-                self.models.unload(name)
-        if isinstance(message, m.GetStatus | m.Drain | m.Load | m.Unload):
-            self._answer(client.peer, message.id)
+                self.totals.count_request()
+            case m.Cancel(id):
+                self.clients.cancel(client, id)
+            case m.GetStatus(id):
+                self._send_status(peer, id)
+            case m.GetPlan(id, options):
+                self.models.plan(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
+            case m.Drain(id, worker_name):
+                self._drain(worker_name)
+                self._send_status(peer, id)
+            case m.Load(id, options):
+                self.models.load(options)
+                self._send_status(peer, id)
+            case m.Unload(id, model_name):
+                self.models.unload(model_name)
+                self._send_status(peer, id)
 
-    def _answer(self, peer: Peer, id: str, plan: PlanReport | None = None) -> None:
+    def _send_status(self, peer: Peer, id: str, plan: PlanReport | None = None) -> None:
         self._outbox.send(peer, m.StatusReply(id, self.status(), plan))
 
     def _refuse(self, peer: Peer, id: str | None, error: ShardctlError) -> None:
+        """Refuse one request or, without `id`, the connection."""
         self._outbox.send(peer, m.Refused(Failure.of(error), id))
 
     def _drain(self, name: str) -> None:
@@ -180,25 +217,34 @@ class Broker:
         if worker is None:
             present = ", ".join(worker.name for worker in self.registry) or "none"
             raise InvalidRequestError(f"There is no worker {name!r:.200}. Workers: {present:.1000}.")
-        worker.is_draining = self._cluster.needs_review = True
-        self.registry.changed()
+        self.registry.drain(worker)
+        self._cluster.request_review()
 
     def _evict(self, pipeline: Pipeline) -> None:
-        self.models.by_name[pipeline.name].evict(pipeline, self.now)
+        self.models.find(pipeline.model_name).evict(pipeline, self._now)
+
+    def _review_if_small(self) -> None:
+        if len(self.registry) <= _SMALL_CLUSTER_WORKERS:
+            self._cluster.request_review()
 
     def _review(self) -> None:
-        self._cluster.needs_review = False
+        """Bring pipelines, waiting prompts and assignments in line with the workers and models that there are now."""
+        now = self._now
         for deployment in self.models:
-            deployment.check(self.now)
+            deployment.check_pipelines(now)
         for deployment in self.models:
-            deployment.plan(self.now, any(other.is_recovering for other in self.models))
+            is_memory_claimed = any(other.lifecycle.claims_memory(now) for other in self.models)
+            deployment.update_placement(now, is_memory_claimed)
         for client in self.clients:
-            self.clients.read_next(client)
-        assign(self._cluster, {d.model for d in self.models if d.is_unsettled(self.now)}, self._secret)
+            self.clients.tokenize_next(client)
+        unsettled = {deployment.model for deployment in self.models if deployment.is_unsettled(now)}
+        send_assignments(self._cluster, unsettled, self._secret)
 
 
 def _authorize(role: Role | None, message: m.Message) -> None:
     if role is None:
-        raise AuthenticationError("This key has been replaced. `shardctl keys` on the broker's machine shows the new.")
+        raise AuthenticationError(
+            "This key has been replaced. Run `shardctl keys` on the broker's machine to see the new one."
+        )
     if role != "cluster" and isinstance(message, _NEEDS_CLUSTER_KEY):
         raise AuthenticationError("This is a client key, which only generates. Use the cluster key.")

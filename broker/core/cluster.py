@@ -1,38 +1,78 @@
 """What every deployment shares."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 
 from shardctl.broker.core.outbox import Outbox
 from shardctl.broker.core.serving.pipeline import Pipeline
-from shardctl.broker.core.settings import Settings
-from shardctl.broker.core.workers.registry import Worker, WorkerRegistry
+from shardctl.broker.core.settings import BrokerSettings
+from shardctl.broker.core.workers.registry import WorkerRegistry
+from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.protocol.status import Totals
 
 
-@dataclass
-class Cluster:
-    registry: WorkerRegistry
-    settings: Settings
-    outbox: Outbox
-    totals: Totals
-    new_id: Callable[[], str]
-    evict: Callable[[Pipeline], None]
-    # Of all models, by epoch, oldest first; and those that may have a step to send.
-    pipelines: dict[str, Pipeline] = field(default_factory=dict)
-    active: dict[Pipeline, None] = field(default_factory=dict)
-    needs_review: bool = False
-    # Whether --min-workers have been there, or a model has done without.
-    has_gathered: bool = False
+class ClusterState:
+    """The part of the broker's state that belongs to no one model: the workers, and all the pipelines on them."""
 
-    def pipelines_besides(self, name: str) -> list[Pipeline]:
-        return [pipeline for pipeline in self.pipelines.values() if pipeline.name != name]
+    def __init__(
+        self,
+        *,
+        registry: WorkerRegistry,
+        settings: BrokerSettings,
+        outbox: Outbox,
+        totals: Totals,
+        new_id: Callable[[], str],
+        evict: Callable[[Pipeline], None],
+    ) -> None:
+        self.registry = registry
+        self.settings = settings
+        self.outbox = outbox
+        self.totals = totals
+        self.new_id = new_id  # never the same twice, even across restarts
+        self.evict = evict  # has the pipeline's own deployment stop it
+        self.pipelines: dict[str, Pipeline] = {}  # by epoch, oldest first
+        self.awaits_min_workers = True  # until --min-workers have been there, or a model has done without them
+        self._active: dict[Pipeline, None] = {}  # an ordered set: those that may have a step to send
+        self._needs_review = False
 
-    def taken(self, counts: Callable[[Pipeline], bool] = lambda _: True) -> Counter[Worker]:
-        """The memory that those pipelines take on each worker."""
-        taken = Counter[Worker]()
-        for pipeline in filter(counts, self.pipelines.values()):
-            for rank in pipeline.ranks:
-                taken[rank.worker] += rank.memory_bytes
-        return taken
+    def request_review(self) -> None:
+        """Have every deployment look at its pipelines and its plan, before the next step is sent."""
+        self._needs_review = True
+
+    def take_review_request(self) -> bool:
+        was_requested = self._needs_review
+        self._needs_review = False
+        return was_requested
+
+    def stop_awaiting_min_workers(self) -> None:
+        self.awaits_min_workers = False
+
+    def add_pipeline(self, pipeline: Pipeline) -> None:
+        self.pipelines[pipeline.epoch] = pipeline
+
+    def remove_pipeline(self, pipeline: Pipeline) -> None:
+        del self.pipelines[pipeline.epoch]
+        self._active.pop(pipeline, None)
+        self.registry.invalidate_plans()
+
+    def activate(self, pipeline: Pipeline) -> None:
+        """Include a pipeline in `dispatch`, until it is idle again."""
+        self._active[pipeline] = None
+
+    def dispatch(self, now: float) -> None:
+        for pipeline in list(self._active):
+            pipeline.dispatch(now)
+            if pipeline.is_idle:
+                del self._active[pipeline]
+
+    def pipelines_besides(self, model_name: str) -> list[Pipeline]:
+        return [pipeline for pipeline in self.pipelines.values() if pipeline.model_name != model_name]
+
+
+def memory_taken(pipelines: Iterable[Pipeline]) -> Counter[Worker]:
+    """The bytes that these pipelines take on each worker."""
+    taken = Counter[Worker]()
+    for pipeline in pipelines:
+        for rank in pipeline.ranks:
+            taken[rank.worker] += rank.memory_bytes
+    return taken

@@ -22,18 +22,19 @@ class TextDelta(NamedTuple):
 
 
 class TextStream(Protocol):
-    """Turns one answer's tokens into text, on the routing loop."""
+    """The detokenizer of one answer, which also finds its stop strings. It runs on the routing loop."""
 
     @property
     def matched_stop(self) -> str | None: ...
 
     def push(self, token: int) -> TextDelta: ...
 
-    def flush(self) -> TextDelta: ...
+    def flush(self) -> TextDelta:
+        """Return what was held back in case it began a stop string or a tag."""
 
 
 class Guide(Protocol):
-    """Follows one answer through a grammar."""
+    """The state of one answer in a grammar, for constrained decoding."""
 
     def advance(self, tokens: list[int]) -> bytes:
         """Return the mask for the token after these."""
@@ -41,21 +42,21 @@ class Guide(Protocol):
 
 @dataclass(frozen=True)
 class Prepared:
-    """Ready to run. `received` are the tokens that a resuming client already has; `text` and `guide` have seen them."""
+    """A tokenized prompt, with all that its request needs to run."""
 
     model: Model
     prompt: list[int]
-    received: list[int] | None
+    received: list[int] | None  # the tokens that a resuming client has; `text` and `guide` have seen them
     sampling: Sampling
     end_tokens: frozenset[int]
     text: TextStream
-    spell: Callable[[int], bytes]
+    spell: Callable[[int], bytes]  # gives the bytes of a token
     guide: Guide | None
-    mask: bytes
+    mask: bytes  # the tokens that `guide` allows first; empty without one
 
 
-class Reader(Protocol):
-    """Reads prompts for one model."""
+class PromptPreparer(Protocol):
+    """The tokenizer and chat template of one model, which turn the body of a `Submit` into a `Prepared`."""
 
     @property
     def can_think(self) -> bool: ...
@@ -64,7 +65,7 @@ class Reader(Protocol):
 
 
 class WeightSource(Protocol):
-    """Answers each `Fetch` for one checkpoint."""
+    """The files of one checkpoint, for workers that `Fetch` them from the broker."""
 
     def read(self, file: str | None, start: int, end: int) -> bytes: ...
 
@@ -83,10 +84,13 @@ class PinnedModel(Struct, frozen=True):
 
 
 class ModelResolver(Protocol):
-    def describe(self, order: ServeOptions, pinned: PinnedModel | None = None) -> Model:
+    """The broker's access to checkpoints, in folders or on the Hub."""
+
+    def describe(self, options: ServeOptions, pinned: PinnedModel | None = None, /) -> Model:
         """Read a checkpoint's config and sizes. With `pinned`, the name is not looked up again."""
 
-    def reader(self, model: Model) -> Reader: ...
+    def reader(self, model: Model) -> PromptPreparer:
+        """Open the model's tokenizer."""
 
     def supplier(self, source: Source) -> WeightSource:
-        """Quick, unlike the others."""
+        """This one is quick, and is called on the routing loop."""

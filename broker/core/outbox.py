@@ -16,20 +16,20 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Job(Generic[_Result]):
-    """Slow work. `work` runs away from the routing loop; then `done` or `failed` runs on it.
+    """Work that is too slow for the routing loop, and what to do with its outcome."""
 
-    Jobs that may wait for the network take turns among themselves, so that they never hold up a prompt.
-    """
-
-    work: Callable[[], _Result]
-    done: Callable[[_Result], None]
+    work: Callable[[], _Result]  # runs on another thread
+    done: Callable[[_Result], None]  # this or `failed` then runs on the routing loop
     failed: Callable[[ShardctlError], None]
-    is_transfer: bool = False
+    is_transfer: bool = False  # it may wait for the network, so it must not take a thread that prompts need
 
 
 @dataclass
 class Outbox:
-    """Sends go first: a worker that waits for its step costs more than a reader who waits for a token."""
+    """The messages to send and the jobs to start, collected since the core last settled.
+
+    Sends go before publications: a worker that waits for its step costs more than a client that waits for a token.
+    """
 
     sends: list[tuple[Peer, Message, Frame | None]] = field(default_factory=list)
     publications: list[tuple[bytes, Message]] = field(default_factory=list)
@@ -41,7 +41,13 @@ class Outbox:
     def publish(self, topic: bytes, message: Message) -> None:
         self.publications.append((topic, message))
 
+    def run(self, job: Job[Any]) -> None:
+        self.jobs.append(job)
+
     def take(self) -> "Outbox":
+        """Return all that has been collected, and start afresh."""
         taken = Outbox(self.sends, self.publications, self.jobs)
-        self.sends, self.publications, self.jobs = [], [], []
+        self.sends = []
+        self.publications = []
+        self.jobs = []
         return taken

@@ -6,7 +6,10 @@ from shardctl.shared.models.spec import MAX_STEP_TOKENS
 
 
 @dataclass(frozen=True)
-class Settings:
+class BrokerSettings:
+    """The broker's timeouts and limits. The command line sets the first three, and only tests set the others."""
+
+    # Workers that must have joined before the first model is placed.
     min_workers: int = 1
     # Seconds that requests wait for workers that can hold the model.
     capacity_wait: float = 30.0
@@ -17,6 +20,7 @@ class Settings:
     # Seconds of silence after which a client's requests are dropped.
     lease: float = 15.0
 
+    # Tokens in a step.
     step_tokens: int = MAX_STEP_TOKENS
     # Prompt tokens in a step that others wait for: running streams, or the next stage.
     chunk_tokens: int = 32
@@ -25,6 +29,6 @@ class Settings:
     max_requests: int = 4096
     max_requests_per_client: int = 1024
     # Bytes of one client's prompts that wait to be tokenized.
-    max_unread_bytes: int = 64_000_000
+    max_pending_bytes: int = 64_000_000
     # Events of one request that its client has not acknowledged.
     max_backlog: int = 1024

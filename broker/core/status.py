@@ -6,39 +6,63 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from shardctl.broker.core.placement.deployment import Deployment
+from shardctl.broker.core.placement.lifecycle import DeploymentState
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.serving.pipeline import Rank
-from shardctl.broker.core.workers.registry import Worker
+from shardctl.broker.core.serving.clients import ClientSession
+from shardctl.broker.core.serving.stage import StageRank
+from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.protocol.status import ModelStatus, RequestCounts, ShardStatus, WorkerStatus
+from shardctl.shared.protocol.status import (
+    ModelState,
+    ModelStatus,
+    RequestCounts,
+    ShardStatus,
+    WorkerState,
+    WorkerStatus,
+)
 
-_SPEED_WINDOW_SECONDS = 3.0
+_RATE_WINDOW_SECONDS = 3.0
+
+_MODEL_STATES: dict[DeploymentState, ModelState] = {
+    DeploymentState.OPENING: "opening",
+    DeploymentState.REOPENING: "opening",
+    DeploymentState.WAITING: "waiting",
+    DeploymentState.ADOPTING: "waiting",
+    DeploymentState.RECOVERING: "waiting",
+    DeploymentState.LOADING: "loading",
+    DeploymentState.AWAITING_TOKENIZER: "loading",
+    DeploymentState.READY: "ready",
+    DeploymentState.FAILED: "failed",
+    DeploymentState.CLOSED: "failed",
+}
 
 
-class Speedometer:
+class RateMeter:
     """The recent rate of a counter."""
 
     def __init__(self) -> None:
-        self._readings: deque[tuple[float, int]] = deque()
+        self._readings: deque[tuple[float, int]] = deque()  # of time and count
 
-    def read(self, now: float, count: int) -> None:
+    def record(self, now: float, count: int) -> None:
         self._readings.append((now, count))
-        while now - self._readings[0][0] > _SPEED_WINDOW_SECONDS:
+        while now - self._readings[0][0] > _RATE_WINDOW_SECONDS:
             self._readings.popleft()
 
     @property
     def rate(self) -> float:
         if len(self._readings) < 2:
             return 0.0
-        (then, before), (now, after) = self._readings[0], self._readings[-1]
-        return round((after - before) / max(now - then, 1e-3), 1)
+        first_time, first_count = self._readings[0]
+        last_time, last_count = self._readings[-1]
+        return round((last_count - first_count) / max(last_time - first_time, 1e-3), 1)
 
 
 def describe_worker(worker: Worker) -> WorkerStatus:
     capabilities = worker.capabilities
+    estimates = list(worker.speed_estimates.values())
     return WorkerStatus(
         name=worker.name,
-        state="draining" if worker.is_draining else "connecting" if worker.data is None else "ready",
+        state=_worker_state(worker),
         engine=capabilities.engine,
         device=capabilities.device,
         threads=capabilities.threads,
@@ -47,21 +71,23 @@ def describe_worker(worker: Worker) -> WorkerStatus:
         sequences=sum(shard.sequences for shard in worker.shards),
         steps=worker.steps,
         busy_seconds=round(worker.busy_seconds, 4),
-        speeds=next(reversed(worker.gauges.values())).speeds if worker.gauges else capabilities.speeds,
+        speeds=estimates[-1].speeds if estimates else capabilities.speeds,
     )
 
 
 def describe_model(deployment: Deployment) -> ModelStatus:
-    name, model, pipelines = deployment.order.name, deployment.model, deployment.pipelines
-    if deployment.open_failure:
-        return ModelStatus(name, "failed", deployment.open_failure, ())
-    if model is None:
-        return ModelStatus(name, "opening", None, ())
     status = ModelStatus(
-        id=name,
-        state="failed" if deployment.has_failed else "waiting",
-        problem=deployment.problem,
+        id=deployment.name,
+        state=_MODEL_STATES[deployment.state],
+        problem=deployment.lifecycle.problem,
         shards=(),
+        transitions=tuple(deployment.lifecycle.transitions),
+    )
+    model = deployment.model
+    if model is None or deployment.is_closed:
+        return status
+    status = replace(
+        status,
         version=model.source.version,
         dtype=model.dtype,
         layers=model.architecture.layer_count,
@@ -69,16 +95,21 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         kv_tokens=model.kv_tokens,
         family=model.architecture.family,
         weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
-        can_think=bool(deployment.reader and deployment.reader.can_think),
+        can_think=deployment.preparer is not None and deployment.preparer.can_think,
     )
+    pipelines = deployment.pipelines
     if not pipelines:
         return status
     ready = [pipeline for pipeline in pipelines if pipeline.is_ready]
     fastest = min(ready or pipelines, key=lambda pipeline: pipeline.planned_seconds)
+    shards = [
+        _describe_shard(rank, pipeline.epoch, replica)
+        for replica, pipeline in enumerate(pipelines)
+        for rank in pipeline.ranks
+    ]
     return replace(
         status,
-        state="ready" if ready and deployment.reader else "loading",
-        shards=tuple(_describe_shard(rank, p.epoch, number) for number, p in enumerate(pipelines) for rank in p.ranks),
+        shards=tuple(shards),
         kv_tokens_running=sum(pipeline.pool.running_tokens for pipeline in ready),
         kv_tokens_cached=sum(pipeline.pool.cache.tokens for pipeline in ready),
         predicted_tokens_per_second=round(costs.stream_speed(model, (fastest.as_measured(),)), 2),
@@ -86,16 +117,24 @@ def describe_model(deployment: Deployment) -> ModelStatus:
     )
 
 
-def count_requests(deployments: Iterable[Deployment], unread: int) -> RequestCounts:
-    running, live = 0, unread
+def count_requests(deployments: Iterable[Deployment], clients: Iterable[ClientSession]) -> RequestCounts:
+    running = 0
+    live = sum(len(client.pending_prompts) for client in clients)
     for deployment in deployments:
         running += sum(len(pipeline.pool.running) for pipeline in deployment.pipelines)
         live += len(deployment.requests)
-    return RequestCounts(running, live - running)
+    return RequestCounts(running=running, queued=live - running)
 
 
-def _describe_shard(rank: Rank, epoch: str, replica: int) -> ShardStatus:
-    report, spec = rank.worker.report(epoch), rank.spec
+def _worker_state(worker: Worker) -> WorkerState:
+    if worker.is_draining:
+        return "draining"
+    return "connecting" if worker.data is None else "ready"
+
+
+def _describe_shard(rank: StageRank, epoch: str, replica: int) -> ShardStatus:
+    report = rank.worker.shard_report(epoch)
+    spec = rank.spec
     return ShardStatus(
         worker=rank.worker.name,
         layers=(spec.start, spec.end),

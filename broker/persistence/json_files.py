@@ -11,21 +11,23 @@ from msgspec import Struct
 from shardctl.shared.errors import BrokerError
 
 
-class Stored(Struct, frozen=True):
+class VersionedFile(Struct, frozen=True):
+    """The base of each file's contents."""
+
     format: int
 
 
-_Stored = TypeVar("_Stored", bound=Stored)
+_Contents = TypeVar("_Contents", bound=VersionedFile)
 
 
-def read(path: Path, kind: type[_Stored], format: int, older_formats: tuple[int, ...] = ()) -> _Stored | None:
+def read(path: Path, kind: type[_Contents], format: int, older_formats: tuple[int, ...] = ()) -> _Contents | None:
     """Return None if there is no such file. One that cannot be understood is left as it is.
 
     `older_formats` are those that `kind` can decode as well.
     """
     try:
         content = path.read_bytes()
-        found = msgspec.json.decode(content, type=Stored).format
+        found = msgspec.json.decode(content, type=VersionedFile).format
         if found != format and found not in older_formats:
             raise BrokerError(f"{path} has format {found}, and this shardctl reads format {format}. Upgrade shardctl.")
         return msgspec.json.decode(content, type=kind)
@@ -37,7 +39,7 @@ def read(path: Path, kind: type[_Stored], format: int, older_formats: tuple[int,
         raise BrokerError(f"{path} is damaged ({error}). Restore it, or delete it to start afresh.") from None
 
 
-def write(path: Path, value: Stored) -> None:
+def write(path: Path, value: VersionedFile) -> None:
     write_private(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 

@@ -22,7 +22,7 @@ class ServedModel(Struct, frozen=True):
     is_loaded: bool = False
 
 
-class _State(json_files.Stored, frozen=True):
+class _State(json_files.VersionedFile, frozen=True):
     models: tuple[ServedModel, ...]
 
 

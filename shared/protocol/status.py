@@ -9,26 +9,31 @@ from shardctl.shared.errors import Failure
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
 
+WorkerState = Literal["connecting", "ready", "draining"]
+ModelState = Literal["opening", "waiting", "loading", "ready", "failed"]
+
 
 class WorkerStatus(Struct, frozen=True):
-    """`sequences` counts those in its KV caches, cached prefixes included. `speeds` follow its latest steps."""
+    """One worker that has joined the broker."""
 
     name: str
-    state: Literal["connecting", "ready", "draining"]
+    state: WorkerState
     engine: str
     device: str
     threads: int
-    memory_bytes: int
-    used_bytes: int
-    sequences: int
+    memory_bytes: int  # what it offers
+    used_bytes: int  # what its shards take of that
+    sequences: int  # in its KV caches, cached prefixes included
     steps: int
     busy_seconds: float
-    speeds: Speeds
+    speeds: Speeds  # as its latest steps show them
 
 
 class ShardStatus(Struct, frozen=True):
+    """One worker's part of a served model."""
+
     worker: str
-    layers: tuple[int, int]
+    layers: tuple[int, int]  # half-open
     state: Literal["loading", "ready"]
     progress: Progress | None
     weight_bytes: int
@@ -37,12 +42,21 @@ class ShardStatus(Struct, frozen=True):
     rank: int = 0
 
 
+class StateTransition(Struct, frozen=True):
+    """One change of a model's state. These states are finer than `ModelState`; docs/operations.md lists them."""
+
+    time: float  # seconds since the broker started
+    from_state: str
+    to_state: str
+    reason: str
+
+
 class ModelStatus(Struct, frozen=True):
-    """`problem` says why a model is waiting or has failed. The sizes are unknown while it is being opened."""
+    """One served model. Its version and sizes are None while it is being opened."""
 
     id: str
-    state: Literal["opening", "waiting", "loading", "ready", "failed"]
-    problem: Failure | None
+    state: ModelState
+    problem: Failure | None  # why it is waiting or has failed
     shards: tuple[ShardStatus, ...]
     version: str | None = None
     dtype: str | None = None
@@ -54,24 +68,27 @@ class ModelStatus(Struct, frozen=True):
     family: str | None = None
     weight_bytes: int | None = None
     can_think: bool = False
-    # For one stream.
-    predicted_tokens_per_second: float | None = None
-    # Where the placement is not what was ordered, why.
-    note: str | None = None
+    predicted_tokens_per_second: float | None = None  # for one stream
+    note: str | None = None  # why the placement is not what the options ask for, if it is not
+    transitions: tuple[StateTransition, ...] = ()  # the latest, oldest first
 
 
 class RequestCounts(Struct, frozen=True):
-    running: int
-    queued: int
+    """The open requests of all models."""
+
+    running: int  # they hold room in a KV cache
+    queued: int  # they wait for that, for their model or for the tokenizer
 
 
-# The upper bounds of a histogram's buckets, but for the last, which has none.
+# The upper bounds of a histogram's buckets, except for the last, which has none.
 BUCKET_SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10, 20, 40, 80)
 
 
 class Histogram(Struct):
+    """Durations, counted in the buckets of `BUCKET_SECONDS`."""
+
     counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
-    seconds: float = 0.0
+    seconds: float = 0.0  # their sum
 
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
@@ -79,7 +96,7 @@ class Histogram(Struct):
 
 
 class Totals(Struct):
-    """Counted since the broker started."""
+    """The broker's counters, since it started."""
 
     requests: int = 0
     prompt_tokens: int = 0
@@ -87,44 +104,70 @@ class Totals(Struct):
     preemptions: int = 0
     failovers: int = 0
     dropped_messages: int = 0
-    first_token: Histogram = field(default_factory=Histogram)
-    inter_token: Histogram = field(default_factory=Histogram)
+    first_token: Histogram = field(default_factory=Histogram)  # from a tokenized prompt to its first token
+    inter_token: Histogram = field(default_factory=Histogram)  # from one token to the next
+
+    def count_request(self) -> None:
+        self.requests += 1
+
+    def count_first_token(self, prompt_tokens: int, seconds: float) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.generated_tokens += 1
+        self.first_token.observe(seconds)
+
+    def count_later_token(self, seconds: float) -> None:
+        self.generated_tokens += 1
+        self.inter_token.observe(seconds)
+
+    def count_preemption(self) -> None:
+        self.preemptions += 1
+
+    def count_failover(self) -> None:
+        self.failovers += 1
+
+    def count_dropped_messages(self, count: int) -> None:
+        self.dropped_messages += count
 
 
 class Status(Struct, frozen=True):
+    """The whole cluster at one moment."""
+
     workers: tuple[WorkerStatus, ...]
     models: tuple[ModelStatus, ...]
     requests: RequestCounts
     totals: Totals
-    tokens_per_second: float
+    tokens_per_second: float  # of all streams, over the last few seconds
 
 
 class PlannedShard(Struct, frozen=True):
+    """One worker's part in a plan."""
+
     worker: str
-    layers: tuple[int, int]
+    layers: tuple[int, int]  # half-open
     replica: int
     rank: int
     memory_bytes: int
 
 
 class WorkerVerdict(Struct, frozen=True):
+    """Whether a plan uses a worker, and why."""
+
     worker: str
     is_used: bool
     reason: str
 
 
 class PlanReport(Struct, frozen=True):
-    """What `shardctl plan --json` holds. Speeds are predicted: for one stream, and in all under load."""
+    """How a model would be placed, as `shardctl plan --json` prints it."""
 
     model: str
     dtype: str
     layers: int
     context: int
     shards: tuple[PlannedShard, ...]
-    tokens_per_second: float
-    total_tokens_per_second: float
+    tokens_per_second: float  # predicted, for one stream
+    total_tokens_per_second: float  # predicted, for all streams under load
     workers: tuple[WorkerVerdict, ...]
-    problem: str | None = None
+    problem: str | None = None  # why it cannot be placed
     suggestion: str | None = None
-    # How the cluster stands apart from this plan.
-    note: str | None = None
+    note: str | None = None  # how the model's present placement differs from this plan

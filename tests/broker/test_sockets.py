@@ -6,7 +6,7 @@ import sys
 import pytest
 import zmq
 
-from shardctl.broker.sockets import Publisher, Router, bind
+from shardctl.broker.sockets import PublisherSocket, RouterSocket, bind
 from shardctl.shared.net.address import Address
 from shardctl.shared.protocol.codec import decode_for_client
 from shardctl.shared.protocol.messages import TOPIC_BYTES, Token
@@ -21,7 +21,7 @@ class Sockets:
     def __init__(self):
         self.context, self.gone = zmq.Context(), []
         self.context.rcvbuf = self.context.sndbuf = 4096
-        self.router, self.publisher = Router(self.context, self.gone.append), Publisher(self.context)
+        self.router, self.publisher = RouterSocket(self.context, self.gone.append), PublisherSocket(self.context)
         self.router.socket.sndhwm = self.publisher.socket.sndhwm = 4
         self.address = bind(self.router.socket, self.publisher.socket, Address("127.0.0.1", 0))
 

@@ -3,7 +3,7 @@
 import threading
 from contextlib import contextmanager
 
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.server import BrokerServer
 from shardctl.shared.net.address import Address
 from shardctl.shared.protocol.options import ServeOptions
@@ -11,7 +11,7 @@ from shardctl.shared.protocol.options import ServeOptions
 
 @contextmanager
 def broker_thread(port, model, **settings):
-    server = BrokerServer(Address("127.0.0.1", port), Settings(**settings))
+    server = BrokerServer(Address("127.0.0.1", port), BrokerSettings(**settings))
     thread = threading.Thread(target=server.run, args=(ServeOptions(model, stages=settings.get("min_workers")),))
     thread.start()
     try:

@@ -11,7 +11,7 @@ import zmq
 
 from shardctl import AuthenticationError, BrokerError, Client, LocalCluster
 from shardctl.broker.auth.keyring import Keyring
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.server import BrokerServer
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
@@ -135,7 +135,7 @@ def test_a_rotated_key_stops_working_even_on_an_open_connection(processes):
 
 def test_nothing_leaves_loopback_without_keys():
     with pytest.raises(BrokerError, match="needs keys"):
-        BrokerServer(Address("0.0.0.0", 0), Settings())
+        BrokerServer(Address("0.0.0.0", 0), BrokerSettings())
     with pytest.raises(AuthenticationError, match="not on loopback"):
         Dialer(Address("192.0.2.1", 7700), None)  # refused before any socket exists
 
@@ -226,4 +226,4 @@ def test_a_client_that_reads_nothing_holds_up_nobody(processes, raw):
         assert len(client.generate("Hello", **ASK, prefix_cache=False).tokens) == 8
         assert client.status()["requests"]["queued"] > 500, "it should not have had to wait its turn"
         deaf.close(linger=0)
-        wait_until(lambda: is_empty(client), Settings().lease - 3)  # by its disconnection, not its lease
+        wait_until(lambda: is_empty(client), BrokerSettings().lease - 3)  # by its disconnection, not its lease

@@ -21,13 +21,13 @@ class ToyResolver:
     def __init__(self, model):
         self._model = model
 
-    def describe(self, order, pinned=None):
+    def describe(self, options, pinned=None):
         """Models give the same answers whatever their name, but some names make them differ otherwise."""
         model = self._model
-        if order.name in ("toy", "alias of toy"):
+        if options.name in ("toy", "alias of toy"):
             return model
-        mlp = model.architecture.mlp * {"small": 1 / 8, "huge": 8}.get(order.name, 1)
-        return replace(model, source=Source(order.name, "v1"), architecture=replace(model.architecture, mlp=int(mlp)))
+        mlp = model.architecture.mlp * {"small": 1 / 8, "huge": 8}.get(options.name, 1)
+        return replace(model, source=Source(options.name, "v1"), architecture=replace(model.architecture, mlp=int(mlp)))
 
     def reader(self, model):
         return PinnedReader(model, Vocabulary())
@@ -47,15 +47,20 @@ class BrokerNode(Process):
         self._peers = {}
         self._subscribers = {}
         self._is_due = False
-        self.extra_job_seconds = lambda job: 0.0
-        self.core = Broker(boot_id, b"secret", ToyResolver(cluster.model), cluster.settings, now=0.0)
+        self.core = Broker(
+            boot_id=boot_id, secret=b"secret", resolver=ToyResolver(cluster.model), settings=cluster.settings
+        )
         setup = cluster.setup
-        order = ServeOptions("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
-        self.core.models.load(order, remembered)
+        options = ServeOptions("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
+        self.core.models.load(options, remembered)
         self.deployment = self.core.models.find("toy")
         self.watch = BrokerWatch(self.core, self.deployment, cluster.settings)
         cluster.network.listen(self)
         self.every(TICK_SECONDS, partial(self._handle, self.core.tick))
+
+    def extra_job_seconds(self, job):
+        """For tests to replace."""
+        return 0.0
 
     def kill(self, silently=False):
         """A machine that loses its power closes no connection."""
@@ -76,10 +81,11 @@ class BrokerNode(Process):
             self._handle(self.core.disconnected, wire.peer)
 
     def _handle(self, event, *arguments):
-        self.core.now = self.clock.now - self.booted
+        self.core.set_time(self.clock.now - self.booted)
         event(*arguments)
         if self._cluster.setup.is_watched:
             self.watch.check_requests()
+            self.watch.check_states()
         if self._is_due:
             return
         if self._random.random() < self._cluster.setup.bunching:  # the real loop reads all that waits, then acts
@@ -93,6 +99,7 @@ class BrokerNode(Process):
         outbox = self.core.settle()
         if self._cluster.setup.is_watched:
             self.watch.check_settled(outbox, self.clock.now)
+            self.watch.check_states()
         for peer, message, payload in outbox.sends:
             if peer in self._peers:
                 self._peers[peer].reply(message, payload)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from shardctl.broker.core.interfaces import PinnedModel
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from tests.simulator.broker_node import BrokerNode
 from tests.simulator.client_node import ClientNode
 from tests.simulator.clock import Clock
@@ -24,7 +24,7 @@ class Setup:
     needed: int = 1
     context: int = 1024
     kv_tokens: int = 4096
-    settings: Settings = field(default_factory=Settings)
+    settings: BrokerSettings = field(default_factory=BrokerSettings)
     reconnect_timeout: float = 60.0
 
     latency: float = 0.0002
@@ -80,7 +80,7 @@ class Cluster:
         return [self.workers[rank.worker.name] for pipeline in self.pipelines for rank in pipeline.ranks]
 
     def start_broker(self):
-        remembered = PinnedModel.of(self.model) if any(broker.deployment.reader for broker in self.brokers) else None
+        remembered = PinnedModel.of(self.model) if any(broker.deployment.preparer for broker in self.brokers) else None
         self.brokers.append(BrokerNode(self, f"boot{len(self.brokers)}", remembered))
 
     def start_worker(self, name=None, memory_bytes=None, slowness=1.0):

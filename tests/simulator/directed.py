@@ -4,16 +4,16 @@ from dataclasses import fields
 from itertools import pairwise
 from random import Random
 
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from tests.simulator.cluster import Cluster, Setup
 from tests.simulator.scenario import random_tokens
 from tests.simulator.verdict import check_answer
 
 
 def start(workers, **keywords):
-    """A cluster with a stage on each worker, unless `stages` says otherwise. Keywords are of Setup or of Settings."""
-    settings = {field.name: keywords.pop(field.name) for field in fields(Settings) if field.name in keywords}
-    settings = Settings(**{"min_workers": workers or 1} | settings)
+    """A cluster with a stage on each worker, unless `stages` is given. Keywords set Setup and BrokerSettings."""
+    settings = {field.name: keywords.pop(field.name) for field in fields(BrokerSettings) if field.name in keywords}
+    settings = BrokerSettings(**{"min_workers": workers or 1} | settings)
     return Cluster(Setup(**{"workers": workers, "stages": workers or None, "settings": settings} | keywords))
 
 

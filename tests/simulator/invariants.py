@@ -1,7 +1,9 @@
 """What must hold in the broker after every event. Engines and transcripts check their own."""
 
 import math
+from itertools import pairwise
 
+from shardctl.broker.core.placement.lifecycle import LOGGED_TRANSITIONS, TRANSITIONS, DeploymentState
 from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES
 from shardctl.shared.protocol.messages import Step
 from shardctl.shared.protocol.steps import Fork
@@ -14,25 +16,52 @@ class BrokerWatch:
         self._settings = settings
         self._handles = {}  # those that have been used, for each pipeline
         self._epochs = set()
+        self._last_transitions = {}  # the last that has been checked, for each deployment
         self.first_ready = math.inf
         # By request id: the position that it had reached at each failover that found it in a step.
         self.interruptions = {}
 
     def check_requests(self):
-        """Every live request has a ticket, and is either running or waiting."""
-        clients, live = self._core.clients, self._deployment.requests
-        tickets = [ticket for client in clients for ticket in client.tickets.values()]
-        assert len(tickets) == clients._tickets <= self._settings.max_requests, "tickets are miscounted"
+        """Every live request has a submission, and is either running or waiting."""
+        clients = self._core.clients
+        live = self._deployment._router.routes
+        submissions = [submission for client in clients for submission in client.submissions.values()]
+        assert len(submissions) == clients._submission_count <= self._settings.max_requests, "requests are miscounted"
         unfinished = {
-            t.request for t in tickets if t.request and not t.stream.is_closed and t.deployment is self._deployment
+            s.request for s in submissions if s.request and not s.stream.is_closed and s.deployment is self._deployment
         }
         assert unfinished == live.keys(), "the live requests are not those that clients wait for"
         assert all(live.values()) or not any(p.is_ready for p in self._deployment.pipelines), "a request has no replica"
         for pipeline in self._deployment.pipelines:
             self._check_pool(pipeline)
 
+    def check_states(self):
+        """Each model's state fits what it has, and its log is an unbroken chain of allowed transitions."""
+        for deployment in self._core.models:
+            assert deployment.state in _fitting_states(deployment), f"{deployment.name} is not {deployment.state}"
+            problem = deployment.lifecycle.problem
+            assert problem or deployment.state not in ("failed", "closed"), f"{deployment.name} does not say why"
+            assert not (problem and deployment.pipelines), f"{deployment.name} is placed, but has {problem}"
+            self._check_transitions(deployment)
+
+    def _check_transitions(self, deployment):
+        log = deployment.lifecycle.transitions
+        if not log:
+            assert deployment.state in ("opening", "reopening"), "a transition was not logged"
+            return
+        assert log[-1].to_state == deployment.state, "a transition was not logged"
+        if log[-1] is self._last_transitions.get(deployment):
+            return
+        self._last_transitions[deployment] = log[-1]
+        assert len(log) <= LOGGED_TRANSITIONS, "the log is over its limit"
+        for entry in log:
+            assert entry.to_state in TRANSITIONS[entry.from_state] and entry.reason, f"{entry} is not allowed"
+        for earlier, later in pairwise(log):
+            assert earlier.to_state == later.from_state and earlier.time <= later.time, f"{later} follows {earlier}"
+
     def _check_pool(self, pipeline):
-        pool, own = pipeline.pool, {request for request, its in self._deployment.requests.items() if its is pipeline}
+        pool = pipeline.pool
+        own = {request for request, route in self._deployment._router.routes.items() if route is pipeline}
         placed = [*pool.running, *(request for queue in pool._waiting.values() for request in queue)]
         assert len(placed) == len(own) and own == set(placed) == pipeline.requests.keys(), (
             "the pool has lost or kept one"
@@ -41,7 +70,7 @@ class BrokerWatch:
         most = self._settings.max_backlog + (len(pipeline.stages) + 1) * MAX_LOGIT_ROWS
         for request, sequence in pool.running.items():
             assert sequence.confirmed <= sequence.scheduled <= request.known, f"{request.stream.id}: {sequence}"
-            assert sequence.confirmed < request.reported, f"{request.stream.id} has passed a token without a draw"
+            assert sequence.confirmed < request.reported, f"{request.stream.id} has passed a token without sampling"
             limit = most if request.options.echo else self._settings.max_backlog
             assert len(request.stream.backlog) <= limit, f"the backlog of {request.stream.id} is over its limit"
 
@@ -89,8 +118,8 @@ class BrokerWatch:
 
     def _on_pipeline_gone(self, pipeline):
         del self._handles[pipeline]
-        batches = [stage.queue[0] for stage in pipeline.stages if stage.queue and stage.loss]
-        for request in {sequence.request for batch in batches for sequence in batch.sequences}:
+        steps = [stage.queue[0] for stage in pipeline.stages if stage.queue and stage.loss]
+        for request in {sequence.request for step in steps for sequence in step.sequences}:
             self.interruptions.setdefault(request.stream.id, []).append(request.reported)
 
     def _on_new_pipeline(self, pipeline):
@@ -100,3 +129,16 @@ class BrokerWatch:
         edges = [edge for rank in pipeline.ranks for edge in (rank.spec.start, rank.spec.end)]
         layers = self._deployment.model.architecture.layer_count
         assert [0, *edges[1::2]] == [*edges[::2], layers], f"the stages {edges} do not add up to the model"
+
+
+def _fitting_states(deployment):
+    if any(pipeline.is_ready for pipeline in deployment.pipelines):
+        return {DeploymentState.READY if deployment.preparer else DeploymentState.AWAITING_TOKENIZER}
+    if deployment.pipelines:
+        return {DeploymentState.LOADING}
+    if deployment.model is None:
+        return {DeploymentState.OPENING, DeploymentState.REOPENING, DeploymentState.CLOSED}
+    unplaced = {DeploymentState.RECOVERING, DeploymentState.FAILED, DeploymentState.CLOSED}
+    if any(entry.to_state == "ready" for entry in deployment.lifecycle.transitions):
+        return unplaced
+    return unplaced | {DeploymentState.WAITING, DeploymentState.ADOPTING}

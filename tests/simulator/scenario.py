@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.shared.protocol.options import Options
 from tests.simulator.cluster import Setup
 from tests.simulator.model import LETTERS, POISON, expected_answer
@@ -21,7 +21,7 @@ class Ask:
 
 def random_setup(random):
     workers, context = random.randint(1, 4), random.choice([24, 48, 48, 96, 96, 320])
-    settings = Settings(
+    settings = BrokerSettings(
         min_workers=random.choice([1, workers]),
         capacity_wait=20.0,
         step_timeout=random.choice([3.0, 7.0]),

@@ -6,11 +6,13 @@ import textwrap
 import pytest
 
 from shardctl.broker.core.broker import Broker
-from shardctl.broker.core.placement.deployment import Deployment
-from shardctl.broker.core.serving.clients import Clients
+from shardctl.broker.core.placement.lifecycle import Lifecycle
+from shardctl.broker.core.placement.replica_set import ReplicaSet
+from shardctl.broker.core.serving.clients import ClientRegistry
 from shardctl.broker.core.serving.kv_pool import KvPool
 from shardctl.broker.core.serving.prefix_cache import PrefixCache
-from shardctl.broker.core.serving.request import Request, Stream
+from shardctl.broker.core.serving.request import EventStream, Request
+from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.broker.core.serving.scheduler import Scheduler
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.registry import WorkerRegistry
@@ -23,14 +25,20 @@ from tests.simulator.test_seeds import SEEDS
 
 BUGS = {
     "accept a result from a stale epoch": (
-        Broker._on_step,
-        "self._cluster.pipelines.get(result.epoch)",
-        "next((p for p in self._cluster.pipelines.values() if p.place_of(peer)), None)",
+        Broker._on_step_done,
+        "self._cluster.pipelines.get(done.epoch)",
+        "next((p for p in self._cluster.pipelines.values() if p.find_rank(peer)), None)",
     ),
     "leave a request in the pool that it moves from": (
-        Deployment._route,
-        "earlier.pool.remove(request, keep_prefix=False)",
-        "pass",
+        RequestRouter.route,
+        "earlier.remove(request)",
+        "del earlier.requests[request]",
+    ),
+    "stay ready without a pipeline": (ReplicaSet.stop, "self._on_change(reason, now)", "pass"),
+    "leave a failover out of the log": (
+        Lifecycle.transition,
+        "self.transitions.append(entry)",
+        "to == 'recovering' or self.transitions.append(entry)",
     ),
     "accept a result for an old handle": (Scheduler.record, "running.get(request) is not sequence", "False"),
     "cache above confirmed": (KvPool.remove, "request.tokens[: sequence.confirmed]", "request.tokens[:]"),
@@ -38,12 +46,12 @@ BUGS = {
     "skip the Truncate of a preempted request": (KvPool.remove, "sequence.scheduled > sequence.confirmed", "False"),
     "use a handle again": (KvPool._admit, "next(self._handles)", "next(self._handles) % 4"),
     "leave no token to compute after a cache hit": (KvPool._admit, "request.reported - 1", "request.reported"),
-    "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held) * parent_stays", "room"),
-    "leave generated tokens out of the history": (Request.draw, "self.tokens.tob", "self.tokens[:2].tob"),
-    "drop an event that is not acknowledged": (Stream.acknowledge, "index < received", "index <= received"),
-    "drop replay": (Clients.acknowledge, "Acked(tuple(replayed))", "Acked()"),
-    "never end a lease": (Clients.expire, "self.disconnected(client.peer)", "pass"),
-    "set no deadline for a step": (watchdog.blame_the_overdue, "now > pipeline.deadline(stage)", "False"),
+    "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held)", "room"),
+    "leave generated tokens out of the history": (Request.sample_request, "self.tokens.tob", "self.tokens[:2].tob"),
+    "drop an event that is not acknowledged": (EventStream.acknowledge, "index < received", "index <= received"),
+    "drop replay": (ClientRegistry.acknowledge, "Acked(tuple(replayed))", "Acked()"),
+    "never end a lease": (ClientRegistry.expire_leases, "self.disconnected(client.peer)", "pass"),
+    "set no deadline for a step": (watchdog.blame_overdue_workers, "now > pipeline.deadline(stage)", "False"),
     "keep a replaced worker's connection": (
         WorkerRegistry._register,
         "self.dismiss(earlier, Failure.of(taken))",

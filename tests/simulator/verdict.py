@@ -30,7 +30,7 @@ def check_nothing_is_left(cluster):
 
     def is_idle():
         is_busy = any(p.pool.operations or any(stage.queue for stage in p.stages) for p in cluster.pipelines)
-        return not is_busy and not any(client.tickets for client in cluster.broker.core.clients)
+        return not is_busy and not any(client.submissions for client in cluster.broker.core.clients)
 
     def stays_idle():
         pipelines, steps = cluster.pipelines, sum(len(worker.steps) for worker in cluster.workers.values())

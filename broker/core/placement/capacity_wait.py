@@ -1,52 +1,66 @@
 """Why a model has no workers that can run it, and for how long it has had none."""
 
-from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.placement import machines
 from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.models.spec import Model
 
-CROWDED = " Other models take the rest; `shardctl unload` frees it."
+OTHER_MODELS_HINT = "Other models take the rest of the workers' memory; `shardctl unload` frees it."
 
 
-def describe_lack(cluster: Cluster, name: str, model: Model, shortfall: str, is_gathering: bool, now: float) -> str:
+def describe_shortage(
+    cluster: ClusterState, name: str, model: Model, shortfall: str, expects_workers: bool, now: float
+) -> str:
+    """Say why a model is not placed, and what to do. `shortfall` is the planner's explanation."""
     workers = len(machines.usable(cluster.registry, model, now))
-    if is_gathering:
+    if expects_workers:
         joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
         return f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`."
+    if workers and cluster.pipelines:
+        return f"{name} {shortfall} {OTHER_MODELS_HINT}"
     if workers:
-        return f"{name} {shortfall}{CROWDED * bool(cluster.pipelines)}"
+        return f"{name} {shortfall}"
     family = model.architecture.family
     engine = "cpu" if family in FAMILIES else "mlx"
-    remedy = f"shardctl worker{'' if all(w.supports(model) for w in cluster.registry) else f' --engine {engine}'}"
-    return f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{remedy}`."
+    command = "shardctl worker"
+    if not all(worker.supports(model) for worker in cluster.registry):
+        command += f" --engine {engine}"
+    return f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{command}`."
 
 
 class CapacityWait:
-    """Counted from the loss of a pipeline. A load only pauses it, or loads that keep failing would never end it."""
+    """The timer of --capacity-wait for one model, which runs while it has no pipeline.
 
-    def __init__(self, patience: float, now: float) -> None:
-        self._patience = patience
-        self._since = self._gathered_at = now
-        self._loading_since: float | None = None
+    A load only pauses it. Otherwise loads that keep failing would keep requests waiting for ever.
+    """
 
-    def gathering(self, now: float) -> None:
+    def __init__(self, seconds: float, now: float) -> None:
+        self._seconds = seconds
+        self._started_at = now
+        self._paused_at: float | None = None
+        self._extended_at = now
+
+    def pause(self, now: float, is_first_load: bool) -> None:
+        """A pipeline is being loaded."""
+        self._paused_at = now
+        if is_first_load:  # the time before workers first came was no shortage
+            self._started_at = now
+
+    def reset(self) -> None:
+        """A pipeline is ready, so the next wait starts from nothing."""
+        self._paused_at = None
+
+    def resume(self, now: float) -> None:
+        """The last pipeline has stopped."""
+        waited = 0.0 if self._paused_at is None else self._paused_at - self._started_at
+        self._started_at = now - waited
+
+    def extend_for_model(self, now: float) -> None:
         """Workers are still expected, so the model is not given up, though requests may be."""
-        self._gathered_at = now
+        self._extended_at = now
 
-    def loading(self, now: float, is_first: bool) -> None:
-        self._loading_since = now
-        if is_first:  # the time before workers first came was no shortage
-            self._since = now
+    def is_over_for_model(self, now: float) -> bool:
+        return now - max(self._extended_at, self._started_at) > self._seconds
 
-    def ready(self) -> None:
-        self._loading_since = None
-
-    def lost(self, now: float) -> None:
-        waited = 0.0 if self._loading_since is None else self._loading_since - self._since
-        self._since = now - waited
-
-    def gives_up_model(self, now: float) -> bool:
-        return self.gives_up_request(self._gathered_at, now)
-
-    def gives_up_request(self, arrived: float, now: float) -> bool:
-        return now - max(arrived, self._since) > self._patience
+    def is_over_for_request(self, arrived_at: float, now: float) -> bool:
+        return now - max(arrived_at, self._started_at) > self._seconds

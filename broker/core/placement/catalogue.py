@@ -1,15 +1,15 @@
-"""The models that are served, and what operators order about them."""
+"""The models that are served, and the commands that operators give about them."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from msgspec.structs import replace
 
-from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.interfaces import ModelResolver, PinnedModel, Reader, WeightSource
+from shardctl.broker.core.cluster import ClusterState
+from shardctl.broker.core.interfaces import ModelResolver, PinnedModel, PromptPreparer, WeightSource
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.placement import machines
-from shardctl.broker.core.placement.capacity_wait import CROWDED
+from shardctl.broker.core.placement.capacity_wait import OTHER_MODELS_HINT
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
 from shardctl.broker.core.planning import explain
@@ -23,95 +23,119 @@ _MAX_MODELS = 64
 
 
 class Catalogue:
-    def __init__(self, cluster: Cluster, library: ModelResolver, clock: Callable[[], float]) -> None:
-        self.by_name: dict[str, Deployment] = {}
+    """The broker's deployments by name, oldest first. It carries out `load`, `unload` and `plan`."""
+
+    def __init__(self, cluster: ClusterState, resolver: ModelResolver, clock: Callable[[], float]) -> None:
+        self._by_name: dict[str, Deployment] = {}
         self._cluster = cluster
-        self._library = library
+        self._resolver = resolver
         self._clock = clock
-        self._suppliers: dict[Source, WeightSource] = {}
+        self._weight_sources: dict[Source, WeightSource] = {}
 
     def __iter__(self) -> Iterator[Deployment]:
-        return iter(self.by_name.values())
+        return iter(self._by_name.values())
 
     def find(self, name: str | None) -> Deployment:
         """Without a name, the one that has been served longest."""
-        if not self.by_name:
+        if not self._by_name:
             raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
-        name = next(iter(self.by_name)) if name is None else name
-        if deployment := self.by_name.get(name) or self.by_name.get(full_name(name)):
+        if name is None:
+            return next(iter(self))
+        if deployment := self._by_name.get(name) or self._by_name.get(full_name(name)):
             return deployment
-        raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self.by_name)}.")
+        raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self._by_name)}.")
 
-    def load(self, order: ServeOptions, remembered: PinnedModel | None = None) -> None:
-        """One that is remembered from before a restart is not looked up again, so it cannot change."""
-        order.check()
-        earlier, cluster = self.by_name.get(order.name), self._cluster
-        if earlier and not earlier.open_failure and earlier.order == order:
-            return
-        if earlier and not earlier.open_failure:
-            raise InvalidRequestError(f"{order.name} is served already, with other options. Unload it first.")
-        if not earlier and len(self.by_name) >= _MAX_MODELS:
-            raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
-        deployment = self.by_name[order.name] = Deployment(order, cluster, self._clock(), remembered)
-
-        def failed(error: ShardctlError) -> None:
-            deployment.close(Failure.of(error), self._clock())
-
-        def opened(reader: Reader) -> None:
-            deployment.reader, cluster.needs_review = reader, True
-
-        def described(model: Model) -> None:  # workers can load while the tokenizer does
-            pinned = PinnedModel.of(model)
-            others = (other for other in self if other is not deployment and not other.open_failure)
-            if twin := next((other for other in others if other.pinned == pinned), None):
-                failed(InvalidRequestError(f"{order.name} is served already, as {twin.order.name}."))
+    def load(self, options: ServeOptions, remembered: PinnedModel | None = None) -> None:
+        """Start to serve a model. One that is remembered from before a restart is not looked up again."""
+        options.check()
+        earlier = self._by_name.get(options.name)
+        if earlier and not earlier.is_closed:
+            if earlier.options == options:
                 return
-            deployment.pinned = pinned
-            deployment.model, cluster.needs_review = model, True
-            cluster.outbox.jobs.append(Job(partial(self._library.reader, model), opened, failed))
-
-        describe = partial(self._library.describe, order, remembered)
-        cluster.outbox.jobs.append(Job(describe, described, failed, is_transfer=True))
+            raise InvalidRequestError(f"{options.name} is served already, with other options. Unload it first.")
+        if not earlier and len(self._by_name) >= _MAX_MODELS:
+            raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
+        deployment = Deployment(options, remembered, self._cluster, self._clock())
+        self._by_name[options.name] = deployment
+        job = Job(
+            partial(self._resolver.describe, options, remembered),
+            done=partial(self._on_described, deployment),
+            failed=partial(self._close, deployment),
+            is_transfer=True,
+        )
+        self._cluster.outbox.run(job)
 
     def unload(self, name: str) -> None:
-        deployment = self.by_name.pop(self.find(name).order.name)
-        deployment.close(Failure.of(ModelNotFoundError(f"{deployment.order.name} was unloaded.")), self._clock())
-        self._suppliers.clear()
-        for worker in self._cluster.registry:
-            if deployment.model:
+        deployment = self.find(name)
+        del self._by_name[deployment.name]
+        self._close(deployment, ModelNotFoundError(f"{deployment.name} was unloaded."))
+        self._weight_sources.clear()
+        if deployment.model:
+            for worker in self._cluster.registry:
                 worker.forget(deployment.model)
 
     def plan(
-        self, order: ServeOptions, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
+        self, options: ServeOptions, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
     ) -> None:
-        """What `load` would do, if the model were not served yet."""
-        order.check()
-        cluster = self._cluster
+        """Report what `load` would do, if the model were not served yet."""
+        options.check()
+        outbox = self._cluster.outbox
 
         def described(model: Model) -> None:
-            served = next((other.order for other in self if other.model and other.model.source == model.source), None)
-            now, own = self._clock(), replace(order, name=served.name if served else order.name)
-            snapshot = ClusterSnapshot(cluster, own, model, now, may_evict=True)
-            unusable = {w.name: why for w in cluster.registry if (why := machines.why_unusable(w, model, now))}
-            is_crowded = bool(cluster.pipelines_besides(own.name))
+            outbox.run(Job(self._prepare_report(options, model), done, failed))
 
-            def report() -> PlanReport:
-                found = explain.report(
-                    model, [*snapshot.machines.values()], own, snapshot.first_placement()[0], unusable
-                )
-                if served and served != own:
-                    note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
-                    found = replace(found, note=note)
-                return replace(found, problem=found.problem and found.problem + CROWDED * is_crowded)
+        outbox.run(Job(partial(self._resolver.describe, options), described, failed, is_transfer=True))
 
-            cluster.outbox.jobs.append(Job(report, done, failed))
-
-        cluster.outbox.jobs.append(Job(partial(self._library.describe, order), described, failed, is_transfer=True))
-
-    def supplier(self, source: Source) -> WeightSource:
+    def weight_source(self, source: Source) -> WeightSource:
+        """Where workers can fetch the weights of a served model."""
         if not any(deployment.pinned and deployment.pinned.source == source for deployment in self):
-            # As after a restart, until the broker has opened its models again.
+            # The worker tries again, since a restarted broker may still be opening the model.
             raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")
-        if source not in self._suppliers:
-            self._suppliers[source] = self._library.supplier(source)
-        return self._suppliers[source]
+        if source not in self._weight_sources:
+            self._weight_sources[source] = self._resolver.supplier(source)
+        return self._weight_sources[source]
+
+    def _on_described(self, deployment: Deployment, model: Model) -> None:
+        if deployment.is_closed:  # it was unloaded meanwhile
+            return
+        pinned = PinnedModel.of(model)
+        for other in self:
+            if other is not deployment and not other.is_closed and other.pinned == pinned:
+                self._close(deployment, InvalidRequestError(f"{deployment.name} is served already, as {other.name}."))
+                return
+
+        def opened(preparer: PromptPreparer) -> None:
+            deployment.use_preparer(preparer, self._clock())
+
+        deployment.use_model(model, self._clock())  # workers can load while the tokenizer does
+        open_tokenizer = partial(self._resolver.reader, model)
+        self._cluster.outbox.run(Job(open_tokenizer, done=opened, failed=partial(self._close, deployment)))
+
+    def _close(self, deployment: Deployment, error: ShardctlError) -> None:
+        deployment.close(Failure.of(error), self._clock())
+
+    def _prepare_report(self, options: ServeOptions, model: Model) -> Callable[[], PlanReport]:
+        """Note how the cluster stands, and return the slow part, which may run on another thread."""
+        cluster = self._cluster
+        now = self._clock()
+        served = next((other.options for other in self if other.model and other.model.source == model.source), None)
+        if served:  # under that name, the memory that it holds counts as free
+            options = replace(options, name=served.name)
+        snapshot = ClusterSnapshot(cluster, options, model, now, may_evict=True)
+        unusable = {}
+        for worker in cluster.registry:
+            if reason := machines.why_unusable(worker, model, now):
+                unusable[worker.name] = reason
+        has_other_models = bool(cluster.pipelines_besides(options.name))
+
+        def make_report() -> PlanReport:
+            placement, _ = snapshot.first_placement()
+            report = explain.report(model, list(snapshot.machines.values()), options, placement, unusable)
+            if served and served != options:
+                note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
+                report = replace(report, note=note)
+            if report.problem and has_other_models:
+                report = replace(report, problem=f"{report.problem} {OTHER_MODELS_HINT}")
+            return report
+
+        return make_report

@@ -1,29 +1,31 @@
-"""The registry, as the planner sees it."""
+"""The workers, as the planner sees them."""
 
 import ipaddress
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from statistics import median
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from shardctl.broker.core.planning.costs import Machine
-from shardctl.broker.core.workers.registry import Worker
+from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.speeds import Speeds
 
 # Up to this factor, a gap between what workers state and what they achieve is taken to hold for their untried peers.
-_SHARED_ERROR = 2.0
+_MAX_CORRECTION = 2.0
 
 
 def why_unusable(worker: Worker, model: Model, now: float) -> str | None:
-    if worker.data is None or worker.is_draining:
-        return "it is draining" if worker.is_draining else "it is still connecting"
+    if worker.is_draining:
+        return "it is draining"
+    if worker.data is None:
+        return "it is still connecting"
     if not worker.supports(model):
         return f"its {worker.capabilities.engine} engine cannot run {model.architecture.family} in {model.dtype}"
-    failure = worker.load_failure(model, now)
-    return f"it has just failed to load the model: {failure.message}" if failure else None
+    if failure := worker.blocking_load_failure(model, now):
+        return f"it has just failed to load the model: {failure.message}"
+    return None
 
 
 def usable(workers: Iterable[Worker], model: Model, now: float) -> list[Worker]:
@@ -31,63 +33,74 @@ def usable(workers: Iterable[Worker], model: Model, now: float) -> list[Worker]:
 
 
 def describe(workers: list[Worker], model: Model, taken: Mapping[Worker, int]) -> list[Machine]:
-    """`taken` is the memory that other models keep."""
-    speeds = _speeds(workers, model)
+    """The planner's view of each worker. `taken` is the memory that other models keep."""
+    speeds = _expected_speeds(workers, model)
     return [
         Machine(
             name=worker.name,
             memory_bytes=max(worker.capabilities.memory_bytes - taken.get(worker, 0), 0),
             speeds=speeds[worker],
             engine=worker.capabilities.engine,
-            can_rank=worker.capabilities.can_rank and not worker.rank_trouble,
+            can_rank=worker.capabilities.can_rank and not worker.rank_link_failure,
             is_private=_is_loopback(worker.capabilities.host),
-            held=worker.held(model),
+            held=worker.held_shard(model),
         )
         for worker in workers
     ]
 
 
-def _speeds(workers: list[Worker], model: Model) -> dict[Worker, Speeds]:
-    stated, learnt = _stated(workers), {w: w.gauges[model].speeds for w in workers if model in w.gauges}
-    errors = defaultdict(list)
-    for worker, real in learnt.items():
-        bandwidth, compute, *_ = astuple(stated[worker])
-        errors[worker.capabilities.engine].append(
-            (real.memory_bytes_per_second / bandwidth, real.multiply_adds_per_second / compute)
-        )
-    factors = {
-        engine: [min(max(m, 1 / _SHARED_ERROR), _SHARED_ERROR) for m in _medians(each)]
-        for engine, each in errors.items()
+def _expected_speeds(workers: list[Worker], model: Model) -> dict[Worker, Speeds]:
+    """Measured speeds for workers that have run the model, and for the rest their stated ones, corrected."""
+    stated = _stated_speeds(workers)
+    measured = {worker: worker.speed_estimates[model].speeds for worker in workers if model in worker.speed_estimates}
+    corrections = _corrections(stated, measured)
+    expected = dict(measured)
+    for worker in workers:
+        if worker not in measured:
+            bandwidth_factor, compute_factor = corrections.get(worker.capabilities.engine, (1, 1))
+            expected[worker] = replace(
+                stated[worker],
+                memory_bytes_per_second=stated[worker].memory_bytes_per_second * bandwidth_factor,
+                multiply_adds_per_second=stated[worker].multiply_adds_per_second * compute_factor,
+            )
+    return expected
+
+
+def _corrections(stated: Mapping[Worker, Speeds], measured: Mapping[Worker, Speeds]) -> dict[str, list[float]]:
+    """By engine, the usual ratio of measured to stated speed: for memory, and for arithmetic."""
+    ratios = defaultdict(list)
+    for worker, speeds in measured.items():
+        bandwidth_ratio = speeds.memory_bytes_per_second / stated[worker].memory_bytes_per_second
+        compute_ratio = speeds.multiply_adds_per_second / stated[worker].multiply_adds_per_second
+        ratios[worker.capabilities.engine].append((bandwidth_ratio, compute_ratio))
+    return {
+        engine: [min(max(ratio, 1 / _MAX_CORRECTION), _MAX_CORRECTION) for ratio in _column_medians(rows)]
+        for engine, rows in ratios.items()
     }
 
-    def corrected(worker: Worker) -> Speeds:
-        (bandwidth, compute, *link), (more_bandwidth, more_compute) = (
-            astuple(stated[worker]),
-            factors.get(worker.capabilities.engine, (1, 1)),
-        )
-        return Speeds(bandwidth * more_bandwidth, compute * more_compute, *link)
 
-    return {worker: learnt.get(worker) or corrected(worker) for worker in workers}
-
-
-def _stated(workers: list[Worker]) -> dict[Worker, Speeds]:
-    """Workers that are alike and on one machine differ only in what happened while they measured."""
-    twins = defaultdict(list)
+def _stated_speeds(workers: list[Worker]) -> dict[Worker, Speeds]:
+    """Workers that are alike and on one machine get their median, since only noise makes their benchmarks differ."""
+    groups = defaultdict(list)
     for worker in workers:
-        c = worker.capabilities
-        twins[c.host or c.name, c.engine, c.device, c.threads].append(worker)
+        capabilities = worker.capabilities
+        host = capabilities.host or capabilities.name
+        groups[host, capabilities.engine, capabilities.device, capabilities.threads].append(worker)
     stated: dict[Worker, Speeds] = {}
-    for alike in twins.values():
-        pooled = Speeds(*_medians(astuple(worker.capabilities.speeds) for worker in alike))
-        stated |= dict.fromkeys(alike, pooled if len(alike) > 1 else alike[0].capabilities.speeds)
+    for alike in groups.values():
+        speeds = Speeds(*_column_medians(astuple(worker.capabilities.speeds) for worker in alike))
+        stated.update(dict.fromkeys(alike, speeds))
     return stated
 
 
-def _medians(rows: Iterable[tuple[float, ...]]) -> list[float]:
+def _column_medians(rows: Iterable[tuple[float, ...]]) -> list[float]:
     return [median(column) for column in zip(*rows, strict=True)]
 
 
 def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return bool(host) and ipaddress.ip_address(host).is_loopback
-    return False
+    if not host:
+        return False
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

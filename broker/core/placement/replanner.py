@@ -3,87 +3,105 @@
 import math
 from dataclasses import dataclass, replace
 
-from shardctl.broker.core.cluster import Cluster
+from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
 from shardctl.broker.core.planning import explain, planner
 from shardctl.broker.core.planning.costs import Placement
 from shardctl.broker.core.serving.pipeline import Pipeline
-from shardctl.broker.core.workers.registry import Worker
+from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.errors import ShardctlError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
 
-# With the registry unchanged, speeds drift and failures are forgiven.
-_DRIFT_SECONDS, _UNPLACED_SECONDS = 30.0, 1.0
+# How often a model is planned again while the same workers are present: speeds drift, and failures expire.
+_PLACED_INTERVAL_SECONDS = 30.0
+_UNPLACED_INTERVAL_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """`best` starts afresh, and `more` adds to the pipelines in `kept`.
+    """The planner's answer for one model. The cluster may have changed by the time that it arrives."""
 
-    `displacing` has the other models' pipelines as they were, if `best` counts on moving some that are not spare.
-    """
-
-    kept: list[Pipeline]
-    workers: dict[str, Worker]
-    best: Placement = ()
-    more: Placement = ()
-    is_nearer: bool = False
-    is_faster: bool = False
-    shortfall: str = ""
+    kept: list[Pipeline]  # the model's pipelines when it was planned, except for draining ones
+    workers: dict[str, Worker]  # those that it was planned for, by name
+    best: Placement = ()  # the placement to choose when starting afresh
+    additions: Placement = ()  # replicas that can be added to `kept`
+    is_nearer: bool = False  # `best` is nearer to the options than `kept` with `additions`
+    is_faster: bool = False  # `best` is clearly faster than those
+    shortfall: str = ""  # why `best` is empty, to follow the model's name in a sentence
+    # The other models' pipelines as they were, if `best` counts on moving some that are not spare.
     displacing: list[Pipeline] | None = None
 
 
 class Replanner:
-    def __init__(self, order: ServeOptions, cluster: Cluster) -> None:
-        self._order = order
+    """The planning jobs of one model. It runs one at a time, and holds the proposal until that is taken."""
+
+    def __init__(self, options: ServeOptions, model: Model, cluster: ClusterState) -> None:
+        self._options = options
+        self._model = model
         self._cluster = cluster
-        self._is_thinking = False
+        self._is_planning = False
         self._proposal: Proposal | None = None
-        self._advised_at, self._asked_about = -math.inf, -1
+        self._proposed_at = -math.inf
+        self._planned_version: int | None = None  # of the worker registry, when the last job was started
 
     @property
     def is_up_to_date(self) -> bool:
-        return not self._is_thinking and self._proposal is None and self._asked_about == self._cluster.registry.version
+        """Whether the last proposal has been taken, and nothing has happened since that could change it."""
+        if self._is_planning or self._proposal:
+            return False
+        return self._planned_version == self._cluster.registry.version
 
-    def take(self, now: float) -> Proposal | None:
-        proposal, self._proposal = self._proposal, None
+    def take_proposal(self, now: float) -> Proposal | None:
+        proposal = self._proposal
         if proposal:
-            self._advised_at = now
+            self._proposal = None
+            self._proposed_at = now
         return proposal
 
-    def forget(self) -> None:
-        self._asked_about = -1
+    def invalidate(self) -> None:
+        self._planned_version = None
 
-    def consult(self, model: Model, kept: list[Pipeline], now: float) -> None:
-        patience = _DRIFT_SECONDS if kept else _UNPLACED_SECONDS
-        if self._is_thinking or (self.is_up_to_date and now - self._advised_at < patience):
+    def replan_if_due(self, kept: list[Pipeline], now: float) -> None:
+        interval = _PLACED_INTERVAL_SECONDS if kept else _UNPLACED_INTERVAL_SECONDS
+        if self._is_planning or (self.is_up_to_date and now - self._proposed_at < interval):
             return
-        order, cluster = self._order, self._cluster
-        self._is_thinking, self._asked_about = True, cluster.registry.version
-        snapshot = ClusterSnapshot(cluster, order, model, now, may_evict=not kept)
+        self._is_planning = True
+        self._planned_version = self._cluster.registry.version
+        self._cluster.outbox.run(self._make_job(kept, now))
+
+    def _make_job(self, kept: list[Pipeline], now: float) -> Job[Proposal]:
+        """The job runs on another thread, so all that it needs of the cluster is read here."""
+        options = self._options
+        model = self._model
+        snapshot = ClusterSnapshot(self._cluster, options, model, now, may_evict=not kept)
         current = tuple(pipeline.planned_on(snapshot.machines) for pipeline in kept)
-        # A draining pipeline keeps its other workers until it has handed over.
-        busy = {rank.worker.name for p in cluster.pipelines.values() if p.name == order.name for rank in p.ranks}
+        others = self._cluster.pipelines_besides(options.name)
+        # More than `kept`: a draining pipeline keeps its other workers until it has handed over.
+        own = [pipeline for pipeline in self._cluster.pipelines.values() if pipeline.model_name == options.name]
+        busy = {rank.worker.name for pipeline in own for rank in pipeline.ranks}
         free = [machine for machine in snapshot.trusted if machine.name not in busy]
-        nothing, others = Proposal(kept, snapshot.workers), cluster.pipelines_besides(order.name)
+        empty = Proposal(kept, snapshot.workers)
 
-        def from_scratch() -> Proposal:
+        def plan_from_scratch() -> Proposal:
             best, displaces = snapshot.first_placement()
-            shortfall = "" if best else explain.shortfall(model, list(snapshot.machines.values()), order)
-            return replace(nothing, best=best, shortfall=shortfall, displacing=others if displaces else None)
+            shortfall = "" if best else explain.shortfall(model, list(snapshot.machines.values()), options)
+            return replace(empty, best=best, shortfall=shortfall, displacing=others if displaces else None)
 
-        def improvement() -> Proposal:
-            best, more = planner.place(model, snapshot.trusted, order), planner.extend(model, free, order, current)
-            is_nearer = bool(best) and planner.is_nearer(order, best, current + more)
-            is_faster = bool(best) and planner.is_clearly_faster(model, order, best, current + more)
-            return replace(nothing, best=best, more=more, is_nearer=is_nearer, is_faster=is_faster)
+        def plan_improvement() -> Proposal:
+            best = planner.place(model, snapshot.trusted, options)
+            additions = planner.extend(model, free, options, current)
+            is_nearer = bool(best) and planner.is_nearer(options, best, current + additions)
+            is_faster = bool(best) and planner.is_clearly_faster(model, options, best, current + additions)
+            return replace(empty, best=best, additions=additions, is_nearer=is_nearer, is_faster=is_faster)
 
         def failed(error: ShardctlError) -> None:
-            self._thought(replace(nothing, shortfall=f"cannot be planned: {error}"))
+            self._on_proposal(replace(empty, shortfall=f"cannot be planned: {error}"))
 
-        cluster.outbox.jobs.append(Job(improvement if kept else from_scratch, self._thought, failed))
+        return Job(plan_improvement if kept else plan_from_scratch, done=self._on_proposal, failed=failed)
 
-    def _thought(self, proposal: Proposal) -> None:
-        self._is_thinking, self._proposal, self._cluster.needs_review = False, proposal, True
+    def _on_proposal(self, proposal: Proposal) -> None:
+        self._is_planning = False
+        self._proposal = proposal
+        self._cluster.request_review()

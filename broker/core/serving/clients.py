@@ -3,14 +3,14 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
-from shardctl.broker.core.interfaces import Guide, Prepared
+from shardctl.broker.core.interfaces import Guide, Prepared, PromptPreparer
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.deployment import Deployment
-from shardctl.broker.core.serving.request import Request, Stream
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.serving.request import EventStream, Request
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import Failure, OverloadedError, ShardctlError
 from shardctl.shared.protocol.codec import Frame, check_body_size
@@ -21,145 +21,189 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Ticket:
-    """A request from its arrival until its client has the last event. `request` is set once its prompt is read."""
+class Submission:
+    """A client's request, from its `Submit` until the client has acknowledged the last event."""
 
-    stream: Stream
+    stream: EventStream
     options: Options
     deployment: Deployment
-    request: Request | None = None
+    request: Request | None = None  # once its prompt is tokenized
+
+    def start(self, request: Request) -> None:
+        self.request = request
+        request.start(self.deployment.name)
+        if not self.stream.is_closed:
+            self.deployment.add(request)
+
+    def cancel(self) -> None:
+        if self.request and not self.stream.is_closed:
+            log.info("request %r cancelled", self.stream.id)
+            self.deployment.remove(self.request)
 
 
-@dataclass(eq=False)
-class Client:
-    peer: Peer
-    topic: bytes
-    heard: float
-    tickets: dict[str, Ticket] = field(default_factory=dict)
-    # Prompts are read one at a time for each client, which keeps their order and leaves room for other clients.
-    unread: dict[Ticket, Frame] = field(default_factory=dict)
-    is_reading: bool = False
+class ClientSession:
+    """One connected client and its open requests.
+
+    Its prompts are tokenized one at a time, which keeps their order and leaves threads for other clients.
+    """
+
+    def __init__(self, peer: Peer, topic: bytes, now: float) -> None:
+        self.peer = peer
+        self.topic = topic  # of its token stream
+        self.last_heard_at = now
+        self.submissions: dict[str, Submission] = {}  # by request id
+        self.pending_prompts: dict[Submission, Frame] = {}  # not yet tokenized, oldest first
+        self.is_tokenizing = False
+
+    def renew_lease(self, now: float) -> None:
+        self.last_heard_at = now
+
+    def add(self, submission: Submission, body: Frame) -> None:
+        self.submissions[submission.stream.id] = submission
+        self.pending_prompts[submission] = body
+
+    def remove(self, id: str) -> Submission:
+        submission = self.submissions.pop(id)
+        self.pending_prompts.pop(submission, None)
+        return submission
+
+    def next_to_tokenize(self) -> Submission | None:
+        """The oldest pending prompt whose model is not still being opened, unless one is being tokenized."""
+        if self.is_tokenizing:
+            return None
+        return next((pending for pending in self.pending_prompts if not pending.deployment.is_opening), None)
+
+    def begin_tokenizing(self, submission: Submission) -> Frame:
+        self.is_tokenizing = True
+        return self.pending_prompts[submission]
+
+    def end_tokenizing(self, submission: Submission) -> bool:
+        """Return whether the request is still wanted. It may have been cancelled meanwhile."""
+        self.is_tokenizing = False
+        return self.pending_prompts.pop(submission, None) is not None
 
 
-class Clients:
-    def __init__(self, settings: Settings, outbox: Outbox, clock: Callable[[], float]) -> None:
+class ClientRegistry:
+    """The connected clients, with their leases and the limits on what they may submit."""
+
+    def __init__(self, settings: BrokerSettings, outbox: Outbox, clock: Callable[[], float]) -> None:
         self._settings = settings
         self._outbox = outbox
         self._clock = clock
-        self._by_peer: dict[Peer, Client] = {}
-        self._numbers = itertools.count()
-        self._tickets = 0
+        self._by_peer: dict[Peer, ClientSession] = {}
+        self._request_numbers = itertools.count()
+        self._submission_count = 0  # of all clients
 
-    def __iter__(self) -> Iterator[Client]:
+    def __iter__(self) -> Iterator[ClientSession]:
         return iter(list(self._by_peer.values()))
 
-    def heard_from(self, peer: Peer) -> Client | None:
+    def heard_from(self, peer: Peer) -> ClientSession | None:
+        """Renew a client's lease. Return None if it has not said hello, or its lease has ended."""
         client = self._by_peer.get(peer)
         if client:
-            client.heard = self._clock()
+            client.renew_lease(self._clock())
         return client
 
     def hello(self, peer: Peer, topic: bytes) -> None:
-        if peer not in self._by_peer and len(self._by_peer) >= self._settings.max_clients:
-            raise OverloadedError(f"The broker has {len(self._by_peer):,} clients, which is its limit. Try later.")
-        client = self._by_peer.setdefault(peer, Client(peer, topic, self._clock()))
-        client.heard = self._clock()
+        client = self.heard_from(peer)
+        if client is None:
+            if len(self._by_peer) >= self._settings.max_clients:
+                raise OverloadedError(f"The broker has {len(self._by_peer):,} clients, which is its limit. Try later.")
+            client = ClientSession(peer, topic, self._clock())
+            self._by_peer[peer] = client
         self._outbox.publish(client.topic, Welcome())
 
-    def submit(self, client: Client, submit: Submit, body: Frame, deployment: Deployment) -> None:
-        if submit.id in client.tickets:
+    def submit(self, client: ClientSession, submit: Submit, body: Frame, deployment: Deployment) -> None:
+        if submit.id in client.submissions:
             return
         submit.options.check()
         self._check_limits(client, len(body))
-        stream = Stream(submit.id, partial(self._outbox.publish, client.topic), self._settings.max_backlog)
-        ticket = client.tickets[submit.id] = Ticket(stream, submit.options, deployment)
-        self._tickets += 1
-        client.unread[ticket] = body
-        self.read_next(client)
+        stream = EventStream(submit.id, partial(self._outbox.publish, client.topic), self._settings.max_backlog)
+        client.add(Submission(stream, submit.options, deployment), body)
+        self._submission_count += 1
+        self.tokenize_next(client)
 
-    def acknowledge(self, client: Client, ack: Ack) -> None:
+    def acknowledge(self, client: ClientSession, ack: Ack) -> None:
+        """Drop the events that the client has, and send again those that it asks for."""
         for id, received in ack.received.items():
-            if ticket := client.tickets.get(id):
-                ticket.stream.acknowledge(received)
-                if ticket.stream.is_closed and not ticket.stream.backlog:
+            if submission := client.submissions.get(id):
+                submission.stream.acknowledge(received)
+                if submission.stream.is_closed and not submission.stream.backlog:
                     self.cancel(client, id)
         replayed: list[RequestEvent] = []
         for id in dict.fromkeys(ack.replay):
-            if id in client.tickets and len(replayed) < self._settings.max_backlog:
-                replayed += client.tickets[id].stream.backlog
+            if id in client.submissions and len(replayed) < self._settings.max_backlog:
+                replayed += client.submissions[id].stream.backlog
         self._outbox.send(client.peer, Acked(tuple(replayed)))
 
-    def cancel(self, client: Client, id: str) -> None:
-        ticket = client.tickets.pop(id, None)
-        if ticket is None:
-            return
-        self._tickets -= 1
-        client.unread.pop(ticket, None)
-        if ticket.request and not ticket.stream.is_closed:
-            log.info("request %r cancelled", id)
-            ticket.deployment.remove(ticket.request)
+    def cancel(self, client: ClientSession, id: str) -> None:
+        """Forget a request, and stop it if it still runs."""
+        if id in client.submissions:
+            self._submission_count -= 1
+            client.remove(id).cancel()
 
     def disconnected(self, peer: Peer) -> None:
         if client := self._by_peer.pop(peer, None):
-            for id in list(client.tickets):
+            for id in list(client.submissions):
                 self.cancel(client, id)
 
-    def expire(self) -> None:
+    def expire_leases(self) -> None:
         for client in self:
-            if self._clock() - client.heard > self._settings.lease:
+            if self._clock() - client.last_heard_at > self._settings.lease:
                 self.disconnected(client.peer)
 
-    def read_next(self, client: Client) -> None:
-        """Have the client's oldest prompt tokenized, among those whose models are open."""
-        while client.unread and not client.is_reading:
-            ticket = next((t for t in client.unread if t.deployment.reader or t.deployment.open_failure), None)
-            if ticket is None:
-                return
-            reader, failure = ticket.deployment.reader, ticket.deployment.open_failure
-            if failure:
-                self._refuse(client, ticket, failure.error())
-            elif reader:
-                client.is_reading = True
-                work = partial(reader.prepare, client.unread[ticket], ticket.options)
-                outcome = partial(self._was_read, client, ticket)
-                self._outbox.jobs.append(Job(work, outcome, outcome))
+    def tokenize_next(self, client: ClientSession) -> None:
+        """Start on the client's next prompt, and refuse those whose models are closed."""
+        while submission := client.next_to_tokenize():
+            deployment = submission.deployment
+            if deployment.closed_by:
+                self._refuse(client, submission, deployment.closed_by.error())
+            elif deployment.preparer:
+                self._tokenize(client, submission, deployment.preparer)
 
-    def _was_read(self, client: Client, ticket: Ticket, outcome: Prepared | ShardctlError) -> None:
-        client.is_reading = False
-        deployment = ticket.deployment
-        if client.unread.pop(ticket, None) is None:
-            pass  # cancelled meanwhile
-        elif isinstance(outcome, ShardctlError):
-            self._refuse(client, ticket, outcome)
-        else:
-            ticket.request = Request(next(self._numbers), client, ticket.stream, ticket.options, outcome, self._clock())
-            if outcome.guide:
-                ticket.request.find_mask = partial(self._find_mask, ticket.request, deployment, outcome.guide)
-            ticket.request.start(deployment.order.name)
-            if not ticket.stream.is_closed:
-                deployment.add(ticket.request)
-        self.read_next(client)
+    def _tokenize(self, client: ClientSession, submission: Submission, preparer: PromptPreparer) -> None:
+        def finished(outcome: Prepared | ShardctlError) -> None:
+            if client.end_tokenizing(submission):
+                if isinstance(outcome, ShardctlError):
+                    self._refuse(client, submission, outcome)
+                else:
+                    self._start(client, submission, outcome)
+            self.tokenize_next(client)
 
-    def _find_mask(self, request: Request, deployment: Deployment, guide: Guide, token: int) -> None:
-        def found(mask: bytes) -> None:
-            request.mask = mask
+        body = client.begin_tokenizing(submission)
+        self._outbox.run(Job(partial(preparer.prepare, body, submission.options), done=finished, failed=finished))
 
-        self._outbox.jobs.append(Job(partial(guide.advance, [token]), found, partial(deployment.fail, request)))
+    def _start(self, client: ClientSession, submission: Submission, prepared: Prepared) -> None:
+        request = Request(
+            number=next(self._request_numbers),
+            client=client,
+            stream=submission.stream,
+            options=submission.options,
+            prepared=prepared,
+            compute_mask=partial(self._compute_mask, submission.deployment),
+            now=self._clock(),
+        )
+        submission.start(request)
 
-    def _refuse(self, client: Client, ticket: Ticket, error: ShardctlError) -> None:
-        log.info("request %r refused: %s", ticket.stream.id, error)
-        self.cancel(client, ticket.stream.id)
-        self._outbox.send(client.peer, Refused(Failure.of(error), ticket.stream.id))
+    def _compute_mask(self, deployment: Deployment, request: Request, guide: Guide, token: int) -> None:
+        advance = partial(guide.advance, [token])
+        self._outbox.run(Job(advance, done=request.use_mask, failed=partial(deployment.fail, request)))
 
-    def _check_limits(self, client: Client, body_bytes: int) -> None:
+    def _refuse(self, client: ClientSession, submission: Submission, error: ShardctlError) -> None:
+        id = submission.stream.id
+        log.info("request %r refused: %s", id, error)
+        self.cancel(client, id)
+        self._outbox.send(client.peer, Refused(Failure.of(error), id))
+
+    def _check_limits(self, client: ClientSession, body_bytes: int) -> None:
         settings = self._settings
         check_body_size(body_bytes)
-        if len(client.tickets) >= settings.max_requests_per_client:
-            full = f"This client has {len(client.tickets):,} requests open"
-        elif self._tickets >= settings.max_requests:
-            full = f"The broker has {self._tickets:,} requests open"
-        elif sum(map(len, client.unread.values())) + body_bytes > settings.max_unread_bytes:
-            full = f"This client has {format_bytes(settings.max_unread_bytes)} of prompts waiting to be read"
+        if len(client.submissions) >= settings.max_requests_per_client:
+            full = f"This client has {len(client.submissions):,} requests open"
+        elif self._submission_count >= settings.max_requests:
+            full = f"The broker has {self._submission_count:,} requests open"
+        elif sum(map(len, client.pending_prompts.values())) + body_bytes > settings.max_pending_bytes:
+            full = f"This client has {format_bytes(settings.max_pending_bytes)} of prompts waiting to be tokenized"
         else:
             return
         raise OverloadedError(f"{full}, which is the limit. Try again when some have finished.")

@@ -17,29 +17,40 @@ _HEADROOM_TOKENS = 8
 
 
 @dataclass(eq=False, slots=True)
-class Sequence:
-    """A request's place in the KV cache. Of its known tokens, some are scheduled, and of those some are confirmed."""
+class KvSequence:
+    """A running request's place in the KV cache. Always `confirmed <= scheduled <= request.known`."""
 
     request: Request
-    handle: int
-    scheduled: int
-    confirmed: int
-    # The last step that it was in, or that came before its admission. Whoever has the lowest goes first.
-    last_step: int
+    handle: int  # its name in the workers' caches, which an epoch never uses twice
+    scheduled: int  # tokens that have been put in a step
+    confirmed: int  # tokens that have passed through every stage
+    last_step: int  # the last step that it was in, or that came before its admission; the lowest goes first
+
+    def schedule(self, end: int, step_id: int) -> None:
+        self.scheduled = end
+        self.last_step = step_id
+
+    def confirm(self, end: int) -> None:
+        self.confirmed = end
+        if self.request.worker_failures:
+            self.request.record_progress(end)
 
 
 class KvPool:
-    """A running request is charged for all its known tokens, so a prompt that has begun has room to end."""
+    """The broker's account of one pipeline's KV cache: the requests that hold room in it, and those that wait.
+
+    A running request is charged for all its known tokens, so a prompt that has begun has room to end.
+    """
 
     def __init__(self, kv_tokens: int, totals: Totals) -> None:
-        self.running: dict[Request, Sequence] = {}
-        self.operations: list[CacheOperation] = []
-        self.cache = PrefixCache(self.operations)
-        self.is_admitting = True  # requests that have begun come back in regardless
+        self.running: dict[Request, KvSequence] = {}
+        self.operations: list[CacheOperation] = []  # for the next step to carry to the stages
+        self.cache = PrefixCache(self.operations.append)
         self._waiting: dict[object, list[Request]] = {}  # by client, oldest first
+        self._admits_new_requests = True
         self._kv_tokens = kv_tokens
         self._handles = itertools.count()
-        self.totals = totals
+        self._totals = totals
 
     @property
     def running_tokens(self) -> int:
@@ -60,54 +71,67 @@ class KvPool:
             self.operations.append(Free(sequence.handle))
 
     def requeue(self, request: Request) -> None:
-        """Take a request's room. It will be computed again, but for what the prefix cache still holds by then."""
+        """Take a request's room. It will be computed again, except for what the prefix cache still holds by then."""
         self.remove(request, keep_prefix=True)
         self.add(request)
+
+    def stop_admitting(self) -> None:
+        """Admit no new request from now on. Those that have begun may still come back in."""
+        self._admits_new_requests = False
+
+    def take_operations(self) -> tuple[CacheOperation, ...]:
+        operations = tuple(self.operations)
+        self.operations.clear()
+        return operations
 
     def balance(self, last_step: int) -> None:
         """Make room for what running requests have grown by, then admit whoever is next."""
         while (room := self._kv_tokens - self.running_tokens) < 0:
-            self._preempt(self._most_expendable())
+            self._preempt(self._choose_victim())
         self.cache.shrink(room, MAX_SEQUENCES - len(self.running))
         while self._waiting and self._admit_next(last_step):
             pass
 
     def _admit_next(self, last_step: int) -> bool:
-        shares = Counter(request.client for request in self.running)
+        """Admit the next request, or preempt another for its sake. Return whether either was done."""
+        shares = self._running_by_client()
         firsts = (next(filter(self._may_enter, queue), None) for queue in self._waiting.values())
-        request = min(filter(None, firsts), key=lambda r: (shares[r.client], r.number), default=None)
+        request = min(filter(None, firsts), key=lambda first: (shares[first.client], first.number), default=None)
         if request is None:
             return False
         room = self._kv_tokens - self.running_tokens - len(request.tokens)
         if room >= _HEADROOM_TOKENS * len(self.running) and len(self.running) < MAX_SEQUENCES:
             self._admit(request, room, last_step)
             return True
-        victim = self._most_expendable()
+        victim = self._choose_victim()
         if victim.stream.is_full or shares[victim.client] > shares[request.client] + 1:
             self._preempt(victim)
             return True
         return False
 
     def _may_enter(self, request: Request) -> bool:
-        return not request.stream.is_full and (self.is_admitting or request.has_begun)
+        return not request.stream.is_full and (self._admits_new_requests or request.has_begun)
 
     def _admit(self, request: Request, room: int, last_step: int) -> None:
         self._stop_waiting(request)
         handle = next(self._handles)
         # The token before the next one to report is always computed, since its logits are needed.
-        reusable = request.tokens[: request.reported - 1 if _uses_cache(request) else 0]
-        cached = self.cache.fork(handle, reusable, room, MAX_SEQUENCES - len(self.running) - 1)
-        if not request.has_begun:
-            request.cached_tokens = min(cached, request.prompt_length)
-        self.running[request] = Sequence(request, handle, cached, cached, last_step)
+        reusable = request.reported - 1 if _uses_cache(request) else 0
+        free_slots = MAX_SEQUENCES - len(self.running) - 1
+        cached = self.cache.fork(handle, request.tokens[:reusable], room, free_slots)
+        request.record_admission(cached)
+        self.running[request] = KvSequence(request, handle, scheduled=cached, confirmed=cached, last_step=last_step)
 
-    def _most_expendable(self) -> Request:
-        """One that nobody is reading, or else the newest of the client with the most."""
-        shares = Counter(request.client for request in self.running)
-        return max(self.running, key=lambda r: (r.stream.is_full, shares[r.client], r.number))
+    def _running_by_client(self) -> Counter[object]:
+        return Counter(request.client for request in self.running)
+
+    def _choose_victim(self) -> Request:
+        """A request whose client has stopped reading, or else the newest of the client with the most."""
+        shares = self._running_by_client()
+        return max(self.running, key=lambda request: (request.stream.is_full, shares[request.client], request.number))
 
     def _preempt(self, request: Request) -> None:
-        self.totals.preemptions += 1
+        self._totals.count_preemption()
         self.requeue(request)
 
     def _stop_waiting(self, request: Request) -> None:

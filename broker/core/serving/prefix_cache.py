@@ -2,27 +2,31 @@
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 
 from shardctl.shared.protocol.steps import CacheOperation, Fork, Free, Truncate
 
 
 class PrefixCache:
-    """Only bookkeeping: what the stages must do is appended to `operations`, which ride in the next step."""
+    """The tokens of the finished sequences that a pipeline's stages still hold.
 
-    def __init__(self, operations: list[CacheOperation]) -> None:
-        self._operations = operations
+    It is only bookkeeping. What the stages must do is given to `emit`, and reaches them with the next step.
+    """
+
+    def __init__(self, emit: Callable[[CacheOperation], None]) -> None:
+        self.tokens = 0  # in all entries
         self._entries: dict[int, array[int]] = {}  # by handle, least recently used first
-        self.tokens = 0
+        self._emit = emit
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def keep(self, handle: int, tokens: "array[int]") -> None:
+        """Add a sequence, in place of those that are prefixes of it."""
         for other, held in list(self._entries.items()):
             if held == tokens[: len(held)]:
                 self._evict(other)
-        self._entries[handle] = tokens
-        self.tokens += len(tokens)
+        self._insert(handle, tokens)
 
     def longest_match(self, tokens: "array[int]") -> int:
         return max((_common_length(held, tokens) for held in self._entries.values()), default=0)
@@ -37,19 +41,20 @@ class PrefixCache:
         if parent is None or not lengths[parent]:
             self.shrink(room, slots)
             return 0
-        held = self._entries.pop(parent)
-        self.tokens -= len(held)
-        parent_stays = len(held) <= room and slots > 0
-        self.shrink(room - len(held) * parent_stays, slots - parent_stays)
-        self._operations.append(Fork(handle, parent, lengths[parent]))
-        if parent_stays:
-            self._entries[parent] = held
-            self.tokens += len(held)
+        fork = Fork(handle, parent, lengths[parent])
+        held = self._remove(parent)  # so that shrinking spares it
+        if len(held) <= room and slots > 0:
+            self.shrink(room - len(held), slots - 1)
+            self._emit(fork)
+            self._insert(parent, held)
         else:
-            self._operations.append(Free(parent))
-        return lengths[parent]
+            self.shrink(room, slots)
+            self._emit(fork)
+            self._emit(Free(parent))
+        return fork.length
 
     def shrink(self, room: int, slots: int) -> None:
+        """Keep at most `room` tokens in `slots` sequences."""
         while self.tokens > room or len(self._entries) > slots:
             handle, held = next(iter(self._entries.items()))
             excess = self.tokens - room
@@ -58,12 +63,22 @@ class PrefixCache:
             else:  # the start of a sequence is what others are most likely to share
                 del held[-excess:]
                 self.tokens -= excess
-                self._operations.append(Truncate(handle, len(held)))
+                self._emit(Truncate(handle, len(held)))
+
+    def _insert(self, handle: int, tokens: "array[int]") -> None:
+        self._entries[handle] = tokens
+        self.tokens += len(tokens)
+
+    def _remove(self, handle: int) -> "array[int]":
+        tokens = self._entries.pop(handle)
+        self.tokens -= len(tokens)
+        return tokens
 
     def _evict(self, handle: int) -> None:
-        self.tokens -= len(self._entries.pop(handle))
-        self._operations.append(Free(handle))
+        self._remove(handle)
+        self._emit(Free(handle))
 
 
 def _common_length(a: "array[int]", b: "array[int]") -> int:
+    """By bisection, since comparing slices runs in C and a loop over tokens would not."""
     return bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda length: a[:length] != b[:length])

@@ -5,29 +5,34 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from shardctl.broker.core.interfaces import Prepared, TextDelta
+from shardctl.broker.core.interfaces import Guide, Prepared, TextDelta
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.protocol.messages import Failed, Finished, FinishReason, RequestEvent, Started, Token
 from shardctl.shared.protocol.options import Options
+from shardctl.shared.protocol.status import Totals
 from shardctl.shared.protocol.steps import Sample, SampleRequest
 
 log = logging.getLogger(__name__)
 
 
-class Stream:
-    """The events of one request. Each is kept until the client has it, because PUB may lose any."""
+class EventStream:
+    """The numbered events of one request. Each is kept until the client acknowledges it, because PUB may lose any."""
 
     def __init__(self, id: str, publish: Callable[[RequestEvent], None], max_backlog: int) -> None:
         self.id = id
         self.next_index = 0
-        self.backlog: deque[RequestEvent] = deque()
-        self.is_closed = False
+        self.backlog: deque[RequestEvent] = deque()  # published, and not yet acknowledged
+        self.is_closed = False  # its last event has been published
         self._publish = publish
         self._max_backlog = max_backlog
 
     @property
     def is_full(self) -> bool:
         return len(self.backlog) >= self._max_backlog
+
+    def resume_after(self, received_tokens: int) -> None:
+        """Skip the events that the client has from an earlier connection: `Started`, and so many tokens."""
+        self.next_index = 1 + received_tokens
 
     def emit(self, event: RequestEvent) -> None:
         self.next_index += 1
@@ -45,90 +50,171 @@ class Stream:
 
 
 class Request:
+    """A tokenized prompt and its answer so far. It outlives any pipeline, since its KV cache follows from its tokens.
+
+    `compute_mask` starts the job that advances a grammar by one token, and ends in a call of `use_mask`.
+    """
+
     def __init__(
-        self, number: int, client: object, stream: Stream, options: Options, prepared: Prepared, now: float
+        self,
+        *,
+        number: int,
+        client: object,
+        stream: EventStream,
+        options: Options,
+        prepared: Prepared,
+        compute_mask: Callable[["Request", Guide, int], None],
+        now: float,
     ) -> None:
-        self.number = number
-        self.client = client
+        self.number = number  # in order of arrival
+        self.client = client  # only compared, to share the cluster fairly
         self.stream = stream
         self.options = options
-        self.arrived = now
+        self.arrived_at = now
         self.prompt_length = len(prepared.prompt)
-        self.cached_tokens: int | None = None
-        # Workers that failed on this request since it last made progress, and the furthest that it had been sent.
-        self.strikes = self.struck_at = 0
-        self._prepared = prepared
-        self.last_token_at: float | None = None
-        # The tokens that may come next, or None while `find_mask` is at work on that.
-        self.mask: bytes | None = prepared.mask
-        self.find_mask: Callable[[int], None] | None = None
 
         first_reported = 1 if options.echo else self.prompt_length
         received = prepared.received or []
         self.tokens = array("i", prepared.prompt + received[self.prompt_length - first_reported :])
-        # The position of the next token to report.
-        self.reported = first_reported + len(received)
-        context = prepared.model.context
-        self.end = context if options.max_tokens is None else min(context, self.prompt_length + options.max_tokens)
+        self.reported = first_reported + len(received)  # the position of the next token to report
+        self.max_length = prepared.model.context  # of prompt and answer together
+        if options.max_tokens is not None:
+            self.max_length = min(self.max_length, self.prompt_length + options.max_tokens)
 
-    def start(self, model_id: str) -> None:
-        prepared, stream = self._prepared, self.stream
-        if prepared.received is None:
-            version, seed = prepared.model.version, prepared.sampling.seed
-            spelling = prepared.spell(prepared.prompt[0]) if self.options.spell else b""
-            stream.emit(Started(stream.id, 0, model_id, version, tuple(prepared.prompt), seed, spelling))
-        else:
-            stream.next_index = 1 + len(prepared.received)
-        log.info("request %r started: %d prompt tokens, at position %d", stream.id, self.prompt_length, self.reported)
-        self._finish_if_due()
+        # The tokens that the grammar allows next: empty without a grammar, and None while it is being computed.
+        self.mask: bytes | None = prepared.mask
+        # How many workers have failed in a step of this request since it last made progress.
+        self.worker_failures = 0
+        self._failed_at_position = 0  # the furthest that it had been scheduled at those failures
+        self._cached_tokens: int | None = None  # what the prefix cache spared it; None until it is first admitted
+        self._last_token_at: float | None = None
+        self._prepared = prepared
+        self._compute_mask = compute_mask
 
     @property
     def has_begun(self) -> bool:
-        """Whether it has ever been admitted."""
-        return self.cached_tokens is not None
+        """Whether it has ever been admitted to a KV pool."""
+        return self._cached_tokens is not None
 
     @property
     def known(self) -> int:
-        """How many tokens must pass through the model. Nothing is predicted from the very last."""
-        return min(len(self.tokens), self.end - 1)
+        """How many tokens must pass through the model. Nothing is predicted from the last that it may have."""
+        return min(len(self.tokens), self.max_length - 1)
 
-    def draw(self, row: int, position: int) -> SampleRequest:
-        top = self.options.top_logprobs
-        if position < len(self.tokens):
-            return SampleRequest(row, position, given=self.tokens[position], top_logprobs=top)
-        sampling = self._prepared.sampling
-        history = self.tokens.tobytes() if sampling.needs_history else b""
-        return SampleRequest(row, position, sampling, None, history, self.prompt_length, top, self.mask or b"")
-
-    def accept(self, sample: Sample) -> None:
-        """Take the token at the next position."""
-        self.strikes = 0
-        piece, is_new = TextDelta(), self.reported == len(self.tokens)
-        if is_new:
-            if sample.token in self._prepared.end_tokens:
-                self._finish("stop")
-                return
-            self.tokens.append(sample.token)
-            piece = self._prepared.text.push(sample.token)
-        self.reported += 1
-        stream, (text, thinking, calls), token, top = self.stream, piece, sample.token, sample.top
-        spellings = (
-            tuple(map(self._prepared.spell, (token, *(other for other, _ in top)))) if self.options.spell else ()
-        )
-        stream.emit(Token(stream.id, stream.next_index, token, text, sample.logprob, top, thinking, calls, spellings))
+    def start(self, model_id: str) -> None:
+        prepared = self._prepared
+        stream = self.stream
+        if prepared.received is None:
+            started = Started(
+                id=stream.id,
+                index=0,
+                model=model_id,
+                version=prepared.model.version,
+                prompt=tuple(prepared.prompt),
+                seed=prepared.sampling.seed,
+                spelling=prepared.spell(prepared.prompt[0]) if self.options.spell else b"",
+            )
+            stream.emit(started)
+        else:
+            stream.resume_after(len(prepared.received))
+        log.info("request %r started: %d prompt tokens, at position %d", stream.id, self.prompt_length, self.reported)
         self._finish_if_due()
-        if self.find_mask and is_new and not stream.is_closed:
+
+    def record_admission(self, cached_tokens: int) -> None:
+        """Only the first admission's cache hit is reported. Later ones follow a preemption or a failover."""
+        if not self.has_begun:
+            self._cached_tokens = min(cached_tokens, self.prompt_length)
+
+    def record_worker_failure(self, scheduled: int) -> None:
+        """A worker has failed in a step with this request, which may be the cause."""
+        self.worker_failures += 1
+        self._failed_at_position = max(self._failed_at_position, scheduled)
+
+    def record_progress(self, confirmed: int) -> None:
+        """Once it has passed the position at which workers failed, it was not the cause."""
+        if confirmed >= self._failed_at_position:
+            self.worker_failures = 0
+
+    def use_mask(self, mask: bytes) -> None:
+        self.mask = mask
+
+    def sample_request(self, row: int, position: int) -> SampleRequest:
+        """What to ask the last stage for the token at `position`. A token that is known already is only scored."""
+        top_logprobs = self.options.top_logprobs
+        if position < len(self.tokens):
+            return SampleRequest(row, position, given=self.tokens[position], top_logprobs=top_logprobs)
+        sampling = self._prepared.sampling
+        return SampleRequest(
+            row=row,
+            position=position,
+            sampling=sampling,
+            history=self.tokens.tobytes() if sampling.needs_history else b"",
+            prompt_length=self.prompt_length,
+            top_logprobs=top_logprobs,
+            mask=self.mask or b"",
+        )
+
+    def accept(self, sample: Sample, totals: Totals, now: float) -> None:
+        """Take the token at the next position, and report it."""
+        self.worker_failures = 0
+        if self.reported < len(self.tokens):  # an echo of the prompt
+            self._report(sample, TextDelta())
+            return
+        if sample.token in self._prepared.end_tokens:
+            self._finish("stop")
+            return
+        self.tokens.append(sample.token)
+        self._count_token(totals, now)
+        self._report(sample, self._prepared.text.push(sample.token))
+        if self._prepared.guide and not self.stream.is_closed:
             self.mask = None
-            self.find_mask(token)
+            self._compute_mask(self, self._prepared.guide, sample.token)
+
+    def _count_token(self, totals: Totals, now: float) -> None:
+        if self._last_token_at is None:
+            totals.count_first_token(self.prompt_length, now - self.arrived_at)
+        else:
+            totals.count_later_token(now - self._last_token_at)
+        self._last_token_at = now
+
+    def _report(self, sample: Sample, delta: TextDelta) -> None:
+        self.reported += 1
+        event = Token(
+            id=self.stream.id,
+            index=self.stream.next_index,
+            token=sample.token,
+            text=delta.text,
+            logprob=sample.logprob,
+            top=sample.top,
+            thinking=delta.thinking,
+            calls=delta.calls,
+            spellings=self._spellings(sample) if self.options.spell else (),
+        )
+        self.stream.emit(event)
+        self._finish_if_due()
+
+    def _spellings(self, sample: Sample) -> tuple[bytes, ...]:
+        alternatives = [token for token, _ in sample.top]
+        return tuple(map(self._prepared.spell, [sample.token, *alternatives]))
 
     def _finish_if_due(self) -> None:
         if self._prepared.text.matched_stop is not None:
             self._finish("stop")
-        elif self.reported >= self.end:
+        elif self.reported >= self.max_length:
             self._finish("length")
 
     def _finish(self, reason: FinishReason) -> None:
-        stream, text = self.stream, self._prepared.text
+        stream = self.stream
         log.info("request %r finished (%s): %d tokens", stream.id, reason, len(self.tokens) - self.prompt_length)
-        (held, thinking, calls), cached = text.flush(), self.cached_tokens or 0
-        stream.emit(Finished(stream.id, stream.next_index, reason, held, text.matched_stop, cached, thinking, calls))
+        held_back = self._prepared.text.flush()
+        event = Finished(
+            id=stream.id,
+            index=stream.next_index,
+            reason=reason,
+            text=held_back.text,
+            stop=self._prepared.text.matched_stop,
+            cached_tokens=self._cached_tokens or 0,
+            thinking=held_back.thinking,
+            calls=held_back.calls,
+        )
+        stream.emit(event)

@@ -2,37 +2,90 @@
 
 from collections.abc import Iterable
 
+from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.planning import costs
 from shardctl.broker.core.planning.costs import Workload
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
+from shardctl.shared.errors import ShardctlError
 from shardctl.shared.models.spec import MAX_SEQUENCES
 
 _TYPICAL_ANSWER_TOKENS = 128
 _PROMPT_CHUNK = Workload(rows=32, sampled=0, context=256)
 
 
-def choose(pipelines: Iterable[Pipeline], request: Request) -> Pipeline | None:
-    """Of replicas that have neither requests nor a cache, only the fastest need be weighed."""
-    used, fresh = list[Pipeline](), list[Pipeline]()
+class RequestRouter:
+    """The live requests of one model, and the pipeline that each is on."""
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self.routes: dict[Request, Pipeline | None] = {}  # oldest first; None while no pipeline is ready
+        self._cluster = cluster
+
+    def route(self, request: Request, pipelines: Iterable[Pipeline]) -> None:
+        """Give a request to the best of the pipelines that are ready, and take it from the one that it was on."""
+        if earlier := self.routes.get(request):
+            earlier.remove(request)
+        pipeline = _choose(pipelines, request)
+        self.routes[request] = pipeline
+        if pipeline:
+            pipeline.add(request)
+            self._cluster.activate(pipeline)
+
+    def reroute_waiting(self, pipelines: list[Pipeline]) -> None:
+        """Choose again for each request that holds no KV cache."""
+        for request, pipeline in list(self.routes.items()):
+            if pipeline is None or request not in pipeline.pool.running:
+                self.route(request, pipelines)
+
+    def release(self, pipeline: Pipeline) -> None:
+        """Leave the requests of a stopped pipeline waiting for another."""
+        for request in pipeline.requests:
+            self.routes[request] = None
+
+    def remove(self, request: Request) -> None:
+        if pipeline := self.routes.pop(request):
+            pipeline.remove(request)
+
+    def fail(self, request: Request, error: ShardctlError) -> None:
+        """Does nothing if the request has ended."""
+        if request in self.routes:
+            self.remove(request)
+            request.stream.fail(error)
+
+
+def _choose(pipelines: Iterable[Pipeline], request: Request) -> Pipeline | None:
+    candidates = []
+    unused = []
     for pipeline in pipelines:
-        if pipeline.is_ready:
-            (used if pipeline.requests or len(pipeline.pool.cache) else fresh).append(pipeline)
-    candidates = used + sorted(fresh, key=lambda pipeline: pipeline.planned_seconds)[:1]
+        if not pipeline.is_ready:
+            continue
+        if pipeline.requests or len(pipeline.pool.cache):
+            candidates.append(pipeline)
+        else:
+            unused.append(pipeline)
+    if unused:  # with neither requests nor a cache, they differ only in speed
+        candidates.append(min(unused, key=lambda pipeline: pipeline.planned_seconds))
     if len(candidates) == 1:
         return candidates[0]
-    return min(candidates, key=lambda pipeline: _seconds(pipeline, request), default=None)
+    return min(candidates, key=lambda pipeline: _seconds_to_finish(pipeline, request), default=None)
 
 
-def _seconds(pipeline: Pipeline, request: Request) -> float:
-    model, replica, pool = pipeline.model, pipeline.as_measured(), pipeline.pool
+def _seconds_to_finish(pipeline: Pipeline, request: Request) -> float:
+    model = pipeline.model
+    replica = pipeline.as_measured()
+    pool = pipeline.pool
+    others_tokens = sum(len(other.tokens) for other in pipeline.requests)
+
     cached = pool.cache.longest_match(request.tokens) if request.options.prefix_cache else 0
-    in_pool = sum(len(other.tokens) for other in pipeline.requests)
-    unread = len(request.tokens) - cached + in_pool - sum(sequence.confirmed for sequence in pool.running.values())
-    chunk = max(costs.stage_seconds(model, stage, _PROMPT_CHUNK) for stage in replica)
+    confirmed = sum(sequence.confirmed for sequence in pool.running.values())
+    prefill_tokens = len(request.tokens) - cached + others_tokens - confirmed
+    chunk_seconds = max(costs.stage_seconds(model, stage, _PROMPT_CHUNK) for stage in replica)
+    prefill_seconds = prefill_tokens * chunk_seconds / _PROMPT_CHUNK.rows
+
     streams = len(pipeline.requests) + 1
-    step = costs.step_seconds(model, replica, Workload.of_streams(max(min(streams, MAX_SEQUENCES) / len(replica), 1)))
-    turns = max(1, streams / MAX_SEQUENCES, (in_pool + len(request.tokens)) / model.kv_tokens)
-    return unread * chunk / _PROMPT_CHUNK.rows + turns * step * min(
-        request.end - request.reported, _TYPICAL_ANSWER_TOKENS
-    )
+    streams_in_a_step = max(min(streams, MAX_SEQUENCES) / len(replica), 1)
+    step_seconds = costs.step_seconds(model, replica, Workload.of_streams(streams_in_a_step))
+    # Requests that do not fit in the pool together take turns.
+    turns = max(1, streams / MAX_SEQUENCES, (others_tokens + len(request.tokens)) / model.kv_tokens)
+    answer_tokens = min(request.max_length - request.reported, _TYPICAL_ANSWER_TOKENS)
+    return prefill_seconds + turns * step_seconds * answer_tokens

@@ -4,118 +4,97 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
-from shardctl.broker.core.serving.kv_pool import KvPool, Sequence
+from shardctl.broker.core.serving.kv_pool import KvPool, KvSequence
 from shardctl.broker.core.serving.request import Request
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.shared.models.spec import MAX_LOGIT_ROWS
+from shardctl.shared.protocol.status import Totals
 from shardctl.shared.protocol.steps import CacheOperation, Sample, SampleRequest, Span
 
 
 @dataclass(eq=False, slots=True)
-class Batch:
-    """The contents of one step. `sequences` runs beside `spans`, and `drawn_for` beside `draws`."""
+class ScheduledStep:
+    """One batch of tokens, as the broker remembers it while it passes through the stages."""
 
     id: int
     operations: tuple[CacheOperation, ...]
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # one for each row
     spans: list[Span] = field(default_factory=list)
-    sequences: list[Sequence] = field(default_factory=list)
-    draws: list[SampleRequest] = field(default_factory=list)
-    drawn_for: list[Sequence] = field(default_factory=list)
+    sequences: list[KvSequence] = field(default_factory=list)  # one for each span
+    sample_requests: list[SampleRequest] = field(default_factory=list)
+    sampled_sequences: list[KvSequence] = field(default_factory=list)  # one for each sample request
 
-    def add(self, sequence: Sequence, most: int) -> int:
-        """Add up to `most` of the sequence's unscheduled tokens, and return how many that was."""
-        request, start = sequence.request, sequence.scheduled
+    def add(self, sequence: KvSequence, budget: int) -> int:
+        """Add up to `budget` of the sequence's unscheduled tokens, and return how many that was."""
+        request = sequence.request
+        start = sequence.scheduled
         # The row of a token gives the logits of the next.
-        first_drawing = max(start, request.reported - 1)
-        end = min(request.known, start + most, first_drawing + MAX_LOGIT_ROWS - len(self.draws))
+        first_sampled = max(start, request.reported - 1)
+        free_logit_rows = MAX_LOGIT_ROWS - len(self.sample_requests)
+        end = min(request.known, start + budget, first_sampled + free_logit_rows)
         if end <= start:
             return 0
-        for position in range(first_drawing, end):
-            self.draws.append(request.draw(len(self.tokens) + position - start, position + 1))
-            self.drawn_for.append(sequence)
+        for position in range(first_sampled, end):
+            row = len(self.tokens) + position - start
+            self.sample_requests.append(request.sample_request(row, position + 1))
+            self.sampled_sequences.append(sequence)
         self.tokens += request.tokens[start:end]
         self.spans.append(Span(sequence.handle, start, end - start))
         self.sequences.append(sequence)
-        sequence.scheduled, sequence.last_step = end, self.id
+        sequence.schedule(end, self.id)
         return end - start
 
 
 class Scheduler:
-    """A step spends a budget on tokens that are known and not yet scheduled. There is no prefill or decode mode."""
+    """The continuous batching of one pipeline.
 
-    def __init__(self, pool: KvPool, stages: int, settings: Settings) -> None:
+    A step spends a budget on tokens that are known and not yet scheduled, so one step may both prefill and decode.
+    """
+
+    def __init__(self, pool: KvPool, stage_count: int, settings: BrokerSettings, totals: Totals) -> None:
         self._pool = pool
-        self._stages = stages
+        self._stage_count = stage_count
         self._settings = settings
+        self._totals = totals
         self._last_step = -1
-        # When each client last went first at prompts.
-        self._turns: dict[object, int] = {}
-        self._in_flight = 0
+        self._last_turns: dict[object, int] = {}  # by client: the last step in which its prompts went first
+        self._steps_in_flight = 0
 
-    def next_batch(self) -> Batch | None:
+    def next_step(self) -> ScheduledStep | None:
+        """Return None if there is nothing to compute, or the pipeline is full."""
         pool = self._pool
-        if self._in_flight > self._stages:
+        if self._steps_in_flight > self._stage_count:
             return None
         pool.balance(self._last_step)
         active = [sequence for request, sequence in pool.running.items() if not request.stream.is_full]
-        streams = sum(_is_streaming(sequence) for sequence in active)
-        # One step for each stage keeps them all busy. One more hides the hop, but would scatter streams over more
-        # and smaller batches.
-        if self._in_flight == self._stages and streams:
+        decoding = len([sequence for sequence in active if _is_decoding(sequence)])
+        # One step for each stage keeps them all busy. One more hides the hop, but would scatter the decoding
+        # sequences over more and smaller batches.
+        if self._steps_in_flight == self._stage_count and decoding:
             return None
-        ready = [s for s in active if s.scheduled < s.request.known and s.request.mask is not None]
-        if not ready and (self._in_flight or not pool.operations):
+        ready = [sequence for sequence in active if _can_be_scheduled(sequence)]
+        # Cache operations get a step of their own only when the pipeline is idle.
+        if not ready and (self._steps_in_flight or not pool.operations):
             return None
 
         self._last_step += 1
-        batch = Batch(self._last_step, tuple(pool.operations))
-        pool.operations.clear()
-        self._fill(batch, sorted(ready, key=lambda sequence: sequence.last_step), streams)
-        self._in_flight += 1
-        return batch
+        step = ScheduledStep(self._last_step, pool.take_operations())
+        self._fill(step, sorted(ready, key=lambda sequence: sequence.last_step), decoding)
+        self._steps_in_flight += 1
+        return step
 
-    def _fill(self, batch: Batch, ready: list[Sequence], streams: int) -> None:
-        """`ready` has the longest-waiting first."""
-        settings = self._settings
-        if ready and ready[0].request.strikes:  # runs alone, so that if it does harm again the blame is clear
-            batch.add(ready[0], min(settings.chunk_tokens, settings.step_tokens))
-            return
-        ready = [sequence for sequence in ready if not sequence.request.strikes]
-        for sequence in [s for s in ready if _is_streaming(s)][: math.ceil(streams / self._stages)]:
-            batch.add(sequence, 1)
-
-        others_wait = streams or self._stages > 1
-        budget = settings.chunk_tokens if others_wait else settings.step_tokens
-        budget = min(budget, settings.step_tokens - len(batch.tokens))
-        prompts = [sequence for sequence in ready if not _is_streaming(sequence)]
-        for sequence in self._take_turns(prompts) if prompts else ():
-            budget -= batch.add(sequence, budget)
-
-    def _take_turns(self, prompts: list[Sequence]) -> list[Sequence]:
-        """Put first the client that has waited longest, however many prompts each has."""
-        turns = self._turns = {request.client: self._turns.get(request.client, -1) for request in self._pool.running}
-        prompts.sort(key=lambda sequence: turns[sequence.request.client])
-        turns[prompts[0].request.client] = self._last_step
-        return prompts
-
-    def record(self, batch: Batch, samples: tuple[Sample, ...], now: float) -> list[Request]:
-        """Apply a finished step, and return the requests that it ended. Results for old handles are dropped."""
-        self._in_flight -= 1
+    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], now: float) -> list[Request]:
+        """Apply a finished step, and return the requests that it ended."""
+        self._steps_in_flight -= 1
         running = self._pool.running
-        for sequence, span in zip(batch.sequences, batch.spans, strict=True):
-            sequence.confirmed = span.start + span.count
-            if sequence.request.strikes and sequence.confirmed >= sequence.request.struck_at:
-                sequence.request.strikes = 0  # it has come through what it was suspected for
+        for sequence, span in zip(step.sequences, step.spans, strict=True):
+            sequence.confirm(span.start + span.count)
         ended = []
-        for sequence, sample in zip(batch.drawn_for, samples, strict=True):
+        for sequence, sample in zip(step.sampled_sequences, samples, strict=True):
             request = sequence.request
             if running.get(request) is not sequence:
-                continue
-            length = len(request.tokens)
-            request.accept(sample)
-            if len(request.tokens) > length:
-                self._count_token(request, now)
+                continue  # it has ended, or was preempted, since the step was sent
+            request.accept(sample, self._totals, now)
             if request.stream.is_closed:
                 self._pool.remove(request, keep_prefix=True)
                 ended.append(request)
@@ -123,17 +102,40 @@ class Scheduler:
                 self._pool.requeue(request)
         return ended
 
-    def _count_token(self, request: Request, now: float) -> None:
-        totals = self._pool.totals
-        totals.generated_tokens += 1
-        if request.last_token_at is None:
-            totals.prompt_tokens += request.prompt_length
-            totals.first_token.observe(now - request.arrived)
-        else:
-            totals.inter_token.observe(now - request.last_token_at)
-        request.last_token_at = now
+    def _fill(self, step: ScheduledStep, ready: list[KvSequence], decoding: int) -> None:
+        """`ready` has the longest-waiting first. `decoding` counts the sequences in other steps too."""
+        settings = self._settings
+        # A request that a worker has failed on runs alone, so that a second failure is clearly its own.
+        if ready and ready[0].request.worker_failures:
+            step.add(ready[0], min(settings.chunk_tokens, settings.step_tokens))
+            return
+        ready = [sequence for sequence in ready if not sequence.request.worker_failures]
+
+        decodes = [sequence for sequence in ready if _is_decoding(sequence)]
+        for sequence in decodes[: math.ceil(decoding / self._stage_count)]:
+            step.add(sequence, 1)
+
+        prefills = [sequence for sequence in ready if not _is_decoding(sequence)]
+        if not prefills:
+            return
+        others_wait = decoding > 0 or self._stage_count > 1
+        budget = settings.chunk_tokens if others_wait else settings.step_tokens
+        budget = min(budget, settings.step_tokens - len(step.tokens))
+        for sequence in self._take_turns(prefills):
+            budget -= step.add(sequence, budget)
+
+    def _take_turns(self, prefills: list[KvSequence]) -> list[KvSequence]:
+        """Put first the client that has waited longest, however many prompts each has."""
+        self._last_turns = {request.client: self._last_turns.get(request.client, -1) for request in self._pool.running}
+        in_turn = sorted(prefills, key=lambda sequence: self._last_turns[sequence.request.client])
+        self._last_turns[in_turn[0].request.client] = self._last_step
+        return in_turn
 
 
-def _is_streaming(sequence: Sequence) -> bool:
-    """Whether it has caught up, so that each step gives it a token."""
+def _is_decoding(sequence: KvSequence) -> bool:
+    """Whether it has caught up with its known tokens, so that each step gives it a new one."""
     return sequence.confirmed >= sequence.request.known - 1
+
+
+def _can_be_scheduled(sequence: KvSequence) -> bool:
+    return sequence.scheduled < sequence.request.known and sequence.request.mask is not None

@@ -3,39 +3,44 @@
 import hmac
 from collections import defaultdict
 
-from shardctl.broker.core.cluster import Cluster
-from shardctl.broker.core.serving.pipeline import Pipeline, Stage
-from shardctl.broker.core.workers.registry import Worker
+from shardctl.broker.core.cluster import ClusterState
+from shardctl.broker.core.serving.pipeline import Pipeline
+from shardctl.broker.core.serving.stage import Stage
+from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import Model, ShardSpec
 from shardctl.shared.protocol.messages import Assign, Rendezvous
 
 
-def assign(cluster: Cluster, unsettled: set[Model | None], secret: bytes) -> None:
-    """Shards of `unsettled` models may be wanted again in a moment. None stands for one that is not yet known.
+def send_assignments(cluster: ClusterState, unsettled: set[Model | None], secret: bytes) -> None:
+    """Tell each worker its shards, and dismiss the draining workers that have none left.
 
-    Shards are listed oldest first, so that the ranks of several models all meet in the same order.
+    Workers keep their unused shards of `unsettled` models, which may be wanted again in a moment. None stands for a
+    model that is still being opened, and so could be any.
     """
     shards: dict[Worker, dict[str, ShardSpec]] = defaultdict(dict)
-    meetings: dict[Worker, dict[str, Rendezvous]] = defaultdict(dict)
+    rendezvous: dict[Worker, dict[str, Rendezvous]] = defaultdict(dict)
+    # Oldest first, so that the ranks of several models all link up in the same order.
     for pipeline in cluster.pipelines.values():
         for stage in pipeline.stages:
-            meeting = _meeting(pipeline, stage, secret) if len(stage.ranks) > 1 else None
+            of_stage = _rendezvous(pipeline, stage, secret)
             for rank in stage.ranks:
                 shards[rank.worker][pipeline.epoch] = rank.spec
-                meetings[rank.worker] |= {pipeline.epoch: meeting} if meeting else {}
+                if of_stage:
+                    rendezvous[rank.worker][pipeline.epoch] = of_stage
     for worker in cluster.registry:
-        unused = {shard.spec.model for shard in worker.shards if shard.epoch not in shards[worker]}
-        keeps = bool(unused) and (None in unsettled or unused <= unsettled)
-        assignment = Assign(worker.link, shards[worker], keeps, meetings[worker])
-        if worker.is_draining and not assignment.shards:
+        if worker.is_draining and not shards[worker]:
             cluster.registry.dismiss(worker)
-        elif assignment != worker.assignment:
-            worker.assignment = assignment
-            cluster.outbox.send(worker.control, assignment)
+            continue
+        unused = {shard.spec.model for shard in worker.shards if shard.epoch not in shards[worker]}
+        keep_others = bool(unused) and (None in unsettled or unused <= unsettled)
+        worker.assign(Assign(worker.link, shards[worker], keep_others, rendezvous[worker]), cluster.outbox)
 
 
-def _meeting(pipeline: Pipeline, stage: Stage, secret: bytes) -> Rendezvous | None:
-    reports = [rank.worker.report(pipeline.epoch) for rank in stage.ranks]
+def _rendezvous(pipeline: Pipeline, stage: Stage, secret: bytes) -> Rendezvous | None:
+    """The addresses and the key with which a stage's ranks link up, once each has reported where it listens."""
+    if len(stage.ranks) == 1:
+        return None
+    reports = [rank.worker.shard_report(pipeline.epoch) for rank in stage.ranks]
     addresses = tuple(report.address if report else "" for report in reports)
     if not all(addresses):
         return None

@@ -1,48 +1,58 @@
 """A worker's speeds: at first as it measured them itself, and then as its real steps show them."""
 
-from dataclasses import dataclass
-
 from shardctl.broker.core.planning.costs import HOP_SECONDS
 from shardctl.shared.protocol.speeds import Speeds
 
 _WEIGHT_OF_A_STEP = 0.1
-# One odd step, such as the first after a pause, counts as no worse than this.
-_MOST_SURPRISE = 3.0
-_FEW_ROWS, _MANY_ROWS = 2, 8
+# One odd step, such as the first after a pause, counts as no more than so many times slower or faster.
+_MAX_SLOWDOWN = 3.0
+_MAX_SPEEDUP = 100
+# A step of few rows waits for memory. One of many waits for arithmetic, if it is that much slower than memory allows.
+_FEW_ROWS = 2
+_MANY_ROWS = 8
+_COMPUTE_BOUND_FACTOR = 1.2
+# The bounds of `Speeds`.
+_MAX_SECONDS_PER_UNIT = 1.0
+_MAX_ROUND_TRIP_SECONDS = 1e3
 
 
-@dataclass
 class SpeedEstimate:
-    """For one model, since its dtype and its shapes change what the same machine achieves."""
+    """Moving averages of one worker's speeds with one model, whose dtype and shapes change what a machine achieves."""
 
-    stated: Speeds
-    seconds_per_byte: float
-    seconds_per_multiply_add: float
-    round_trip_seconds: float
-
-    @classmethod
-    def starting_at(cls, speeds: Speeds) -> "SpeedEstimate":
-        bandwidth, compute = speeds.memory_bytes_per_second, speeds.multiply_adds_per_second
-        return cls(speeds, 1 / bandwidth, 1 / compute, speeds.round_trip_seconds)
+    def __init__(self, initial: Speeds) -> None:
+        self._seconds_per_byte = 1 / initial.memory_bytes_per_second
+        self._seconds_per_multiply_add = 1 / initial.multiply_adds_per_second
+        self._round_trip_seconds = initial.round_trip_seconds
+        self._link_bytes_per_second = initial.link_bytes_per_second
 
     @property
     def speeds(self) -> Speeds:
-        rates = 1 / self.seconds_per_byte, 1 / self.seconds_per_multiply_add
-        return Speeds(*rates, self.round_trip_seconds, self.stated.link_bytes_per_second)
+        return Speeds(
+            memory_bytes_per_second=1 / self._seconds_per_byte,
+            multiply_adds_per_second=1 / self._seconds_per_multiply_add,
+            round_trip_seconds=self._round_trip_seconds,
+            link_bytes_per_second=self._link_bytes_per_second,
+        )
 
-    def step_took(self, seconds: float, rows: int, read: float, multiply_adds: float) -> None:
-        """Few rows wait for memory and many for arithmetic. Any step shows that the other is at least that fast."""
-        per_byte, per_multiply_add = seconds / read, seconds / multiply_adds
-        is_compute_bound = rows >= _MANY_ROWS and per_byte > 1.2 * self.seconds_per_byte
-        if rows <= _FEW_ROWS or per_byte < self.seconds_per_byte:
-            self.seconds_per_byte = _follow(self.seconds_per_byte, per_byte)
-        if is_compute_bound or per_multiply_add < self.seconds_per_multiply_add:
-            self.seconds_per_multiply_add = _follow(self.seconds_per_multiply_add, per_multiply_add)
+    def record_step(self, seconds: float, rows: int, bytes_read: float, multiply_adds: float) -> None:
+        """A step measures the resource that it waited for, and shows that the other is at least that fast."""
+        per_byte = seconds / bytes_read
+        per_multiply_add = seconds / multiply_adds
+        is_memory_bound = rows <= _FEW_ROWS
+        is_compute_bound = rows >= _MANY_ROWS and per_byte > _COMPUTE_BOUND_FACTOR * self._seconds_per_byte
+        if is_memory_bound or per_byte < self._seconds_per_byte:
+            self._seconds_per_byte = _moving_average(self._seconds_per_byte, per_byte)
+        if is_compute_bound or per_multiply_add < self._seconds_per_multiply_add:
+            self._seconds_per_multiply_add = _moving_average(self._seconds_per_multiply_add, per_multiply_add)
 
-    def hop_took(self, seconds: float, wire_bytes: int) -> None:
-        hop = _follow(self.round_trip_seconds + HOP_SECONDS, seconds - wire_bytes / self.stated.link_bytes_per_second)
-        self.round_trip_seconds = min(max(hop - HOP_SECONDS, 0.0), 1e3)
+    def record_round_trip(self, seconds: float, wire_bytes: int) -> None:
+        """`seconds` includes the transfer of `wire_bytes`, and the broker's own time for a hop."""
+        latency = seconds - wire_bytes / self._link_bytes_per_second
+        hop_seconds = _moving_average(self._round_trip_seconds + HOP_SECONDS, latency)
+        self._round_trip_seconds = min(max(hop_seconds - HOP_SECONDS, 0.0), _MAX_ROUND_TRIP_SECONDS)
 
 
-def _follow(old: float, new: float) -> float:
-    return min(old + _WEIGHT_OF_A_STEP * (min(max(new, old / 100), _MOST_SURPRISE * old) - old), 1.0) or old
+def _moving_average(average: float, measured: float) -> float:
+    clipped = min(max(measured, average / _MAX_SPEEDUP), _MAX_SLOWDOWN * average)
+    updated = min(average + _WEIGHT_OF_A_STEP * (clipped - average), _MAX_SECONDS_PER_UNIT)
+    return updated if updated > 0 else average  # speeds are its reciprocal

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from shardctl import Client
 from shardctl.broker.core.interfaces import PinnedModel
-from shardctl.broker.core.settings import Settings
+from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.broker.server import BrokerServer
@@ -26,7 +26,7 @@ class OfflineResolver(CheckpointResolver):
 
 @contextmanager
 def restarted_broker(folder, port):
-    server = BrokerServer(Address("127.0.0.1", port), Settings(), state_folder=folder, library=OfflineResolver())
+    server = BrokerServer(Address("127.0.0.1", port), BrokerSettings(), state_folder=folder, resolver=OfflineResolver())
     thread = threading.Thread(target=server.run, args=(ServeOptions(TINY),))
     thread.start()
     try:

@@ -103,3 +103,6 @@ def test_status_as_json_finds_the_broker_in_the_environment(processes, tiny_clus
     assert (model["id"], model["state"]) == (TINY, "ready")
     assert [(s["layers"], s["replica"], s["rank"]) for s in model["shards"]] == [([0, 2], 0, 0), ([2, 4], 0, 0)]
     assert {"running", "queued"} <= set(status["requests"])
+    first, *_, last = model["transitions"]
+    assert list(first) == ["time", "from_state", "to_state", "reason"]
+    assert (first["from_state"], last["to_state"]) == ("opening", "ready")

@@ -45,7 +45,7 @@ def broker(
 ) -> None:
     """Start a broker. Without --model, it serves what it served last time on this port."""
     from shardctl.broker.auth.keyring import Keyring
-    from shardctl.broker.core.settings import Settings
+    from shardctl.broker.core.settings import BrokerSettings
     from shardctl.broker.persistence.json_files import write_private
     from shardctl.broker.server import BrokerServer
 
@@ -61,7 +61,7 @@ def broker(
         keyring = Keyring(state_folder()) if listen.require_key or export_key or is_exposed else None
         server = BrokerServer(
             address,
-            Settings(min_workers=min_workers, capacity_wait=capacity_wait, step_timeout=step_timeout),
+            BrokerSettings(min_workers=min_workers, capacity_wait=capacity_wait, step_timeout=step_timeout),
             keyring=keyring,
             state_folder=None if supervised else state_folder(),
         )

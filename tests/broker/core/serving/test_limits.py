@@ -55,11 +55,11 @@ def test_too_many_requests_in_all():
     check_unharmed(cluster, stream)
 
 
-def test_too_many_bytes_waiting_to_be_read():
-    cluster = ready(2, max_unread_bytes=250, slow_jobs=1.0, step_seconds=0.1)
+def test_too_many_bytes_waiting_to_be_tokenized():
+    cluster = ready(2, max_pending_bytes=250, slow_jobs=1.0, step_seconds=0.1)
     stream, greedy = bystander(cluster), cluster.start_client()
     *taken, excess = [generate(greedy, 1, prompt(100, n)) for n in range(3)]
-    check_refused(cluster, excess, OverloadedError, "waiting to be read")
+    check_refused(cluster, excess, OverloadedError, "waiting to be tokenized")
     complete(cluster, generate(stream.client, 1, prompt(100, 9)), *taken)
     complete(cluster, stream, generate(greedy, 1, prompt(100, 3)))
 

@@ -1,0 +1,199 @@
+"""When a model's weights move: its first placement, following the planner's proposals, and going without."""
+
+import logging
+import math
+
+from shardctl.broker.core.cluster import ClusterState, memory_taken
+from shardctl.broker.core.placement import machines
+from shardctl.broker.core.placement.capacity_wait import describe_shortage
+from shardctl.broker.core.placement.eviction import make_room
+from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
+from shardctl.broker.core.placement.replanner import Proposal, Replanner
+from shardctl.broker.core.placement.replica_set import ReplicaSet
+from shardctl.broker.core.planning import partition
+from shardctl.broker.core.planning.costs import Placement, Replica
+from shardctl.broker.core.serving.routing import RequestRouter
+from shardctl.shared.errors import CapacityError, Failure
+from shardctl.shared.models.spec import Model
+from shardctl.shared.protocol.options import ServeOptions
+
+log = logging.getLogger(__name__)
+
+# After a move for speed alone, the next must wait this long, and each later one twice as long.
+_FIRST_COOLDOWN_SECONDS = 60.0
+
+
+class Placer:
+    """The policy that keeps one model's pipelines in line with the workers that are present."""
+
+    def __init__(
+        self,
+        *,
+        options: ServeOptions,
+        model: Model,
+        cluster: ClusterState,
+        lifecycle: Lifecycle,
+        replicas: ReplicaSet,
+        router: RequestRouter,
+        grace_until: float,
+    ) -> None:
+        self._options = options
+        self._model = model
+        self._cluster = cluster
+        self._lifecycle = lifecycle
+        self._replicas = replicas
+        self._router = router
+        self._replanner = Replanner(options, model, cluster)
+        self._grace_until = grace_until  # workers that hold its shards from before a restart are awaited until then
+        self._shortfall = ""  # why the last proposal had no placement
+        self._replans_when_idle = False  # a better placement was passed over so as not to interrupt requests
+        self._cooldown_seconds = _FIRST_COOLDOWN_SECONDS
+        self._cooldown_until = -math.inf
+
+    def is_unsettled(self, now: float) -> bool:
+        """Whether the placement may change in a moment."""
+        return not self._replicas.pipelines or self._is_in_grace(now) or not self._replanner.is_up_to_date
+
+    def update(self, now: float, is_memory_claimed: bool) -> None:
+        """Act on the planner's last proposal, and ask for another if need be.
+
+        `is_memory_claimed` says that some model, perhaps this one, is about to need the memory that it has lost.
+        """
+        replanner = self._replanner
+        replicas = self._replicas
+        proposal = replanner.take_proposal(now)
+        if is_memory_claimed and not replicas.pipelines and not self._lifecycle.claims_memory(now):
+            replanner.invalidate()
+            if self._lifecycle.problem:
+                self._wait_for_capacity(self._cluster.awaits_min_workers, now)
+            return
+        if proposal:
+            self._follow(proposal, now)
+        if self._replans_when_idle and not self._router.routes:
+            self._replans_when_idle = False
+            replanner.invalidate()
+        if not replicas.pipelines and self._is_a_holder_attaching(now):
+            return  # a moment's wait costs less than moving its weights
+
+        expects_workers = self._gather_workers(now)
+        if not expects_workers:
+            replanner.replan_if_due(replicas.staying, now)
+        if not replicas.pipelines and (expects_workers or replanner.is_up_to_date):
+            self._wait_for_capacity(expects_workers, now)
+        elif self._shortfall and replanner.is_up_to_date and not replicas.staying:
+            replicas.finish_draining(now)
+
+    def _is_in_grace(self, now: float) -> bool:
+        return now < self._grace_until and not self._replicas.has_stopped_any
+
+    def _is_a_holder_attaching(self, now: float) -> bool:
+        return any(worker.is_attaching(now) and worker.held_shard(self._model) for worker in self._cluster.registry)
+
+    def _gather_workers(self, now: float) -> bool:
+        """Return whether more workers are expected: those from before a restart, or those of --min-workers."""
+        cluster = self._cluster
+        if self._lifecycle.has_been_placed and not self._is_in_grace(now):
+            return False
+        if not self._replicas.pipelines:
+            self._adopt_held_shards(now)
+        attached = [worker for worker in cluster.registry if worker.data is not None]
+        if self._lifecycle.has_been_placed or len(attached) >= cluster.settings.min_workers:
+            cluster.stop_awaiting_min_workers()
+        return self._is_in_grace(now) or cluster.awaits_min_workers
+
+    def _adopt_held_shards(self, now: float) -> None:
+        """Use the shards that workers hold already, as soon as they add up to the model."""
+        cluster = self._cluster
+        model = self._model
+        holders = [worker for worker in machines.usable(cluster.registry, model, now) if worker.held_shard(model)]
+        if not holders:
+            return
+        if not self._lifecycle.has_been_placed:
+            # After a power cut, workers take seconds to notice. The first one back means that the rest are near.
+            self._grace_until = now + cluster.settings.restart_grace
+            reason = f"Worker {holders[0].name!r} still holds a shard."
+            self._lifecycle.transition(DeploymentState.ADOPTING, reason, now, self._lifecycle.problem)
+        described = machines.describe(holders, model, memory_taken(cluster.pipelines.values()))
+        if replica := next(partition.already_held(model, described), None):
+            self._replicas.start(model, replica, {worker.name: worker for worker in holders}, now)
+
+    def _follow(self, proposal: Proposal, now: float) -> None:
+        """Add replicas at any time, but replace those that work only while no request runs."""
+        self._shortfall = proposal.shortfall
+        is_better = proposal.is_nearer or (proposal.is_faster and now >= self._cooldown_until)
+        starts_afresh = not proposal.kept or (is_better and not self._router.routes)
+        self._replans_when_idle = is_better and not starts_afresh
+        wanted = proposal.best if starts_afresh else proposal.additions
+
+        is_stale = proposal.kept != self._replicas.staying
+        if is_stale or not make_room(self._cluster, self._options.name, self._model, wanted, proposal, now):
+            self._replanner.invalidate()
+            return
+        if proposal.kept and starts_afresh and not proposal.is_nearer:
+            self._cooldown_until = now + self._cooldown_seconds
+            self._cooldown_seconds *= 2
+        if not wanted:
+            return
+        if starts_afresh:
+            self._stop_all_but(wanted, now)
+        running = {_layout(pipeline.planned) for pipeline in self._replicas.pipelines}
+        for replica in wanted:
+            if _layout(replica) not in running:
+                self._replicas.start(self._model, replica, proposal.workers, now)
+        if note := self._replicas.note:
+            log.warning("%s: %s", self._options.name, note)
+
+    def _stop_all_but(self, wanted: Placement, now: float) -> None:
+        layouts = set(map(_layout, wanted))
+        for pipeline in list(self._replicas.pipelines):
+            if _layout(pipeline.planned) not in layouts:
+                reason = "A worker is draining." if pipeline.is_draining else "The planner found a better placement."
+                self._replicas.stop(pipeline, reason, now)
+
+    def _wait_for_capacity(self, expects_workers: bool, now: float) -> None:
+        """Record why the model has no pipeline, and fail the requests that have waited too long."""
+        lifecycle = self._lifecycle
+        capacity_wait = lifecycle.capacity_wait
+        if expects_workers:
+            capacity_wait.extend_for_model(now)
+        problem = self._find_problem(expects_workers, now)
+        is_unloadable = self._is_unloadable(now)
+
+        if is_unloadable or capacity_wait.is_over_for_model(now):
+            state = DeploymentState.FAILED
+        elif lifecycle.state is DeploymentState.ADOPTING and self._is_in_grace(now):
+            state = DeploymentState.ADOPTING
+        else:
+            state = lifecycle.unplaced_state
+        lifecycle.transition(state, problem.message, now, problem)
+
+        for request in list(self._router.routes):
+            if is_unloadable or capacity_wait.is_over_for_request(request.arrived_at, now):
+                self._router.fail(request, problem.error())
+
+    def _is_unloadable(self, now: float) -> bool:
+        """Whether every worker has just failed to load it. One that has run is sound, and its workers may be back."""
+        if self._lifecycle.has_been_ready:
+            return False
+        attached = [worker for worker in self._cluster.registry if worker.data is not None]
+        return bool(attached) and all(worker.blocking_load_failure(self._model, now) for worker in attached)
+
+    def _find_problem(self, expects_workers: bool, now: float) -> Failure:
+        """A worker's failure to load the model, if there is one, since that is the cause of the shortage."""
+        model = self._model
+        for worker in self._cluster.registry:
+            if worker.data is not None and (failure := worker.blocking_load_failure(model, now)):
+                return failure
+        if not self._lifecycle.has_been_ready:
+            for worker in self._cluster.registry:
+                if failure := worker.recent_load_failure(model, now):
+                    return failure
+        message = describe_shortage(self._cluster, self._options.name, model, self._shortfall, expects_workers, now)
+        if self._replicas.last_loss and not expects_workers:
+            message = f"{self._replicas.last_loss} {message}"
+        return Failure.of(CapacityError(message))
+
+
+def _layout(replica: Replica) -> tuple[object, ...]:
+    """Which layers are on which workers, whatever their speeds."""
+    return tuple((stage.start, stage.end, *(machine.name for machine in stage.unit)) for stage in replica)
