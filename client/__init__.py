@@ -1,1 +1,1 @@
-"""The Python clients."""
+"""The Python clients, and the HTTP gateway that is built on them."""

@@ -1,4 +1,4 @@
-"""The command line's client, which also gives the orders that need the cluster key."""
+"""The command line's client."""
 
 from functools import partial
 from pathlib import Path
@@ -12,25 +12,30 @@ from shardctl.shared.protocol.status import PlanReport
 
 
 def canonical_model_name(name: str) -> str:
-    """The broker has another working folder."""
-    return str(Path(name).resolve()) if name and Path(name).is_dir() else full_name(name)
+    """Expand an alias, and make a folder's path absolute, since the broker has another working folder."""
+    if name and Path(name).is_dir():
+        return str(Path(name).resolve())
+    return full_name(name)
 
 
 class AdminClient(Client):
-    def served_as(self, name: str | None) -> str | None:
+    """A `Client` that can also load, unload and plan models, which needs the cluster key."""
+
+    def resolve_model(self, name: str | None) -> str | None:
+        """Return the id under which the broker serves, or would serve, what the user typed."""
         if name is None or any(model["id"] == name for model in self.status()["models"]):
             return name
         return canonical_model_name(name)
 
-    def load(self, order: ServeOptions) -> None:
-        wait_for(self._call(partial(Load, order=order))).result()
+    def load(self, options: ServeOptions) -> None:
+        wait_for(self._call(partial(Load, order=options))).result()
 
     def unload(self, model: str) -> None:
         wait_for(self._call(partial(Unload, model=model))).result()
 
-    def plan(self, order: ServeOptions) -> PlanReport:
-        call = wait_for(self._call(partial(GetPlan, order=order)))
-        call.result()
+    def plan(self, options: ServeOptions) -> PlanReport:
+        call = wait_for(self._call(partial(GetPlan, order=options)))
+        call.result()  # raises if the broker refused
         if call.plan is None:
             raise ProtocolError("The broker answered without a plan.")
         return call.plan

@@ -15,19 +15,19 @@ from shardctl.shared.protocol.messages import Drain
 
 
 class AsyncClient(BaseClient):
-    """Mirrors `Client`. Cancelling a task cancels its request."""
+    """A client for asyncio, with the methods of `Client`. Cancelling a task cancels its request."""
 
     async def generate(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> Reply:
         return await self._run(prompt, keywords)
 
     async def stream(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> AsyncGenerator[Event, None]:
-        name, transcript = self._start(prompt, keywords)
+        name, generation = self._start(prompt, keywords)
         try:
             changed = asyncio.Event()
-            transcript.on_change = from_any_thread(changed.set)
+            generation.on_change = from_any_thread(changed.set)
             seen = 0
             while True:
-                events, is_last = transcript.events_after(seen)
+                events, is_last = generation.events_after(seen)
                 seen += len(events)
                 for event in events:
                     yield event
@@ -37,7 +37,7 @@ class AsyncClient(BaseClient):
                     await changed.wait()
                     changed.clear()
         finally:
-            self._end(name, transcript)
+            self._end(name, generation)
 
     async def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
         return (await self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True)).logprobs
@@ -75,23 +75,30 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _run(self, prompt: Prompt, keywords: GenerateKwargs, echo: bool = False) -> Reply:
-        name, transcript = self._start(prompt, keywords, echo=echo)
+        name, generation = self._start(prompt, keywords, echo=echo)
         try:
-            return (await wait_for(transcript)).reply()
+            return (await wait_for(generation)).reply()
         finally:
-            self._end(name, transcript)
+            self._end(name, generation)
 
 
-async def wait_for(exchange: AnyRequest) -> AnyRequest:
+async def wait_for(request: AnyRequest) -> AnyRequest:
+    """Wait until the request is over, and return it."""
     over = asyncio.Event()
-    signal = from_any_thread(over.set)
-    exchange.on_change = lambda: signal() if exchange.is_over else None
-    if not exchange.is_over:
+    set_over = from_any_thread(over.set)
+
+    def on_change() -> None:
+        if request.is_over:
+            set_over()
+
+    request.on_change = on_change
+    if not request.is_over:
         await over.wait()
-    return exchange
+    return request
 
 
 def from_any_thread(callback: Callable[[], None]) -> Callable[[], None]:
+    """Wrap a callback so that any thread can have it run on this event loop."""
     loop = asyncio.get_running_loop()
 
     def schedule() -> None:

@@ -28,6 +28,8 @@ _FINISHED_RESULTS_KEPT = 4096
 
 
 class BaseClient:
+    """The base of `Client` and `AsyncClient`: a connection, and the generations on it by their request ids."""
+
     def __init__(
         self,
         address: str = DEFAULT_ADDRESS,
@@ -37,67 +39,89 @@ class BaseClient:
         reconnect_timeout: float | None = 60.0,
     ) -> None:
         """A call fails if no broker answers within `connect_timeout`, or a lost one within `reconnect_timeout`."""
-        parsed = Key.parse(key) if key else None
-        timeouts = parse_timeout(connect_timeout), parse_timeout(reconnect_timeout)
-        self._connection = Connection(Address.parse(address), parsed, *timeouts)
+        self._connection = Connection(
+            key=Key.parse(key) if key else None,
+            connect_timeout=parse_timeout(connect_timeout),
+            reconnect_timeout=parse_timeout(reconnect_timeout),
+            address=Address.parse(address),
+        )
         weakref.finalize(self, self._connection.begin_closing).atexit = False
         self._lock = threading.Lock()
-        self._named: dict[str, Generation] = {}
-        self._oldest_first: deque[tuple[str, Generation]] = deque()
-        self._numbers = itertools.count()
+        self._generations: dict[str, Generation] = {}
+        self._submitted: deque[tuple[str, Generation]] = deque()  # those from `submit`, oldest first
+        self._request_numbers = itertools.count()
 
     def _start(
-        self, prompt: Prompt, keywords: GenerateKwargs, *, continues: bool = False, **switches: bool
+        self,
+        prompt: Prompt,
+        keywords: GenerateKwargs,
+        *,
+        echo: bool = False,
+        spell: bool = False,
+        continues: bool = False,
     ) -> tuple[str, Generation]:
+        """Check and send a request. Return it with the request id that the caller knows it by."""
         name = keywords.get("request_id") or secrets.token_hex(8)
         if not isinstance(name, str) or len(name) > _MAX_REQUEST_ID_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"request_id must be at most {_MAX_REQUEST_ID_LENGTH} printable characters.")
-        options, timeout = parse_options(keywords, **switches), parse_timeout(keywords.get("timeout"))
-        # Numbered on the wire, so that late events of an earlier request of this name are not taken for its own.
-        id, form = f"{name}#{next(self._numbers)}", parse_answer_format(prompt, keywords, continues)
-        transcript = Generation(id, prompt, options, form, keywords.get("logprobs") is not False, secrets.token_hex(10))
+        options = parse_options(keywords, echo=echo, spell=spell)
+        timeout = parse_timeout(keywords.get("timeout"))
+        generation = Generation(
+            # Numbered on the wire, so that late events of an earlier request of this name are not taken for its own.
+            id=f"{name}#{next(self._request_numbers)}",
+            prompt=prompt,
+            options=options,
+            answer_format=parse_answer_format(prompt, keywords, continues),
+            wants_logprobs=keywords.get("logprobs") is not False,
+            nonce=secrets.token_hex(10),
+        )
         with self._lock:
-            if name in self._named and not self._named[name].is_over:
+            if name in self._generations and not self._generations[name].is_over:
                 raise InvalidRequestError(f"The request {name!r} is still running. Choose another request_id.")
-            self._connection.submit(transcript, timeout)
-            self._named[name] = transcript
-        return name, transcript
+            self._connection.submit(generation, timeout)
+            self._generations[name] = generation
+        return name, generation
 
     def _submit(self, prompt: Prompt, keywords: GenerateKwargs) -> str:
-        name, transcript = self._start(prompt, keywords)
+        name, generation = self._start(prompt, keywords)
         with self._lock:
-            self._oldest_first.append((name, transcript))
-            while len(self._oldest_first) > _FINISHED_RESULTS_KEPT and self._oldest_first[0][1].is_over:
-                self._forget(*self._oldest_first.popleft())
+            self._submitted.append((name, generation))
+            while len(self._submitted) > _FINISHED_RESULTS_KEPT:
+                _, oldest = self._submitted[0]
+                if not oldest.is_over:
+                    break
+                self._forget(*self._submitted.popleft())
         return name
 
-    def _end(self, name: str, transcript: Generation) -> None:
-        if not transcript.is_over:
-            self._connection.abandon(transcript)
-        self._forget(name, transcript)
+    def _end(self, name: str, generation: Generation) -> None:
+        """Forget a generation, and cancel it if it still runs."""
+        if not generation.is_over:
+            self._connection.abandon(generation)
+        self._forget(name, generation)
 
-    def _forget(self, name: str, transcript: Generation) -> None:
-        if self._named.get(name) is transcript:
-            self._named.pop(name, None)
+    def _forget(self, name: str, generation: Generation) -> None:
+        if self._generations.get(name) is generation:
+            self._generations.pop(name, None)
 
     def _result(self, request_id: str) -> Reply:
-        transcript = self._named.get(request_id)
-        if transcript is None:
+        generation = self._generations.get(request_id)
+        if generation is None:
             raise InvalidRequestError(f"This client has no request {request_id!r}.")
-        return transcript.reply()
+        return generation.reply()
 
     def _cancel(self, request_id: str) -> None:
-        if transcript := self._named.get(request_id):
-            self._connection.cancel(transcript)
+        if generation := self._generations.get(request_id):
+            self._connection.cancel(generation)
 
     def _call(
         self, message: Callable[[str], GetStatus | AdminCommand] = GetStatus, timeout: float = math.inf
     ) -> ControlRequest:
-        call = ControlRequest(message(f"call#{next(self._numbers)}"))
+        """Send a control request. `message` makes it from its id."""
+        call = ControlRequest(message(f"call#{next(self._request_numbers)}"))
         self._connection.submit(call, timeout)
         return call
 
 
 def status_as_dict(status: Status) -> dict[str, Any]:
-    """Through JSON, so that it has lists wherever `shardctl status --json` does."""
+    """Convert by way of JSON, so that the result has lists wherever `shardctl status --json` does."""
     return msgspec.json.decode(msgspec.json.encode(status), type=dict[str, Any])

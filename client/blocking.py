@@ -15,7 +15,7 @@ from shardctl.shared.protocol.messages import Drain
 
 
 class Client(BaseClient):
-    """Talks to the broker at `address`. Safe to share between threads."""
+    """A blocking client of the broker at `address`. It is safe to share between threads."""
 
     def generate(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> Reply:
         """Complete a string or a list of token ids as it is, or answer a list of chat messages."""
@@ -23,13 +23,13 @@ class Client(BaseClient):
 
     def stream(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> Generator[Event, None, None]:
         """Yield an event for each token, and then a closing one. Leaving the loop cancels the request."""
-        name, transcript = self._start(prompt, keywords)
+        name, generation = self._start(prompt, keywords)
         try:
             changed = threading.Event()
-            transcript.on_change = changed.set
+            generation.on_change = changed.set
             seen = 0
             while True:
-                events, is_last = transcript.events_after(seen)
+                events, is_last = generation.events_after(seen)
                 seen += len(events)
                 yield from events
                 if is_last:
@@ -38,7 +38,7 @@ class Client(BaseClient):
                     changed.wait()
                     changed.clear()
         finally:
-            self._end(name, transcript)
+            self._end(name, generation)
 
     def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
         """Return the log-probability of each token after the first."""
@@ -53,9 +53,11 @@ class Client(BaseClient):
         return self._result(request_id)
 
     def cancel(self, request_id: str) -> None:
+        """Stop a request. What has arrived stays as its result."""
         self._cancel(request_id)
 
     def status(self) -> dict[str, Any]:
+        """Return the cluster's workers, models and counters, as `shardctl status --json` prints them."""
         return status_as_dict(wait_for(self._call()).result())
 
     def drain(self, worker: str) -> None:
@@ -72,7 +74,7 @@ class Client(BaseClient):
             time.sleep(POLL_SECONDS)
 
     def close(self) -> None:
-        """Cancel whatever is running."""
+        """Cancel whatever is running, and disconnect."""
         self._connection.close()
 
     def __enter__(self) -> Self:
@@ -82,16 +84,22 @@ class Client(BaseClient):
         self.close()
 
     def _run(self, prompt: Prompt, keywords: GenerateKwargs, echo: bool = False) -> Reply:
-        name, transcript = self._start(prompt, keywords, echo=echo)
+        name, generation = self._start(prompt, keywords, echo=echo)
         try:
-            return wait_for(transcript).reply()
+            return wait_for(generation).reply()
         finally:
-            self._end(name, transcript)
+            self._end(name, generation)
 
 
-def wait_for(exchange: AnyRequest) -> AnyRequest:
+def wait_for(request: AnyRequest) -> AnyRequest:
+    """Block until the request is over, and return it."""
     over = threading.Event()
-    exchange.on_change = lambda: over.set() if exchange.is_over else None
-    if not exchange.is_over:
+
+    def on_change() -> None:
+        if request.is_over:
+            over.set()
+
+    request.on_change = on_change
+    if not request.is_over:
         over.wait()
-    return exchange
+    return request

@@ -18,12 +18,15 @@ from shardctl.shared.protocol.codec import VersionError, decode_for_client
 from shardctl.shared.protocol.messages import TOPIC_BYTES
 
 _POLL_MS = 100
-_GREETING_POLL_MS = 10
+_HELLO_POLL_MS = 10
 _RESUBSCRIBE_SECONDS = 0.25
 
 
 class Connection:
-    """Safe to use from any thread. It connects when first needed, and again by itself while anything is pending."""
+    """A client's sockets, and the thread that moves messages between them and its `Session`.
+
+    It is safe to use from any thread. It connects when first needed, and again by itself while anything is pending.
+    """
 
     def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
         self._dialer = Dialer(address, key)
@@ -35,29 +38,30 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="shardctl-client", daemon=True)
         self._thread.start()
 
-    def submit(self, exchange: PendingRequest, timeout: float) -> None:
+    def submit(self, request: PendingRequest, timeout: float) -> None:
         with self._lock:
             if self._is_closed:
                 raise ShardctlError("This client is closed.")
-            self._session.submit(exchange, timeout, time.monotonic())
+            self._session.submit(request, timeout, time.monotonic())
         self._wakeup.set()
 
-    def cancel(self, transcript: Generation) -> None:
+    def cancel(self, generation: Generation) -> None:
         with self._lock:
-            self._session.cancel(transcript)
+            self._session.cancel(generation)
         self._wakeup.set()
 
-    def abandon(self, transcript: Generation) -> None:
-        """Cancel it shortly. Like `begin_closing` this takes no lock, so the garbage collector may call it anywhere."""
-        self._abandoned.put(transcript)
+    def abandon(self, generation: Generation) -> None:
+        """Cancel a generation soon. This takes no lock, so the garbage collector may call it anywhere."""
+        self._abandoned.put(generation)
         self._wakeup.set()
 
     def begin_closing(self) -> None:
+        """Have the thread end. Like `abandon`, this takes no lock."""
         self._is_closed = True
         self._wakeup.set()
 
     def close(self) -> None:
-        """The broker sees the connection end, and frees what was running."""
+        """End the connection. The broker sees that, and frees what was running."""
         self.begin_closing()
         self._thread.join()
 
@@ -70,9 +74,9 @@ class Connection:
                     self._wakeup.wait()
         finally:
             with self._lock:
-                for exchange in list(self._session.pending.values()):
-                    if self._is_closed and isinstance(exchange, Generation):
-                        self._session.cancel(exchange)
+                for request in list(self._session.pending.values()):
+                    if self._is_closed and isinstance(request, Generation):
+                        self._session.cancel(request)
                 self._is_closed = True
                 self._session.fail_all(ShardctlError("This client is closed."))
             self._dialer.close()
@@ -80,46 +84,53 @@ class Connection:
 
     def _connect(self) -> None:
         topic = secrets.token_bytes(TOPIC_BYTES)
-        line, stream = BrokerLink(self._dialer), self._dialer.open(zmq.SUB)
+        link = BrokerLink(self._dialer)
+        stream = self._dialer.open(zmq.SUB)
         try:
             stream.subscribe(topic)
             stream.connect(self._dialer.address.stream.endpoint)
             with self._lock:
                 self._session.start_connection(topic, time.monotonic())
-            self._converse(line, stream, topic)
+            self._serve(link, stream, topic)
         except (AuthenticationError, VersionError) as error:
             with self._lock:
                 self._session.fail_all(error)
         finally:
-            line.close()
+            link.close()
             stream.close()
             with self._lock:
                 self._session.is_established = False
 
-    def _converse(self, line: BrokerLink, stream: Socket, topic: bytes) -> None:
-        """Return when this connection is of no more use."""
-        session, poller = self._session, zmq.Poller()
-        for source in (line.socket, line.monitor.socket, stream, self._wakeup.fileno()):
+    def _serve(self, link: BrokerLink, stream: Socket, topic: bytes) -> None:
+        """Send and receive until this connection is of no more use."""
+        session = self._session
+        poller = zmq.Poller()
+        for source in (link.socket, link.monitor.socket, stream, self._wakeup.fileno()):
             poller.register(source, zmq.POLLIN)
         subscribed = time.monotonic()
         while not self._is_closed:
-            ready = dict(poller.poll(_POLL_MS if session.is_established or not line.is_up else _GREETING_POLL_MS))
+            is_saying_hello = link.is_up and not session.is_established
+            ready = dict(poller.poll(_HELLO_POLL_MS if is_saying_hello else _POLL_MS))
             if self._wakeup.fileno() in ready:
                 self._wakeup.clear()
             now = time.monotonic()
             with self._lock:
                 while not self._abandoned.empty():
                     session.cancel(self._abandoned.get())
-                for socket in (stream, line.socket):
-                    for frames in receive(socket) if socket in ready else ():
-                        self._read(frames[-1], now)
-                if (line.monitor.socket in ready and line.poll_disconnected()) or session.needs_new_connection(now):
+                for socket in (stream, link.socket):
+                    if socket in ready:
+                        for frames in receive(socket):
+                            self._read(frames[-1], now)
+                if link.monitor.socket in ready and link.poll_disconnected():
                     return
-                session.tick(now, line.is_up)
+                if session.needs_new_connection(now):
+                    return
+                session.tick(now, link.is_up)
                 outgoing, session.outbox = session.outbox, []
             for message, payload in outgoing:
-                send(line.socket, message, payload)
-            if not session.is_established and now - subscribed > _RESUBSCRIBE_SECONDS:  # the broker may pass one over
+                send(link.socket, message, payload)
+            # The broker may have ignored the subscription, so repeat it until `Welcome` comes.
+            if not session.is_established and now - subscribed > _RESUBSCRIBE_SECONDS:
                 subscribed = now
                 stream.unsubscribe(topic)
                 stream.subscribe(topic)

@@ -1,4 +1,4 @@
-"""A caller's keywords, checked and put as the broker takes them."""
+"""The keywords of a request, checked and converted to the structs that the broker takes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
@@ -12,7 +12,7 @@ from shardctl.shared.protocol.options import Options
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_Fields = TypeVar("_Fields", Options, AnswerFormat)
+_Struct = TypeVar("_Struct", Options, AnswerFormat)
 
 
 class GenerateKwargs(TypedDict, total=False):
@@ -44,10 +44,10 @@ class GenerateKwargs(TypedDict, total=False):
     timeout: float | None
 
 
-def parse_options(keywords: GenerateKwargs, **others: bool) -> Options:
+def parse_options(keywords: GenerateKwargs, *, echo: bool = False, spell: bool = False) -> Options:
     if unknown := sorted(keywords.keys() - GenerateKwargs.__optional_keys__):
         raise InvalidRequestError(f"There is no option {unknown[0]!r}.")
-    options = _build(Options, {**keywords, **others})
+    options = msgspec.structs.replace(_build(Options, keywords), echo=echo, spell=spell)
     options.check()
     return options
 
@@ -62,31 +62,33 @@ def parse_answer_format(prompt: Prompt, keywords: GenerateKwargs, continues: boo
             given |= {"tool_choice": "required", "only_tool": name}
         case other:
             raise InvalidRequestError(f"tool_choice must be auto, none, required or one tool, not {other!r:.80}.")
-    form = _build(AnswerFormat, given)
-    form.check()
-    return form
+    answer_format = _build(AnswerFormat, given)
+    answer_format.check()
+    return answer_format
 
 
-def _build(kind: type[_Fields], given: Mapping[str, object]) -> _Fields:
+def _build(kind: type[_Struct], given: Mapping[str, object]) -> _Struct:
+    """Make a struct from those of the given values that are its fields."""
     own = {name: value for name, value in given.items() if value is not None and name in kind.__struct_fields__}
-    return kind(**{name: _parse(kind, name, value) for name, value in own.items()})
+    return kind(**{name: _parse_field(kind, name, value) for name, value in own.items()})
 
 
-def _parse(kind: type[_Fields], name: str, value: Any) -> Any:
+def _parse_field(kind: type[_Struct], name: str, value: Any) -> Any:
     try:
         if name == "stop" and isinstance(value, str):
             value = [value]
         if name == "logit_bias" and isinstance(value, Mapping):
             value = [(int(token), bias) for token, bias in value.items()]
         if name == "tools":
-            value = list(map(_function_of, value))
+            value = list(map(_unwrap_tool, value))
         # By way of the wire's own encoding, so that whatever cannot be sent is refused here.
         return getattr(msgspec.msgpack.decode(pack({name: value}), type=kind), name)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"{name} is not valid: {str(error).partition(' - at ')[0]}.") from None
 
 
-def _function_of(tool: object) -> object:
+def _unwrap_tool(tool: object) -> object:
+    """Take a tool out of OpenAI's `{"type": "function", "function": ...}`, if it is in one."""
     if not isinstance(tool, Mapping):
         return tool
     if tool.get("type") not in (None, "function"):

@@ -9,36 +9,36 @@ TopLogprobs = tuple[tuple[int, float], ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """`cached_tokens` are those of the prompt that the prefix cache supplied."""
+    """The token counts of one request."""
 
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # those of the prompt that the prefix cache supplied
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
-    """`arguments` is JSON text, and incomplete if the answer was cut off. In an `Event` it is only the next piece."""
+    """A model's call of one of the request's tools."""
 
     id: str
     name: str
-    arguments: str
+    arguments: str  # JSON text, incomplete if the answer was cut off; in an `Event`, only the next piece
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
-    """An answer, or as much of it as has arrived. `tokens` lacks a final end-of-text id."""
+    """An answer, or as much of it as has arrived."""
 
     text: str
     thinking: str
     tool_calls: list[ToolCall]
-    tokens: list[int]
+    tokens: list[int]  # without a final end-of-text id
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
     prompt_ids: list[int]
     seed: int | None
-    finish_reason: FinishReason | None
-    matched_stop: str | None
+    finish_reason: FinishReason | None  # None while the request runs
+    matched_stop: str | None  # the stop string that ended it
     usage: Usage
 
     @property
@@ -48,15 +48,12 @@ class Reply:
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One token of a stream. `text` is empty while a character is incomplete or a stop string may be beginning.
+    """One token of a stream, or the closing event, which has any text that was still held back."""
 
-    The closing event has no token. It has any text that was still held back, and the whole `reply`.
-    """
-
-    text: str
-    token: int | None
+    text: str  # empty while a character is incomplete or a stop string may be beginning
+    token: int | None  # None in the closing event
     logprob: float | None = None
     top_logprobs: TopLogprobs = ()
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    reply: Reply | None = None
+    reply: Reply | None = None  # the whole answer, in the closing event

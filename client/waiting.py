@@ -19,6 +19,8 @@ def parse_timeout(seconds: float | None) -> float:
 
 
 class ReadinessWait:
+    """The deadline and the stopping rule of one call of `wait_ready`."""
+
     def __init__(self, model: str | None, timeout: float | None) -> None:
         self._model = model
         self._timeout = parse_timeout(timeout)
@@ -29,10 +31,10 @@ class ReadinessWait:
         return max(self._deadline - time.monotonic(), _SHORTEST_CALL_SECONDS)
 
     def is_over(self, call: ControlRequest) -> bool:
-        """Judge by an answered call, and raise if waiting any longer is pointless."""
+        """Say whether a status shows the model ready, and raise if waiting any longer is pointless."""
         is_late = time.monotonic() >= self._deadline
         if isinstance(call.error, BrokerError) and self._timeout < math.inf and not is_late:
-            return False
+            return False  # with a timeout, the broker itself is waited for
         model = find_model(call.result(), self._model)
         if model.state == "failed" and model.problem:
             raise model.problem.error()
@@ -47,14 +49,14 @@ def is_draining(status: Status, name: str) -> bool:
 
 
 def find_model(status: Status, name: str | None) -> ModelStatus:
+    """Look a served model up by its id or alias. None means the broker's first."""
     if not status.models:
         raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
-    model = next((model for model in status.models if name is None or model.id in (name, full_name(name))), None)
-    if model is None:
-        raise ModelNotFoundError(
-            f"The broker does not serve {name!r:.200}, only {', '.join(m.id for m in status.models)}."
-        )
-    return model
+    for model in status.models:
+        if name is None or model.id in (name, full_name(name)):
+            return model
+    served = ", ".join(model.id for model in status.models)
+    raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {served}.")
 
 
 def why_not_ready(model: ModelStatus) -> str | None:

@@ -1,4 +1,4 @@
-"""One request as its client knows it, which is enough for any broker to carry on with it."""
+"""A client's record of one generation request."""
 
 from collections.abc import Callable, Iterable
 
@@ -13,14 +13,14 @@ from shardctl.shared.protocol.options import Options
 
 
 class Generation(PendingRequest):
-    """The ids of its tool calls are made from `nonce`."""
+    """One prompt and the events received for it so far, which is enough for any broker to resume it."""
 
     def __init__(
         self,
         id: str,
         prompt: object,
         options: Options,
-        form: AnswerFormat = PLAIN,
+        answer_format: AnswerFormat = PLAIN,
         wants_logprobs: bool = True,
         nonce: str = "",
     ) -> None:
@@ -29,12 +29,12 @@ class Generation(PendingRequest):
         self.started: Started | None = None
         self.tokens: list[Token] = []
         self.finished: Finished | None = None
-        self.on_start: Callable[[], None] = lambda: None
-        self._form = form
-        self._body = encode_body(Body(prompt, form=form))
+        self.on_start: Callable[[], None] = lambda: None  # called in place of `on_change` for `Started`
+        self._answer_format = answer_format
+        self._body = encode_body(Body(prompt, form=answer_format))  # dropped once `Started` has the prompt's ids
         self._wants_logprobs = wants_logprobs
-        self._nonce = nonce
-        self._call_names: list[str] = []
+        self._nonce = nonce  # makes the ids of its tool calls unique
+        self._tool_call_names: list[str] = []
 
     @property
     def is_over(self) -> bool:
@@ -43,23 +43,36 @@ class Generation(PendingRequest):
     @property
     def received(self) -> int:
         """How many events have arrived, which is the index of the next."""
-        return (self.started is not None) + len(self.tokens) + self.is_over
+        count = len(self.tokens)
+        if self.started is not None:
+            count += 1
+        if self.is_over:
+            count += 1
+        return count
 
     def submission(self) -> tuple[Submit, bytes]:
         started = self.started
         if started is None:
             return Submit(self.id, self.options), self._body
-        body = Body(started.prompt, started.version, tuple(event.token for event in self.tokens), self._form)
-        return Submit(self.id, replace(self.options, model=started.model, seed=started.seed)), encode_body(body)
+        # To resume, pin all that the broker chose the first time.
+        options = replace(self.options, model=started.model, seed=started.seed)
+        body = Body(
+            prompt=started.prompt,
+            version=started.version,
+            received=tuple(event.token for event in self.tokens),
+            form=self._answer_format,
+        )
+        return Submit(self.id, options), encode_body(body)
 
     def append(self, event: RequestEvent) -> None:
         if isinstance(event, Token | Finished) and event.calls:
-            self._call_names += [piece.name for piece in event.calls if piece.name]
+            self._tool_call_names += [delta.name for delta in event.calls if delta.name]
         match event:
             case Token():
                 self.tokens.append(event)
             case Started():
-                self.started, self._body = event, b""
+                self.started = event
+                self._body = b""
                 self.on_start()
                 return
             case Finished():
@@ -70,54 +83,72 @@ class Generation(PendingRequest):
 
     def events_after(self, seen: int) -> tuple[list[Event], bool]:
         """Return the events after the first `seen`, and whether the last of them closes the stream."""
-        finished, error = self.finished, self.error  # read first: another thread may still be adding tokens
-        events = [
-            Event(
-                text=e.text,
-                token=e.token,
-                logprob=e.logprob if self._wants_logprobs else None,
-                top_logprobs=e.top,
-                thinking=e.thinking,
-                tool_calls=self._calls([e]) if e.calls else (),
-            )
-            for e in self.tokens[seen:]
-        ]
+        # Read before the tokens, to which another thread may still be adding.
+        finished = self.finished
+        error = self.error
+        events = [self._token_event(token) for token in self.tokens[seen:]]
         if error and not events:
             raise error
         if finished:
-            text, thinking, calls = finished.text, finished.thinking, self._calls([finished])
-            events.append(Event(text=text, token=None, thinking=thinking, tool_calls=calls, reply=self.reply()))
+            events.append(self._closing_event(finished))
         return events, finished is not None
 
     def reply(self) -> Reply:
+        """Return the answer so far, or raise the request's error."""
         if self.error:
             raise self.error
-        finished, started, events = self.finished, self.started, self.tokens[:]
+        # A snapshot, in this order: another thread may still be adding events.
+        finished = self.finished
+        started = self.started
+        tokens = self.tokens.copy()
         prompt = list(started.prompt) if started else []
-        parts: list[Token | Finished] = [*events, finished] if finished else [*events]
+        parts: list[Token | Finished] = list(tokens)
+        if finished:
+            parts.append(finished)
         return Reply(
             text="".join(part.text for part in parts),
             thinking="".join(part.thinking for part in parts),
-            tool_calls=list(self._calls(parts)),
-            tokens=[event.token for event in events],
-            logprobs=[event.logprob for event in events if self._wants_logprobs],
-            top_logprobs=[event.top for event in events if self.options.top_logprobs],
+            tool_calls=list(self._tool_calls(parts)),
+            tokens=[event.token for event in tokens],
+            logprobs=[event.logprob for event in tokens] if self._wants_logprobs else [],
+            top_logprobs=[event.top for event in tokens] if self.options.top_logprobs else [],
             prompt_ids=prompt,
             seed=started.seed if started else self.options.seed,
             finish_reason=finished.reason if finished else None,
             matched_stop=finished.stop if finished else None,
             usage=Usage(
                 prompt_tokens=len(prompt),
-                completion_tokens=len(events),
+                completion_tokens=len(tokens),
                 cached_tokens=finished.cached_tokens if finished else 0,
             ),
         )
 
-    def _calls(self, parts: Iterable[Token | Finished]) -> tuple[ToolCall, ...]:
+    def _token_event(self, token: Token) -> Event:
+        return Event(
+            text=token.text,
+            token=token.token,
+            logprob=token.logprob if self._wants_logprobs else None,
+            top_logprobs=token.top,
+            thinking=token.thinking,
+            tool_calls=self._tool_calls([token]) if token.calls else (),
+        )
+
+    def _closing_event(self, finished: Finished) -> Event:
+        return Event(
+            text=finished.text,
+            token=None,
+            thinking=finished.thinking,
+            tool_calls=self._tool_calls([finished]),
+            reply=self.reply(),
+        )
+
+    def _tool_calls(self, parts: Iterable[Token | Finished]) -> tuple[ToolCall, ...]:
+        """Join the deltas in these events, call by call."""
         arguments: dict[int, list[str]] = {}
-        for piece in (piece for part in parts for piece in part.calls):
-            arguments.setdefault(piece.index, []).append(piece.arguments)
+        for part in parts:
+            for delta in part.calls:
+                arguments.setdefault(delta.index, []).append(delta.arguments)
         return tuple(
-            ToolCall(id=f"call_{self._nonce}{index}", name=self._call_names[index], arguments="".join(pieces))
+            ToolCall(id=f"call_{self._nonce}{index}", name=self._tool_call_names[index], arguments="".join(pieces))
             for index, pieces in arguments.items()
         )

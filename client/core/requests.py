@@ -1,4 +1,4 @@
-"""Something asked of the broker and not yet answered."""
+"""What a client has sent to the broker and still waits for. `generation.py` has the kind that streams tokens."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,14 +11,15 @@ from shardctl.shared.protocol.status import PlanReport, Status
 
 
 class PendingRequest(ABC):
-    """`on_change` is called, on the connection's thread, whenever there is something new to read."""
+    """A request that is sent again on each new connection, until it is answered or fails."""
 
     def __init__(self, id: str) -> None:
         self.id = id
-        self.timeout = self.deadline = math.inf
-        # How often a large prompt has been sent since the broker last answered it.
-        self.uploads = 0
+        self.timeout = math.inf
+        self.deadline = math.inf
+        self.uploads = 0  # how often a large prompt has been sent since the broker last answered it
         self.error: ShardctlError | None = None
+        # Called on the connection's thread whenever there is something new to read.
         self.on_change: Callable[[], None] = lambda: None
 
     @property
@@ -27,7 +28,7 @@ class PendingRequest(ABC):
 
     @abstractmethod
     def submission(self) -> tuple[Message, bytes | None]:
-        """What to send, at first and again on each new connection."""
+        """Return the message and the payload to send, at first and on each new connection."""
 
     def fail(self, error: ShardctlError) -> None:
         self.error = error
@@ -38,13 +39,13 @@ AnyRequest = TypeVar("AnyRequest", bound=PendingRequest)
 
 
 class ControlRequest(PendingRequest):
-    """A question that may safely be asked twice. The answer is the cluster's status."""
+    """A status query or an admin command. It is safe to send twice, and is answered with the cluster's status."""
 
     def __init__(self, message: GetStatus | AdminCommand) -> None:
         super().__init__(message.id)
         self._message = message
         self._status: Status | None = None
-        self.plan: PlanReport | None = None
+        self.plan: PlanReport | None = None  # only in the answer to `GetPlan`
 
     @property
     def is_over(self) -> bool:
@@ -54,7 +55,8 @@ class ControlRequest(PendingRequest):
         return self._message, None
 
     def answer(self, reply: StatusReply) -> None:
-        self.plan, self._status = reply.plan, reply.status
+        self.plan = reply.plan
+        self._status = reply.status  # last: other threads take it to mean that the answer is complete
         self.on_change()
 
     def result(self) -> Status:

@@ -9,53 +9,63 @@ from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlErr
 from shardctl.shared.net.heartbeat import SILENCE_SECONDS, HeartbeatTimer
 from shardctl.shared.protocol import messages as m
 
-_HELLO_SECONDS = 0.02
+_HELLO_INTERVAL_SECONDS = 0.02
 _ACK_EVERY_EVENTS = 128
 # Heartbeats wait behind a prompt this large, which on a slow link looks like silence.
 _LARGE_PROMPT_BYTES = 100_000
 _UPLOAD_SECONDS = 10.0
 _UPLOAD_ATTEMPTS = 3
-_REQUESTS_IN_AN_ACK = 200  # keeps its header under the broker's limit
+_MAX_REQUESTS_PER_ACK = 200  # keeps its header under the broker's limit
 
 
 class Session:
-    """Call `begin` for each new connection, and send what gathers in `outbox`."""
+    """A client's side of the protocol: it orders events, has lost ones replayed, and resumes requests.
+
+    Call `start_connection` for each new connection, `receive` for each message and `tick` often, and send what
+    gathers in `outbox`.
+    """
 
     def __init__(self, broker: str, connect_timeout: float, reconnect_timeout: float, now: float) -> None:
         self.outbox: list[tuple[m.Message, bytes | None]] = []
         self.pending: dict[str, PendingRequest] = {}
-        self.is_established = False
-        self._broker = broker
-        self._patience = connect_timeout
+        self.is_established = False  # `Welcome` has come on this connection, so its token stream works
+        self._broker = broker  # its address, for error messages
+        self._broker_timeout = connect_timeout  # becomes `reconnect_timeout` with the first `Welcome`
         self._reconnect_timeout = reconnect_timeout
         self._was_ever_established = False
-        self._waiting_since = self._ticked = now
-        self._next_deadline = math.inf
+        self._waiting_since = now  # when `_broker_timeout` began to run
+        self._last_tick = now
+        self._next_deadline = math.inf  # no pending request expires before this
         self._topic = b""
-        self._pulse = HeartbeatTimer(now)
-        self._is_forgotten = self._is_connected = False
-        # Requests that have had an event since the last heartbeat, and those with a replay on its way.
-        self._lively: set[str] = set()
-        self._replaying: set[str] = set()
+        self._heartbeat = HeartbeatTimer(now)
+        self._is_connected = False
+        self._is_forgotten = False  # the broker takes nothing more on this connection
+        self._active: set[str] = set()  # requests that have had an event since the last heartbeat
+        self._replaying: set[str] = set()  # requests with a replay on its way
 
     def start_connection(self, topic: bytes, now: float) -> None:
-        self._topic, self._pulse, self.is_established, self._is_forgotten = topic, HeartbeatTimer(now), False, False
+        self._topic = topic
+        self._heartbeat = HeartbeatTimer(now)
+        self.is_established = False
+        self._is_forgotten = False
         self.outbox.clear()
         self._replaying.clear()
-        if now - self._ticked > SILENCE_SECONDS:  # this process was suspended, which is not the broker's absence
-            self._waiting_since = self._ticked = now
+        if now - self._last_tick > SILENCE_SECONDS:  # this process was suspended, which is not the broker's absence
+            self._waiting_since = now
+            self._last_tick = now
 
     def needs_new_connection(self, now: float) -> bool:
-        return self._is_forgotten or self._pulse.is_lost(now)
+        return self._is_forgotten or self._heartbeat.is_lost(now)
 
-    def submit(self, exchange: PendingRequest, timeout: float, now: float) -> None:
-        exchange.timeout, exchange.deadline = timeout, now + timeout
-        self._next_deadline = min(self._next_deadline, exchange.deadline)
+    def submit(self, request: PendingRequest, timeout: float, now: float) -> None:
+        request.timeout = timeout
+        request.deadline = now + timeout
+        self._next_deadline = min(self._next_deadline, request.deadline)
         if not self.pending and not self.is_established:
             self._waiting_since = now
-        self.pending[exchange.id] = exchange
+        self.pending[request.id] = request
         if self.is_established:
-            self._send(exchange, now)
+            self._send(request, now)
 
     def cancel(self, generation: Generation) -> None:
         if generation.id in self.pending:
@@ -64,24 +74,25 @@ class Session:
 
     def fail_all(self, error: ShardctlError) -> None:
         pending, self.pending = self.pending, {}
-        for exchange in pending.values():
-            exchange.fail(error)
+        for request in pending.values():
+            request.fail(error)
 
     def tick(self, now: float, is_connected: bool) -> None:
-        self._ticked, self._is_connected = now, is_connected
+        self._last_tick = now
+        self._is_connected = is_connected
         if now >= self._next_deadline:
             self._expire(now)
         if self.is_established:
-            if self._pulse.beat(now):
+            if self._heartbeat.beat(now):
                 self._send_heartbeat()
             return
-        if is_connected and self._pulse.beat(now, _HELLO_SECONDS):  # until the stream is known to work
+        if is_connected and self._heartbeat.beat(now, _HELLO_INTERVAL_SECONDS):  # until the stream is known to work
             self.outbox.append((m.Hello(self._topic), None))
-        if self.pending and now - self._waiting_since > self._patience:
-            self.fail_all(self._unreachable())
+        if self.pending and now - self._waiting_since > self._broker_timeout:
+            self.fail_all(self._unreachable_error())
 
     def receive(self, message: m.ToClient, now: float) -> None:
-        self._pulse.heard(now)
+        self._heartbeat.heard(now)
         self._waiting_since = now
         match message:
             case m.Token() | m.Started() | m.Finished() | m.Failed():
@@ -91,10 +102,11 @@ class Session:
                 for event in message.replayed:
                     self._on_event(event)
             case m.Welcome() if not self.is_established:
-                self.is_established = self._was_ever_established = True
-                self._patience = self._reconnect_timeout
-                for exchange in list(self.pending.values()):
-                    self._send(exchange, now)
+                self.is_established = True
+                self._was_ever_established = True
+                self._broker_timeout = self._reconnect_timeout
+                for request in list(self.pending.values()):
+                    self._send(request, now)
             case m.StatusReply() if isinstance(call := self.pending.get(message.id), ControlRequest):
                 del self.pending[call.id]
                 call.answer(message)
@@ -106,15 +118,15 @@ class Session:
             case m.Forgotten():
                 self._is_forgotten = True
 
-    def _send(self, exchange: PendingRequest, now: float) -> None:
-        message, payload = exchange.submission()
+    def _send(self, request: PendingRequest, now: float) -> None:
+        message, payload = request.submission()
         if payload and len(payload) >= _LARGE_PROMPT_BYTES:
-            exchange.uploads += 1
-            if exchange.uploads > _UPLOAD_ATTEMPTS:
+            request.uploads += 1
+            if request.uploads > _UPLOAD_ATTEMPTS:
                 slow = f"The link to {self._broker} is too slow for a prompt of {format_bytes(len(payload))}."
-                self.pending.pop(exchange.id).fail(BrokerError(slow))
+                self.pending.pop(request.id).fail(BrokerError(slow))
                 return
-            self._pulse.heard(now + _UPLOAD_SECONDS)
+            self._heartbeat.heard(now + _UPLOAD_SECONDS)
         self.outbox.append((message, payload))
 
     def _on_event(self, event: m.RequestEvent) -> None:
@@ -124,39 +136,43 @@ class Session:
         if event.index > generation.received:
             if event.id not in self._replaying:
                 self._replaying.add(event.id)
-                self.outbox.append((m.Ack({event.id: generation.received}, (event.id,)), None))
+                self.outbox.append((m.Ack({event.id: generation.received}, replay=(event.id,)), None))
             return
         generation.uploads = 0
         generation.append(event)
-        self._lively.add(event.id)
+        self._active.add(event.id)
         if generation.is_over:
             del self.pending[event.id]
         if generation.is_over or generation.received % _ACK_EVERY_EVENTS == 0:
             self.outbox.append((m.Ack({event.id: generation.received}), None))
 
-    def _withdraw(self, exchange: PendingRequest) -> None:
-        del self.pending[exchange.id]
+    def _withdraw(self, request: PendingRequest) -> None:
+        del self.pending[request.id]
         if self.is_established:
-            self.outbox.append((m.Cancel(exchange.id), None))
+            self.outbox.append((m.Cancel(request.id), None))
 
     def _expire(self, now: float) -> None:
-        for exchange in [exchange for exchange in self.pending.values() if now >= exchange.deadline]:
-            self._withdraw(exchange)
-            late = RequestTimeoutError(f"The answer was not complete within the timeout of {exchange.timeout:g} s.")
-            exchange.fail(late if self._was_ever_established else self._unreachable())
-        self._next_deadline = min((exchange.deadline for exchange in self.pending.values()), default=math.inf)
+        for request in [request for request in self.pending.values() if now >= request.deadline]:
+            self._withdraw(request)
+            late = RequestTimeoutError(f"The answer was not complete within the timeout of {request.timeout:g} s.")
+            request.fail(late if self._was_ever_established else self._unreachable_error())
+        self._next_deadline = min((request.deadline for request in self.pending.values()), default=math.inf)
 
     def _send_heartbeat(self) -> None:
-        """A lost event with none after it leaves no gap to notice, so a silent request is replayed too."""
-        received = [(id, asked.received) for id, asked in self.pending.items() if isinstance(asked, Generation)]
-        for start in range(0, max(len(received), 1), _REQUESTS_IN_AN_ACK):
-            part = dict(received[start : start + _REQUESTS_IN_AN_ACK])
-            self.outbox.append((m.Ack(part, tuple(id for id in part if id not in self._lively)), None))
-        self._lively.clear()
+        """Acknowledge every generation, and have the silent ones replayed: a lost last event leaves no gap."""
+        received = [(id, request.received) for id, request in self.pending.items() if isinstance(request, Generation)]
+        # Even with no generation, one `Ack` goes out to renew the lease.
+        for start in range(0, max(len(received), 1), _MAX_REQUESTS_PER_ACK):
+            batch = dict(received[start : start + _MAX_REQUESTS_PER_ACK])
+            silent = tuple(id for id in batch if id not in self._active)
+            self.outbox.append((m.Ack(batch, replay=silent), None))
+        self._active.clear()
 
-    def _unreachable(self) -> BrokerError:
+    def _unreachable_error(self) -> BrokerError:
         if self._was_ever_established:
-            return BrokerError(f"The broker at {self._broker} was lost, and was not back within {self._patience:g} s.")
+            return BrokerError(
+                f"The broker at {self._broker} was lost, and was not back within {self._broker_timeout:g} s."
+            )
         if self._is_connected:
             return BrokerError(
                 f"The broker at {self._broker} answers, but its token stream on the next port does not. Open or "

@@ -1,1 +1,4 @@
-"""HTTP in front of a broker: an ordinary client, in a process of its own. docs/api.md is its manual."""
+"""The HTTP gateway: an ordinary client of a broker, in a process of its own. docs/api.md is its manual.
+
+`app` routes a request, and `dispatch` runs its handler. The handlers are in `dialects` and `monitoring`.
+"""

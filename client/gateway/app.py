@@ -1,4 +1,4 @@
-"""The routes."""
+"""The gateway's ASGI app: its routes, the web page, and the checks around them."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -43,7 +43,7 @@ _ROUTES: dict[str, Handler] = {
     "GET /metrics": monitoring.metrics,
 }
 
-_WEB = Path(__file__).with_name("web")
+_WEB_FOLDER = Path(__file__).with_name("web")
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -54,11 +54,12 @@ _PAGE_HEADERS = {
 
 
 def create_app(settings: GatewaySettings) -> ASGIApp:
-    app, clusters = FastAPI(openapi_url=None), ClientPool(settings)
+    app = FastAPI(openapi_url=None)
+    clients = ClientPool(settings)
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            return HandlerResponse(request, handler, _error_shape(request), clusters)
+            return HandlerResponse(request, handler, _error_formatter(request), clients)
 
         return handle
 
@@ -73,33 +74,40 @@ def create_app(settings: GatewaySettings) -> ASGIApp:
     @app.api_route("/", methods=["GET", "HEAD"])
     @app.get("/web/{name}")
     def page(name: str = "index.html") -> Response:
-        file = next((file for file in _WEB.iterdir() if file.name == name and file.suffix in _MEDIA_TYPES), None)
-        if file is None:
-            raise HTTPException(404)
-        return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+        for file in _WEB_FOLDER.iterdir():  # so that no path is ever built from the request
+            if file.name == name and file.suffix in _MEDIA_TYPES:
+                return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+        raise HTTPException(404)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"There is no route {request.method} {request.scope['path']:.200}."
-        return error_response(HttpError(error.status_code, message), _error_shape(request))
+        return error_response(HttpError(error.status_code, message), _error_formatter(request))
 
-    shared = CORSMiddleware(app, settings.allowed_origins, ["*"], ["*"], allow_private_network=True)
-    return shared if settings.needs_key else _guarded(shared, settings)
+    with_cors = CORSMiddleware(
+        app,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+    )
+    return with_cors if settings.needs_key else _with_origin_check(with_cors, settings)
 
 
-def _guarded(app: ASGIApp, settings: GatewaySettings) -> ASGIApp:
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        request, answer = Request(scope), app
+def _with_origin_check(app: ASGIApp, settings: GatewaySettings) -> ASGIApp:
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
         try:
             check_origin(request.headers, settings.allowed_origins)
         except HttpError as error:
-            answer = error_response(error, _error_shape(request))
-        await answer(scope, receive, send)
+            await error_response(error, _error_formatter(request))(scope, receive, send)
+        else:
+            await app(scope, receive, send)
 
-    return guard
+    return checked
 
 
-def _error_shape(request: Request) -> ErrorFormatter:
+def _error_formatter(request: Request) -> ErrorFormatter:
     path = request.scope["path"]
     if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         return anthropic.error

@@ -1,4 +1,4 @@
-"""The one request that every dialect translates to, and its answer as it comes."""
+"""The one request that every dialect translates to, and its answer as it arrives."""
 
 import asyncio
 import json
@@ -18,101 +18,110 @@ from shardctl.shared.protocol.messages import Token
 MAX_CHOICES = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CompletionRequest:
-    """`choices` answers are sampled for each prompt. `spell` brings the bytes of tokens, for logprobs."""
+    """What an HTTP request asks of a model, in no API's own terms."""
 
     prompts: Sequence[Prompt]
     keywords: GenerateKwargs
-    choices: int = 1
-    echo: bool = False
-    spell: bool = False
-    continues: bool = False
+    choices: int = 1  # how many answers to sample for each prompt
+    echo: bool = False  # report the prompt's tokens first
+    spell: bool = False  # send each token's bytes, for logprobs
+    continues: bool = False  # go on with the last message
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChoiceDelta:
-    """All that one choice has gained since its last update. Its last has the `reply`."""
+    """All that one choice has gained since its previous delta."""
 
     choice: int
     tokens: list[Token]
     thinking: str
     text: str
-    calls: list[ToolCall]
-    reply: Reply | None
+    tool_calls: list[ToolCall]
+    reply: Reply | None  # the whole answer, in the choice's last delta
 
 
 @dataclass
 class Completion:
+    """The answer to a `CompletionRequest`, while it arrives."""
+
     model: str
-    transcripts: list[Generation]
-    changed: asyncio.Event
+    generations: list[Generation]  # one for each choice, prompt by prompt
+    changed: asyncio.Event  # set when any of them has something new
     created: int = field(default_factory=lambda: int(time.time()))
 
-    async def updates(self) -> AsyncIterator[ChoiceDelta]:
-        """Tokens that arrive while the last are being sent come together."""
-        seen = dict.fromkeys(range(len(self.transcripts)), 0)
-        while seen:
+    async def deltas(self) -> AsyncIterator[ChoiceDelta]:
+        """Yield deltas until every choice has ended. Tokens that arrive while one is being sent share the next."""
+        tokens_seen = dict.fromkeys(range(len(self.generations)), 0)  # for each choice that has not ended
+        self.changed.set()  # for what has arrived already
+        while tokens_seen:
             await self.changed.wait()
             self.changed.clear()
-            for choice, start in list(seen.items()):
-                transcript = self.transcripts[choice]
-                events, is_last = transcript.events_after(start)
+            for choice, start in list(tokens_seen.items()):
+                generation = self.generations[choice]
+                events, is_last = generation.events_after(start)
                 if not events:
                     continue
-                seen[choice] += len(events) - is_last
-                tokens = transcript.tokens[start : seen[choice]]
-                thinking, text = "".join(e.thinking for e in events), "".join(e.text for e in events)
+                new_tokens = len(events) - 1 if is_last else len(events)  # the closing event has no token
+                tokens_seen[choice] += new_tokens
                 yield ChoiceDelta(
-                    choice, tokens, thinking, text, [c for e in events for c in e.tool_calls], events[-1].reply
+                    choice=choice,
+                    tokens=generation.tokens[start : start + new_tokens],
+                    thinking="".join(event.thinking for event in events),
+                    text="".join(event.text for event in events),
+                    tool_calls=[call for event in events for call in event.tool_calls],
+                    reply=events[-1].reply,
                 )
                 if is_last:
-                    del seen[choice]
-                elif transcript.is_over:
-                    self.changed.set()
+                    del tokens_seen[choice]
+                elif generation.is_over:
+                    self.changed.set()  # its end, or its error, is still to be read
 
     async def replies(self) -> list[Reply]:
-        while not all(transcript.finished for transcript in self.transcripts):
-            await _next_change(self.transcripts, self.changed)
-        return [transcript.reply() for transcript in self.transcripts]
+        """Wait until every choice has ended."""
+        while not all(generation.finished for generation in self.generations):
+            await _next_change(self.generations, self.changed)
+        return [generation.reply() for generation in self.generations]
 
     def tokens_so_far(self) -> int:
-        return sum(len(transcript.tokens) for transcript in self.transcripts)
+        return sum(len(generation.tokens) for generation in self.generations)
 
     def prompt_ids(self, choice: int = 0) -> tuple[int, ...]:
-        started = self.transcripts[choice].started
+        started = self.generations[choice].started
         return started.prompt if started else ()
 
 
 class RequestContext:
     """One HTTP request's use of the cluster. Closing it cancels whatever still runs."""
 
-    def __init__(self, cluster: GatewayClient) -> None:
-        self.cluster = cluster
-        self._begun: list[tuple[str, Generation]] = []
+    def __init__(self, client: GatewayClient) -> None:
+        self.client = client
+        self._generations: dict[str, Generation] = {}  # by request id
 
-    async def ask(self, model: str | None, ask: CompletionRequest) -> Completion:
-        """Returns once the broker has taken every prompt, so that a refusal can still be an HTTP status."""
-        if not 1 <= ask.choices * len(ask.prompts) <= MAX_CHOICES:
-            raise InvalidRequestError(f"The prompts times n must be between 1 and {MAX_CHOICES}.")
-        id, seed, changed = (await self.cluster.ready_model(model)).id, ask.keywords.get("seed"), asyncio.Event()
-        for prompt in ask.prompts:
-            for choice in range(ask.choices):
-                keywords = ask.keywords | {"model": id, "seed": None if seed is None else seed + choice}
-                name, begun = self.cluster.begin(
-                    prompt, keywords, echo=ask.echo, spell=ask.spell, continues=ask.continues
+    async def complete(self, model: str | None, request: CompletionRequest) -> Completion:
+        """Start every choice, and return once the broker has taken them, so that a refusal can be an HTTP status."""
+        if not 1 <= request.choices * len(request.prompts) <= MAX_CHOICES:
+            raise InvalidRequestError(f"The number of prompts times n must be between 1 and {MAX_CHOICES}.")
+        served = await self.client.ready_model(model)
+        seed = request.keywords.get("seed")
+        changed = asyncio.Event()
+        for prompt in request.prompts:
+            for choice in range(request.choices):
+                keywords = request.keywords | {"model": served.id, "seed": None if seed is None else seed + choice}
+                name, generation = self.client.start(
+                    prompt, keywords, echo=request.echo, spell=request.spell, continues=request.continues
                 )
-                self._begun.append((name, begun))
-                begun.on_start = begun.on_change = from_any_thread(changed.set)
-        transcripts = [transcript for _, transcript in self._begun]
-        while not all(transcript.started for transcript in transcripts):
-            await _next_change(transcripts, changed)
-        changed.set()
-        return Completion(id, transcripts, changed)
+                self._generations[name] = generation
+                generation.on_start = generation.on_change = from_any_thread(changed.set)
+        generations = list(self._generations.values())
+        while not all(generation.started for generation in generations):
+            await _next_change(generations, changed)
+        return Completion(served.id, generations, changed)
 
     def close(self) -> None:
-        for begun in self._begun:
-            self.cluster.end(*begun)
+        for name, generation in self._generations.items():
+            self.client.end(name, generation)
 
 
 def ends_in_tool_calls(reply: Reply) -> bool:
@@ -120,15 +129,16 @@ def ends_in_tool_calls(reply: Reply) -> bool:
 
 
 def parse_arguments(call: ToolCall) -> dict[str, Any] | None:
-    """None if they were cut short."""
+    """Return a tool call's arguments as an object, or None if they were cut short."""
     try:
         return dict(json.loads(call.arguments))
     except (ValueError, RecursionError):
         return None
 
 
-async def _next_change(transcripts: list[Generation], changed: asyncio.Event) -> None:
-    if error := next(filter(None, (transcript.error for transcript in transcripts)), None):
-        raise error
+async def _next_change(generations: list[Generation], changed: asyncio.Event) -> None:
+    for generation in generations:
+        if generation.error:
+            raise generation.error
     await changed.wait()
     changed.clear()

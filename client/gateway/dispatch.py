@@ -1,11 +1,13 @@
-"""One HTTP request, from its key to its last byte. If the client leaves, its work in the cluster is cancelled."""
+"""Runs one HTTP request, from its key to its last byte."""
 
 import asyncio
+import codecs
 import logging
 from collections.abc import Callable
 from contextlib import closing
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,114 +16,132 @@ from shardctl.client.gateway.client_pool import ClientPool
 from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError, status_of
 from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
-from shardctl.client.gateway.origin_check import presented_key
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
 log = logging.getLogger(__name__)
 
+# Writes an error as one API's clients expect it.
 ErrorFormatter = Callable[[ShardctlError], Json]
 
-_BODY_SECONDS = 60
+_BODY_TIMEOUT_SECONDS = 60
 # Proxies give up on a silent stream, and a long prompt or a failover is silent.
 _KEEP_ALIVE_SECONDS = 15
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+_HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
 
-def error_response(error: ShardctlError, shape: ErrorFormatter) -> Response:
+def error_response(error: ShardctlError, format_error: ErrorFormatter) -> Response:
     status = status_of(error)
-    return Response(msgspec.json.encode(shape(error)), status, _HEADERS.get(status), "application/json")
+    return Response(
+        content=msgspec.json.encode(format_error(error)),
+        status_code=status,
+        headers=_HEADERS_BY_STATUS.get(status),
+        media_type="application/json",
+    )
 
 
 class HandlerResponse(Response):
-    def __init__(self, request: Request, handler: Handler, shape: ErrorFormatter, clusters: ClientPool) -> None:
+    """A response that runs its handler while it is being sent, so that a disconnect cancels the work at any point."""
+
+    def __init__(self, request: Request, handler: Handler, format_error: ErrorFormatter, clients: ClientPool) -> None:
         super().__init__()
         self._request = request
         self._handler = handler
-        self._shape = shape
-        self._clusters = clusters
+        self._format_error = format_error
+        self._clients = clients
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            cluster = await self._clusters.admit(presented_key(self._request.headers))
+            client = await self._clients.authenticate(_api_key(self._request.headers))
             body = await self._read_body()
         except ShardctlError as error:
-            await error_response(error, self._shape)(scope, receive, send)
+            await error_response(error, self._format_error)(scope, receive, send)
             return
         except ClientDisconnect:
             return
-        with closing(RequestContext(cluster)) as conversation:
-            replying = asyncio.create_task(self._reply(body, conversation, scope, receive, send))
-            leaving = asyncio.create_task(_until_gone(receive))
+        with closing(RequestContext(client)) as context:
+            reply_task = asyncio.create_task(self._reply(body, context, scope, receive, send))
+            disconnect_task = asyncio.create_task(_wait_for_disconnect(receive))
             try:
-                await asyncio.wait([replying, leaving], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([reply_task, disconnect_task], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                replying.cancel()
-                leaving.cancel()
-            if replying.done() and not replying.cancelled():
-                replying.result()
+                reply_task.cancel()
+                disconnect_task.cancel()
+            if reply_task.done() and not reply_task.cancelled():
+                reply_task.result()
 
     async def _read_body(self) -> Json:
-        """Whatever its content type, since curl calls JSON a form."""
+        """Parse the body as JSON whatever its content type, since curl calls it a form. A GET has only its path."""
         if self._request.method != "POST":
             return dict(self._request.path_params)
         content = bytearray()
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
+            async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
                 async for piece in self._request.stream():
                     content += piece
                     if len(content) > MAX_BODY_BYTES:
                         raise HttpError(413, f"The request is over the limit of {format_bytes(MAX_BODY_BYTES)}.")
-            return msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"), type=Json)
+            return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Json)
         except TimeoutError:
-            raise HttpError(408, f"The request did not arrive within {_BODY_SECONDS} s.") from None
+            raise HttpError(408, f"The request did not arrive within {_BODY_TIMEOUT_SECONDS} s.") from None
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"The request must be a JSON object: {error}.") from None
 
-    async def _reply(
-        self, body: Json, conversation: RequestContext, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def _reply(self, body: Json, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            reply = await self._handler(body, conversation)
+            reply = await self._handler(body, context)
         except Exception as error:
-            await error_response(_known(error), self._shape)(scope, receive, send)
+            await error_response(_public_error(error), self._format_error)(scope, receive, send)
             return
         if isinstance(reply, StreamedBody):
-            await _stream(reply, send)
+            await _send_stream(reply, send)
             return
-        plain = reply if isinstance(reply, RawBody) else RawBody("application/json", msgspec.json.encode(reply))
-        await Response(plain.content, media_type=plain.media_type)(scope, receive, send)
+        if not isinstance(reply, RawBody):
+            reply = RawBody("application/json", msgspec.json.encode(reply))
+        await Response(reply.content, media_type=reply.media_type)(scope, receive, send)
 
 
-async def _stream(stream: StreamedBody, send: Send) -> None:
+def _api_key(headers: Headers) -> str | None:
+    """Return the key that a request brings, in Anthropic's header or as a bearer token."""
+    if key := headers.get("x-api-key"):
+        return key
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else None
+
+
+async def _send_stream(stream: StreamedBody, send: Send) -> None:
     async def write(chunk: bytes, is_last: bool = False) -> None:
         await send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
     async def keep_alive() -> None:
-        while stream.media_type == SSE:
+        if stream.media_type != SSE:  # only server-sent events have comments
+            return
+        while True:
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
             await write(b": waiting\n\n")
 
     headers = {b"content-type": stream.media_type.encode(), b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
     await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
-    keeping_alive, ending = asyncio.create_task(keep_alive()), b""
+    keep_alive_task = asyncio.create_task(keep_alive())
+    ending = b""
     try:
         async for chunk in stream.chunks:
             await write(chunk)
     except Exception as error:
-        ending = stream.failure(_known(error))
+        ending = stream.error_chunk(_public_error(error))
     finally:
-        keeping_alive.cancel()
+        keep_alive_task.cancel()
     await write(ending, is_last=True)
 
 
-async def _until_gone(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
-def _known(error: Exception) -> ShardctlError:
+def _public_error(error: Exception) -> ShardctlError:
+    """Return what the client may be told. The details of an unexpected exception go only to the log."""
     if isinstance(error, ShardctlError):
         return error
     log.error("a request failed", exc_info=error)

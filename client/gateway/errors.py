@@ -1,4 +1,4 @@
-"""Failures as HTTP sees them."""
+"""The HTTP status of each kind of failure."""
 
 from shardctl.shared import errors
 
@@ -15,6 +15,8 @@ _STATUSES: dict[type[errors.ShardctlError], int] = {
 
 
 class HttpError(errors.ShardctlError):
+    """A failure that only the gateway has, with its HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -23,4 +25,7 @@ class HttpError(errors.ShardctlError):
 def status_of(error: errors.ShardctlError) -> int:
     if isinstance(error, HttpError):
         return error.status
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return status
+    return 500

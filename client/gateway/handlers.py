@@ -1,35 +1,33 @@
-"""What dialects share: reading a request's fields, and the kinds of reply."""
+"""What a route's handler takes and returns."""
 
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from shardctl.client.gateway.completion import RequestContext
-from shardctl.shared.errors import InvalidRequestError, ShardctlError
+from shardctl.shared.errors import ShardctlError
 
 Json = dict[str, Any]
 
-SSE, NDJSON = "text/event-stream", "application/x-ndjson"
-ANY = object()
-
-_Fields = TypeVar("_Fields", bound=Struct)
+SSE = "text/event-stream"
+NDJSON = "application/x-ndjson"
 
 
 @dataclass(frozen=True)
 class StreamedBody:
-    """`failure` writes an error that comes too late to be a status."""
+    """A response body that is sent in chunks, as they are made."""
 
     media_type: str
     chunks: AsyncIterator[bytes]
-    failure: Callable[[ShardctlError], bytes]
+    error_chunk: Callable[[ShardctlError], bytes]  # for an error that comes too late to be an HTTP status
 
 
 @dataclass(frozen=True)
 class RawBody:
+    """A response body that is already encoded."""
+
     media_type: str
     content: bytes
 
@@ -37,44 +35,11 @@ class RawBody:
 Handler = Callable[[Json, RequestContext], Awaitable[Json | StreamedBody | RawBody]]
 
 
-def parse_fields(
-    kind: type[_Fields], body: Json, harmless: Mapping[str, object] | None = None, within: str = ""
-) -> _Fields:
-    """Null is absent. Any field that `kind` lacks might change the answer, unless `harmless` has it with that value."""
-    given = {name: value for name, value in body.items() if value is not None}
-    for name in sorted(given.keys() - set(kind.__struct_fields__)):
-        if harmless is None or name not in harmless:
-            raise InvalidRequestError(f"The field {within}{name:.80} is not supported.")
-        if harmless[name] is not ANY and given[name] != harmless[name]:
-            only = msgspec.json.encode(harmless[name]).decode()
-            raise InvalidRequestError(f"The field {within}{name} is supported only as {only}.")
-    return convert(given, kind, within)
-
-
-def convert(value: object, kind: type[_Fields], within: str = "") -> _Fields:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(f"The request is not valid: {error}.".replace("`$.", f"`{within}")) from None
-
-
-def without_effect(*names: str) -> dict[str, object]:
-    return dict.fromkeys(names, ANY)
-
-
 def sse_event(data: Json, is_named: bool = False) -> bytes:
+    """Encode a server-sent event. A named one takes its name from its `type`."""
     name = f"event: {data['type']}\n".encode() if is_named else b""
     return b"%sdata: %s\n\n" % (name, msgspec.json.encode(data))
 
 
 def ndjson_line(data: Json) -> bytes:
     return msgspec.json.encode(data) + b"\n"
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-def spelt(spelling: bytes, logprob: float) -> Json:
-    """A token's log-probability as OpenAI and Ollama give it. JSON has no infinity."""
-    return {"token": spelling.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(spelling)}

@@ -25,9 +25,9 @@ _COUNTERS = {
 }
 
 
-async def ready(body: Json, conversation: RequestContext) -> Json:
+async def ready(body: Json, context: RequestContext) -> Json:
     try:
-        model = await conversation.cluster.model(None)
+        model = await context.client.model(None)
     except ModelNotFoundError as error:
         raise HttpError(503, str(error)) from None
     if reason := why_not_ready(model):
@@ -35,44 +35,46 @@ async def ready(body: Json, conversation: RequestContext) -> Json:
     return {"status": "ready", "model": model.id}
 
 
-async def status(body: Json, conversation: RequestContext) -> RawBody:
-    return RawBody("application/json", msgspec.json.encode(await conversation.cluster.recent_status()))
+async def status(body: Json, context: RequestContext) -> RawBody:
+    return RawBody("application/json", msgspec.json.encode(await context.client.recent_status()))
 
 
-async def metrics(body: Json, conversation: RequestContext) -> RawBody:
-    return RawBody(CONTENT_TYPE_LATEST, generate_latest(_Collector(await conversation.cluster.recent_status())))
+async def metrics(body: Json, context: RequestContext) -> RawBody:
+    return RawBody(CONTENT_TYPE_LATEST, generate_latest(_Collector(await context.client.recent_status())))
 
 
 @dataclass(frozen=True)
 class _Collector:
-    """The broker does the counting, so every gateway reports the whole cluster."""
+    """Prometheus metrics from a status. The broker does the counting, so every gateway reports the whole cluster."""
 
     status: Status
 
     def collect(self) -> Iterator[Metric]:
-        totals, requests = self.status.totals, self.status.requests
+        totals = self.status.totals
+        requests = self.status.requests
         yield _histogram("first_token_seconds", "From a tokenized prompt to its first token", totals.first_token)
         yield _histogram("inter_token_seconds", "Between two tokens of a request", totals.inter_token)
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"shardctl_{name}", meaning, getattr(totals, name))
+        for name, description in _COUNTERS.items():
+            yield CounterMetricFamily(f"shardctl_{name}", description, getattr(totals, name))
         yield GaugeMetricFamily("shardctl_requests_running", "Requests that hold KV cache", requests.running)
         yield GaugeMetricFamily("shardctl_requests_queued", "Requests that wait", requests.queued)
         yield GaugeMetricFamily("shardctl_workers", "Workers that are present", len(self.status.workers))
-        yield from self._of_models()
-        yield from self._of_workers()
+        yield from self._model_metrics()
+        yield from self._worker_metrics()
 
-    def _of_models(self) -> Iterator[Metric]:
+    def _model_metrics(self) -> Iterator[Metric]:
         is_ready = GaugeMetricFamily("shardctl_model_ready", "1 if the model can answer", labels=["model"])
         kv = GaugeMetricFamily("shardctl_kv_tokens", "The KV pool, by use", labels=["model", "use"])
         for model in self.status.models:
-            is_ready.add_metric([model.id], model.state == "ready")
-            pool = (model.kv_tokens or 0) * len({shard.replica for shard in model.shards})
-            used = {"running": model.kv_tokens_running, "cached": model.kv_tokens_cached}
-            for use, tokens in (used | {"free": pool - sum(used.values())}).items():
-                kv.add_metric([model.id, use], tokens)
+            is_ready.add_metric([model.id], 1 if model.state == "ready" else 0)
+            replicas = len({shard.replica for shard in model.shards})
+            capacity = (model.kv_tokens or 0) * replicas
+            kv.add_metric([model.id, "running"], model.kv_tokens_running)
+            kv.add_metric([model.id, "cached"], model.kv_tokens_cached)
+            kv.add_metric([model.id, "free"], capacity - model.kv_tokens_running - model.kv_tokens_cached)
         yield from (is_ready, kv)
 
-    def _of_workers(self) -> Iterator[Metric]:
+    def _worker_metrics(self) -> Iterator[Metric]:
         busy = CounterMetricFamily("shardctl_stage_busy_seconds", "Time spent on steps", labels=["worker"])
         memory = GaugeMetricFamily("shardctl_worker_memory_bytes", "Budgeted for shards", labels=["worker"])
         for worker in self.status.workers:
@@ -81,7 +83,7 @@ class _Collector:
         yield from (busy, memory)
 
 
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
     bounds = [*(str(float(seconds)) for seconds in BUCKET_SECONDS), "+Inf"]
     buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(f"shardctl_{name}", meaning, buckets, histogram.seconds)
+    return HistogramMetricFamily(f"shardctl_{name}", description, buckets, histogram.seconds)

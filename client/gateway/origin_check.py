@@ -10,22 +10,22 @@ from shardctl.client.gateway.errors import HttpError
 
 
 def check_origin(headers: Headers, allowed: tuple[str, ...]) -> None:
-    """A page can send requests to loopback, and by rebinding its own name to it, read the answers too."""
-    host, origin = headers.get("host", ""), headers.get("origin")
-    if not _is_loopback(_name(f"//{host}")) and _name(f"//{host}") not in filter(None, map(_name, allowed)):
+    """Refuse a foreign Host or Origin. A page can send to loopback, and by DNS rebinding read the answers too."""
+    host = headers.get("host", "")
+    name = _hostname(f"//{host}")
+    allowed_names = {_hostname(origin) for origin in allowed} - {""}
+    if not _is_loopback(name) and name not in allowed_names:
         raise HttpError(
-            403, f"This gateway answers only as localhost, not as {host!r:.80}. Start it with --require-key for that."
+            403,
+            f"This gateway answers only as localhost, not as {host!r:.80}. Start it with --require-key to reach it "
+            "under other names.",
         )
+    origin = headers.get("origin")
     if origin not in (None, f"http://{host}", f"https://{host}", *allowed) and "*" not in allowed:
-        raise HttpError(403, f"Pages at {origin!r:.80} may not use this gateway. --allow-origin admits them.")
+        raise HttpError(403, f"Pages at {origin!r:.80} may not use this gateway. Admit them with --allow-origin.")
 
 
-def presented_key(headers: Headers) -> str | None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (token if scheme.lower() == "bearer" else None)
-
-
-def _name(url: str) -> str:
+def _hostname(url: str) -> str:
     with suppress(ValueError):
         return urlsplit(url).hostname or ""
     return ""

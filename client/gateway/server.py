@@ -11,20 +11,20 @@ from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequ
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
 
-_FAREWELL_SECONDS = 1
+_SHUTDOWN_SECONDS = 1
 
 
 class GatewayServer:
-    """Listens as soon as it is made, which is well before FastAPI has been imported."""
+    """The gateway's HTTP server. It listens as soon as it is made, which is well before FastAPI is imported."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        _check(settings)
+        _check_settings(settings)
         self._settings = settings
         self._socket = _listen(settings.listen)
         self.address = Address(settings.listen.host, self._socket.getsockname()[1])
 
     def run(self) -> None:
-        """Until SIGINT or SIGTERM."""
+        """Serve until SIGINT or SIGTERM."""
         import uvicorn
 
         from shardctl.client.gateway.app import create_app
@@ -38,14 +38,14 @@ class GatewayServer:
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=75,  # longer than clients keep a connection, or they would reuse one as it closes
-            timeout_graceful_shutdown=_FAREWELL_SECONDS,
+            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             ssl_certfile=self._settings.tls_cert,
             ssl_keyfile=self._settings.tls_key,
         )
         uvicorn.Server(config).run([self._socket])
 
 
-def _check(settings: GatewaySettings) -> None:
+def _check_settings(settings: GatewaySettings) -> None:
     if settings.key:
         Key.parse(settings.key)
     elif not Address.parse(settings.broker).is_loopback and not settings.needs_key:
@@ -74,7 +74,8 @@ def _listen(address: Address) -> socket.socket:
     try:
         family, kind, protocol, _, where = min(socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM))
         listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if it is told TCP
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
+        if sys.platform != "win32":  # there, it would let two servers share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(where)
         listener.listen(socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:

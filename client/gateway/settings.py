@@ -1,4 +1,4 @@
-"""What an operator decides about a gateway."""
+"""A gateway's configuration."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,18 +10,19 @@ MAX_BODY_BYTES = 16_000_000
 
 @dataclass(frozen=True)
 class GatewaySettings:
-    """With `require_key`, each request reaches the broker under the key that it brings, and `key` is not used."""
+    """The options of `shardctl gateway`."""
 
     listen: Address
     broker: str
-    key: str | None = None
-    require_key: bool = False
+    key: str | None = None  # the gateway's own key to the broker; unused if `needs_key`
+    require_key: bool = False  # ask for a key on loopback too
     allowed_origins: tuple[str, ...] = ()
     default_model: str | None = None
-    response_timeout: float = 600.0
+    response_timeout: float = 600.0  # seconds that an answer may take in all
     tls_cert: Path | None = None
     tls_key: Path | None = None
 
     @property
     def needs_key(self) -> bool:
+        """Whether each request must bring a key, under which it then reaches the broker."""
         return self.require_key or not self.listen.is_loopback

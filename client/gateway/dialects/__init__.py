@@ -1,1 +1,1 @@
-"""Each API is a translation: of its request into an `Ask`, and of the `Update`s into its own reply."""
+"""The HTTP APIs. Each translates its request into a `CompletionRequest`, and the `Completion` into its response."""

@@ -13,27 +13,34 @@ from shardctl.client.gateway.completion import (
     parse_arguments,
 )
 from shardctl.client.gateway.dialects.content_blocks import ContentBlock, block_events
+from shardctl.client.gateway.dialects.fields import new_id, parse_fields, with_any_value
 from shardctl.client.gateway.dialects.openai import ResponseFormat
 from shardctl.client.gateway.errors import status_of
-from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, new_id, parse_fields, sse_event, without_effect
+from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
-HARMLESS = without_effect("metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed")
+IGNORED = with_any_value("metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed")
 
-_TYPES = {
-    **{400: "invalid_request_error", 401: "authentication_error", 403: "permission_error", 404: "not_found_error"},
-    **{413: "request_too_large", 429: "rate_limit_error", 503: "overloaded_error", 504: "timeout_error"},
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
 }
-_DELTAS = {
+_DELTA_TYPE_AND_FIELD = {
     "thinking": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
 
 
-class _Turn(Struct):
+class _Message(Struct):
     role: str
     content: str | list[Json]
 
@@ -46,7 +53,7 @@ class _Tool(Struct):
     strict: bool | None = None
 
 
-class _Choice(Struct):
+class _ToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
@@ -56,13 +63,13 @@ class _Thinking(Struct):
     type: str
 
 
-class _Output(Struct):
+class _OutputConfig(Struct):
     format: ResponseFormat | None = None
 
 
 class _Request(Struct, kw_only=True):
     model: str | None = None
-    messages: list[_Turn]
+    messages: list[_Message]
     system: str | list[Json] | None = None
     max_tokens: int | None = None
     temperature: float | None = None
@@ -72,36 +79,41 @@ class _Request(Struct, kw_only=True):
     stop_sequences: list[str] | None = None
     stream: bool = False
     tools: list[_Tool] = []
-    tool_choice: _Choice = field(default_factory=_Choice)
+    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
     thinking: _Thinking | None = None
-    output_config: _Output = field(default_factory=_Output)
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)
     output_format: ResponseFormat | None = None
 
 
 def error(failure: ShardctlError) -> Json:
-    return {"type": "error", "error": {"type": _TYPES.get(status_of(failure), "api_error"), "message": str(failure)}}
+    kind = _ERROR_TYPES.get(status_of(failure), "api_error")
+    return {"type": "error", "error": {"type": kind, "message": str(failure)}}
 
 
-async def messages(body: Json, conversation: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, HARMLESS)
-    answer = await conversation.ask(request.model, _ask(request, request.max_tokens))
-    head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": answer.model}
+async def messages(body: Json, context: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, IGNORED)
+    completion = await context.complete(request.model, _translate(request, request.max_tokens))
+    head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": completion.model}
     if request.stream:
-        return StreamedBody(SSE, _events(head, answer), lambda failure: sse_event(error(failure), is_named=True))
-    content = [_content(block) async for what, block, _ in block_events(answer) if what == "closed"]
-    reply = answer.transcripts[0].reply()
-    return head | {"content": content, "usage": _usage(reply)} | _ending(reply)
+        return StreamedBody(SSE, _events(head, completion), lambda failure: sse_event(error(failure), is_named=True))
+    content = [_content(event.block) async for event in block_events(completion) if event.change == "closed"]
+    reply = completion.generations[0].reply()
+    return head | {"content": content, "usage": _usage(reply)} | _stop_fields(reply)
 
 
-async def count_tokens(body: Json, conversation: RequestContext) -> Json:
-    request = parse_fields(_Request, body, HARMLESS)
-    return {"input_tokens": len((await conversation.ask(request.model, _ask(request, 0))).prompt_ids())}
+async def count_tokens(body: Json, context: RequestContext) -> Json:
+    request = parse_fields(_Request, body, IGNORED)
+    completion = await context.complete(request.model, _translate(request, max_tokens=0))
+    return {"input_tokens": len(completion.prompt_ids())}
 
 
-def _ask(request: _Request, max_tokens: int | None) -> CompletionRequest:
-    turns: list[Json] = [{"role": "system", "content": request.system}] if request.system else []
-    turns += [message for turn in request.messages for message in _messages(turn)]
-    choice, format = request.tool_choice, request.output_config.format or request.output_format
+def _translate(request: _Request, max_tokens: int | None) -> CompletionRequest:
+    chat: list[Json] = []
+    if request.system:
+        chat.append({"role": "system", "content": request.system})
+    for turn in request.messages:
+        chat += _chat_messages(turn)
+    output_format = request.output_config.format or request.output_format
     keywords = GenerateKwargs(
         max_tokens=max_tokens,
         temperature=request.temperature,
@@ -109,17 +121,21 @@ def _ask(request: _Request, max_tokens: int | None) -> CompletionRequest:
         top_k=request.top_k,
         seed=request.seed,
         stop=request.stop_sequences,
-        json_schema=format.to_schema() if format else None,
-        tools=list(map(_function, request.tools)),
-        tool_choice={"name": choice.name}
-        if choice.type == "tool"
-        else {"any": "required"}.get(choice.type, choice.type),
-        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        json_schema=output_format.to_schema() if output_format else None,
+        tools=[_function(tool) for tool in request.tools],
+        tool_choice=_tool_choice(request.tool_choice),
+        parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,
         thinking=request.thinking is not None and request.thinking.type != "disabled",
     )
     # A last turn of the assistant's is the start of the answer.
-    is_begun = bool(turns) and turns[-1]["role"] == "assistant" and not turns[-1].get("tool_calls")
-    return CompletionRequest([turns], keywords, continues=is_begun)
+    is_prefilled = bool(chat) and chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
+    return CompletionRequest(prompts=[chat], keywords=keywords, continues=is_prefilled)
+
+
+def _tool_choice(choice: _ToolChoice) -> str | Json:
+    if choice.type == "tool":
+        return {"name": choice.name}
+    return "required" if choice.type == "any" else choice.type
 
 
 def _function(tool: _Tool) -> Json:
@@ -128,7 +144,8 @@ def _function(tool: _Tool) -> Json:
     return {"name": tool.name, "description": tool.description, "parameters": tool.input_schema, "strict": tool.strict}
 
 
-def _messages(turn: _Turn) -> Iterator[Json]:
+def _chat_messages(turn: _Message) -> Iterator[Json]:
+    """Yield a message for each tool result in a turn, and then one for the rest of it."""
     blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
     message: Json = {"role": turn.role, "content": [], "tool_calls": [], "reasoning_content": []}
     for block in blocks:
@@ -145,24 +162,23 @@ def _messages(turn: _Turn) -> Iterator[Json]:
         yield message
 
 
-async def _events(head: Json, answer: Completion) -> AsyncIterator[bytes]:
-    def named(kind: str, **fields: object) -> bytes:
+async def _events(head: Json, completion: Completion) -> AsyncIterator[bytes]:
+    def event(kind: str, **fields: object) -> bytes:
         return sse_event({"type": kind, **fields}, is_named=True)
 
-    usage = {"input_tokens": len(answer.prompt_ids()), "output_tokens": 0}
-    yield named(
-        "message_start", message=head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-    )
-    async for what, block, delta in block_events(answer):
-        if what == "opened":
-            yield named("content_block_start", index=block.index, content_block=_content(block))
-        elif what == "grew":
-            kind, name = _DELTAS[block.kind]
-            yield named("content_block_delta", index=block.index, delta={"type": kind, name: delta})
+    usage = {"input_tokens": len(completion.prompt_ids()), "output_tokens": 0}
+    empty_message: Json = head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+    yield event("message_start", message=empty_message)
+    async for change, block, added in block_events(completion):
+        if change == "opened":
+            yield event("content_block_start", index=block.index, content_block=_content(block))
+        elif change == "grew":
+            kind, name = _DELTA_TYPE_AND_FIELD[block.kind]
+            yield event("content_block_delta", index=block.index, delta={"type": kind, name: added})
         else:
-            yield named("content_block_stop", index=block.index)
-    reply = answer.transcripts[0].reply()
-    yield named("message_delta", delta=_ending(reply), usage=_usage(reply)) + named("message_stop")
+            yield event("content_block_stop", index=block.index)
+    reply = completion.generations[0].reply()
+    yield event("message_delta", delta=_stop_fields(reply), usage=_usage(reply)) + event("message_stop")
 
 
 def _content(block: ContentBlock) -> Json:
@@ -173,12 +189,23 @@ def _content(block: ContentBlock) -> Json:
     return {"type": "text", "text": block.text}
 
 
-def _ending(reply: Reply) -> Json:
-    reason = "max_tokens" if reply.finish_reason == "length" else "stop_sequence" if reply.matched_stop else "end_turn"
-    return {"stop_reason": "tool_use" if ends_in_tool_calls(reply) else reason, "stop_sequence": reply.matched_stop}
+def _stop_fields(reply: Reply) -> Json:
+    if ends_in_tool_calls(reply):
+        reason = "tool_use"
+    elif reply.finish_reason == "length":
+        reason = "max_tokens"
+    elif reply.matched_stop:
+        reason = "stop_sequence"
+    else:
+        reason = "end_turn"
+    return {"stop_reason": reason, "stop_sequence": reply.matched_stop}
 
 
 def _usage(reply: Reply) -> Json:
     usage = reply.usage
-    cache = {"cache_read_input_tokens": usage.cached_tokens, "cache_creation_input_tokens": 0}
-    return {"input_tokens": usage.prompt_tokens - usage.cached_tokens, "output_tokens": usage.completion_tokens} | cache
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+    }

@@ -9,23 +9,28 @@ from typing import Literal
 from msgspec import Struct
 
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
-from shardctl.client.gateway.dialects.openai import STARTED, logprob_entries, timestamp
-from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line, parse_fields, without_effect
+from shardctl.client.gateway.dialects.fields import non_empty, parse_fields, with_any_value
+from shardctl.client.gateway.dialects.openai import STARTED_AT, logprob_entries, timestamp
+from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 from shardctl.shared.protocol.status import ModelStatus
 
-HARMLESS = without_effect("keep_alive") | {"images": [], "context": [], "suffix": "", "template": ""}
-HARMLESS_OPTIONS = without_effect(
-    *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram", "f16_kv"),
-    *("use_mmap", "use_mlock", "mirostat_eta", "mirostat_tau", "repeat_last_n"),
-) | {"mirostat": 0, "typical_p": 1, "tfs_z": 1, "penalize_newline": True}
+IGNORED = with_any_value("keep_alive") | {"images": [], "context": [], "suffix": "", "template": ""}
+IGNORED_OPTIONS = {
+    **with_any_value("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"),
+    **with_any_value("f16_kv", "use_mmap", "use_mlock", "mirostat_eta", "mirostat_tau", "repeat_last_n"),
+    "mirostat": 0,
+    "typical_p": 1,
+    "tfs_z": 1,
+    "penalize_newline": True,
+}
 
 _NEVER = "2999-01-01T00:00:00Z"
 
-# Puts text, thinking and tool calls as one of the two routes does.
-_Shape = Callable[[str, str, list[Json]], Json]
+# Writes text, thinking and tool calls into the fields that one of the two routes has for them.
+_ContentWriter = Callable[[str, str, list[Json]], Json]
 
 
 class _Options(Struct):
@@ -51,12 +56,12 @@ class _Request(Struct, kw_only=True):
     top_logprobs: int = 0
 
 
-class _Chat(_Request, kw_only=True):
+class _ChatRequest(_Request, kw_only=True):
     messages: list[Json] = []
     tools: list[Json] = []
 
 
-class _Generate(_Request, kw_only=True):
+class _GenerateRequest(_Request, kw_only=True):
     prompt: str = ""
     system: str = ""
     raw: bool = False
@@ -66,73 +71,96 @@ def error(failure: ShardctlError) -> Json:
     return {"error": str(failure)}
 
 
-async def chat(body: Json, conversation: RequestContext) -> Json | StreamedBody:
-    def shape(text: str, thinking: str, calls: list[Json]) -> Json:
-        return {"message": {"role": "assistant", "content": text} | _present(thinking=thinking, tool_calls=calls)}
-
-    request = parse_fields(_Chat, body, HARMLESS)
+async def chat(body: Json, context: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_ChatRequest, body, IGNORED)
     if any(message.get("images") for message in request.messages):
         raise InvalidRequestError("A message has images. Only text is supported.")
     messages = [message | {"content": message.get("content") or ""} for message in request.messages]
-    return await _answer(request, messages, request.tools, shape, conversation)
+    return await _respond(request, messages, request.tools, _chat_content, context)
 
 
-async def generate(body: Json, conversation: RequestContext) -> Json | StreamedBody:
-    def shape(text: str, thinking: str, calls: list[Json]) -> Json:
-        return {"response": text} | _present(thinking=thinking)
-
-    request = parse_fields(_Generate, body, HARMLESS)
-    messages = [{"role": "system", "content": request.system}] * bool(request.system)
-    messages.append({"role": "user", "content": request.prompt})
-    return await _answer(
-        request, messages if request.prompt and not request.raw else request.prompt, [], shape, conversation
-    )
+async def generate(body: Json, context: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_GenerateRequest, body, IGNORED)
+    return await _respond(request, _prompt(request), [], _generate_content, context)
 
 
-async def tags(body: Json, conversation: RequestContext) -> Json:
-    return {"models": list(map(_listed, (await conversation.cluster.recent_status()).models))}
+async def tags(body: Json, context: RequestContext) -> Json:
+    status = await context.client.recent_status()
+    return {"models": [_model_entry(model) for model in status.models]}
 
 
-async def running(body: Json, conversation: RequestContext) -> Json:
-    ready = [model for model in (await conversation.cluster.recent_status()).models if model.state == "ready"]
-    return {"models": [_listed(m) | {"expires_at": _NEVER, "size_vram": 0, "context_length": m.context} for m in ready]}
+async def running(body: Json, context: RequestContext) -> Json:
+    status = await context.client.recent_status()
+    entries = [
+        _model_entry(model) | {"expires_at": _NEVER, "size_vram": 0, "context_length": model.context}
+        for model in status.models
+        if model.state == "ready"
+    ]
+    return {"models": entries}
 
 
-async def show(body: Json, conversation: RequestContext) -> Json:
-    model = await conversation.cluster.model(str(body.get("model") or body.get("name") or ""))
-    sizes = {f"{model.family}.context_length": model.context, f"{model.family}.block_count": model.layers}
+async def show(body: Json, context: RequestContext) -> Json:
+    model = await context.client.model(str(body.get("model") or body.get("name") or ""))
+    capabilities = ["completion", "tools"]
+    if model.can_think:
+        capabilities.append("thinking")
     return {
-        **dict.fromkeys(("modelfile", "parameters", "template"), ""),
+        "modelfile": "",
+        "parameters": "",
+        "template": "",
         "details": _details(model),
-        "model_info": {"general.architecture": model.family, "general.basename": model.id} | sizes,
-        "capabilities": ["completion", "tools", *["thinking"] * model.can_think],
-        "modified_at": timestamp(STARTED),
+        "model_info": {
+            "general.architecture": model.family,
+            "general.basename": model.id,
+            f"{model.family}.context_length": model.context,
+            f"{model.family}.block_count": model.layers,
+        },
+        "capabilities": capabilities,
+        "modified_at": timestamp(STARTED_AT),
     }
 
 
-async def version(body: Json, conversation: RequestContext) -> Json:
+async def version(body: Json, context: RequestContext) -> Json:
     return {"version": installed_version("shardctl")}
 
 
-async def _answer(
-    request: _Request, prompt: Prompt, tools: list[Json], shape: _Shape, conversation: RequestContext
+def _chat_content(text: str, thinking: str, calls: list[Json]) -> Json:
+    return {"message": {"role": "assistant", "content": text} | non_empty(thinking=thinking, tool_calls=calls)}
+
+
+def _generate_content(text: str, thinking: str, calls: list[Json]) -> Json:
+    return {"response": text} | non_empty(thinking=thinking)
+
+
+def _prompt(request: _GenerateRequest) -> Prompt:
+    if request.raw or not request.prompt:
+        return request.prompt
+    question = {"role": "user", "content": request.prompt}
+    if request.system:
+        return [{"role": "system", "content": request.system}, question]
+    return [question]
+
+
+async def _respond(
+    request: _Request, prompt: Prompt, tools: list[Json], write_content: _ContentWriter, context: RequestContext
 ) -> Json | StreamedBody:
-    asked = time.perf_counter_ns()
+    started_ns = time.perf_counter_ns()
     if not prompt:  # how clients have a model loaded
-        model = await conversation.cluster.ready_model(request.model)
-        return _head(request.model or model.id) | shape("", "", []) | {"done": True, "done_reason": "load"}
-    ask = CompletionRequest([prompt], _keywords(request) | {"tools": tools}, spell=request.logprobs)
-    parts = _parts(request, await conversation.ask(request.model, ask), shape, asked)
+        model = await context.client.ready_model(request.model)
+        return _head(request.model or model.id) | write_content("", "", []) | {"done": True, "done_reason": "load"}
+    keywords = _keywords(request) | {"tools": tools}
+    translated = CompletionRequest(prompts=[prompt], keywords=keywords, spell=request.logprobs)
+    completion = await context.complete(request.model, translated)
+    chunks = _chunks(request, completion, write_content, started_ns)
     if request.stream:
-        return StreamedBody(
-            NDJSON, (ndjson_line(part) async for part in parts), lambda failure: ndjson_line(error(failure))
-        )
-    (whole,) = [part async for part in parts]
-    return whole
+        lines = (ndjson_line(chunk) async for chunk in chunks)
+        return StreamedBody(NDJSON, lines, lambda failure: ndjson_line(error(failure)))
+    (only_chunk,) = [chunk async for chunk in chunks]
+    return only_chunk
 
 
 def _keywords(request: _Request) -> GenerateKwargs:
-    options = parse_fields(_Options, request.options, HARMLESS_OPTIONS, "options.")
+    options = parse_fields(_Options, request.options, IGNORED_OPTIONS, prefix="options.")
     if options.repeat_penalty not in (None, 1) and request.options.get("repeat_last_n") not in (None, -1):
         raise InvalidRequestError(
             "options.repeat_last_n is supported only as -1: the penalty covers the whole context."
@@ -149,64 +177,86 @@ def _keywords(request: _Request) -> GenerateKwargs:
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
         top_logprobs=request.top_logprobs,
-        json_schema=request.format
-        if isinstance(request.format, dict)
-        else {"type": "object"}
-        if request.format
-        else None,
+        json_schema=_json_schema(request),
         thinking=None if request.think is None else bool(request.think),
     )
 
 
-async def _parts(request: _Request, answer: Completion, shape: _Shape, asked: int) -> AsyncIterator[Json]:
-    """Ollama gives a call whole, so calls come when the answer has ended."""
-    name, first_token = request.model or answer.model, 0
-    async for update in answer.updates():
-        first_token = first_token or time.perf_counter_ns()
-        calls = _calls(update.reply) if update.reply else []
-        scores = _present(logprobs=logprob_entries(update.tokens)) if request.logprobs and request.stream else {}
-        if request.stream and (update.text or update.thinking or calls or scores):
-            yield _head(name) | shape(update.text, update.thinking, calls) | {"done": False} | scores
-    reply, ended = answer.transcripts[0].reply(), time.perf_counter_ns()
-    content = shape("", "", []) if request.stream else shape(reply.text, reply.thinking, _calls(reply))
-    if request.logprobs and not request.stream:
-        content["logprobs"] = logprob_entries(answer.transcripts[0].tokens)
-    yield (
-        _head(name)
-        | content
-        | {
-            "done": True,
-            "done_reason": reply.finish_reason,
-            "total_duration": ended - asked,
-            "load_duration": 0,
-            "prompt_eval_count": reply.usage.prompt_tokens,
-            "prompt_eval_duration": first_token - asked,
-            "eval_count": reply.usage.completion_tokens,
-            "eval_duration": ended - first_token,
-        }
-    )
+def _json_schema(request: _Request) -> Json | None:
+    if isinstance(request.format, dict):
+        return request.format
+    return {"type": "object"} if request.format == "json" else None
 
 
-def _calls(reply: Reply) -> list[Json]:
-    complete = [(call, arguments) for call in reply.tool_calls if (arguments := parse_arguments(call)) is not None]
-    return [{"id": call.id, "function": {"name": call.name, "arguments": arguments}} for call, arguments in complete]
+async def _chunks(
+    request: _Request, completion: Completion, write_content: _ContentWriter, started_ns: int
+) -> AsyncIterator[Json]:
+    """Yield a chunk for each delta if the request streams, and in any case a last one, with the statistics."""
+    model = request.model or completion.model
+    first_token_ns = 0
+    async for delta in completion.deltas():
+        if not first_token_ns:
+            first_token_ns = time.perf_counter_ns()
+        if not request.stream:
+            continue
+        calls = _tool_calls(delta.reply) if delta.reply else []  # Ollama gives a call whole, so they come at the end
+        logprobs = non_empty(logprobs=logprob_entries(delta.tokens)) if request.logprobs else {}
+        if delta.text or delta.thinking or calls or logprobs:
+            yield _head(model) | write_content(delta.text, delta.thinking, calls) | {"done": False} | logprobs
+    generation = completion.generations[0]
+    reply = generation.reply()
+    ended_ns = time.perf_counter_ns()
+    if request.stream:
+        content = write_content("", "", [])
+    else:
+        content = write_content(reply.text, reply.thinking, _tool_calls(reply))
+        if request.logprobs:
+            content["logprobs"] = logprob_entries(generation.tokens)
+    yield {
+        **_head(model),
+        **content,
+        "done": True,
+        "done_reason": reply.finish_reason,
+        "total_duration": ended_ns - started_ns,
+        "load_duration": 0,
+        "prompt_eval_count": reply.usage.prompt_tokens,
+        "prompt_eval_duration": first_token_ns - started_ns,
+        "eval_count": reply.usage.completion_tokens,
+        "eval_duration": ended_ns - first_token_ns,
+    }
+
+
+def _tool_calls(reply: Reply) -> list[Json]:
+    """Return the calls whose arguments are complete."""
+    calls: list[Json] = []
+    for call in reply.tool_calls:
+        arguments = parse_arguments(call)
+        if arguments is not None:
+            calls.append({"id": call.id, "function": {"name": call.name, "arguments": arguments}})
+    return calls
+
+
+def _model_entry(model: ModelStatus) -> Json:
+    return {
+        "name": model.id,
+        "model": model.id,
+        "details": _details(model),
+        "modified_at": timestamp(STARTED_AT),
+        "size": model.weight_bytes or 0,
+        "digest": hashlib.sha256(ascii((model.id, model.version, model.dtype)).encode()).hexdigest(),
+    }
+
+
+def _details(model: ModelStatus) -> Json:
+    return {
+        "parent_model": "",
+        "format": "safetensors",
+        "family": model.family or "",
+        "families": [model.family or ""],
+        "parameter_size": "",
+        "quantization_level": (model.dtype or "").upper(),
+    }
 
 
 def _head(model: str) -> Json:
     return {"model": model, "created_at": timestamp(time.time())}
-
-
-def _present(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value}
-
-
-def _listed(model: ModelStatus) -> Json:
-    digest = hashlib.sha256(ascii((model.id, model.version, model.dtype)).encode()).hexdigest()
-    facts = {"modified_at": timestamp(STARTED), "size": model.weight_bytes or 0, "digest": digest}
-    return {"name": model.id, "model": model.id, "details": _details(model)} | facts
-
-
-def _details(model: ModelStatus) -> Json:
-    family = {"family": model.family or "", "families": [model.family or ""]}
-    sizes = {"parameter_size": "", "quantization_level": (model.dtype or "").upper()}
-    return {"parent_model": "", "format": "safetensors"} | family | sizes

@@ -7,29 +7,32 @@ from typing import Literal
 from msgspec import Struct
 
 from shardctl.client.gateway.completion import ChoiceDelta, Completion, RequestContext
+from shardctl.client.gateway.dialects.fields import with_any_value
 from shardctl.client.gateway.errors import status_of
-from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, spelt, sse_event, without_effect
+from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelNotFoundError, ShardctlError
 from shardctl.shared.protocol.messages import Token
 from shardctl.shared.protocol.status import ModelStatus
 
-STARTED = int(time.time())
-HARMLESS = without_effect(
+STARTED_AT = int(time.time())  # stands in for the date of every model
+IGNORED = with_any_value(
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"
 )
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_CODES = {ContextLengthError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_CODES = {ContextLengthError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
 
 
 class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+    """A request's `stream_options`."""
+
+    include_usage: bool | None = None  # in a last chunk
+    continuous_usage_stats: bool | None = None  # in every chunk
 
 
 class CompletionFields(Struct, kw_only=True):
-    """The fields of chat and text completions alike. From `top_k` on, they are as other local servers have them."""
+    """The request fields that chat and text completions share."""
 
     model: str | None = None
     max_tokens: int | None = None
@@ -43,6 +46,7 @@ class CompletionFields(Struct, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
+    # The rest are not OpenAI's, and are named as other local servers name them.
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -70,90 +74,131 @@ class CompletionFields(Struct, kw_only=True):
 
 
 class ResponseFormat(Struct):
-    """Chat nests the schema in `json_schema`, and Responses does not."""
+    """The format that a request asks for: text, any JSON object, or JSON to a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: Json | None = None
-    schema: Json | None = None
+    json_schema: Json | None = None  # Chat Completions nests the schema in here
+    schema: Json | None = None  # and Responses has it here
 
     def to_schema(self) -> Json | None:
+        if self.type == "text":
+            return None
         schema: Json | None = self.schema if self.json_schema is None else self.json_schema.get("schema")
-        if self.type == "json_schema" and schema is None:
+        if schema is not None:
+            return schema
+        if self.type == "json_schema":
             raise InvalidRequestError("A format of type json_schema needs a schema.")
-        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+        return {"type": "object"}
 
 
 def error(failure: ShardctlError) -> Json:
     status = status_of(failure)
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = "invalid_api_key" if status == 401 else next((c for k, c in _CODES.items() if isinstance(failure, k)), None)
-    return {"error": {"message": str(failure), "type": kind, "param": None, "code": code}}
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": str(failure), "type": kind, "param": None, "code": _error_code(failure)}}
+
+
+def _error_code(failure: ShardctlError) -> str | None:
+    if status_of(failure) == 401:
+        return "invalid_api_key"
+    for kind, code in _ERROR_CODES.items():
+        if isinstance(failure, kind):
+            return code
+    return None
 
 
 def thinking(effort: str | None) -> bool | None:
-    return None if effort is None else effort not in ("none", "minimal")
+    """Translate a reasoning effort into whether to think at all."""
+    if effort is None:
+        return None
+    return effort not in ("none", "minimal")
 
 
 def logprob_entries(tokens: list[Token]) -> list[Json]:
-    return [
-        spelt(token.spellings[0], token.logprob)
-        | {"top_logprobs": [spelt(s, logprob) for s, (_, logprob) in zip(token.spellings[1:], token.top, strict=True)]}
-        for token in tokens
-    ]
+    """Return the tokens' log-probabilities as OpenAI and Ollama give them."""
+    entries = []
+    for token in tokens:
+        spelling, *top_spellings = token.spellings
+        top = [_logprob_entry(each, logprob) for each, (_, logprob) in zip(top_spellings, token.top, strict=True)]
+        entries.append(_logprob_entry(spelling, token.logprob) | {"top_logprobs": top})
+    return entries
 
 
-def usage(answer: Completion, choices: int, is_echoed: bool = False) -> Json:
-    """A prompt counts once, however many choices it has."""
-    sizes = [len(answer.prompt_ids(choice)) for choice in range(len(answer.transcripts))]
-    prompt = sum(sizes[::choices])
-    completion = max(answer.tokens_so_far() - is_echoed * (sum(sizes) - len(sizes)), 0)
-    cached = sum(each.finished.cached_tokens for each in answer.transcripts[::choices] if each.finished)
-    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+def _logprob_entry(spelling: bytes, logprob: float) -> Json:
+    return {
+        "token": spelling.decode(errors="replace"),
+        "logprob": max(logprob, -9999.0),  # JSON has no infinity
+        "bytes": list(spelling),
+    }
+
+
+def usage(completion: Completion, choices: int, is_echoed: bool = False) -> Json:
+    """Count the tokens so far. A prompt counts once, however many choices it has."""
+    prompt_sizes = [len(completion.prompt_ids(choice)) for choice in range(len(completion.generations))]
+    prompt_tokens = sum(prompt_sizes[::choices])
+    generated = completion.tokens_so_far()
+    if is_echoed:
+        echoed = sum(size - 1 for size in prompt_sizes)  # a prompt's first token is not reported
+        generated = max(generated - echoed, 0)
+    cached = sum(each.finished.cached_tokens for each in completion.generations[::choices] if each.finished)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
 
 
 def stream(
     request: CompletionFields,
-    answer: Completion,
+    completion: Completion,
     head: Json,
-    choices: Callable[[ChoiceDelta], list[Json]],
+    write_choices: Callable[[ChoiceDelta], list[Json]],
     is_echoed: bool = False,
 ) -> StreamedBody:
-    """A chunk for each of the `choices` that an update makes."""
+    """Stream a completion, with a chunk for each entry that `write_choices` makes of a delta."""
     options = request.stream_options or StreamOptions()
 
     async def chunks() -> AsyncIterator[bytes]:
-        async for update in answer.updates():
-            counted = {"usage": usage(answer, request.n, is_echoed)} if options.continuous_usage_stats else {}
-            yield b"".join(sse_event(head | {"choices": [choice]} | counted) for choice in choices(update))
+        async for delta in completion.deltas():
+            counts = {"usage": usage(completion, request.n, is_echoed)} if options.continuous_usage_stats else {}
+            yield b"".join(sse_event(head | {"choices": [choice]} | counts) for choice in write_choices(delta))
         if options.include_usage:
-            yield sse_event(head | {"choices": [], "usage": usage(answer, request.n, is_echoed)})
+            yield sse_event(head | {"choices": [], "usage": usage(completion, request.n, is_echoed)})
         yield b"data: [DONE]\n\n"
 
     return StreamedBody(SSE, chunks(), lambda failure: sse_event(error(failure)))
 
 
-async def models(body: Json, conversation: RequestContext) -> Json:
-    """With Anthropic's fields too, since its clients ask at the same path."""
-    listed = [_described(each) for each in (await conversation.cluster.recent_status()).models]
-    first, last = (listed[0]["id"], listed[-1]["id"]) if listed else (None, None)
-    return {"object": "list", "data": listed, "has_more": False, "first_id": first, "last_id": last}
+async def models(body: Json, context: RequestContext) -> Json:
+    """List the models, with Anthropic's fields too, since its clients ask at the same path."""
+    status = await context.client.recent_status()
+    entries = [_model_entry(served) for served in status.models]
+    return {
+        "object": "list",
+        "data": entries,
+        "has_more": False,
+        "first_id": entries[0]["id"] if entries else None,
+        "last_id": entries[-1]["id"] if entries else None,
+    }
 
 
-async def model(body: Json, conversation: RequestContext) -> Json:
-    return _described(await conversation.cluster.model(body["model"]))
+async def model(body: Json, context: RequestContext) -> Json:
+    return _model_entry(await context.client.model(body["model"]))
 
 
 def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
-def _described(served: ModelStatus) -> Json:
-    own = {
+def _model_entry(served: ModelStatus) -> Json:
+    return {
         "id": served.id,
         "object": "model",
-        "created": STARTED,
+        "created": STARTED_AT,
         "owned_by": "shardctl",
         "max_model_len": served.context,
+        # Anthropic's fields
+        "type": "model",
+        "display_name": served.id,
+        "created_at": timestamp(STARTED_AT),
     }
-    return own | {"type": "model", "display_name": served.id, "created_at": timestamp(STARTED)}

@@ -1,21 +1,20 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections import defaultdict
-
 from msgspec import Struct
 
 from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext, ends_in_tool_calls
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.handlers import Json, StreamedBody, new_id, parse_fields, without_effect
+from shardctl.client.gateway.dialects.fields import new_id, non_empty, parse_fields, with_any_value
+from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.messages import Token
 
-HARMLESS = openai.HARMLESS | without_effect("prediction") | {"modalities": ["text"], "verbosity": "medium"}
+IGNORED = openai.IGNORED | with_any_value("prediction") | {"modalities": ["text"], "verbosity": "medium"}
 
 
-class _Switches(Struct, forbid_unknown_fields=True):
+class _TemplateKwargs(Struct, forbid_unknown_fields=True):
     enable_thinking: bool | None = None
 
 
@@ -29,32 +28,40 @@ class _Request(openai.CompletionFields, kw_only=True):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: _Switches | None = None
+    chat_template_kwargs: _TemplateKwargs | None = None
 
 
-async def complete(body: Json, conversation: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, HARMLESS)
-    ask = CompletionRequest([request.messages], _keywords(request), request.n, spell=request.logprobs)
-    answer = await conversation.ask(request.model, ask)
-    head = {"id": new_id("chatcmpl-"), "object": "chat.completion", "created": answer.created, "model": answer.model}
+async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, IGNORED)
+    translated = CompletionRequest(
+        prompts=[request.messages], keywords=_keywords(request), choices=request.n, spell=request.logprobs
+    )
+    completion = await context.complete(request.model, translated)
+    head = {
+        "id": new_id("chatcmpl-"),
+        "object": "chat.completion",
+        "created": completion.created,
+        "model": completion.model,
+    }
     if request.stream:
-        return openai.stream(request, answer, head | {"object": "chat.completion.chunk"}, _Deltas(request).choices)
+        return openai.stream(
+            request, completion, head | {"object": "chat.completion.chunk"}, _ChunkWriter(request).choices
+        )
     choices = [
         {
             "index": index,
             "message": _message(reply),
-            "logprobs": _logprobs(request, answer.transcripts[index].tokens),
+            "logprobs": _logprobs(request, completion.generations[index].tokens),
             "finish_reason": _finish_reason(reply),
         }
-        for index, reply in enumerate(await answer.replies())
+        for index, reply in enumerate(await completion.replies())
     ]
-    return head | {"choices": choices, "usage": openai.usage(answer, request.n)}
+    return head | {"choices": choices, "usage": openai.usage(completion, request.n)}
 
 
 def _keywords(request: _Request) -> GenerateKwargs:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
-    switches = request.chat_template_kwargs or _Switches()
     return request.keywords() | GenerateKwargs(
         max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
         top_logprobs=request.top_logprobs,
@@ -62,42 +69,56 @@ def _keywords(request: _Request) -> GenerateKwargs:
         tools=request.tools,
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
-        thinking=openai.thinking(request.reasoning_effort) if request.reasoning_effort else switches.enable_thinking,
+        thinking=_thinking(request),
     )
 
 
-class _Deltas:
+def _thinking(request: _Request) -> bool | None:
+    if request.reasoning_effort:
+        return openai.thinking(request.reasoning_effort)
+    if request.chat_template_kwargs:
+        return request.chat_template_kwargs.enable_thinking
+    return None
+
+
+class _ChunkWriter:
+    """Writes the `choices` of a stream's chunks."""
+
     def __init__(self, request: _Request) -> None:
         self._request = request
-        self._calls: dict[int, list[str]] = defaultdict(list)  # the ids, for each choice that has begun
+        self._call_ids: dict[int, list[str]] = {}  # the tool calls so far, for each choice that has begun
 
-    def choices(self, update: ChoiceDelta) -> list[Json]:
-        """The role comes first and the finish reason last, each in a chunk of its own."""
-        blank: Json = {"index": update.choice, "delta": {}, "logprobs": None, "finish_reason": None}
-        choices = [] if update.choice in self._calls else [blank | {"delta": {"role": "assistant", "content": ""}}]
-        known = self._calls[update.choice]
-        calls = [self._piece(call, known) for call in update.calls]
-        parts = {"reasoning_content": update.thinking, "content": update.text, "tool_calls": calls}
-        delta = {name: part for name, part in parts.items() if part}
-        if delta or (self._request.logprobs and update.tokens):
-            choices.append(blank | {"delta": delta, "logprobs": _logprobs(self._request, update.tokens)})
-        return [*choices, blank | {"finish_reason": _finish_reason(update.reply)}] if update.reply else choices
+    def choices(self, delta: ChoiceDelta) -> list[Json]:
+        """Return an entry for each chunk. The role comes first and the finish reason last, in chunks of their own."""
+        blank: Json = {"index": delta.choice, "delta": {}, "logprobs": None, "finish_reason": None}
+        choices = []
+        if delta.choice not in self._call_ids:
+            self._call_ids[delta.choice] = []
+            choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
+        calls = [self._tool_call_delta(delta.choice, call) for call in delta.tool_calls]
+        added = non_empty(reasoning_content=delta.thinking, content=delta.text, tool_calls=calls)
+        if added or (self._request.logprobs and delta.tokens):
+            choices.append(blank | {"delta": added, "logprobs": _logprobs(self._request, delta.tokens)})
+        if delta.reply:
+            choices.append(blank | {"finish_reason": _finish_reason(delta.reply)})
+        return choices
 
-    @staticmethod
-    def _piece(call: ToolCall, known: list[str]) -> Json:
+    def _tool_call_delta(self, choice: int, call: ToolCall) -> Json:
+        known = self._call_ids[choice]
         if call.id in known:
             return {"index": known.index(call.id), "function": {"arguments": call.arguments}}
         known.append(call.id)
-        return {"index": len(known) - 1} | _call(call)
+        return {"index": len(known) - 1} | _tool_call(call)
 
 
 def _message(reply: Reply) -> Json:
-    message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else ""), "refusal": None}
-    extras = {"reasoning_content": reply.thinking, "tool_calls": list(map(_call, reply.tool_calls))}
-    return message | {name: extra for name, extra in extras.items() if extra}
+    content = None if reply.tool_calls and not reply.text else reply.text
+    message: Json = {"role": "assistant", "content": content, "refusal": None}
+    calls = [_tool_call(call) for call in reply.tool_calls]
+    return message | non_empty(reasoning_content=reply.thinking, tool_calls=calls)
 
 
-def _call(call: ToolCall) -> Json:
+def _tool_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from shardctl.client.core.generation import Generation
 from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.handlers import Json, StreamedBody, new_id, parse_fields
+from shardctl.client.gateway.dialects.fields import new_id, parse_fields
+from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.shared.errors import InvalidRequestError
 
-HARMLESS = openai.HARMLESS | {"best_of": 1, "suffix": ""}
+IGNORED = openai.IGNORED | {"best_of": 1, "suffix": ""}
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -22,76 +23,95 @@ class _Request(openai.CompletionFields, kw_only=True):
     response_format: openai.ResponseFormat | None = None
 
 
-async def complete(body: Json, conversation: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, HARMLESS)
+async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, IGNORED)
     keywords = request.keywords() | GenerateKwargs(
         max_tokens=_DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens,
         top_logprobs=request.logprobs,
         json_schema=request.response_format.to_schema() if request.response_format else None,
     )
     wants_logprobs = request.logprobs is not None
-    ask = CompletionRequest(
-        _prompts(request.prompt), keywords, request.n, request.echo, spell=request.echo or wants_logprobs
+    translated = CompletionRequest(
+        prompts=_prompts(request.prompt),
+        keywords=keywords,
+        choices=request.n,
+        echo=request.echo,
+        spell=request.echo or wants_logprobs,
     )
-    answer = await conversation.ask(request.model, ask)
-    head = {"id": new_id("cmpl-"), "object": "text_completion", "created": answer.created, "model": answer.model}
-    writers = [_Choice(transcript, request.echo, wants_logprobs) for transcript in answer.transcripts]
+    completion = await context.complete(request.model, translated)
+    head = {
+        "id": new_id("cmpl-"),
+        "object": "text_completion",
+        "created": completion.created,
+        "model": completion.model,
+    }
+    writers = [_ChoiceWriter(generation, request.echo, wants_logprobs) for generation in completion.generations]
+
+    def write(delta: ChoiceDelta) -> Json:
+        return writers[delta.choice].write(delta)
+
     if request.stream:
-        return openai.stream(request, answer, head, lambda update: [writers[update.choice].next(update)], request.echo)
-    await answer.replies()
-    answer.changed.set()
-    choices = [writers[update.choice].next(update) async for update in answer.updates()]
-    return head | {"choices": choices, "usage": openai.usage(answer, request.n, request.echo)}
+        return openai.stream(request, completion, head, lambda delta: [write(delta)], request.echo)
+    await completion.replies()  # after which each choice comes as a single delta
+    choices = [write(delta) async for delta in completion.deltas()]
+    return head | {"choices": choices, "usage": openai.usage(completion, request.n, request.echo)}
 
 
 def _prompts(given: str | list[Any]) -> list[Prompt]:
-    prompts: list[Any] = [given] if isinstance(given, str) or _is_ids(given) else given
-    if not all(isinstance(prompt, str) or _is_ids(prompt) for prompt in prompts):
+    prompts: list[Any] = [given] if isinstance(given, str) or _is_token_ids(given) else given
+    if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
         raise InvalidRequestError("prompt must be a string, a list of token ids, or a list of either.")
     return prompts
 
 
-def _is_ids(given: object) -> bool:
+def _is_token_ids(given: object) -> bool:
     return isinstance(given, list) and all(type(token) is int for token in given)
 
 
-class _Choice:
-    """An echo's tokens come without text, and its first not at all, so the prompt is put together from spellings."""
+class _ChoiceWriter:
+    """Writes one choice, delta by delta.
 
-    def __init__(self, transcript: Generation, is_echoed: bool, wants_logprobs: bool) -> None:
-        assert transcript.started
-        self._opening = [transcript.started.spelling] * is_echoed
-        self._echoes_left = len(transcript.started.prompt) * is_echoed
+    An echoed prompt is rebuilt from its tokens' bytes. The broker sends those tokens without text, and for the first,
+    which has no log-probability, it sends only the bytes, in `Started`.
+    """
+
+    def __init__(self, generation: Generation, is_echoed: bool, wants_logprobs: bool) -> None:
+        assert generation.started
+        self._unscored = [generation.started.spelling] if is_echoed else []  # the first token, until it is written
+        self._echoes_left = len(generation.started.prompt) if is_echoed else 0
         self._wants_logprobs = wants_logprobs
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._offset = 0
+        self._offset = 0  # of the next token in the text
 
-    def next(self, update: ChoiceDelta) -> Json:
-        opening, self._opening = self._opening, []
-        spellings = [*opening, *(token.spellings[0] for token in update.tokens if token.spellings)]
-        texts = list(map(self._utf8.decode, spellings))
+    def write(self, delta: ChoiceDelta) -> Json:
+        unscored, self._unscored = self._unscored, []
+        spellings = unscored + [token.spellings[0] for token in delta.tokens if token.spellings]
+        texts = [self._utf8.decode(spelling) for spelling in spellings]
         echoed = texts[: self._echoes_left]
         self._echoes_left -= len(echoed)
-        logprobs = self._logprobs(update, texts, len(opening)) if self._wants_logprobs else None
-        reason = update.reply.finish_reason if update.reply else None
-        text = "".join(echoed) + update.text
-        return {"index": update.choice, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        return {
+            "index": delta.choice,
+            "text": "".join(echoed) + delta.text,
+            "logprobs": self._logprobs(delta, texts, len(unscored)) if self._wants_logprobs else None,
+            "finish_reason": delta.reply.finish_reason if delta.reply else None,
+        }
 
-    def _logprobs(self, update: ChoiceDelta, texts: list[str], unscored: int) -> Json:
-        entries, offsets = openai.logprob_entries(update.tokens), []
+    def _logprobs(self, delta: ChoiceDelta, texts: list[str], unscored_count: int) -> Json:
+        offsets = []
         for text in texts:
             offsets.append(self._offset)
             self._offset += len(text)
+        entries = openai.logprob_entries(delta.tokens)
         return {
             "tokens": texts,
-            "token_logprobs": [None] * unscored + [entry["logprob"] for entry in entries],
-            "top_logprobs": [None] * unscored + list(map(_by_token, entries)),
+            "token_logprobs": [None] * unscored_count + [entry["logprob"] for entry in entries],
+            "top_logprobs": [None] * unscored_count + [_top_logprobs(entry) for entry in entries],
             "text_offset": offsets,
         }
 
 
-def _by_token(entry: Json) -> dict[str, float]:
-    """Best first, and then the token itself. Of two that are spelt alike, the better stays."""
+def _top_logprobs(entry: Json) -> dict[str, float]:
+    """Map texts to log-probabilities: best first, then the chosen token. Of two with one text, the better stays."""
     ranked: dict[str, float] = {}
     for each in (*entry["top_logprobs"], entry):
         ranked.setdefault(bytes(each["bytes"]).decode(errors="backslashreplace"), each["logprob"])

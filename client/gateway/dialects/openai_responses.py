@@ -8,19 +8,20 @@ from msgspec import Struct, field
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext
 from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.content_blocks import BlockEvent, ContentBlock, block_events
-from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, new_id, parse_fields, sse_event, without_effect
+from shardctl.client.gateway.dialects.fields import new_id, parse_fields, with_any_value
+from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
-HARMLESS = (
-    openai.HARMLESS
-    | without_effect("stream_options", "max_tool_calls", "client_metadata")
+IGNORED = (
+    openai.IGNORED
+    | with_any_value("stream_options", "max_tool_calls", "client_metadata")
     | {"background": False, "truncation": "disabled"}
 )
 
 _LOGPROBS = "message.output_text.logprobs"
-_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
-_EVENTS = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
+_EVENT_NAMES = {"thinking": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class _Text(Struct):
@@ -49,8 +50,8 @@ class _Request(Struct, kw_only=True):
     parallel_tool_calls: bool = True
 
 
-async def respond(body: Json, conversation: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, HARMLESS)
+async def respond(body: Json, context: RequestContext) -> Json | StreamedBody:
+    request = parse_fields(_Request, body, IGNORED)
     keywords = GenerateKwargs(
         max_tokens=request.max_output_tokens,
         temperature=request.temperature,
@@ -63,65 +64,65 @@ async def respond(body: Json, conversation: RequestContext) -> Json | StreamedBo
         parallel_tool_calls=request.parallel_tool_calls,
         thinking=openai.thinking(request.reasoning.effort),
     )
-    ask = CompletionRequest(
-        [_messages(request)], keywords, spell=_LOGPROBS in request.include or request.top_logprobs > 0
-    )
-    response = _Response(request, body, await conversation.ask(request.model, ask), ask.spell)
+    wants_logprobs = _LOGPROBS in request.include or request.top_logprobs > 0
+    translated = CompletionRequest(prompts=[_messages(request)], keywords=keywords, spell=wants_logprobs)
+    completion = await context.complete(request.model, translated)
+    writer = _ResponseWriter(request, body, completion, wants_logprobs)
     if request.stream:
-        return StreamedBody(SSE, response.events(), response.failure)
-    async for _ in response.events():
+        return StreamedBody(SSE, writer.events(), writer.failure)
+    async for _ in writer.events():  # the output is gathered as its events are written
         pass
-    return response.whole()
+    return writer.final_response()
 
 
 def _messages(request: _Request) -> list[Json]:
-    """The reasoning, the text and the calls of one turn are separate items."""
+    """Convert the input to chat messages. A turn's reasoning, text and calls are separate items, and are joined."""
     messages: list[Json] = [{"role": "system", "content": request.instructions}] if request.instructions else []
     items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
 
-    def turn() -> Json:
+    def assistant_turn() -> Json:
         if not messages or messages[-1].get("role") != "assistant":
             messages.append({"role": "assistant"})
         return messages[-1]
 
     for item in items:
         match item.get("type") or "message":
-            case "message" if item.get("role") == "assistant" and not turn().get("content"):
-                turn()["content"] = item.get("content")
+            case "message" if item.get("role") == "assistant" and not assistant_turn().get("content"):
+                assistant_turn()["content"] = item.get("content")
             case "message":
                 messages.append({"role": item.get("role"), "content": item.get("content")})
             case "function_call":
-                turn().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
+                assistant_turn().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
             case "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
             case "reasoning" if isinstance(parts := item.get("content") or [], list):
-                turn()["reasoning_content"] = [part.get("text") for part in parts if isinstance(part, dict)]
+                assistant_turn()["reasoning_content"] = [part.get("text") for part in parts if isinstance(part, dict)]
             case other:
                 raise InvalidRequestError(f"Input items of type {other!r:.80} are not supported.")
     return messages
 
 
-class _Response:
-    def __init__(self, request: _Request, body: Json, answer: Completion, wants_logprobs: bool) -> None:
-        self._answer = answer
+class _ResponseWriter:
+    """Writes a response object, and the events that stream it."""
+
+    def __init__(self, request: _Request, body: Json, completion: Completion, wants_logprobs: bool) -> None:
+        self._completion = completion
         self._wants_logprobs = wants_logprobs
         self._id = new_id("")
-        self._numbers = itertools.count()
+        self._sequence_numbers = itertools.count()
         self._output: list[Json] = []
-        echoed = (
-            "instructions",
-            "max_output_tokens",
-            "temperature",
-            "top_p",
-            "tools",
-            "tool_choice",
-            "parallel_tool_calls",
-        )
-        self._head = {name: getattr(request, name) for name in echoed} | {
+        self._head: Json = {
+            "instructions": request.instructions,
+            "max_output_tokens": request.max_output_tokens,
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "tools": request.tools,
+            "tool_choice": request.tool_choice,
+            "parallel_tool_calls": request.parallel_tool_calls,
             "id": f"resp_{self._id}",
             "object": "response",
-            "created_at": answer.created,
-            "model": answer.model,
+            "created_at": completion.created,
+            "model": completion.model,
             "text": body.get("text") or {"format": {"type": "text"}},
             "metadata": body.get("metadata") or {},
             "status": "in_progress",
@@ -133,23 +134,24 @@ class _Response:
 
     async def events(self) -> AsyncIterator[bytes]:
         yield self._event("created", response=self._head) + self._event("in_progress", response=self._head)
-        async for change in block_events(self._answer):
-            yield b"".join(self._events_of(change))
-        whole = self.whole()
-        yield self._event(whole["status"], response=whole)
+        async for event in block_events(self._completion):
+            yield b"".join(self._events_of(event))
+        response = self.final_response()
+        yield self._event(response["status"], response=response)
 
     def failure(self, error: ShardctlError) -> bytes:
         failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return self._event("failed", response=self._head | failed)
 
-    def whole(self) -> Json:
-        transcript = self._answer.transcripts[0]
-        reply, thoughts = transcript.reply(), sum(bool(token.thinking) for token in transcript.tokens)
+    def final_response(self) -> Json:
+        generation = self._completion.generations[0]
+        reply = generation.reply()
+        reasoning_tokens = sum(1 for token in generation.tokens if token.thinking)
         usage = {
             "input_tokens": reply.usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": reply.usage.cached_tokens},
             "output_tokens": reply.usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": thoughts},
+            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": reply.usage.prompt_tokens + reply.usage.completion_tokens,
         }
         if reply.finish_reason == "length":
@@ -160,31 +162,32 @@ class _Response:
             }
         return self._head | {"status": "completed", "usage": usage}
 
-    def _events_of(self, change: BlockEvent) -> Iterator[bytes]:
-        what, block, delta = change
-        name, is_call = _EVENTS[block.kind], block.kind == "call"
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
-        place |= {} if is_call else {"content_index": 0}
-        scores: Json = {"logprobs": []} if block.kind == "text" else {}
-        if what == "opened":
+    def _events_of(self, event: BlockEvent) -> Iterator[bytes]:
+        block = event.block
+        location: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        if block.kind != "call":
+            location["content_index"] = 0
+        if event.change == "opened":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress", []))
-            if not is_call:
-                yield self._event("content_part.added", **place, part=_part(block, []))
-        elif what == "grew":
-            yield self._event(f"{name}.delta", **place, delta=delta, **scores)
+            if block.kind != "call":
+                yield self._event("content_part.added", **location, part=_content_part(block, []))
+        elif event.change == "grew":
+            logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+            yield self._event(f"{_EVENT_NAMES[block.kind]}.delta", **location, delta=event.added, **logprobs)
         else:
-            yield from self._closing(block, place)
+            yield from self._closing_events(block, location)
 
-    def _closing(self, block: ContentBlock, place: Json) -> Iterator[bytes]:
-        transcript, name = self._answer.transcripts[0], _EVENTS[block.kind]
-        tokens = [token for token in transcript.tokens[:] if not token.thinking and not token.calls]
-        part = _part(block, openai.logprob_entries(tokens) if self._wants_logprobs else [])
+    def _closing_events(self, block: ContentBlock, location: Json) -> Iterator[bytes]:
+        generation = self._completion.generations[0]
+        name = _EVENT_NAMES[block.kind]
+        tokens = [token for token in generation.tokens[:] if not token.thinking and not token.calls]
+        part = _content_part(block, openai.logprob_entries(tokens) if self._wants_logprobs else [])
         if block.kind == "call":
-            yield self._event(f"{name}.done", **place, name=block.name, arguments=block.text)
+            yield self._event(f"{name}.done", **location, name=block.name, arguments=block.text)
         else:
-            yield self._event(f"{name}.done", **place, text=block.text, logprobs=part.get("logprobs", []))
-            yield self._event("content_part.done", **place, part=part)
-        is_cut = transcript.finished and transcript.finished.reason == "length"
+            yield self._event(f"{name}.done", **location, text=block.text, logprobs=part.get("logprobs", []))
+            yield self._event("content_part.done", **location, part=part)
+        is_cut = generation.finished and generation.finished.reason == "length"
         self._output.append(self._item(block, "incomplete" if is_cut else "completed", [part]))
         yield self._event("output_item.done", output_index=block.index, item=self._output[-1])
 
@@ -197,17 +200,20 @@ class _Response:
                 "name": block.name,
                 "arguments": block.text,
             }
-        own = {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
-        return item | own | {"content": content}
+        if block.kind == "text":
+            return item | {"type": "message", "role": "assistant", "content": content}
+        return item | {"type": "reasoning", "summary": [], "content": content}
 
     def _item_id(self, block: ContentBlock) -> str:
-        return f"{_PREFIXES[block.kind]}_{self._id}{block.index}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"
 
     def _event(self, kind: str, **fields: object) -> bytes:
-        return sse_event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}, is_named=True)
+        return sse_event(
+            {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}, is_named=True
+        )
 
 
-def _part(block: ContentBlock, logprobs: list[Json]) -> Json:
+def _content_part(block: ContentBlock, logprobs: list[Json]) -> Json:
     if block.kind == "text":
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
     return {"type": "reasoning_text", "text": block.text}

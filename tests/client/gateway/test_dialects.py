@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from shardctl import Client, LocalCluster, Reply, ToolCall
-from shardctl.client.gateway.dialects.ollama import _calls
+from shardctl.client.gateway.dialects.ollama import _tool_calls
 from tests.checkpoints import edit_json
 from tests.cli.outcomes import reply_of
 from tests.models import SMOL, TINY
@@ -225,7 +225,7 @@ def test_thinking_comes_apart_from_the_answer_everywhere(tmp_path, processes):
 def test_ollama_gives_calls_whole():
     calls = [ToolCall(id="a", name="go", arguments='{"city": "Oslo"}'), ToolCall(id="b", name="go", arguments='{"ci')]
     reply = Reply(**dict.fromkeys(Reply.__dataclass_fields__) | {"tool_calls": calls})
-    assert [ollama.Message(role="assistant", tool_calls=_calls(reply)).tool_calls[0].function.arguments] == [
+    assert [ollama.Message(role="assistant", tool_calls=_tool_calls(reply)).tool_calls[0].function.arguments] == [
         {"city": "Oslo"}
     ]
-    assert len(_calls(reply)) == 1
+    assert len(_tool_calls(reply)) == 1

@@ -46,7 +46,7 @@ def bench(
     """Measure first-token time, inter-token time and total tokens/s, with the prefix cache off."""
     levels = _parse_levels(concurrency)
     with broker.connect() as client:
-        model = client.served_as(model)
+        model = client.resolve_model(model)
         client.wait_ready(model=model)
         ids = client.generate(_PROSE, model=model, max_tokens=0).prompt_ids
         prompt = list(itertools.islice(itertools.cycle(ids), prompt_tokens))

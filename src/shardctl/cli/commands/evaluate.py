@@ -35,7 +35,7 @@ def eval_(
     documents = read_documents(file, format, field)
     pool = ThreadPoolExecutor(_WINDOWS_AT_ONCE)
     with broker.connect() as client:
-        model = client.served_as(model)
+        model = client.resolve_model(model)
         client.wait_ready(model=model)
         context = next(served["context"] for served in client.status()["models"] if model in (None, served["id"]))
         size = window or min(context, _DEFAULT_WINDOW)

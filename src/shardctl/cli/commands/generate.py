@@ -30,7 +30,7 @@ def generate(
     text = read_prompt(prompt)
     with broker.connect() as client:
         _say_if_not_ready(client)
-        answer_once(client, text, answer, client.served_as(model))
+        answer_once(client, text, answer, client.resolve_model(model))
 
 
 def chat(broker: BrokerOptions, answer: AnswerOptions, model: ServedModel = None) -> None:
@@ -38,7 +38,7 @@ def chat(broker: BrokerOptions, answer: AnswerOptions, model: ServedModel = None
     check_chat(answer)
     with broker.connect() as client:
         _say_if_not_ready(client)
-        converse(client, answer, client.served_as(model))
+        converse(client, answer, client.resolve_model(model))
 
 
 def read_prompt(argument: str) -> str:

@@ -46,7 +46,7 @@ def unload(
 ) -> None:
     """Stop serving a model. Its requests fail, and its weights stay on the workers' disks."""
     with broker.connect() as operator:
-        operator.unload(operator.served_as(name) or name)
+        operator.unload(operator.resolve_model(name) or name)
     say(f"{name} is no longer served.")
 
 
