@@ -10,9 +10,14 @@ _LEAST_PLAIN_BYTES = 1_000_000
 
 
 def format_bytes(size: float) -> str:
+    """Write a size in decimal units, to three digits."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= 100 * scale:
+            return f"{size / scale:.0f} {unit}"
+        if size >= 10 * scale:
+            return f"{size / scale:.1f} {unit}"
         if size >= scale:
-            return f"{size / scale:.{2 if size < 10 * scale else 1 if size < 100 * scale else 0}f} {unit}"
+            return f"{size / scale:.2f} {unit}"
     return f"{size:.0f} B"
 
 

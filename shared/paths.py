@@ -7,12 +7,12 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    """For what can be made again: converted weights and compiled kernels."""
+    """The folder for what can be made again: converted weights and compiled kernels."""
     home = os.environ.get("SHARDCTL_HOME")
     return Path(home).expanduser() / "cache" if home else platformdirs.user_cache_path("shardctl")
 
 
 def state_folder() -> Path:
-    """For what cannot: a broker's keys and the models that it serves."""
+    """The folder for what cannot be made again: a broker's keys, and the list of models that it serves."""
     home = os.environ.get("SHARDCTL_HOME")
     return Path(home).expanduser() / "state" if home else platformdirs.user_state_path("shardctl")

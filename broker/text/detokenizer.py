@@ -1,15 +1,17 @@
-"""Tokens to text as they come: whole characters only, and nothing that may turn out to be a stop string."""
+"""Incremental detokenizing, with stop strings."""
 
 import codecs
 from collections.abc import Callable
 
 
 class Detokenizer:
+    """Turns one answer's tokens into text: whole characters only, and nothing that may turn out to be a stop string."""
+
     def __init__(self, bytes_of: Callable[[int], bytes], stops: tuple[str, ...], prompt: list[int]) -> None:
         self.matched_stop: str | None = None
         self._bytes_of = bytes_of
         self._stops = stops
-        self._held = ""
+        self._held = ""  # text that may be the start of a stop string
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt[-3:]:  # a prompt of token ids can end inside a character
             self._utf8.decode(bytes_of(token))
@@ -27,12 +29,13 @@ class Detokenizer:
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back. The bytes of a character that the answer did not finish are dropped."""
+        """Return what was held back. The bytes of a character that the answer did not finish are dropped."""
         held, self._held = self._held, ""
         return held
 
 
 def start_of_partial_match(text: str, stop: str) -> int:
+    """Return where the longest end of `text` that begins `stop` starts, or the length of `text` if there is none."""
     at = text.find(stop[0])
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -14,9 +14,17 @@ from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 # Given a free hand with white space, small models fill their budget with it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)
+# What may come before the answer proper.
+_THOUGHT: dict[ThinkingState, str] = {
+    "never": "",
+    "maybe": "(think thought_end SPACE?)?",
+    "begun": "thought_end SPACE?",
+}
 
 
 class Grammar:
+    """One answer's position in a grammar."""
+
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
 
@@ -32,49 +40,57 @@ class Grammar:
 
 
 class GrammarWriter:
-    """Writes llguidance's Lark for one model. `token_of` gives the id of a token with exactly that spelling."""
+    """Builds grammars for one model, in llguidance's dialect of Lark."""
 
     def __init__(self, tokenizer: LLTokenizer, token_of: Callable[[str], int | None], format: ToolCallFormat) -> None:
         self._tokenizer = tokenizer
-        self._token_of = token_of
+        self._token_of = token_of  # the id of the token with exactly this text, if there is one
         self._format = format
 
-    def grammar(self, form: AnswerFormat, thinking: ThinkingState) -> Grammar:
-        thought = {"never": "", "maybe": "(think thought_end SPACE?)?", "begun": "thought_end SPACE?"}[thinking]
-        rules = [f"start: {thought} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
+    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState) -> Grammar:
+        rules = [f"start: {_THOUGHT[thinking]} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         if thinking != "never":
-            rules += [*self._up_to("think", "SPACE?", THINK), *self._up_to("thought_end", "TEXT", END_THINK)]
-        answers = []
-        if form.tool_choice != "required":
-            # Without a marker, a brace at the start is what begins a call.
-            free = "TEXT" if self._format.marker else r"/[^{\s](?s:.*)/"
-            answers.append(free if form.json_schema is None else "json")
-        if "json" in answers:
-            rules.append(f"json: {self._json(form.json_schema or {}, 'json_schema')}")
-        if form.callable_tools:
-            answers.append("calls")
-            rules += self._calls(form)
-        rules.append(f"answer: {' | '.join(answers)}")
+            rules += self._up_to("think", "SPACE?", THINK)
+            rules += self._up_to("thought_end", "TEXT", END_THINK)
+        alternatives = []
+        if answer_format.tool_choice != "required":
+            if answer_format.json_schema is not None:
+                alternatives.append("json")
+                rules.append(f"json: {self._json(answer_format.json_schema, 'json_schema')}")
+            elif self._format.marker:
+                alternatives.append("TEXT")
+            else:
+                alternatives.append(r"/[^{\s](?s:.*)/")  # without a marker, a brace at the start begins a call
+        if answer_format.callable_tools:
+            alternatives.append("calls")
+            rules += self._call_rules(answer_format)
+        rules.append(f"answer: {' | '.join(alternatives)}")
         matcher = LLMatcher(self._tokenizer, "\n".join(rules), log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise InvalidRequestError(f"The schemas cannot be enforced: {_first_line(matcher.get_error())}")
         return Grammar(matcher)
 
-    def _calls(self, form: AnswerFormat) -> list[str]:
-        format, tools = self._format, form.callable_tools
-        rules = [
-            f'call_{i}: {json.dumps(format.head(tool.name))} {self._arguments(tool)} "}}"'
-            for i, tool in enumerate(tools)
-        ]
-        rules.append(f"call: {' | '.join(f'call_{i}' for i in range(len(tools)))}")
+    def _call_rules(self, answer_format: AnswerFormat) -> list[str]:
+        """Define `call` as a call of any one tool, and `calls` as all the calls of an answer."""
+        format = self._format
+        tools = {f"call_{index}": tool for index, tool in enumerate(answer_format.callable_tools)}
+        rules = []
+        for rule, tool in tools.items():
+            rules.append(f'{rule}: {json.dumps(format.head(tool.name))} {self._arguments(tool)} "}}"')
+        rules.append(f"call: {' | '.join(tools)}")
         if not format.marker:
-            return [*rules, f"calls: {''.join(f'{tag}? ' for tag in self._control('<|python_tag|>'))}call"]
-        may_speak_first = form.tool_choice == "auto" and form.json_schema is None
-        more = f"({self._literal(format.between)} call)*" if form.parallel_tool_calls and not form.only_tool else ""
+            tag = self._control_token("<|python_tag|>")
+            rules.append(f"calls: {tag}? call" if tag else "calls: call")
+            return rules
+        may_speak_first = answer_format.tool_choice == "auto" and answer_format.json_schema is None
+        may_call_again = answer_format.parallel_tool_calls and not answer_format.only_tool
+        more = f"({self._literal(format.between)} call)*" if may_call_again else ""
         rules += self._up_to("opening", "TEXT" if may_speak_first else "", format.marker)
-        return [*rules, f"calls: opening {self._literal(format.before)} call {more} {self._literal(format.after)}"]
+        rules.append(f"calls: opening {self._literal(format.before)} call {more} {self._literal(format.after)}")
+        return rules
 
     def _arguments(self, tool: Tool) -> str:
+        """Match a tool's arguments. Unless the tool is strict, any object will do if its schema cannot be enforced."""
         schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
         if "properties" in schema:
             schema.setdefault("additionalProperties", False)
@@ -96,18 +112,28 @@ class GrammarWriter:
         return rule
 
     def _up_to(self, name: str, lead: str, marker: str) -> list[str]:
-        """The marker may be a control token, which no text matches, or be spelt out."""
-        controls = [f" | {lead} {token}" for token in self._control(marker)]
-        return [f"{name}_spelt[lazy]: {lead} {json.dumps(marker)}", f"{name}: {name}_spelt{''.join(controls)}"]
+        """Define `name` as `lead` and then the marker, written as text or as a control token, which no text matches."""
+        alternatives = [f"{name}_as_text"]
+        if token := self._control_token(marker):
+            alternatives.append(f"{lead} {token}")
+        return [f"{name}_as_text[lazy]: {lead} {json.dumps(marker)}", f"{name}: {' | '.join(alternatives)}"]
 
     def _literal(self, text: str) -> str:
-        """Each line may be a control token."""
-        lines = [self._control(line) or [json.dumps(line)] * bool(line) for line in text.split("\n")]
-        return ' "\\n" '.join("".join(line) for line in lines)
+        """Match exactly this text, each line of which may be a control token."""
+        lines = []
+        for line in text.split("\n"):
+            if token := self._control_token(line):
+                lines.append(token)
+            else:
+                lines.append(json.dumps(line) if line else "")
+        return ' "\\n" '.join(lines)
 
-    def _control(self, spelling: str) -> list[str]:
-        token = self._token_of(spelling)
-        return [f"<[{token}]>"] if token is not None and self._tokenizer.is_special_token(token) else []
+    def _control_token(self, text: str) -> str | None:
+        """Match the control token with this text, if the model has one."""
+        token = self._token_of(text)
+        if token is None or not self._tokenizer.is_special_token(token):
+            return None
+        return f"<[{token}]>"
 
 
 def _first_line(problem: str) -> str:

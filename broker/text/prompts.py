@@ -21,23 +21,27 @@ _TAIL_TOKENS = 16
 
 
 class Vocabulary(Protocol):
+    """What a `PromptReader` needs of a tokenizer. `Tokenizer` is the real one."""
+
     end_tokens: frozenset[int]
-    longest_token: int
+    longest_token: int  # in characters
     can_think: bool
     call_format: ToolCallFormat
 
     def encode(self, text: str) -> list[int]: ...
 
-    def encode_chat(self, messages: list[dict[str, Any]], form: AnswerFormat) -> list[int]: ...
+    def encode_chat(self, messages: list[dict[str, Any]], answer_format: AnswerFormat) -> list[int]: ...
 
     def bytes_of(self, token: int) -> bytes: ...
 
     def spelling_of(self, token: int) -> bytes: ...
 
-    def grammar(self, form: AnswerFormat, thinking: ThinkingState, size: int) -> Guide: ...
+    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> Guide: ...
 
 
 class PromptReader:
+    """Prepares the requests for one model. It is slow, and so runs off the routing loop."""
+
     def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
         self._model = model
         self._vocabulary = vocabulary
@@ -47,29 +51,36 @@ class PromptReader:
         return self._vocabulary.can_think
 
     def prepare(self, body: Frame, options: Options) -> Prepared:
-        model, vocabulary, sent = self._model, self._vocabulary, decode_body(body)
+        model = self._model
+        vocabulary = self._vocabulary
+        sent = decode_body(body)
         if sent.version not in (None, model.version):
             raise ModelError("The broker came back with another version of the model, so this answer cannot go on.")
-        form = sent.form
-        form.check()
-        is_computed = options.max_tokens != 0 or options.echo
+        answer_format = sent.form
+        answer_format.check()
+        wants_answer = options.max_tokens != 0
+        is_computed = wants_answer or options.echo  # otherwise it is only tokenized, and need not fit the context
         limit = model.context if is_computed else max(model.context, MAX_COUNTED_TOKENS)
-        prompt = self._tokenize(sent.prompt, form, 0 if is_computed else limit)
+        prompt = self._tokenize(sent.prompt, answer_format, characters_allowed=0 if is_computed else limit)
         if not prompt:
             raise InvalidRequestError("The prompt is empty.")
-        generated = sent.received[len(prompt) - 1 if options.echo else 0 :]
-        answer = max(len(generated), options.max_tokens != 0)
-        if len(prompt) + answer > limit or len(generated) > model.context:
-            raise self._too_long(f"{len(prompt):,} tokens", " with the answer" if answer else "")
+        # What a resuming client already has. An echo begins with all of the prompt but its first token.
+        echoed = len(prompt) - 1 if options.echo else 0
+        generated = sent.received[echoed:]
+        answer_tokens = len(generated)
+        if wants_answer and not generated:
+            answer_tokens = 1  # there must be room for the first
+        if len(prompt) + answer_tokens > limit or len(generated) > model.context:
+            raise self._too_long(f"{len(prompt):,} tokens", " with the answer" if answer_tokens else "")
         self._check_ids("The prompt", [*prompt, *sent.received])
         self._check_ids("logit_bias", [token for token, _ in options.logit_bias])
 
-        thinking = self._thinking(prompt, form)
-        text = self._splitter(prompt, form, thinking, options)
+        thinking = self._thinking_state(prompt, answer_format)
+        text = self._output_parser(prompt, answer_format, thinking, options)
         for token in generated:
             text.push(token)
-        is_guided = options.max_tokens != 0 and (form.json_schema is not None or form.callable_tools)
-        guide = vocabulary.grammar(form, thinking, model.architecture.vocabulary) if is_guided else None
+        is_guided = wants_answer and (answer_format.json_schema is not None or answer_format.callable_tools)
+        guide = vocabulary.grammar(answer_format, thinking, model.architecture.vocabulary) if is_guided else None
         return Prepared(
             model=model,
             prompt=prompt,
@@ -82,9 +93,9 @@ class PromptReader:
             mask=guide.advance(list(generated)) if guide else b"",
         )
 
-    def _tokenize(self, prompt: object, form: AnswerFormat, characters_allowed: int) -> list[int]:
+    def _tokenize(self, prompt: object, answer_format: AnswerFormat, characters_allowed: int) -> list[int]:
         def check_size(characters: int, at_least: int = 0) -> None:
-            """Spares the seconds of tokenizing what cannot fit. Each message takes a token at least."""
+            """Refuse what cannot fit before spending seconds on tokenizing it."""
             at_least += characters // self._vocabulary.longest_token
             if at_least > self._model.context and characters > characters_allowed:
                 raise self._too_long(f"{characters:,} characters, at least {at_least:,} tokens")
@@ -97,30 +108,35 @@ class PromptReader:
                 return prompt
             case list() if all(isinstance(message, dict) for message in prompt):
                 messages = normalise_messages(prompt)
-                check_size(sum(len(message["content"]) for message in messages), len(messages))
-                return self._vocabulary.encode_chat(messages, form)
+                check_size(sum(len(message["content"]) for message in messages), at_least=len(messages))
+                return self._vocabulary.encode_chat(messages, answer_format)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
 
-    def _thinking(self, prompt: list[int], form: AnswerFormat) -> ThinkingState:
-        """Judged by the prompt's ids, which is all that a resuming client sends."""
-        if not (form.is_chat and self._vocabulary.can_think):
+    def _thinking_state(self, prompt: list[int], answer_format: AnswerFormat) -> ThinkingState:
+        """Judge by the prompt's ids, which are all that a resuming client sends."""
+        if not (answer_format.is_chat and self._vocabulary.can_think):
             return "never"
         tail = b"".join(map(self._vocabulary.spelling_of, prompt[-_TAIL_TOKENS:])).rstrip()
         if tail.endswith(THINK.encode()):
             return "begun"
-        return "never" if form.continues or tail.endswith(END_THINK.encode()) else "maybe"
+        return "never" if answer_format.continues or tail.endswith(END_THINK.encode()) else "maybe"
 
-    def _splitter(
-        self, prompt: list[int], form: AnswerFormat, thinking: ThinkingState, options: Options
+    def _output_parser(
+        self, prompt: list[int], answer_format: AnswerFormat, thinking: ThinkingState, options: Options
     ) -> OutputParser:
-        vocabulary, names = self._vocabulary, [tool.name for tool in form.callable_tools]
-        markers = [THINK, END_THINK] * (thinking != "never") + [vocabulary.call_format.marker] * bool(names)
-        bytes_of = partial(self._bytes_or_marker, {m.encode() for m in markers}) if markers else vocabulary.bytes_of
-        calls = ToolCallParser(vocabulary.call_format, names) if names else None
-        return OutputParser(Detokenizer(bytes_of, options.stop, prompt), thinking, calls)
+        vocabulary = self._vocabulary
+        markers: set[bytes] = set()
+        if thinking != "never":
+            markers.update((THINK.encode(), END_THINK.encode()))
+        tool_calls = None
+        if tools := answer_format.callable_tools:
+            markers.add(vocabulary.call_format.marker.encode())
+            tool_calls = ToolCallParser(vocabulary.call_format, [tool.name for tool in tools])
+        bytes_of = partial(self._bytes_or_marker, markers) if markers else vocabulary.bytes_of
+        return OutputParser(Detokenizer(bytes_of, options.stop, prompt), thinking, tool_calls)
 
     def _bytes_or_marker(self, markers: set[bytes], token: int) -> bytes:
-        """Control tokens are not part of the text, but those that the splitter looks for must reach it."""
+        """Like `bytes_of`, but keep the control tokens that the output parser looks for."""
         spelling = self._vocabulary.spelling_of(token)
         return spelling if spelling in markers else self._vocabulary.bytes_of(token)
 

@@ -35,18 +35,25 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """A model's tokenizer with its chat template. It is safe to use from several threads."""
+
     def __init__(self, repository: Repository) -> None:
         self._name = repository.source.location
         self._tokenizer = _load(repository)
         self._backend = self._tokenizer.backend_tokenizer
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
-        self._is_byte_level, self._has_byte_tokens = '"ByteLevel"' in decoder, '"ByteFallback"' in decoder
-        template = self._template = str(self._tokenizer.chat_template)
-        spelt = [added.content for added in self._added.values() if added.special or added.content in template]
-        self._controls = [content for content in spelt if content.strip()]
-        self.call_format, self.can_think = call_format(template), END_THINK in template
-        self._grammars: GrammarWriter | None = None
+        self._is_byte_level = '"ByteLevel"' in decoder
+        self._has_byte_tokens = '"ByteFallback"' in decoder
+        self._template = str(self._tokenizer.chat_template)
+        self._control_tokens = [
+            added.content
+            for added in self._added.values()
+            if added.content.strip() and (added.special or added.content in self._template)
+        ]
+        self.call_format = call_format(self._template)
+        self.can_think = END_THINK in self._template
+        self._grammar_writer: GrammarWriter | None = None
         self._grammar_lock = threading.Lock()
         self.end_tokens = _end_tokens(repository, [self._tokenizer.eos_token_id, *self._ends_of_turn()])
         self.longest_token = max(map(len, self._backend.get_vocab()))
@@ -60,47 +67,47 @@ class Tokenizer:
             ids: list[int] = self._backend.encode_batch_fast([text])[0].ids  # unlike `encode`, this releases the GIL
         return ids
 
-    def encode_chat(self, messages: list[ChatMessage], form: AnswerFormat) -> list[int]:
-        """Control tokens that a message or a tool spells out stay text."""
+    def encode_chat(self, messages: list[ChatMessage], answer_format: AnswerFormat) -> list[int]:
+        """Apply the chat template and tokenize. A control token written inside a message or a tool stays text."""
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
-        messages, tools = for_template(messages, form.tools, self.call_format)
+        messages, tools = for_template(messages, answer_format.tools, self.call_format)
         for key in set(nested_keys([messages, tools])):  # transformers guards only the values
-            if control := next((token for token in self._controls if token in key), None):
+            if control := next((token for token in self._control_tokens if token in key), None):
                 raise InvalidRequestError(f"A key in a tool's schema or arguments holds the control token {control}.")
         try:
-            return self._apply_template(messages, tools, form)
+            return self._apply_template(messages, tools, answer_format)
         except Exception as error:  # a template may raise anything
             with suppress(Exception):
-                return self._apply_template(with_alternating_roles(messages), tools, form)
+                return self._apply_template(with_alternating_roles(messages), tools, answer_format)
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
 
     def spelling_of(self, token: int) -> bytes:
-        """Unlike `bytes_of`, this shows control tokens."""
+        """Return a token's bytes. Unlike `bytes_of`, this shows control tokens."""
         return self.bytes_of(token) or (self._backend.id_to_token(token) or "").encode()
 
-    def grammar(self, form: AnswerFormat, thinking: ThinkingState, size: int) -> Guide:
-        """`size` is the number of logits."""
+    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> Guide:
+        """Build the grammar of one answer. `size` is the number of logits, and so of bits in a mask."""
         if not self.end_tokens:
             raise InvalidRequestError(f"{self._name} has no end-of-text token, which tools and schemas need.")
         with self._grammar_lock:
-            if self._grammars is None:  # takes about a second
+            if self._grammar_writer is None:  # takes about a second
                 size = max(size, self._backend.get_vocab_size())
                 tokenizer = LLTokenizer(self._backend.to_str(), size, sorted(self.end_tokens))
-                self._grammars = GrammarWriter(tokenizer, self._backend.token_to_id, self.call_format)
-        return self._grammars.grammar(form, thinking)
+                self._grammar_writer = GrammarWriter(tokenizer, self._backend.token_to_id, self.call_format)
+        return self._grammar_writer.grammar(answer_format, thinking)
 
-    def _apply_template(self, messages: list[ChatMessage], tools: Any, form: AnswerFormat) -> list[int]:
-        switches = {} if form.thinking is None else {"enable_thinking": form.thinking}
+    def _apply_template(self, messages: list[ChatMessage], tools: Any, answer_format: AnswerFormat) -> list[int]:
+        template_kwargs = {} if answer_format.thinking is None else {"enable_thinking": answer_format.thinking}
         with self._lock:
             ids: list[int] = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools,
-                add_generation_prompt=not form.continues,
-                continue_final_message=form.continues,
+                add_generation_prompt=not answer_format.continues,
+                continue_final_message=answer_format.continues,
                 return_dict=False,
                 sanitize_control_tokens=True,
-                **switches,
+                **template_kwargs,
             )
         return ids
 
@@ -125,17 +132,18 @@ class Tokenizer:
 
 
 def fetch_files(repository: Repository) -> Path:
-    """Return the folder that then holds all that a tokenizer needs."""
+    """Fetch all that a tokenizer needs, and return the folder that holds it."""
     if "tokenizer.json" not in repository.files:
         raise ModelError(
             f"{repository.source.location} has no tokenizer.json. Save its tokenizer again with a current transformers."
         )
-    folder, *_ = [repository.fetch(file).parent for file in (*_FILES, *_CONFIGS) if file in repository.files]
-    return folder
+    paths = [repository.fetch(file) for file in (*_FILES, *_CONFIGS) if file in repository.files]
+    return paths[0].parent
 
 
 def _load(repository: Repository) -> Any:
-    name, folder = repository.source.location, fetch_files(repository)
+    name = repository.source.location
+    folder = fetch_files(repository)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Takes seconds to import. AutoTokenizer would rebuild some tokenizers with other rules than their files have.
@@ -152,7 +160,7 @@ def _load(repository: Repository) -> Any:
 
 
 def _end_tokens(repository: Repository, tokenizers_own: list[int | None]) -> frozenset[int]:
-    """Three files may each name one or several, and each of them ends an answer."""
+    """Collect the tokens that end an answer. The two configs and the tokenizer may each name one or several."""
     named = [repository.json(file).get("eos_token_id") for file in _CONFIGS]
     groups = [ids if isinstance(ids, list) else [ids] for ids in (*named, tokenizers_own)]
     return frozenset(token for ids in groups for token in ids if isinstance(token, int))

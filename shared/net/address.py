@@ -11,13 +11,17 @@ from shardctl.shared.errors import InvalidRequestError
 
 DEFAULT_PORT = 7700
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+# A broker uses its port and the next, and its gateway by default the one after those.
+HTTP_PORT_OFFSET = 2
 
-_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _ADDRESS = re.compile(r"(?:tcp://)?(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?", re.A)
 
 
 @dataclass(frozen=True)
 class Address:
+    """A host and a TCP port."""
+
     host: str
     port: int
 
@@ -31,17 +35,22 @@ class Address:
 
     @property
     def stream(self) -> "Address":
-        """The token stream is on the next port."""
+        """The address of this broker's token stream, on the next port."""
         return Address(self.host, self.port + 1)
 
     @property
     def for_local_clients(self) -> "Address":
-        """For a listener on every interface."""
-        return Address(_LOOPBACK_OF.get(self.host, self.host), self.port)
+        """Where this machine reaches a listener at this address: loopback, if the host is a wildcard."""
+        return Address(_LOOPBACK_OF_WILDCARD.get(self.host, self.host), self.port)
 
     @property
     def for_remote_clients(self) -> "Address":
-        return Address(socket.gethostname(), self.port) if self.host in _LOOPBACK_OF else self
+        """Where others reach a listener at this address: this machine's name, if the host is a wildcard."""
+        return Address(socket.gethostname(), self.port) if self.is_wildcard else self
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in _LOOPBACK_OF_WILDCARD
 
     @property
     def is_ipv6(self) -> bool:
@@ -56,11 +65,11 @@ class Address:
         return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
 
     def own_host(self) -> str:
-        """This machine's address on the way there. Connecting a datagram socket sends nothing."""
+        """Return this machine's IP address on the route to this one, or "" if there is no route."""
         with contextlib.suppress(OSError, UnicodeError):
             family, kind, protocol, _, where = min(socket.getaddrinfo(self.host, self.port, type=socket.SOCK_DGRAM))
             with socket.socket(family, kind, protocol) as probe:
-                probe.connect(where)
+                probe.connect(where)  # for a datagram socket, this sends nothing
                 return str(probe.getsockname()[0])
         return ""
 

@@ -25,13 +25,15 @@ log = logging.getLogger(__name__)
 
 SERVICE = "_shardctl._tcp.local."
 
-_SEARCH_SECONDS, _HANDSHAKE_SECONDS = 3.0, 1.5
+_SEARCH_SECONDS = 3.0
+_HANDSHAKE_SECONDS = 1.5
 
 
 @contextmanager
 def announcing(address: Address, key: Key) -> Iterator[None]:
-    """On the interfaces that the broker listens on, and so on none if that is loopback."""
-    hosts, name = _hosts_of(address), f"{_label(key)}-{address.port}"
+    """Announce a broker on the interfaces that it listens on, other than loopback."""
+    hosts = _hosts_of(address)
+    name = f"{_label(key)}-{address.port}"
     if not hosts:
         yield
         return
@@ -52,14 +54,16 @@ def announcing(address: Address, key: Key) -> Iterator[None]:
 
 
 def find_broker(key: Key, last_found: Address | None = None) -> Address | None:
-    """This machine's own comes first. Raises if the only brokers to be found refuse the key."""
-    refusal, local = None, Address.parse(DEFAULT_ADDRESS)
+    """Find a broker that accepts the key, on this machine first. Raise if the only ones to be found refuse it."""
+    local = Address.parse(DEFAULT_ADDRESS)
+    refusal = None
     for address in itertools.chain([local], _announced(key)):
         try:
-            if _admits(address, key):
+            if _accepts_key(address, key):
                 return address
         except AuthenticationError as error:
-            if address != local or last_found in (None, local):  # or else it is another cluster's
+            is_of_another_cluster = address == local and last_found not in (None, local)
+            if not is_of_another_cluster:
                 refusal = error
     if refusal:
         raise refusal
@@ -67,16 +71,19 @@ def find_broker(key: Key, last_found: Address | None = None) -> Address | None:
 
 
 def _announced(key: Key) -> Iterator[Address]:
-    deadline, names, tried = time.monotonic() + _SEARCH_SECONDS, set[str](), set[Address]()
+    """Yield each address that is announced under this key's label, for a few seconds."""
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    names: set[str] = set()  # the browser's thread adds to it
+    tried: set[Address] = set()
     try:
         with zeroconf.Zeroconf() as network:
             zeroconf.ServiceBrowser(network, SERVICE, [lambda name, **_: names.add(name)])
             while time.monotonic() < deadline:
                 for name in [name for name in names.copy() if name.startswith(_label(key))]:
                     info = network.get_service_info(SERVICE, name, timeout=1000)
-                    found = (
-                        {Address(host, info.port) for host in info.parsed_addresses()} if info and info.port else set()
-                    )
+                    if not info or not info.port:
+                        continue
+                    found = {Address(host, info.port) for host in info.parsed_addresses()}
                     yield from sorted(found - tried, key=str)
                     tried |= found
                 time.sleep(0.05)
@@ -85,36 +92,35 @@ def _announced(key: Key) -> Iterator[Address]:
         time.sleep(max(deadline - time.monotonic(), 0))
 
 
-def _admits(address: Address, key: Key) -> bool:
+def _accepts_key(address: Address, key: Key) -> bool:
     try:
         socket.create_connection((address.host, address.port), timeout=_HANDSHAKE_SECONDS).close()
     except OSError:
         return False
-    dialer, deadline = Dialer(address, key), time.monotonic() + _HANDSHAKE_SECONDS
-    line = BrokerLink(dialer)
+    dialer = Dialer(address, key)
+    deadline = time.monotonic() + _HANDSHAKE_SECONDS
+    link = BrokerLink(dialer)
     try:
-        while not line.is_up and time.monotonic() < deadline:
-            line.monitor.socket.poll(100, zmq.POLLIN)
-            line.poll_disconnected()
-        return line.is_up
+        while not link.is_up and time.monotonic() < deadline:
+            link.monitor.socket.poll(100, zmq.POLLIN)
+            link.poll_disconnected()  # for its effect on `is_up`, and to raise on a refusal
+        return link.is_up
     finally:
-        line.close()
+        link.close()
         dialer.close()
 
 
 def _label(key: Key) -> str:
-    """The same for both of a cluster's keys, and of no use to anyone who has neither."""
+    """Name a cluster. The name is the same for both of its keys, and of no use to anyone who has neither."""
     return hashlib.sha256(b"shardctl announcement" + key.broker_public).hexdigest()[:20]
 
 
 def _hosts_of(address: Address) -> list[str]:
-    if address.for_local_clients == address:
-        hosts = [
-            str(entry[4][0])
-            for entry in socket.getaddrinfo(address.host, None, socket.AF_INET if not address.is_ipv6 else 0)
-        ]
+    """Return the IP addresses that a listener at this address has, other than loopback."""
+    if address.is_wildcard:
+        interfaces = psutil.net_if_addrs().values()
+        hosts = [entry.address for entries in interfaces for entry in entries if entry.family == socket.AF_INET]
     else:
-        hosts = [
-            each.address for card in psutil.net_if_addrs().values() for each in card if each.family == socket.AF_INET
-        ]
+        family = socket.AF_UNSPEC if address.is_ipv6 else socket.AF_INET
+        hosts = [str(where[0]) for *_, where in socket.getaddrinfo(address.host, None, family)]
     return sorted({host for host in hosts if not ipaddress.ip_address(host).is_loopback})

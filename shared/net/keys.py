@@ -17,11 +17,11 @@ _KEY = re.compile(r"shardctl-(cluster|client)-1([a-z2-7]{109})")
 
 @dataclass(frozen=True)
 class Key:
-    """Two Curve25519 keys of 32 bytes. Only `reveal` shows them, so a key cannot slip into a log."""
+    """A peer's credential for one broker. Only `reveal` shows it, so that it cannot slip into a log."""
 
     role: Role
-    broker_public: bytes = field(repr=False)
-    secret: bytes = field(repr=False)
+    broker_public: bytes = field(repr=False)  # Curve25519, 32 bytes
+    secret: bytes = field(repr=False)  # the peer's own; Curve25519, 32 bytes
 
     def reveal(self) -> str:
         payload = self.broker_public + self.secret
@@ -39,7 +39,8 @@ class Key:
             raise AuthenticationError(
                 "The key is mistyped or cut off. `shardctl keys` on the broker's machine shows the right one."
             )
-        return cls("cluster" if match[1] == "cluster" else "client", raw[:32], raw[32:64])
+        role: Role = "cluster" if match[1] == "cluster" else "client"
+        return cls(role=role, broker_public=raw[:32], secret=raw[32:64])
 
 
 def _checksum(payload: bytes) -> bytes:

@@ -22,11 +22,11 @@ NOBLOCK = int(zmq.NOBLOCK)
 MORE = int(zmq.SNDMORE)
 
 _REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
-_HANG_UPS_THAT_MEAN_NO = 3
+_HANG_UPS_FOR_A_REFUSAL = 3
 
 
 class Wakeup:
-    """Lets another thread, or a signal handler, end a poll."""
+    """A self-pipe, with which another thread or a signal handler can end a poll."""
 
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
@@ -54,13 +54,14 @@ class Wakeup:
 
 
 class Monitor:
-    """The connection events of a socket. Unread, or closed any other way, a monitor freezes its whole context."""
+    """A ZeroMQ socket monitor. If it is left unread, or closed other than by `close`, it freezes its whole context."""
 
     def __init__(self, watched: Socket, events: int) -> None:
         self._watched = watched
         self.socket: Socket = watched.get_monitor_socket(events)
 
     def events(self) -> Iterator[tuple[int, int]]:
+        """Yield the kind and the value of each event that is waiting."""
         with contextlib.suppress(zmq.Again):
             while True:
                 event = recv_monitor_message(self.socket, NOBLOCK)
@@ -72,7 +73,7 @@ class Monitor:
 
 
 class Dialer:
-    """Opens sockets to one broker, and tells a refused key from a broker that is not there."""
+    """A factory of sockets to one broker, with the key set. It tells a refused key from a broker that is absent."""
 
     def __init__(self, address: Address, key: Key | None) -> None:
         if key is None and not address.is_loopback:
@@ -99,14 +100,14 @@ class Dialer:
             opened.curve_publickey = public_key(self._key.secret)
         return opened
 
-    def note(self, event: int) -> None:
-        """Follow a connection's handshakes, and raise once they show that the key is the trouble."""
+    def on_monitor_event(self, event: int) -> None:
+        """Follow a connection's handshakes, and raise once they show that the key is refused."""
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._was_admitted = True
         # A broker hangs up on another cluster's key without a word, but so does a tunnel whose broker is not up yet.
         if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._key and not self._was_admitted:
-            self._hang_ups = self._hang_ups + 1 if self._is_greeted() else 0
-        if event in _REFUSALS or self._hang_ups >= _HANG_UPS_THAT_MEAN_NO:
+            self._hang_ups = self._hang_ups + 1 if self._peer_is_zeromq() else 0
+        if event in _REFUSALS or self._hang_ups >= _HANG_UPS_FOR_A_REFUSAL:
             self._hang_ups = 0
             trouble = "refused this key, or was started without keys" if self._key else "needs a key"
             raise AuthenticationError(
@@ -116,8 +117,8 @@ class Dialer:
     def close(self) -> None:
         self._context.destroy(linger=0)
 
-    def _is_greeted(self) -> bool:
-        """Whether ZeroMQ itself is at the other end: it speaks first."""
+    def _peer_is_zeromq(self) -> bool:
+        """Whether ZeroMQ itself is at the other end. It speaks first, and begins with 0xFF."""
         try:
             with socket.create_connection((self.address.host, self.address.port), timeout=1) as probe:
                 return probe.recv(1) == b"\xff"
@@ -134,14 +135,16 @@ class BrokerLink:
         watched = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         self.monitor = Monitor(self.socket, watched | sum(_REFUSALS))
         self.socket.connect(dialer.address.endpoint)
-        self.is_up = False
+        self.is_up = False  # the handshake has succeeded
 
     def poll_disconnected(self) -> bool:
+        """Read the monitor's events, update `is_up`, and say whether the connection was up and has ended."""
         for event, _ in self.monitor.events():
-            self._dialer.note(event)
+            self._dialer.on_monitor_event(event)
             if event == zmq.EVENT_DISCONNECTED and self.is_up:
                 return True
-            self.is_up |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.is_up = True
         return False
 
     def close(self) -> None:
@@ -150,8 +153,11 @@ class BrokerLink:
 
 
 def keep_alive(link: Socket) -> None:
-    """Data sockets and token streams are silent when idle, and a NAT forgets a silent connection in minutes."""
-    link.tcp_keepalive, link.tcp_keepalive_idle, link.tcp_keepalive_intvl, link.tcp_keepalive_cnt = 1, 30, 10, 6
+    """Turn TCP keepalive on. Data sockets and token streams are silent when idle, and a NAT soon forgets those."""
+    link.tcp_keepalive = 1
+    link.tcp_keepalive_idle = 30
+    link.tcp_keepalive_intvl = 10
+    link.tcp_keepalive_cnt = 6
 
 
 def public_key(secret: bytes) -> bytes:
@@ -160,7 +166,7 @@ def public_key(secret: bytes) -> bytes:
 
 
 def send(dealer: Socket, message: Message, payload: Frame | None = None) -> None:
-    """A socket that has lost its peer for good drops the message; the silence that follows replaces the socket."""
+    """Send without blocking. A socket whose peer is gone drops the message, and the silence then has it replaced."""
     with contextlib.suppress(zmq.Again):
         if payload is None:
             dealer.send(encode(message), NOBLOCK)

@@ -13,29 +13,31 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 
 class Tool(Struct, frozen=True):
-    """With `strict`, a schema that cannot be enforced in full is refused."""
+    """A function that the model may call."""
 
     name: str
     description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    parameters: dict[str, Any] | None = None  # a JSON schema
+    strict: bool | None = None  # refuse a schema that cannot be enforced in full
 
 
 class AnswerFormat(Struct, frozen=True, omit_defaults=True):
-    """Sent again on resuming, when the prompt is only token ids. `continues` goes on with the last message."""
+    """What an answer may or must hold. It is sent again on resuming, when the prompt is only token ids."""
 
-    is_chat: bool = False
-    continues: bool = False
-    thinking: bool | None = None
+    is_chat: bool = False  # the prompt was a list of messages
+    continues: bool = False  # the answer goes on with the last message
+    thinking: bool | None = None  # None leaves it to the chat template
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
-    only_tool: str | None = None
+    only_tool: str | None = None  # the one tool that may be called
     parallel_tool_calls: bool = True
     json_schema: dict[str, Any] | None = None
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
-        return tuple(tool for tool in self.tools if self.tool_choice != "none" and self.only_tool in (None, tool.name))
+        if self.tool_choice == "none":
+            return ()
+        return tuple(tool for tool in self.tools if self.only_tool in (None, tool.name))
 
     def check(self) -> None:
         names = [tool.name for tool in self.tools]
@@ -50,15 +52,17 @@ class AnswerFormat(Struct, frozen=True, omit_defaults=True):
             wanted = f"the tool {self.only_tool!r:.80}" if self.only_tool else "a tool"
             raise InvalidRequestError(f"tool_choice asks for {wanted}, but tools does not have it.")
         if self.continues and (self.json_schema is not None or self.tool_choice == "required"):
-            raise InvalidRequestError("An answer that has been begun cannot be held to a schema or made a tool call.")
+            raise InvalidRequestError(
+                "An answer that has been begun in the last message cannot have a schema or a required tool call."
+            )
 
 
 PLAIN = AnswerFormat()
 
 
 class ToolCallDelta(Struct, frozen=True, omit_defaults=True):
-    """More of the JSON arguments of the answer's call number `index`. The first piece of a call has its name."""
+    """The next piece of one tool call."""
 
-    index: int
-    name: str | None = None
-    arguments: str = ""
+    index: int  # which of the answer's calls
+    name: str | None = None  # only in a call's first piece
+    arguments: str = ""  # more of their JSON text

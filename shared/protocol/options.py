@@ -18,37 +18,35 @@ MAX_COUNTED_TOKENS = 262_144
 
 Objective = Literal["latency", "throughput"]
 
+# What a value must be, in words and as a test.
 _Rule = tuple[str, Callable[[Any], bool]]
 
 
 class ServeOptions(Struct, frozen=True, omit_defaults=True):
-    """An operator's order to serve a model. `name` is a Hub id or a folder, and the id that clients use."""
+    """A model that an operator wants served, and how. None leaves a choice to the broker."""
 
-    name: str
+    name: str  # a Hub id or a folder, and the id that clients use
     revision: str | None = None
     dtype: Dtype | Literal["auto"] = "auto"
-    context: int | None = None
-    kv_tokens: int | None = None
+    context: int | None = None  # the most tokens in a prompt and its answer
+    kv_tokens: int | None = None  # the size of the KV cache, for all requests
     stages: int | None = None
     tensor_parallel: int | None = None
     replicas: int | None = None
     optimize: Objective = "latency"
 
     def check(self) -> None:
-        _check(self, _ORDER_RULES)
+        _check(self, _SERVE_RULES)
 
     @property
     def flags(self) -> str:
-        """Its options as they are typed."""
+        """The options that differ from their defaults, as command-line flags."""
         given = to_builtins(self)
         return " ".join(f"--{option.replace('_', '-')} {given[option]}" for option in given if option != "name")
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
-    """How to answer a prompt.
-
-    With `echo`, the prompt's own tokens are scored and reported first. With `spell`, events have their tokens' bytes.
-    """
+    """The settings of one request: its model, sampling, stops and caching."""
 
     model: str | None = None
     max_tokens: int | None = None
@@ -63,8 +61,8 @@ class Options(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     top_logprobs: int = 0
-    echo: bool = False
-    spell: bool = False
+    echo: bool = False  # score and report the prompt's own tokens first
+    spell: bool = False  # send each token's bytes in its event
     ignore_eos: bool = False
     prefix_cache: bool = True
     kv_cache: bool = True
@@ -77,7 +75,7 @@ _COUNT: _Rule = ("between 0 and 2,147,483,647", lambda value: 0 <= value < 2**31
 _POSITIVE_COUNT: _Rule = ("between 1 and 2,147,483,647", lambda value: 1 <= value < 2**31)
 _PENALTY: _Rule = ("between -2 and 2", lambda value: -2 <= value <= 2)
 
-_ORDER_RULES: dict[str, _Rule] = {
+_SERVE_RULES: dict[str, _Rule] = {
     "name": ("a Hub id or a folder", bool),
     "dtype": ("auto, f32, f16, bf16, q8 or q4", lambda value: value in ("auto", "f32", "f16", "bf16", "q8", "q4")),
     "context": ("at least 2", lambda value: value >= 2),
@@ -105,7 +103,8 @@ _OPTION_RULES: dict[str, _Rule] = {
     "logit_bias": (
         f"at most {MAX_BIASED_TOKENS:,} token ids, each with a bias between -100 and 100",
         lambda pairs: (
-            len(pairs) <= MAX_BIASED_TOKENS and all(0 <= token < 2**31 and math.fabs(b) <= 100 for token, b in pairs)
+            len(pairs) <= MAX_BIASED_TOKENS
+            and all(0 <= token < 2**31 and math.fabs(bias) <= 100 for token, bias in pairs)
         ),
     ),
     "top_logprobs": (f"between 0 and {MAX_TOP_LOGPROBS}", lambda value: 0 <= value <= MAX_TOP_LOGPROBS),

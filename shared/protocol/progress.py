@@ -7,10 +7,10 @@ from msgspec import Struct
 
 
 class Progress(Struct, frozen=True):
-    """`done` and `total` count kernels while compiling, and otherwise bytes."""
+    """A loading shard's phase, and how much of that is done."""
 
     phase: Literal["linking", "checking", "downloading", "loading", "compiling"]
-    done: int
+    done: int  # kernels while compiling, ranks while linking, and otherwise bytes
     total: int
 
 

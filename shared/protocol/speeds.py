@@ -8,7 +8,7 @@ _Rate = Annotated[float, Meta(ge=1, le=1e20)]
 
 
 class Speeds(Struct, frozen=True):
-    """The defaults are those of a modest machine on a wired network."""
+    """The speeds of a worker and of its link. The defaults are those of a modest machine on a wired network."""
 
     memory_bytes_per_second: _Rate = 2e10
     multiply_adds_per_second: _Rate = 1e11

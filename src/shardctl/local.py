@@ -20,10 +20,12 @@ _PRIVATE_CAPACITY_WAIT = 3
 
 
 class LocalCluster:
-    """Starts at once, and splits the model over all its workers. `Client.wait_ready` waits for it to load.
+    """A broker and its workers, as child processes on this machine, with the model split over all the workers.
 
-    The workers share the machine's cores and memory equally, unless `threads` and `memory` (such as "8GB") say what
-    each has, and take turns at its GPUs unless `device` names one. The processes end with `close`, or with this one.
+    It starts at once; `Client.wait_ready` waits for the model to load. The workers share the machine's cores and
+    memory equally, unless `threads` and `memory` (such as "8GB") say what each has. They are dealt out over its GPUs,
+    unless `device` names one. `http` is True, or the HTTP options of `shardctl up` by name. The processes end with
+    `close`, or when this process does.
     """
 
     def __init__(
@@ -54,26 +56,29 @@ class LocalCluster:
         for name, count in (("workers", workers), ("threads", threads)):
             if count is not None and count < 1:
                 raise InvalidRequestError(f"{name} must be at least 1, not {count}.")
-        order = ServeOptions(
-            os.fspath(model), revision, dtype, context, kv_tokens, stages, tensor_parallel, replicas, optimize
+        options = ServeOptions(
+            name=os.fspath(model),
+            revision=revision,
+            dtype=dtype,
+            context=context,
+            kv_tokens=kv_tokens,
+            stages=stages,
+            tensor_parallel=tensor_parallel,
+            replicas=replicas,
+            optimize=optimize,
         )
-        order.check()
-        if (in_a_stage := (tensor_parallel or 1) * (replicas or 1)) > workers:
-            raise InvalidRequestError(
-                f"That many ranks and replicas need {in_a_stage} workers, and there are {workers}."
-            )
-        order = msgspec.structs.replace(order, stages=stages or workers // in_a_stage)
+        options.check()
+        model_flags = msgspec.structs.asdict(_split_over(options, workers))
+        model_flags["model"] = model_flags.pop("name")
+        http_flags = {} if isinstance(http, bool) else http
         self.key: str | None = None
         """The cluster key, if the broker asks for one."""
         self.url: str | None = None
-        """Of the gateway, with `http`: True, or the HTTP options of `shardctl up` by name."""
-        self._children: list[ChildProcess] = []
+        """The gateway's URL, if `http` asks for one."""
+        self._children: list[ChildProcess] = []  # the broker, and then the workers
         try:
-            http_options = {} if isinstance(http, bool) else http
-            served = msgspec.structs.asdict(order)
-            broker_options = {
-                "model": served.pop("name"),
-                **served,
+            broker_flags = {
+                **model_flags,
                 "host": host,
                 "port": port,
                 "min_workers": workers,
@@ -81,20 +86,22 @@ class LocalCluster:
                 "require_key": require_key,
                 "no_announce": not announce,
                 "no_http": not http,
-                **http_options,
+                **http_flags,
                 "log_level": log_level,
             }
-            self._children.append(ChildProcess("broker", "broker", broker_options))
-            greeting = self._children[0].wait_for_greeting(BrokerError)
-            self.address = str(Address(host, greeting.port).for_local_clients)
-            if greeting.http_port:
-                gateway = Address(http_options.get("http_host") or host, greeting.http_port).for_local_clients
-                self.url = f"{'https' if http_options.get('tls_cert') else 'http'}://{gateway}"
-            if greeting.needs_key:
+            broker = ChildProcess(name="broker", command="broker", options=broker_flags)
+            self._children.append(broker)
+            report = broker.wait_until_started(BrokerError)
+            self.address = str(Address(host, report.port).for_local_clients)
+            if report.http_port:
+                gateway = Address(http_flags.get("http_host") or host, report.http_port).for_local_clients
+                scheme = "https" if http_flags.get("tls_cert") else "http"
+                self.url = f"{scheme}://{gateway}"
+            if report.needs_key:
                 from shardctl.broker.auth.keyring import Keyring
 
                 self.key = Keyring(state_folder()).key("cluster").reveal()
-            worker_options = {
+            worker_flags = {
                 "broker": self.address,
                 "engine": engine,
                 "device": device,
@@ -105,12 +112,12 @@ class LocalCluster:
                 "log_level": log_level,
             }
             for slot in range(workers):
-                own = {"name": f"worker-{slot + 1}", "slot": slot}
-                self._children.append(
-                    ChildProcess(f"process of {own['name']}", "worker", worker_options | own, self.key)
-                )
+                name = f"worker-{slot + 1}"
+                flags = worker_flags | {"name": name, "slot": slot}
+                worker = ChildProcess(name=f"process of {name}", command="worker", options=flags, key=self.key)
+                self._children.append(worker)
             for child in self._children[1:]:
-                child.wait_for_greeting(WorkerError)
+                child.wait_until_started(WorkerError)
         except BaseException:
             self.close()
             raise
@@ -121,14 +128,17 @@ class LocalCluster:
 
     @property
     def worker_pids(self) -> list[int]:
-        """Of worker-1, worker-2 and so on."""
+        """The process ids of worker-1, worker-2 and so on."""
         return [child.pid for child in self._children[1:]]
 
     def check(self) -> None:
         """Raise if one of the processes has exited."""
-        for index, child in enumerate(self._children):
-            if child.ending:
-                raise (WorkerError if index else BrokerError)(child.ending)
+        broker, *workers = self._children
+        if broker.exit_message:
+            raise BrokerError(broker.exit_message)
+        for worker in workers:
+            if worker.exit_message:
+                raise WorkerError(worker.exit_message)
 
     def close(self) -> None:
         for child in self._children:
@@ -141,3 +151,13 @@ class LocalCluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _split_over(options: ServeOptions, workers: int) -> ServeOptions:
+    """Unless the number of stages is given, choose the one that uses every worker."""
+    workers_per_stage = (options.tensor_parallel or 1) * (options.replicas or 1)
+    if workers_per_stage > workers:
+        raise InvalidRequestError(
+            f"That many ranks and replicas need {workers_per_stage} workers, and there are {workers}."
+        )
+    return msgspec.structs.replace(options, stages=options.stages or workers // workers_per_stage)

@@ -1,6 +1,6 @@
-"""Both ends of the tie between a local cluster and its processes.
+"""Child processes that end with their parent: the parent's side, and then the child's.
 
-A child says in one line of its standard output whether it has started, and exits when its standard input closes,
+A child reports in one line of its standard output whether it has started. It exits when its standard input closes,
 which happens however the parent ends.
 """
 
@@ -18,48 +18,57 @@ from shardctl.shared.errors import Failure, ShardctlError
 
 
 class StartupReport(Struct, frozen=True):
-    port: int = 0
-    http_port: int | None = None
+    """The line in which a child tells its parent that it has started, or why not."""
+
+    port: int = 0  # where a broker or a gateway listens
+    http_port: int | None = None  # of a broker's gateway
     needs_key: bool = False
     failure: Failure | None = None
 
 
 class ChildProcess:
-    """`shardctl COMMAND`, in a session of its own so that Ctrl-C reaches only the parent."""
+    """A running `shardctl COMMAND`, in a session of its own so that Ctrl-C reaches only the parent."""
 
     def __init__(self, name: str, command: str, options: Mapping[str, object], key: str | None = None) -> None:
         self.name = name
         flags = [flag for option, value in options.items() for flag in _flags(option.replace("_", "-"), value)]
-        inherited = {k: v for k, v in os.environ.items() if k not in ("SHARDCTL_KEY", "SHARDCTL_KEY_FILE")}
+        environment = os.environ.copy()
+        environment.pop("SHARDCTL_KEY", None)
+        environment.pop("SHARDCTL_KEY_FILE", None)
+        if key:
+            environment["SHARDCTL_KEY"] = key  # not a flag, which other users could see
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "shardctl", command, "--supervised", *flags],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=inherited | ({"SHARDCTL_KEY": key} if key else {}),
+            env=environment,
             start_new_session=True,
         )
         self.pid = self._process.pid
 
-    def wait_for_greeting(self, kind: type[ShardctlError]) -> StartupReport:
+    def wait_until_started(self, error_type: type[ShardctlError]) -> StartupReport:
+        """Return the child's report. Raise the failure that it reports, or `error_type` if it exits without a word."""
         line = self._process.stdout.readline() if self._process.stdout else b""
         try:
-            greeting = msgspec.json.decode(line, type=StartupReport)
+            report = msgspec.json.decode(line, type=StartupReport)
         except msgspec.DecodeError:
-            raise kind(f"The {self.name} exited while starting.") from None
-        if greeting.failure:
-            raise greeting.failure.error()
-        return greeting
+            raise error_type(f"The {self.name} exited while starting.") from None
+        if report.failure:
+            raise report.failure.error()
+        return report
 
     @property
-    def ending(self) -> str | None:
-        """How it ended, if it has."""
+    def exit_message(self) -> str | None:
+        """A sentence on how it ended, or None while it runs."""
         code = self._process.poll()
         if code is None:
             return None
-        return f"The {self.name} " + (f"was killed by signal {-code}." if code < 0 else f"exited with status {code}.")
+        if code < 0:
+            return f"The {self.name} was killed by signal {-code}."
+        return f"The {self.name} exited with status {code}."
 
     def kill(self) -> None:
-        """Nothing is lost by it: what a child stores, it replaces atomically."""
+        """End it at once. Nothing is lost: what a child stores, it replaces atomically."""
         self._process.kill()
         for pipe in (self._process.stdin, self._process.stdout):
             if pipe:
@@ -69,13 +78,13 @@ class ChildProcess:
         self._process.wait()
 
 
-def report_startup(greeting: StartupReport) -> None:
-    print(msgspec.json.encode(greeting).decode(), flush=True)
+def report_startup(report: StartupReport) -> None:
+    print(msgspec.json.encode(report).decode(), flush=True)
 
 
 @contextlib.contextmanager
 def supervised_startup(is_supervised: bool) -> Iterator[None]:
-    """A parent reports its child's failure to start, so that there is one message."""
+    """Wrap a command's startup. A child hands its failure to its parent to print, so that there is one message."""
     if is_supervised:
         _exit_with_parent()
     try:
@@ -88,9 +97,13 @@ def supervised_startup(is_supervised: bool) -> Iterator[None]:
 
 
 def _flags(option: str, value: object) -> list[str]:
-    if value is None or isinstance(value, bool):
-        return [f"--{option}"] if value else []
-    return [f"--{option}={each}" for each in (value if isinstance(value, list) else [value])]
+    if value is None or value is False:
+        return []
+    if value is True:
+        return [f"--{option}"]
+    if isinstance(value, list):
+        return [f"--{option}={each}" for each in value]
+    return [f"--{option}={value}"]
 
 
 def _exit_with_parent() -> None:

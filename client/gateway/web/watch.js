@@ -1,11 +1,11 @@
-// What no single status says: how busy each worker is, and what has changed.
+// The recent statuses, compared to find how busy each worker is and what has changed.
 
 import { shortName } from "./format.js";
 
 const RATE_SECONDS = 2;
 export const HISTORY_SECONDS = 60;
 
-/** How a model's state should be taken. */
+/** The CSS class that colours a model's state. */
 export const toneOf = (state) => ({ ready: "good", failed: "bad" })[state] ?? "warn";
 
 export class Watch {

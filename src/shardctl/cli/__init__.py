@@ -9,6 +9,7 @@ import shardctl
 from shardctl.cli.commands import (
     admin,
     bench,
+    cache,
     doctor,
     evaluate,
     gateway,
@@ -19,12 +20,13 @@ from shardctl.cli.commands import (
     top,
     weights,
 )
-from shardctl.cli.options import with_groups
+from shardctl.cli.options import with_option_groups
 from shardctl.cli.terminal import say_error
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+# By the heading under which `--help` lists them.
 _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
@@ -34,12 +36,12 @@ _COMMANDS = {
 }
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(with_groups(_command))
-app.add_typer(weights.cache, name="cache", rich_help_panel="Models")
+        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(with_option_groups(_command))
+app.add_typer(cache.app, name="cache", rich_help_panel="Models")
 
 
-def _show_version(is_asked: bool) -> None:
-    if is_asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"shardctl {shardctl.__version__}")
         raise typer.Exit
 

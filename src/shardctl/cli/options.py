@@ -21,23 +21,36 @@ from shardctl.shared.protocol.options import ServeOptions
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
-ServedModel = Annotated[str | None, typer.Option(help="Which of the broker's models; by default its first.")]
+ServedModel = Annotated[str | None, typer.Option(help="The model to use; by default the broker's first.")]
 
 
-def _in(panel: str) -> Callable[..., Any]:
-    return lambda help, *names, **settings: typer.Option(*names, help=help, rich_help_panel=panel, **settings)
+def _panel(title: str) -> Callable[..., Any]:
+    """Return a maker of options that `--help` lists under this title."""
+
+    def option(help: str, *names: str, **settings: Any) -> Any:
+        return typer.Option(*names, help=help, rich_help_panel=title, **settings)
+
+    return option
 
 
-_broker, _listen, _http, _model, _worker, _answer = map(
-    _in, ("Broker", "Listening", "HTTP", "Model", "Workers", "Answer")
-)
+_broker = _panel("Broker")
+_listen = _panel("Listening")
+_http = _panel("HTTP")
+_model = _panel("Model")
+_worker = _panel("Workers")
+_answer = _panel("Answer")
 
 
 @dataclass(frozen=True)
 class BrokerOptions:
+    """The flags that say which broker to connect to, and with what key."""
+
     broker: Annotated[
         str | None,
-        _broker(f"HOST:PORT. By default {DEFAULT_ADDRESS}, or with a key, wherever it is.", envvar="SHARDCTL_BROKER"),
+        _broker(
+            f"HOST:PORT; by default {DEFAULT_ADDRESS}. With a key, the broker is also looked for on the local network.",
+            envvar="SHARDCTL_BROKER",
+        ),
     ] = None
     key: Annotated[str | None, _broker("The key, if the broker asks for one.", envvar="SHARDCTL_KEY")] = None
     key_file: Annotated[Path | None, _broker("Read the key from this file.", envvar="SHARDCTL_KEY_FILE")] = None
@@ -58,13 +71,17 @@ class BrokerOptions:
     @functools.cached_property
     def address(self) -> str:
         key = self.read_key()
-        if self.broker or not key:
-            return self.broker or DEFAULT_ADDRESS
+        if self.broker:
+            return self.broker
+        if not key:
+            return DEFAULT_ADDRESS
         from shardctl.shared.net.discovery import find_broker
 
         if found := find_broker(Key.parse(key)):
             return str(found)
-        raise BrokerError("No broker for this key is on this machine or announces itself. Name it with --broker.")
+        raise BrokerError(
+            "No broker for this key was found on this machine or the local network. Name it with --broker."
+        )
 
     def connect(self, connect_timeout: float = 5) -> AdminClient:
         return AdminClient(self.address, self.read_key(), connect_timeout=connect_timeout)
@@ -72,54 +89,92 @@ class BrokerOptions:
 
 @dataclass(frozen=True)
 class ListenOptions:
-    host: Annotated[str, _listen("Where to listen. Anything but loopback turns keys on.")] = "127.0.0.1"
-    port: Annotated[int, _listen("The token stream takes the next port. 0 picks one.", min=0, max=65533)] = DEFAULT_PORT
+    """The flags that say where a broker listens."""
+
+    host: Annotated[str, _listen("The address to listen on. Any but loopback makes keys required.")] = "127.0.0.1"
+    port: Annotated[
+        int, _listen("The port to listen on; the token stream uses the next. 0 picks a free one.", min=0, max=65533)
+    ] = DEFAULT_PORT
     require_key: Annotated[bool, _listen("Ask for keys on loopback too.", "--require-key")] = False
     http: Annotated[bool, _listen("Serve the HTTP APIs and the web page too.", "--http/--no-http")] = True
-    announce: Annotated[bool, _listen("Off loopback, let a key find this broker.", "--announce/--no-announce")] = True
+    announce: Annotated[
+        bool,
+        _listen(
+            "Announce this broker on the local network, so that a key finds it. Not on loopback.",
+            "--announce/--no-announce",
+        ),
+    ] = True
 
 
 @dataclass(frozen=True)
 class HttpOptions:
-    http_host: Annotated[str | None, _http("Where to listen. Anything but loopback asks for the client key.")] = None
-    http_port: Annotated[int | None, _http("By default two above the broker's. 0 picks one.", min=0, max=65535)] = None
+    """The flags of a gateway."""
+
+    http_host: Annotated[
+        str | None, _http("The address to serve HTTP on. Any but loopback makes the client key required.")
+    ] = None
+    http_port: Annotated[
+        int | None, _http("The HTTP port; by default the broker's port plus 2. 0 picks a free one.", min=0, max=65535)
+    ] = None
     allow_origin: Annotated[list[str] | None, _http("Let pages at this origin call the APIs. May be repeated.")] = None
     tls_cert: Annotated[Path | None, _http("A certificate chain in PEM, for HTTPS.")] = None
-    tls_key: Annotated[Path | None, _http("Its private key, unless that is in the same file.")] = None
-    default_model: Annotated[str | None, _http("For requests that name none; by default the broker's first.")] = None
+    tls_key: Annotated[Path | None, _http("The certificate's private key, unless it is in the same file.")] = None
+    default_model: Annotated[
+        str | None, _http("The model for requests that name none; by default the broker's first.")
+    ] = None
     response_timeout: Annotated[float, _http("Seconds that an answer may take in all.", min=0.001)] = 600
 
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """The flags that say which model to serve, and how."""
+
     model: Annotated[str | None, _model("A Hugging Face id, an alias from `shardctl models`, or a folder.")] = None
     revision: Annotated[str | None, _model("A branch, tag or commit on the Hub.")] = None
     dtype: Annotated[
         Literal["auto", "f32", "f16", "bf16", "q8", "q4"], _model("How weights are stored; auto is as published.")
     ] = "auto"
-    context: Annotated[int | None, _model("Tokens in a request; by default the model's limit, up to 8192.")] = None
+    context: Annotated[
+        int | None, _model("The most tokens in a prompt and its answer; by default the model's limit, up to 8192.")
+    ] = None
     kv_tokens: Annotated[int | None, _model("Tokens of KV cache for all requests; by default two contexts.")] = None
-    stages: Annotated[int | None, _model("Split into this many, or fewer if workers are lacking.")] = None
+    stages: Annotated[int | None, _model("How many pipeline stages; fewer if there are too few workers.")] = None
     tensor_parallel: Annotated[int | None, _model("How many workers compute each stage together.")] = None
-    replicas: Annotated[int | None, _model("How many copies; by default as many as there is room for.")] = None
+    replicas: Annotated[int | None, _model("How many copies of the model; by default as many as fit.")] = None
     optimize: Annotated[
-        Literal["latency", "throughput"], _model("What to place for: one stream's speed, or the total under load.")
+        Literal["latency", "throughput"], _model("Place the model for one stream's speed, or for the total under load.")
     ] = "latency"
 
-    def order(self, name: str) -> ServeOptions:
-        order = ServeOptions(model_name(name), *dataclasses.astuple(self)[1:])
-        order.check()
-        return order
+    def serve_options(self, name: str) -> ServeOptions:
+        options = ServeOptions(
+            name=model_name(name),
+            revision=self.revision,
+            dtype=self.dtype,
+            context=self.context,
+            kv_tokens=self.kv_tokens,
+            stages=self.stages,
+            tensor_parallel=self.tensor_parallel,
+            replicas=self.replicas,
+            optimize=self.optimize,
+        )
+        options.check()
+        return options
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    engine: Annotated[Literal["auto", "cpu", "mlx", "tinygrad"], _worker("What computes; auto prefers a GPU.")] = "auto"
-    device: Annotated[str | None, _worker("One from `shardctl doctor`; by default the engine's best.")] = None
-    threads: Annotated[int | None, _worker("For each worker; by default its share of the cores.", min=1, max=1024)] = (
-        None
+    """The flags that say what a worker computes with."""
+
+    engine: Annotated[Literal["auto", "cpu", "mlx", "tinygrad"], _worker("The compute engine; auto prefers a GPU.")] = (
+        "auto"
     )
-    memory: Annotated[str | None, _worker("For each worker, like 8GB; by default its share of what is free.")] = None
+    device: Annotated[str | None, _worker("A device from `shardctl doctor`; by default the engine's best.")] = None
+    threads: Annotated[
+        int | None, _worker("Threads for each worker; by default its share of the cores.", min=1, max=1024)
+    ] = None
+    memory: Annotated[
+        str | None, _worker("Memory for each worker, like 8GB; by default its share of what is free.")
+    ] = None
     mlx_distributed: Annotated[
         bool, _worker("Let mlx workers be tensor-parallel, over MLX's own unencrypted links.", "--mlx-distributed")
     ] = False
@@ -127,6 +182,8 @@ class WorkerOptions:
 
 @dataclass(frozen=True)
 class AnswerOptions:
+    """The flags that say how to answer a prompt."""
+
     max_tokens: Annotated[int | None, _answer("The longest answer; by default until the context is full.")] = None
     temperature: Annotated[float | None, _answer("0 is greedy. The default is 0.7.")] = None
     top_p: Annotated[float | None, _answer("Sample from the likeliest tokens that add up to this.")] = None
@@ -136,11 +193,13 @@ class AnswerOptions:
     stop: Annotated[list[str] | None, _answer("End before this text. May be repeated.")] = None
     system: Annotated[str | None, _answer("A system message.")] = None
     raw: Annotated[bool, _answer("Continue the prompt as it is, without the chat template.", "--raw")] = False
-    think: Annotated[bool | None, _answer("Let a model that can think do so first, or not.", "--think/--no-think")] = (
-        None
-    )
-    no_prefix_cache: Annotated[bool, _answer("Neither reuse nor keep a prefix.", "--no-prefix-cache")] = False
-    no_kv_cache: Annotated[bool, _answer("Compute everything at each step, to cross-check.", "--no-kv-cache")] = False
+    think: Annotated[
+        bool | None, _answer("Whether a reasoning model thinks before it answers.", "--think/--no-think")
+    ] = None
+    no_prefix_cache: Annotated[bool, _answer("Neither read nor fill the prefix cache.", "--no-prefix-cache")] = False
+    no_kv_cache: Annotated[
+        bool, _answer("Recompute every token at each step, to check the KV cache.", "--no-kv-cache")
+    ] = False
     json: Annotated[bool, _answer("Print the whole reply as JSON.", "--json")] = False
 
     def __post_init__(self) -> None:
@@ -163,23 +222,26 @@ class AnswerOptions:
         )
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass parameter in its place."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that Typer sees the fields of each dataclass parameter as parameters of their own."""
+    groups: dict[str, Any] = {}
+    flattened: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flattened += inspect.signature(groups[name]).parameters.values()
+        else:
+            flattened.append(parameter)
 
     @functools.wraps(command)
-    def gathered(**values: Any) -> None:
-        built = {
-            name: group(*(values.pop(f.name) for f in dataclasses.fields(group))) for name, group in groups.items()
-        }
+    def wrapper(**values: Any) -> None:
+        built = {}
+        for name, group in groups.items():
+            built[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
         command(**built, **values)
 
-    flat = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name in own
-        for parameter in (inspect.signature(groups[name]).parameters.values() if name in groups else [own[name]])
-    ]
-    gathered.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    return gathered
+    # Keyword-only, so that one without a default may follow one with.
+    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in flattened]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

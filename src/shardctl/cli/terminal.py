@@ -1,11 +1,13 @@
-"""Answers go to standard output, and everything else to standard error."""
+"""Writing to the terminal. Answers go to standard output, and everything else to standard error."""
 
 import logging
 import os
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
 from shardctl.shared.errors import ShardctlError
@@ -16,12 +18,25 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def strip_controls(text: str) -> str:
-    """Without what a terminal would take for a command."""
+    """Remove the characters that a terminal would take for a command."""
     return _CONTROL_CHARACTERS.sub("", text)
 
 
+def plain_text(value: object, style: str = "") -> Text:
+    """Show a value as it is. Names come from other machines, so they must be neither markup nor escape codes."""
+    return Text(strip_controls(str(value)), style)
+
+
+def plain_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(plain_text, row))
+    return table
+
+
 def write_answer(text: str) -> None:
-    text = strip_controls(text) if sys.stdout.isatty() else text
+    if sys.stdout.isatty():
+        text = strip_controls(text)
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, errors="replace").decode(encoding))
     sys.stdout.flush()

@@ -1,11 +1,11 @@
-"""Users' text, however their editor saved it."""
+"""Decoding a user's text file, in whatever encoding their editor saved it."""
 
 import codecs
 
 from shardctl.shared.errors import InvalidRequestError
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -16,7 +16,7 @@ _MARKS = (
 
 def decode_text(content: bytes, name: str) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with every kind of line ending as a newline."""
-    encoding = next((encoding for mark, encoding in _MARKS if content.startswith(mark)), None) or _guess(content)
+    encoding = _detect_encoding(content)
     try:
         text = _unify_newlines(content.decode(encoding))
     except UnicodeDecodeError as error:
@@ -29,12 +29,17 @@ def decode_text(content: bytes, name: str) -> str:
     return text
 
 
-def _guess(content: bytes) -> str:
-    """UTF-16 without a mark shows in the zero half of its spaces, newlines and Latin letters."""
-    even, odd = content[0::2].count(0), content[1::2].count(0)
-    if max(even, odd) * 8 <= len(content) // 2:
+def _detect_encoding(content: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if content.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in its spaces, newlines and Latin letters, which each have a zero byte.
+    even_zeros = content[0::2].count(0)
+    odd_zeros = content[1::2].count(0)
+    code_units = len(content) // 2
+    if max(even_zeros, odd_zeros) <= code_units / 8:
         return "utf-8"
-    return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
 
 
 def _unify_newlines(text: str) -> str:

@@ -48,12 +48,13 @@ CASES = [
 def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, cuts):
     raw = written.encode()
     tokens = [raw[a:b] for a, b in itertools.pairwise(sorted({0, len(raw)} | {c for c in cuts if c < len(raw)}))]
-    splitter = OutputParser(
+    parser = OutputParser(
         Detokenizer(tokens.__getitem__, (), []), start, format and ToolCallParser(format, ["get", "get_more"])
     )
-    pieces = [*map(splitter.push, range(len(tokens))), splitter.flush()]
+    pieces = [*map(parser.push, range(len(tokens))), parser.flush()]
     found = []
     for piece in (call for each in pieces for call in each.calls):
-        found += [(piece.name, "")] * bool(piece.name)
+        if piece.name:
+            found.append((piece.name, ""))
         found[piece.index] = found[piece.index][0], found[piece.index][1] + piece.arguments
     assert ("".join(p.thinking for p in pieces), "".join(p.text for p in pieces), found) == (thinking, text, calls)

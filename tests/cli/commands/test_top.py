@@ -70,9 +70,9 @@ def watch_on_terminal(processes):
         yield lambda address: stack.enter_context(contextlib.closing(Terminal(processes, address)))
 
 
-def drawn(watch):
+def drawn(dashboard):
     console = Console(file=io.StringIO(), width=120)
-    console.print(watch.view())
+    console.print(dashboard.view())
     return re.sub(" +", " ", console.file.getvalue())
 
 
@@ -110,25 +110,25 @@ def test_it_outlives_the_broker_and_q_leaves(processes, watch_on_terminal):
     terminal.assert_ends_cleanly()
 
 
-def test_pace_is_measured_between_readings():
+def test_utilization_is_measured_between_readings():
     def reading(a, b):
         return status(
             [worker("a", **a), worker("b", **b), worker("spare")], [model(shard("a", 0, 2), shard("b", 2, 4))]
         )
 
-    watch = Dashboard(reading({"steps": 100, "busy_seconds": 50}, {"steps": 100, "busy_seconds": 50}), now=10)
-    watch.see(reading({"steps": 150, "busy_seconds": 51.2}, {"steps": 3, "busy_seconds": 0.1}), now=12)
-    rows = {line.split()[0]: line.split() for line in drawn(watch).splitlines() if "%" in line}
+    dashboard = Dashboard(reading({"steps": 100, "busy_seconds": 50}, {"steps": 100, "busy_seconds": 50}), now=10)
+    dashboard.update(reading({"steps": 150, "busy_seconds": 51.2}, {"steps": 3, "busy_seconds": 0.1}), now=12)
+    rows = {line.split()[0]: line.split() for line in drawn(dashboard).splitlines() if "%" in line}
     assert rows["a"][-2:] == ["60%", "24.0"]
     assert rows["b"][-2:] == ["0%", "-"]  # it has joined again
     assert rows["spare"][1] == "idle"
 
 
 def test_a_failover_is_told_newest_first():
-    watch = Dashboard(status([worker("a"), worker("b")], [model(shard("a", 0, 2), shard("b", 2, 4))]), now=0)
+    dashboard = Dashboard(status([worker("a"), worker("b")], [model(shard("a", 0, 2), shard("b", 2, 4))]), now=0)
     for now in (1, 2):
-        watch.see(status([worker("a")], [model(shard("a", 0, 4))], failovers=1), now)
-    assert re.findall(r"\d\d:\d\d:\d\d (.*)", drawn(watch)) == [
+        dashboard.update(status([worker("a")], [model(shard("a", 0, 4))], failovers=1), now)
+    assert re.findall(r"\d\d:\d\d:\d\d (.*)", drawn(dashboard)) == [
         "acme/small is ready on a.",
         "Failover: the layers are being placed again.",
         "b left.",
@@ -137,8 +137,8 @@ def test_a_failover_is_told_newest_first():
 
 def test_replicas_and_ranks_are_named():
     shards = shard("c", 0, 4, replica=1), shard("b", 0, 4, rank=1), shard("a", 0, 4)
-    watch = Dashboard(status(map(worker, "abc"), [model(*shards)]), now=0)
-    assert re.findall(r"\w replica \d rank \d", drawn(watch)) == [
+    dashboard = Dashboard(status(map(worker, "abc"), [model(*shards)]), now=0)
+    assert re.findall(r"\w replica \d rank \d", drawn(dashboard)) == [
         "a replica 0 rank 0",
         "b replica 0 rank 1",
         "c replica 1 rank 0",
@@ -148,10 +148,10 @@ def test_replicas_and_ranks_are_named():
 def test_names_and_messages_are_neither_escape_codes_nor_markup():
     name = "\x1b]0;x\x07\x9b2J[/bold]"
     models = model(shard(name, 0, 4), id=name), model(id="other", state="failed", problem=name)
-    watch = Dashboard(status([], []), now=0)
-    watch.see(status([worker(name, engine=name, device=name + "0")], models), now=1)
-    picture = drawn(watch)
-    watch.miss(BrokerError(name))
-    for frame in (picture, drawn(watch)):
+    dashboard = Dashboard(status([], []), now=0)
+    dashboard.update(status([worker(name, engine=name, device=name + "0")], models), now=1)
+    picture = drawn(dashboard)
+    dashboard.record_outage(BrokerError(name))
+    for frame in (picture, drawn(dashboard)):
         assert "]0;x2J[/bold]" in frame
         assert frame.replace("\n", "").isprintable()

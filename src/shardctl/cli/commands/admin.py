@@ -17,20 +17,24 @@ from shardctl.shared.paths import state_folder
 def status(
     broker: BrokerOptions,
     as_json: JsonFlag = False,
-    expect_worker: Annotated[str | None, typer.Option(help="Fail unless this worker is there: a health check.")] = None,
+    expect_worker: Annotated[
+        str | None, typer.Option(help="Fail unless this worker has joined; for health checks.")
+    ] = None,
 ) -> None:
     """Show the workers, shards, requests and speed of a running cluster."""
     with broker.connect() as client:
-        found = client.status()
-    if expect_worker is not None and not any(worker["name"] == expect_worker for worker in found["workers"]):
+        cluster = client.status()
+    if expect_worker is not None and not any(worker["name"] == expect_worker for worker in cluster["workers"]):
         raise WorkerError(f"No worker {expect_worker!r} has joined the broker at {broker.address}.")
     if as_json:
-        print(json.dumps(found, indent=2))
+        print(json.dumps(cluster, indent=2))
     else:
-        Console(highlight=False).print(status_view(found))
+        Console(highlight=False).print(status_view(cluster))
 
 
-def drain(worker: Annotated[str, typer.Argument(help="Its name in `shardctl status`.")], broker: BrokerOptions) -> None:
+def drain(
+    worker: Annotated[str, typer.Argument(help="The worker's name in `shardctl status`.")], broker: BrokerOptions
+) -> None:
     """Have a worker hand its shards over and exit. No answer is disturbed."""
     with broker.connect() as client:
         client.drain(worker)
@@ -49,8 +53,12 @@ def keys(
 
     keyring = Keyring(state_folder())
     if keyring.is_new:
-        say("These keys are new, for a broker on this machine. To join another, use the keys of its machine.")
+        say("These keys are new, for a broker on this machine. To join a broker elsewhere, run `shardctl keys` there.")
     if rotate:
         keyring.rotate(role for role in ROLES if rotate in (role, "both"))
-    shown = {role: keyring.key(role).reveal() for role in ROLES}
-    print(json.dumps(shown, indent=2) if as_json else "\n".join(f"{role:8} {key}" for role, key in shown.items()))
+    revealed = {role: keyring.key(role).reveal() for role in ROLES}
+    if as_json:
+        print(json.dumps(revealed, indent=2))
+    else:
+        for role, key in revealed.items():
+            print(f"{role:8} {key}")

@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""`doctor`: what this machine can run."""
 
 import json
 import platform
@@ -9,8 +9,7 @@ from rich.console import Console
 
 import shardctl
 from shardctl.cli.options import JsonFlag
-from shardctl.cli.terminal import start_logging
-from shardctl.cli.views import plain_table
+from shardctl.cli.terminal import plain_table, start_logging
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import ShardctlError
 from shardctl.shared.paths import cache_folder
@@ -22,7 +21,9 @@ def doctor(as_json: JsonFlag = False) -> None:
     from shardctl.worker.engines import ENGINES, create_engine
 
     start_logging("off")
-    cache, chosen = cache_folder(), create_engine("auto", None, 1)
+    cache = cache_folder()
+    nearest_existing = next(path for path in (cache, *cache.parents) if path.exists())
+    chosen = create_engine("auto", None, 1)
     report: dict[str, Any] = {
         "version": shardctl.__version__,
         "python": platform.python_version(),
@@ -30,18 +31,18 @@ def doctor(as_json: JsonFlag = False) -> None:
         "cores": resources.usable_cores(),
         "memory_bytes": resources.usable_memory(),
         "cache": str(cache),
-        "disk_bytes": shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free,
-        "devices": [finding for engine in ENGINES for finding in _examine(engine)],
+        "disk_bytes": shutil.disk_usage(nearest_existing).free,
+        "devices": [finding for engine in ENGINES for finding in _probe_devices(engine)],
         "auto": {"engine": chosen.name, "device": chosen.device},
     }
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        _show(report)
+        _print_report(report)
 
 
-def _examine(name: str) -> list[dict[str, Any]]:
-    """Making an engine computes something on its device, so what is listed without a problem has worked."""
+def _probe_devices(name: str) -> list[dict[str, Any]]:
+    """Try an engine on each of its devices. Making an engine computes something, so no problem means that it works."""
     from shardctl.worker import resources
     from shardctl.worker.engines import create_engine, devices_of
 
@@ -58,8 +59,12 @@ def _examine(name: str) -> list[dict[str, Any]]:
         return [blank | {"problem": str(error)}]
     findings = []
     for device in devices:
-        finding = blank | {"device": device.name, "description": device.description, "problem": None}
-        finding["is_accelerator"] = device.is_accelerator
+        finding = blank | {
+            "device": device.name,
+            "description": device.description,
+            "is_accelerator": device.is_accelerator,
+            "problem": None,
+        }
         try:
             finding["memory_bytes"] = resources.memory_of(create_engine(name, device.name, 1))
         except ShardctlError as error:
@@ -68,7 +73,7 @@ def _examine(name: str) -> list[dict[str, Any]]:
     return findings
 
 
-def _show(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any]) -> None:
     console = Console(highlight=False, markup=False)
     console.print(
         f"shardctl {report['version']} on Python {report['python']}, {report['system']}: {report['cores']} cores, "
@@ -76,17 +81,19 @@ def _show(report: dict[str, Any]) -> None:
         f"Weights go to {report['cache']}, which has {format_bytes(report['disk_bytes'])} free.\n",
         soft_wrap=True,
     )
-    rows = [
-        (d["engine"], d["device"] or "", "no", "", d["problem"])
-        if d["problem"]
-        else (d["engine"], d["device"], "yes", format_bytes(d["memory_bytes"]), d["description"])
-        for d in report["devices"]
-    ]
+    rows = [_row(finding) for finding in report["devices"]]
     console.print(plain_table(("engine", "device", "usable", "memory", ""), rows))
     auto = report["auto"]
     console.print(f"\n`shardctl worker` uses the {auto['engine']} engine on {auto['device']}.")
-    gpus = [d for d in report["devices"] if d["engine"] == auto["engine"] and d["is_accelerator"] and not d["problem"]]
+    usable = [finding for finding in report["devices"] if not finding["problem"]]
+    gpus = [finding for finding in usable if finding["engine"] == auto["engine"] and finding["is_accelerator"]]
     if len(gpus) > 1:
         console.print("A worker drives one GPU. To use them all, start one for each:")
         for gpu in gpus:
             console.print(f"  shardctl worker --engine {gpu['engine']} --device {gpu['device']}")
+
+
+def _row(finding: dict[str, Any]) -> tuple[str, ...]:
+    if finding["problem"]:
+        return finding["engine"], finding["device"] or "", "no", "", finding["problem"]
+    return finding["engine"], finding["device"], "yes", format_bytes(finding["memory_bytes"]), finding["description"]

@@ -26,7 +26,9 @@ def eval_(
         int | None,
         typer.Option(min=2, help=f"Tokens scored together; by default the context, up to {_DEFAULT_WINDOW}."),
     ] = None,
-    format: Annotated[FileFormat, typer.Option(help="auto goes by the file's name and first lines.")] = "auto",
+    format: Annotated[
+        FileFormat, typer.Option(help="The file's format; auto decides by its name and first lines.")
+    ] = "auto",
     field: Annotated[str, typer.Option(help="The key that holds the text in JSON Lines.")] = "text",
     model: ServedModel = None,
     as_json: JsonFlag = False,
@@ -45,26 +47,29 @@ def eval_(
         if not windows:
             raise InvalidRequestError("There is nothing to score: no document has two tokens.")
         try:
-            scored = pool.map(lambda ids: math.fsum(client.score(ids, model=model)), windows)
-            total = math.fsum(
-                track(scored, "scoring", len(windows), console=stderr, transient=True, disable=not stderr.is_terminal)
+            logprobs = pool.map(lambda ids: math.fsum(client.score(ids, model=model)), windows)
+            with_progress = track(
+                logprobs, "scoring", total=len(windows), console=stderr, transient=True, disable=not stderr.is_terminal
             )
+            total_logprob = math.fsum(with_progress)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
     tokens = sum(len(ids) - 1 for ids in windows)
-    loss = -total / tokens
-    perplexity = math.exp(min(loss, 700))
+    loss = -total_logprob / tokens
+    perplexity = math.exp(min(loss, 700))  # more would overflow
     if as_json:
         print(json.dumps({"documents": len(documents), "tokens": tokens, "loss": loss, "perplexity": perplexity}))
     else:
-        print(f"documents   {len(documents):,}\ntokens      {tokens:,}")
-        print(f"loss        {loss:.4f}\nperplexity  {perplexity:.4f}")
+        print(f"documents   {len(documents):,}")
+        print(f"tokens      {tokens:,}")
+        print(f"loss        {loss:.4f}")
+        print(f"perplexity  {perplexity:.4f}")
 
 
 def _windows(client: Client, model: str | None, document: Document, size: int) -> list[list[int]]:
-    """Each begins with the last token of the one before."""
+    """Tokenize a document and cut it into windows, each beginning with the last token of the one before."""
     try:
         ids = client.generate(document.content, model=model, max_tokens=0).prompt_ids
     except InvalidRequestError as error:
-        raise InvalidRequestError(f"{document.where}: {error}") from None
+        raise InvalidRequestError(f"{document.location}: {error}") from None
     return [ids[start : start + size] for start in range(0, len(ids) - 1, size - 1)]

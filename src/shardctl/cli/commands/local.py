@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 import typer
 
-from shardctl.cli.commands import generate
-from shardctl.cli.commands.serve import announce
+from shardctl.cli.answering import answer_once, check_chat_options, read_prompt, run_chat
+from shardctl.cli.banner import print_broker_banner
+from shardctl.cli.loading import show_loading
 from shardctl.cli.options import AnswerOptions, HttpOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
 from shardctl.cli.terminal import say, stderr
-from shardctl.cli.views import show_loading
 from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
 from shardctl.shared.errors import BrokerError, CapacityError, InvalidRequestError, WorkerError
@@ -36,20 +36,20 @@ def run(
 ) -> None:
     """Start a cluster on this machine, answer a prompt or chat, and stop it."""
     if prompt is None:
-        generate.check_chat(answer)
+        check_chat_options(answer)
     elif model.model is None and prompt.lower() in ALIASES:
-        raise InvalidRequestError(f"{prompt} is a model, where a prompt belongs. Use `shardctl run --model {prompt}`.")
-    text = None if prompt is None else generate.read_prompt(prompt)
+        raise InvalidRequestError(f"{prompt} is a model's name, not a prompt. Use `shardctl run --model {prompt}`.")
+    text = None if prompt is None else read_prompt(prompt)
     with (
-        _start(model, worker, workers=workers, log_level=log_level) as cluster,
+        _start_cluster(model, worker, workers=workers, log_level=log_level) as cluster,
         Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
     ):
         show_loading(client, cluster.check)
         try:
             if text is None:
-                generate.converse(client, answer)
+                run_chat(client, answer)
             else:
-                generate.answer_once(client, text, answer)
+                answer_once(client, text, answer)
         except (BrokerError, CapacityError):
             cluster.check()  # a process that died is the cause, and the usual remedies do not apply
             raise
@@ -65,16 +65,25 @@ def up(
 ) -> None:
     """Start a cluster on this machine, and serve until interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    listening = dataclasses.asdict(listen) | {"http": listen.http and dataclasses.asdict(http)}
+    listening = dataclasses.asdict(listen)
+    if listen.http:
+        listening["http"] = dataclasses.asdict(http)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        _start(model, worker, workers=workers, log_level=log_level, **listening) as cluster,
+        _start_cluster(model, worker, workers=workers, log_level=log_level, **listening) as cluster,
     ):
         with Client(cluster.address, cluster.key, reconnect_timeout=_RECONNECT_SECONDS) as client:
             show_loading(client, cluster.check)
-        gateway = Address(http.http_host or listen.host, urlsplit(cluster.url).port or 0) if cluster.url else None
-        announce(Address(listen.host, Address.parse(cluster.address).port), cluster.key, gateway, http)
-        say("Added workers stand by, or form replicas split like this one. `shardctl broker` plans freely.", "dim")
+        broker = Address(listen.host, Address.parse(cluster.address).port)
+        gateway = None
+        if cluster.url:
+            gateway = Address(http.http_host or listen.host, urlsplit(cluster.url).port or 0)
+        print_broker_banner(broker, cluster.key, gateway, http)
+        say(
+            "The split is fixed: workers that you add wait as spares, or form replicas with the same split. "
+            "To let the planner choose the split, use `shardctl broker`.",
+            "dim",
+        )
         say("Ctrl-C stops the cluster.", "dim")
         while True:
             with contextlib.suppress(WorkerError):  # the broker copes with that, and logs it
@@ -82,7 +91,8 @@ def up(
             time.sleep(0.2)
 
 
-def _start(model: ModelOptions, worker: WorkerOptions, **others: Any) -> LocalCluster:
-    named = dataclasses.replace(model, model=DEFAULT_MODEL if model.model is None else model.model)
+def _start_cluster(model: ModelOptions, worker: WorkerOptions, **others: Any) -> LocalCluster:
+    if model.model is None:
+        model = dataclasses.replace(model, model=DEFAULT_MODEL)
     with stderr.status("Starting the broker and the workers", spinner_style="none"):
-        return LocalCluster(**dataclasses.asdict(named), **dataclasses.asdict(worker), **others)
+        return LocalCluster(**dataclasses.asdict(model), **dataclasses.asdict(worker), **others)

@@ -1,15 +1,17 @@
-"""`broker` and `worker`."""
+"""`broker` and `worker`: the processes of a cluster across machines."""
 
 import contextlib
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardctl.cli.commands.gateway import GatewaySupervisor, announce_gateway
+from shardctl.cli.banner import print_broker_banner
+from shardctl.cli.gateway_supervisor import GatewaySupervisor
 from shardctl.cli.options import (
     BrokerOptions,
     HttpOptions,
@@ -19,10 +21,10 @@ from shardctl.cli.options import (
     Supervised,
     WorkerOptions,
 )
-from shardctl.cli.terminal import say, say_error, start_logging, stderr
+from shardctl.cli.terminal import say_error, start_logging
 from shardctl.shared.byte_sizes import parse_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
-from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.net.address import HTTP_PORT_OFFSET, Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.paths import state_folder
 from shardctl.supervision import StartupReport, report_startup, supervised_startup
@@ -32,7 +34,7 @@ def broker(
     model: ModelOptions,
     listen: ListenOptions,
     http: HttpOptions,
-    min_workers: Annotated[int, typer.Option(min=1, help="Wait for so many before placing the model.")] = 1,
+    min_workers: Annotated[int, typer.Option(min=1, help="Wait for this many workers before placing the model.")] = 1,
     capacity_wait: Annotated[
         float, typer.Option(min=0, help="Seconds that requests wait when the workers cannot hold the model.")
     ] = 30,
@@ -53,37 +55,40 @@ def broker(
     with supervised_startup(supervised):
         if model.model is None and model != ModelOptions():
             raise InvalidRequestError("The model options need --model.")
-        order = None if model.model is None else model.order(model.model)
+        serve_options = None if model.model is None else model.serve_options(model.model)
         address = Address(listen.host, listen.port)
-        is_exposed = not address.is_loopback or (
-            listen.http and not Address(http.http_host or listen.host, 0).is_loopback
-        )
-        keyring = Keyring(state_folder()) if listen.require_key or export_key or is_exposed else None
+        needs_keys = listen.require_key or export_key is not None or _is_exposed(listen, http)
+        keyring = Keyring(state_folder()) if needs_keys else None
         server = BrokerServer(
             address,
             BrokerSettings(min_workers=min_workers, capacity_wait=capacity_wait, step_timeout=step_timeout),
             keyring=keyring,
             state_folder=None if supervised else state_folder(),
         )
-        gateway = (
-            GatewaySupervisor(server.address, not listen.port, http, bool(keyring), log_level) if listen.http else None
-        )
+        gateway_address = None
+        if listen.http:
+            # Where the broker's port is picked freely, so is the gateway's.
+            default_port = listen.port + HTTP_PORT_OFFSET if listen.port else 0
+            gateway = GatewaySupervisor(
+                server.address, http, default_port=default_port, require_key=needs_keys, log_level=log_level
+            )
+            gateway_address = gateway.address
     key = keyring.key("cluster").reveal() if keyring else None
     if export_key:
         write_private(export_key, f"{key}\n".encode())
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, lambda *_: server.stop())
+    _on_termination(server.stop)
     if supervised:
-        report_startup(StartupReport(server.address.port, gateway.address.port if gateway else None, bool(keyring)))
+        http_port = gateway_address.port if gateway_address else None
+        report_startup(StartupReport(port=server.address.port, http_port=http_port, needs_key=needs_keys))
     else:
-        announce(server.address, key, gateway.address if gateway else None, http)
+        print_broker_banner(server.address, key, gateway_address, http)
     sys.setswitchinterval(0.0002)  # or every socket call of the routing loop waits 5 ms for a thread that plans
     with contextlib.ExitStack() as stack:
         if keyring and listen.announce and not address.is_loopback:
             from shardctl.shared.net.discovery import announcing
 
             stack.enter_context(announcing(server.address, keyring.key("client")))
-        server.run(order, outlive_model=supervised)
+        server.run(serve_options, outlive_model=supervised)
 
 
 def worker(
@@ -98,7 +103,8 @@ def worker(
     """Lend this machine to a broker. SIGTERM or Ctrl-C hands its shards over first; a second one does not wait."""
     start_logging(log_level)
     with supervised_startup(supervised):
-        address, key = Address.parse(broker.broker) if broker.broker else None, broker.read_key()
+        address = Address.parse(broker.broker) if broker.broker else None
+        key = broker.read_key()
         memory = None if options.memory is None else parse_bytes(options.memory)
 
         from shardctl.worker import resources
@@ -112,36 +118,31 @@ def worker(
         offer = Offer(name, threads, memory, options.mlx_distributed)
         server = WorkerServer(address, Key.parse(key) if key else None, engine, offer)
 
-    def leave(*_: object) -> None:
+    def drain() -> None:
         server.drain()
-        for ending in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(ending, lambda *_: server.stop())
+        _on_termination(server.stop)
 
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, leave)
+    _on_termination(drain)
     if supervised:
         report_startup(StartupReport())
-    status = 0
+    exit_status = 0
     try:
         server.run()
     except ShardctlError as error:
         say_error(error)
-        status = 1
+        exit_status = 1
     sys.stderr.flush()
-    os._exit(status)  # the interpreter cannot shut down around a thread that is inside compiled code
+    os._exit(exit_status)  # the interpreter cannot shut down around a thread that is inside compiled code
 
 
-def announce(address: Address, key: str | None, gateway: Address | None, http: HttpOptions) -> None:
-    """Say how to join. The key is shown only on a terminal, since anything else may be a log."""
-    reachable = address.for_remote_clients
-    where = "" if str(reachable) == DEFAULT_ADDRESS else f" --broker {reachable}"
-    cluster_key = f" --key {key if stderr.file.isatty() else 'CLUSTER_KEY'}" if key else ""
-    say(f"The broker is listening on {address}.")
-    say(f"  Add a worker:   shardctl worker{where}{cluster_key}")
-    say(f"  Ask something:  shardctl chat{where}{' --key CLIENT_KEY' if key else ''}")
-    if gateway:
-        announce_gateway(gateway, http)
-    if key:
-        say("`shardctl keys` on this machine shows the keys.")
-    if not address.is_loopback:
-        say("On the same network, the key alone finds this broker, unless it has --no-announce.")
+def _is_exposed(listen: ListenOptions, http: HttpOptions) -> bool:
+    """Whether other machines can reach the broker or its gateway."""
+    hosts = [listen.host]
+    if listen.http and http.http_host:
+        hosts.append(http.http_host)
+    return not all(Address(host, 0).is_loopback for host in hosts)
+
+
+def _on_termination(callback: Callable[[], None]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: callback())

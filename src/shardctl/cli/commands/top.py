@@ -13,12 +13,13 @@ from rich.live import Live
 from rich.text import Text
 
 from shardctl.cli.options import BrokerOptions
-from shardctl.cli.views import Json, Utilization, plain_text, top_view
+from shardctl.cli.terminal import plain_text
+from shardctl.cli.views import Json, Utilization, top_view
 from shardctl.client.asynchronous import AsyncClient
 from shardctl.shared.errors import ShardctlError
 
 _POLL_SECONDS = 0.5
-_READINGS_IN_A_RATE = 5
+_READINGS_KEPT = 5
 _RECONNECT_SECONDS = 2.0
 _EVENTS_SHOWN = 8
 
@@ -30,59 +31,66 @@ def top(broker: BrokerOptions) -> None:
 
 
 class Dashboard:
-    """What no single status says: how busy each worker is, and what has changed."""
+    """The screen of `top`. It keeps the last few statuses, to show how busy each worker is and what has changed."""
 
     def __init__(self, status: Json, now: float) -> None:
-        self._readings = deque([(now, status)], maxlen=_READINGS_IN_A_RATE)
+        self._readings = deque([(now, status)], maxlen=_READINGS_KEPT)
         self._events: deque[Text] = deque(maxlen=_EVENTS_SHOWN)
         self._outage: ShardctlError | None = None
 
-    def see(self, status: Json, now: float) -> None:
+    def update(self, status: Json, now: float) -> None:
         if self._outage:
-            self._tell("The broker answers again.", "green")
+            self._add_event("The broker answers again.", "green")
         self._outage = None
         _, before = self._readings[-1]
         for text, style in _changes(before, status):
-            self._tell(text, style)
+            self._add_event(text, style)
         self._readings.append((now, status))
 
-    def miss(self, error: ShardctlError) -> None:
+    def record_outage(self, error: ShardctlError) -> None:
         if not self._outage:
-            self._tell("The broker does not answer.", "red")
+            self._add_event("The broker does not answer.", "red")
         self._outage = error
 
     def view(self) -> RenderableType:
-        _, status = self._readings[-1]
-        picture = (
-            plain_text(f"{self._outage} Trying again.", "red") if self._outage else top_view(status, self._paces())
-        )
+        picture: RenderableType
+        if self._outage:
+            picture = plain_text(f"{self._outage} Trying again.", "red")
+        else:
+            _, status = self._readings[-1]
+            picture = top_view(status, self._utilization())
         return Group(picture, "", *self._events) if self._events else picture
 
-    def _paces(self) -> dict[str, Utilization]:
-        """For the workers that have made a step lately. One that has joined again counts from zero."""
-        (then, before), (now, after) = self._readings[0], self._readings[-1]
+    def _utilization(self) -> dict[str, Utilization]:
+        """Measure the workers that have made a step since the oldest reading."""
+        then, before = self._readings[0]
+        now, after = self._readings[-1]
         earlier = {worker["name"]: worker for worker in before["workers"]}
-        paces = {}
+        measured = {}
         for worker in after["workers"]:
             old = earlier.get(worker["name"], worker)
-            steps, seconds = worker["steps"] - old["steps"], worker["busy_seconds"] - old["busy_seconds"]
-            if steps > 0 and seconds >= 0:
-                paces[worker["name"]] = Utilization(busy=min(seconds / (now - then), 1), step_seconds=seconds / steps)
-        return paces
+            steps = worker["steps"] - old["steps"]
+            seconds = worker["busy_seconds"] - old["busy_seconds"]
+            if steps > 0 and seconds >= 0:  # a worker that has joined again counts from zero
+                busy = min(seconds / (now - then), 1)
+                measured[worker["name"]] = Utilization(busy=busy, step_seconds=seconds / steps)
+        return measured
 
-    def _tell(self, text: str, style: str) -> None:
+    def _add_event(self, text: str, style: str) -> None:
         self._events.appendleft(Text.assemble((time.strftime("%H:%M:%S  "), "dim"), plain_text(text, style)))
 
 
 def _changes(before: Json, after: Json) -> Iterator[tuple[str, str]]:
-    """Each as a sentence and its style."""
-    was, now = ([worker["name"] for worker in status["workers"]] for status in (before, after))
-    yield from ((f"{name} left.", "red") for name in was if name not in now)
-    yield from ((f"{name} joined.", "green") for name in now if name not in was)
+    """Yield a sentence and its style for each difference between two statuses."""
+    old_workers = [worker["name"] for worker in before["workers"]]
+    new_workers = [worker["name"] for worker in after["workers"]]
+    yield from ((f"{name} left.", "red") for name in old_workers if name not in new_workers)
+    yield from ((f"{name} joined.", "green") for name in new_workers if name not in old_workers)
     if after["totals"]["failovers"] > before["totals"]["failovers"]:
         yield "Failover: the layers are being placed again.", "yellow"
-    was, now = (list(map(_describe, status["models"])) for status in (before, after))
-    yield from ((text, "") for text in now if text not in was)
+    old_models = [_describe(model) for model in before["models"]]
+    new_models = [_describe(model) for model in after["models"]]
+    yield from ((text, "") for text in new_models if text not in old_models)
 
 
 def _describe(model: Json) -> str:
@@ -94,32 +102,32 @@ def _describe(model: Json) -> str:
 async def _top(broker: BrokerOptions) -> None:
     console = Console(highlight=False)
     async with AsyncClient(broker.address, broker.read_key(), reconnect_timeout=_RECONNECT_SECONDS) as client:
-        watch = Dashboard(await client.status(), time.monotonic())
+        dashboard = Dashboard(await client.status(), time.monotonic())
         if sys.stdout.isatty():
-            following = asyncio.create_task(_follow(client, watch, console))
-            with _on_q(following.cancel), contextlib.suppress(asyncio.CancelledError):
-                await following
+            refreshing = asyncio.create_task(_refresh_forever(client, dashboard, console))
+            with _on_q(refreshing.cancel), contextlib.suppress(asyncio.CancelledError):
+                await refreshing
         else:
             await asyncio.sleep(_POLL_SECONDS)  # a rate takes two readings
-            watch.see(await client.status(), time.monotonic())
-            console.print(watch.view())
+            dashboard.update(await client.status(), time.monotonic())
+            console.print(dashboard.view())
 
 
-async def _follow(client: AsyncClient, watch: Dashboard, console: Console) -> None:
+async def _refresh_forever(client: AsyncClient, dashboard: Dashboard, console: Console) -> None:
     title = Text.assemble(("shardctl top", "bold"), ("  q leaves", "dim"))
     with Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
-            live.update(Group(title, "", watch.view()), refresh=True)
+            live.update(Group(title, "", dashboard.view()), refresh=True)
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                watch.see(await client.status(), time.monotonic())
+                dashboard.update(await client.status(), time.monotonic())
             except ShardctlError as error:
-                watch.miss(error)
+                dashboard.record_outage(error)
 
 
 @contextlib.contextmanager
 def _on_q(leave: Callable[[], object]) -> Iterator[None]:
-    """Read keys as they are pressed, unechoed. Where that cannot be done, there is still Ctrl-C."""
+    """Call `leave` when q is pressed. Where keys cannot be read one by one, there is still Ctrl-C."""
     if sys.platform == "win32" or not sys.stdin.isatty():
         yield
         return
@@ -131,7 +139,8 @@ def _on_q(leave: Callable[[], object]) -> Iterator[None]:
         if not keys or b"q" in keys.lower():
             leave()
 
-    keyboard, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+    keyboard = sys.stdin.fileno()
+    loop = asyncio.get_running_loop()
     settings = termios.tcgetattr(keyboard)
     tty.setcbreak(keyboard)
     loop.add_reader(keyboard, read)

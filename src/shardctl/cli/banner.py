@@ -1,0 +1,37 @@
+"""What a broker and a gateway print when they start: how to reach them."""
+
+from shardctl.cli.options import HttpOptions
+from shardctl.cli.terminal import say, stderr
+from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+
+
+def print_broker_banner(address: Address, key: str | None, gateway: Address | None, http: HttpOptions) -> None:
+    flags = []
+    if str(address.for_remote_clients) != DEFAULT_ADDRESS:
+        flags = ["--broker", str(address.for_remote_clients)]
+    worker_command = ["shardctl", "worker", *flags]
+    chat_command = ["shardctl", "chat", *flags]
+    if key:
+        # Anything but a terminal may be a log, where the key must not go.
+        worker_command += ["--key", key if stderr.file.isatty() else "CLUSTER_KEY"]
+        chat_command += ["--key", "CLIENT_KEY"]
+    say(f"The broker is listening on {address}.")
+    say(f"  Add a worker:   {' '.join(worker_command)}")
+    say(f"  Ask something:  {' '.join(chat_command)}")
+    if gateway:
+        print_gateway_banner(gateway, http)
+    if key:
+        say("`shardctl keys` on this machine shows the keys.")
+    if not address.is_loopback:
+        say("On the same network you can leave out --broker: the key finds this broker, unless it has --no-announce.")
+
+
+def print_gateway_banner(address: Address, http: HttpOptions) -> None:
+    scheme = "https" if http.tls_cert else "http"
+    say(f"  Web page, HTTP: {scheme}://{address.for_remote_clients}")
+    if not address.is_loopback and not http.tls_cert:
+        say(
+            "HTTP is not encrypted. Add --tls-cert and --tls-key, or serve it to this machine only with "
+            "--http-host 127.0.0.1.",
+            "yellow",
+        )
