@@ -15,19 +15,24 @@ import psutil
 from benchmarks.processes import Processes
 from benchmarks.results import spread
 from shardctl import Client
-from shardctl.broker.core.planning.costs import Machine, Placement
+from shardctl.broker.core.planning.plan import Machine, Placement
 from shardctl.broker.core.planning.planner import place
 from shardctl.local import DEFAULT_MODEL
-from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.models.families import read_architecture
 from shardctl.shared.models.spec import Model, Source
 from shardctl.shared.protocol.options import Objective, ServeOptions
 from shardctl.shared.protocol.speeds import Speeds
 
 _WORKERS = 1000
 _REPEATS = 5
+_LLAMA_3 = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 8192}
 _SHAPES = {
-    "Llama-3-8B": Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128_256, 8192, 1e-5, Rope(5e5), False),
-    "Llama-3-70B": Architecture("llama", 80, 8192, 64, 8, 128, 28672, 128_256, 8192, 1e-5, Rope(5e5), False),
+    "Llama-3-8B": read_architecture(
+        _LLAMA_3 | {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 14336}
+    ),
+    "Llama-3-70B": read_architecture(
+        _LLAMA_3 | {"num_hidden_layers": 80, "hidden_size": 8192, "num_attention_heads": 64, "intermediate_size": 28672}
+    ),
 }
 # Long enough for all to start, join and report their shards.
 _WATCHED_SECONDS = 15
@@ -58,7 +63,7 @@ def _plan(model: Model, order: ServeOptions, seed: int) -> tuple[int, float, flo
         return place(model, machines, order), time.perf_counter() - start
 
     placement, at_first = timed(machines)
-    held = {stage.unit[0].name: stage.specs(model)[0] for replica in placement for stage in replica}
+    held = {stage.group[0].name: stage.specs(model)[0] for replica in placement for stage in replica}
     _, again = timed([dataclasses.replace(machine, held=held.get(machine.name)) for machine in machines])
     return len(placement), at_first, again
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.results import spread
 from shardctl import Client, LocalCluster
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 _STREAMS, _TOKENS, _REPEATS = 8, 64, 9
 _DTYPES: tuple[Dtype, ...] = ("bf16", "q4")

@@ -9,7 +9,7 @@ from benchmarks.models import Models
 from benchmarks.ours import mapped_weight_bytes, serve, tokens_per_second
 from benchmarks.results import Check
 from benchmarks.rows import TWO_WORKERS, Decode, Prefill
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 # Small, so that a pool which is hardly touched leaves little slack in the limit.
 _KV_TOKENS = 1024

@@ -17,7 +17,7 @@ from benchmarks.machine import wait_until_idle
 from benchmarks.programs import BenchmarkError
 from benchmarks.results import spread
 from shardctl import Client, LocalCluster
-from shardctl.shared.checkpoint.repository import open_repository, pin
+from shardctl.shared.checkpoint.sources import load_manifest, open_repository, pin
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = [504, 3575, 282, 4649]
@@ -41,7 +41,9 @@ def main() -> None:
 def _measure(location: str, tokens: int) -> dict[str, list[float]]:
     """The two take turns, so that whatever else slows the machine slows both."""
     repository = open_repository(pin(location))
-    weights = [repository.fetch(file) for file in {info.file for info in repository.manifest().tensors.values()}]
+    weights = [
+        repository.fetch(file) for file in {info.file for info in load_manifest(repository.source).tensors.values()}
+    ]
     repository.fetch("config.json")
     model, _ = load_model(weights[0].parent)
     with LocalCluster(location, workers=1, engine="mlx") as cluster, Client(cluster.address) as client:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from benchmarks.programs import note, run
 from benchmarks.random_checkpoint import LLAMA_3_2_1B, write_random_checkpoint
-from shardctl.shared.checkpoint.repository import open_repository, pin
-from shardctl.shared.models.config import parse_config
-from shardctl.shared.models.spec import Dtype, Model, ShardSpec
+from shardctl.shared.checkpoint.sources import load_manifest, open_repository, pin
+from shardctl.shared.models.dtypes import Dtype
+from shardctl.shared.models.spec import Model, ShardSpec
 
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape"}
@@ -33,7 +33,7 @@ class Models:
 
     def streamed_bytes(self, model: str, dtype: Dtype) -> int:
         source = pin(self.location(model))
-        architecture = parse_config(open_repository(source).json("config.json"))
+        architecture = load_manifest(source).architecture()
         return ShardSpec(
             Model(source, architecture, dtype, context=0, kv_tokens=0), 0, architecture.layer_count
         ).streamed_bytes

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.programs import BenchmarkError
 from benchmarks.rows import DECODED_TOKENS, LONG_CONTEXT, Decode, Layout, Prefill, Workload
 from shardctl import Client, LocalCluster
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.paths import cache_folder
 
 _CONTEXT = LONG_CONTEXT + 4 * DECODED_TOKENS

@@ -14,7 +14,7 @@ from benchmarks.results import spread
 from benchmarks.rows import Decode
 from shardctl import Client
 from shardctl.local import DEFAULT_MODEL
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 _CLUSTERS = 5
 _DTYPES: tuple[Dtype, ...] = ("q4", "q8", "bf16")

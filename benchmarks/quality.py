@@ -16,7 +16,7 @@ from benchmarks.programs import Argument, BenchmarkError, run
 from benchmarks.prose import paragraphs
 from benchmarks.results import Check
 from benchmarks.rows import ONE_WORKER
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 _CHUNKS = 8
 _CHUNK_TOKENS = 512

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from benchmarks.programs import BenchmarkError
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 
 class Speed(Struct, frozen=True):

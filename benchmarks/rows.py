@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.protocol.options import Objective
 
 DECODED_TOKENS = 32

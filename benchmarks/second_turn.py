@@ -12,7 +12,7 @@ from benchmarks.prose import paragraphs
 from benchmarks.results import Check
 from benchmarks.rows import DECODED_TOKENS, ONE_WORKER
 from shardctl import Client
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 _CONVERSATION_TOKENS = 2000
 _DTYPE: Dtype = "q8"

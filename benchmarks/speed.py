@@ -11,7 +11,7 @@ from benchmarks.peer import Peer
 from benchmarks.results import Speed
 from benchmarks.rows import ROWS
 from shardctl import Client
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 Measure = Callable[[], float]
 

@@ -18,7 +18,7 @@ from shardctl.broker.jobs import JobRunner
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.broker.sockets import PublisherSocket, RouterSocket, bind, room_for_clients
-from shardctl.shared.checkpoint.repository import pin
+from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
 from shardctl.shared.models.spec import Source
 from shardctl.shared.net.address import Address

@@ -6,12 +6,27 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shardctl.broker.models.resolver import CheckpointResolver
+from shardctl.shared.models.architecture import LayerList
+from shardctl.shared.models.families import families, read_architecture
 from shardctl.shared.protocol.options import ServeOptions
 
 REFERENCE = Path(__file__).parent / "reference"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = str(REFERENCE / "tiny" / "llama")
 TOLERANCE = 0.05
+# Those that every engine runs, and those that only mlx does.
+FAMILIES = [name for name, family in families().items() if not family.delegated_to]
+DELEGATED_FAMILIES = [name for name in families() if name not in FAMILIES]
+
+
+def llama_shaped(layers, hidden, heads, kv_heads, head_dim, width, vocabulary, context):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": width, "vocab_size": vocabulary}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    return read_architecture({"model_type": "llama", "max_position_embeddings": context} | sizes)
+
+
+def with_layers(model, layers, **changes):
+    return replace(model, architecture=replace(model.architecture, layer_list=LayerList.of(layers), **changes))
 
 
 def smol_cases():

@@ -37,8 +37,8 @@ def load_shard(
 
 
 def _meet(mesh: TcpMesh, wanted: Callable[[], Assign], slot: ShardSlot, while_waiting: Callable[[], None]) -> None:
-    slot.address = mesh.address
-    while (meeting := wanted().meetings.get(slot.epoch)) is None:
+    slot.announce(mesh.address)
+    while (meeting := wanted().rendezvous.get(slot.epoch)) is None:
         while_waiting()
         time.sleep(_POLL_SECONDS)
     mesh.meet(meeting, while_waiting)

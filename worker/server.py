@@ -25,7 +25,6 @@ from shardctl.worker.core.shard import Shard
 from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.loader import load_shard
-from shardctl.worker.sampling import host_sampler
 from shardctl.worker.step_loop import StepLoop
 
 log = logging.getLogger(__name__)
@@ -51,26 +50,26 @@ class WorkerServer:
         name = f"{socket.gethostname()[:64]}-{os.getpid()}" if offer.name is None else offer.name
         if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"A worker's name has 1 to {MAX_NAME_LENGTH} printable characters.")
+        support = engine.support
+        if engine.has_unencrypted_ranks and not offer.is_unencrypted_allowed:
+            support = replace(support, slicing=None)
         self.capabilities = Capabilities(
             name=name,
             instance=secrets.token_hex(8),
             engine=engine.name,
             device=engine.device,
             threads=offer.threads,
-            families=engine.families,
-            dtypes=engine.dtypes,
+            support=support,
             numerics=engine.numerics,
             memory_bytes=offer.memory_bytes,
             speeds=engine.measure(),
-            can_rank=engine.rank_links == "ours"
-            or (engine.rank_links == "unencrypted" and offer.is_unencrypted_allowed),
         )
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
         self._searching_key, self._has_complained = None if broker else key, False
         self._last_found: Address | None = None
         self._wakeup = Wakeup()
-        self._compute = StepLoop(self._dialer, self._load, host_sampler.sample, self._wakeup.set)
+        self._compute = StepLoop(self._dialer, self._load, self._wakeup.set)
         self._leave_by = math.inf
         self._crash: BaseException | None = None
 

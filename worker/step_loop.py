@@ -12,7 +12,6 @@ from shardctl.shared.protocol.messages import Assign, Attach, Step
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.shard import Shard
 from shardctl.worker.core.slots import ShardSlot, ShardSlots
-from shardctl.worker.core.stage import Sampler
 
 _LONGEST_TURN_SECONDS = 1.0
 
@@ -24,10 +23,9 @@ class StepLoop:
         self,
         dialer: Dialer,
         load: Callable[[ShardSlot, OnProgress], Shard],
-        sample: Sampler,
         on_change: Callable[[], None],
     ) -> None:
-        self.slots = ShardSlots(load, sample, time.perf_counter)
+        self.slots = ShardSlots(load, time.perf_counter)
         self._dialer = dialer
         self._on_change = on_change
         self._wanted = self._applied = Assign("", {})

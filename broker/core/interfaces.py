@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 from msgspec import Struct
 
-from shardctl.shared.models.spec import Model, ServedDtype, Source
+from shardctl.shared.models.spec import Model, Source
 from shardctl.shared.protocol.answer_format import ToolCallDelta
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.options import Options, ServeOptions
@@ -33,7 +33,7 @@ class TextStream(Protocol):
         """Return what was held back in case it began a stop string or a tag."""
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """The state of one answer in a grammar, for constrained decoding."""
 
     def advance(self, tokens: list[int]) -> bytes:
@@ -41,7 +41,7 @@ class Guide(Protocol):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedPrompt:
     """A tokenized prompt, with all that its request needs to run."""
 
     model: Model
@@ -51,17 +51,17 @@ class Prepared:
     end_tokens: frozenset[int]
     text: TextStream
     spell: Callable[[int], bytes]  # gives the bytes of a token
-    guide: Guide | None
+    guide: GrammarMatcher | None
     mask: bytes  # the tokens that `guide` allows first; empty without one
 
 
 class PromptPreparer(Protocol):
-    """The tokenizer and chat template of one model, which turn the body of a `Submit` into a `Prepared`."""
+    """The tokenizer and chat template of one model, which turn the body of a `Submit` into a `PreparedPrompt`."""
 
     @property
     def can_think(self) -> bool: ...
 
-    def prepare(self, body: Frame, options: Options) -> Prepared: ...
+    def prepare(self, body: Frame, options: Options) -> PreparedPrompt: ...
 
 
 class WeightSource(Protocol):
@@ -74,7 +74,7 @@ class PinnedModel(Struct, frozen=True):
     """What was settled when a model was first opened, and must not change at a restart. The state file stores it."""
 
     source: Source
-    dtype: ServedDtype
+    dtype: str
     context: int
     kv_tokens: int
 
@@ -89,8 +89,8 @@ class ModelResolver(Protocol):
     def describe(self, options: ServeOptions, pinned: PinnedModel | None = None, /) -> Model:
         """Read a checkpoint's config and sizes. With `pinned`, the name is not looked up again."""
 
-    def reader(self, model: Model) -> PromptPreparer:
-        """Open the model's tokenizer."""
+    def open_tokenizer(self, model: Model) -> PromptPreparer:
+        """With its chat template."""
 
-    def supplier(self, source: Source) -> WeightSource:
+    def weight_source(self, source: Source) -> WeightSource:
         """This one is quick, and is called on the routing loop."""

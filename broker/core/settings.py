@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from shardctl.shared.models.spec import MAX_STEP_TOKENS
-
 
 @dataclass(frozen=True)
 class BrokerSettings:
@@ -20,8 +18,6 @@ class BrokerSettings:
     # Seconds of silence after which a client's requests are dropped.
     lease: float = 15.0
 
-    # Tokens in a step.
-    step_tokens: int = MAX_STEP_TOKENS
     # Prompt tokens in a step that others wait for: running streams, or the next stage.
     chunk_tokens: int = 32
 

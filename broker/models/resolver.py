@@ -1,23 +1,19 @@
-"""Finds the models that operators order, and settles how each is served."""
+"""Finds the models that operators ask for, and settles how each is served."""
 
-from collections import Counter
-from typing import Any
-
-from msgspec.structs import replace
+import re
 
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
+from shardctl.shared.checkpoint.encodings.base import Encoding, PackedEncoding
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.checkpoint.repository import open_repository, pin
-from shardctl.shared.checkpoint.safetensors import FLOAT_DTYPES
-from shardctl.shared.checkpoint.tensor_cache import load_manifest
-from shardctl.shared.errors import InvalidRequestError, ModelError
+from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
+from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.config import FAMILIES, parse_config
-from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Footprint, Model, ServedDtype, Source
-from shardctl.shared.models.tensor_parallel import most_ranks
+from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, is_dtype
+from shardctl.shared.models.families import families
+from shardctl.shared.models.spec import Footprint, Model, Source
 from shardctl.shared.protocol.options import ServeOptions
 
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
@@ -25,69 +21,93 @@ DEFAULT_CONTEXT = 8192
 
 
 class CheckpointResolver:
-    def describe(self, order: ServeOptions, pinned: PinnedModel | None = None) -> Model:
-        if pinned:
-            # MLX's formats cannot be asked for: a checkpoint is served in them because it is stored in them.
-            wanted = "auto" if pinned.dtype in ("mlx4", "mlx8") else pinned.dtype
-            order = replace(order, dtype=wanted, context=pinned.context, kv_tokens=pinned.kv_tokens)
-        manifest = load_manifest(pinned.source if pinned else pin(order.name, order.revision))
-        architecture = parse_config(manifest.config)
-        context = order.context or min(_natural_context(architecture), order.kv_tokens or DEFAULT_CONTEXT)
-        if context > architecture.max_context:
-            raise InvalidRequestError(
-                f"--context is {context:,}, but {order.name} takes at most {architecture.max_context:,} tokens."
-            )
-        kv_tokens = order.kv_tokens or 2 * context
-        if kv_tokens < context:
-            raise InvalidRequestError(f"--kv-tokens is {kv_tokens:,}, which cannot hold one context of {context:,}.")
-        most = most_ranks(architecture) if architecture.family in FAMILIES else 1
-        if (order.tensor_parallel or 1) > most:
-            raise InvalidRequestError(
-                f"--tensor-parallel is {order.tensor_parallel}, but {order.name} divides among {most} at most: it has "
-                f"{architecture.kv_heads} key-value heads and an MLP of {architecture.mlp:,}."
-            )
-        stored = _stored_dtype(manifest)
-        dtype = stored if order.dtype == "auto" else order.dtype
-        is_predictable = architecture.family in FAMILIES and dtype not in ("mlx4", "mlx8")
-        scale = BYTES_PER_WEIGHT[dtype] / BYTES_PER_WEIGHT[stored]
-        measured = None if is_predictable else _measure(manifest, architecture, scale)
-        return Model(manifest.source, architecture, dtype, context, kv_tokens, measured)
+    """The core's `ModelResolver`, for real checkpoints. Its methods may wait for the disk and the network."""
 
-    def reader(self, model: Model) -> PromptReader:
-        return PromptReader(model, Tokenizer(open_repository(model.source)))
+    def describe(self, options: ServeOptions, pinned: PinnedModel | None = None) -> Model:
+        manifest = load_manifest(pinned.source if pinned else pin(options.name, options.revision))
+        architecture = manifest.architecture()
+        context, kv_tokens = (pinned.context, pinned.kv_tokens) if pinned else _cache_sizes(options, architecture)
+        _check_ranks(options, architecture)
+        encodings = manifest.matrix_encodings()
+        stored = _stored_as(encodings)
+        dtype = pinned.dtype if pinned else options.dtype
+        if dtype == "auto":
+            dtype = stored.served_dtype if isinstance(stored, PackedEncoding) else _common_dtype(encodings)
+        if not is_dtype(dtype):
+            measured = _measure(manifest, architecture, stored, stored.bytes_per_weight)
+            kept = frozenset(map(_declared_name, encodings))
+            return Model(manifest.source, architecture, dtype, context, kv_tokens, measured, kept)
+        if architecture.delegated_to:  # its blocks do not tell all of its tensors
+            measured = _measure(manifest, architecture, stored, BYTES_PER_WEIGHT[dtype])
+            return Model(manifest.source, architecture, dtype, context, kv_tokens, measured)
+        return Model(manifest.source, architecture, dtype, context, kv_tokens)
 
-    def supplier(self, source: Source) -> WeightServer:
+    def open_tokenizer(self, model: Model) -> PromptReader:
+        return PromptReader(model, Tokenizer(open_container(model.source)))
+
+    def weight_source(self, source: Source) -> WeightServer:
         return WeightServer(source)
 
 
-def _natural_context(a: Architecture) -> int:
-    """Past its original context, longrope changes every position's rotation, so that has to be asked for."""
-    return min(a.max_context, DEFAULT_CONTEXT, a.rope.original_context if a.rope.kind == "longrope" else a.max_context)
+def _cache_sizes(options: ServeOptions, architecture: Architecture) -> tuple[int, int]:
+    """The context, and the tokens in the KV cache."""
+    context = options.context or min(architecture.short_context, DEFAULT_CONTEXT, options.kv_tokens or DEFAULT_CONTEXT)
+    if context > architecture.max_context:
+        raise InvalidRequestError(
+            f"--context is {context:,}, but {options.name} takes at most {architecture.max_context:,} tokens."
+        )
+    kv_tokens = options.kv_tokens or 2 * context
+    if kv_tokens < context:
+        raise InvalidRequestError(f"--kv-tokens is {kv_tokens:,}, which cannot hold one context of {context:,}.")
+    return context, kv_tokens
 
 
-def _stored_dtype(manifest: Manifest) -> ServedDtype:
-    """From the tensors themselves, since configs can be wrong. Only float32 holds a mix of floats without loss."""
-    kinds = sorted({tensor.dtype for tensor in manifest.tensors.values() if len(tensor.shape) == 2})
-    quantisation: dict[str, Any] = (
-        manifest.config.get("quantization") or manifest.config.get("quantization_config") or {}
-    )
-    if "U32" in kinds:
-        return "mlx8" if quantisation.get("bits") == 8 else "mlx4"
-    floats = [FLOAT_DTYPES[kind] for kind in kinds if kind in FLOAT_DTYPES]
-    if not floats:
-        stored = " and ".join(kinds) or "nothing"
-        raise ModelError(f"The weights of {manifest.source.location} are stored as {stored}, which is not supported.")
-    return floats[0] if len(floats) == 1 else "f32"
+def _check_ranks(options: ServeOptions, architecture: Architecture) -> None:
+    if (options.tensor_parallel or 1) > architecture.max_ranks:
+        raise InvalidRequestError(
+            f"--tensor-parallel is {options.tensor_parallel}, but {options.name} divides among "
+            f"{architecture.max_ranks} at most. Each rank needs a key-value head and 32 columns of the MLP, and the "
+            "family must be one that every engine runs."
+        )
 
 
-def _measure(manifest: Manifest, a: Architecture, scale: float) -> Footprint:
-    """Every layer is taken to be as large as the largest."""
-    layers, others = Counter[str](), Counter[str]()
+def _stored_as(encodings: list[Encoding]) -> Encoding:
+    """The encoding of most weights. Beside a packed one, floats are only its scales and a few small matrices."""
+    return min(encodings, key=lambda encoding: encoding.bytes_per_weight)
+
+
+def _common_dtype(encodings: list[Encoding]) -> str:
+    """Only float32 holds a mix of them without loss."""
+    dtypes = set(map(_declared_name, encodings))
+    return dtypes.pop() if len(dtypes) == 1 else "f32"
+
+
+def _declared_name(encoding: Encoding) -> str:
+    """What an engine must declare to hold it by default."""
+    format = encoding.default_format
+    return format if isinstance(format, str) else format.name
+
+
+def _measure(manifest: Manifest, architecture: Architecture, stored: Encoding, bytes_per_weight: float) -> Footprint:
+    """Add up the checkpoint's tensors, scaled from the stored size of a weight to `bytes_per_weight`."""
+    family = families()[architecture.family]
+    in_layer = re.compile(re.escape(family.layer_prefix).replace(re.escape("{layer}"), r"(\d+)"))
+    layers = [0] * architecture.layer_count
+    embedding = head = 0
     for name, tensor in manifest.tensors.items():
-        _, is_in_layer, rest = name.partition("layers.")
-        if is_in_layer:
-            layers[rest.partition(".")[0]] += tensor.size
-        else:
-            others["head" if name.startswith("lm_head") else "embedding"] += tensor.size
-    head = others["embedding"] if a.tied_head else others["head"] or others["embedding"]
-    return Footprint(*(int(size * scale) for size in (max(layers.values(), default=0), others["embedding"], head)))
+        if match := in_layer.match(name):
+            if int(match[1]) < len(layers):
+                layers[int(match[1])] += tensor.size
+        elif name.startswith(family.model_tensors["head"]):
+            head += tensor.size
+        elif "layers." not in name:  # not one of a model that is stored beside it, such as a draft head
+            embedding += tensor.size
+    if architecture.tied_head or not head:
+        head = embedding
+    scale = bytes_per_weight / stored.bytes_per_weight
+    return Footprint(
+        layers=tuple(int(size * scale) for size in layers),
+        embedding=int(embedding * scale),
+        head=int(head * scale),
+        bytes_per_weight=bytes_per_weight,
+    )

@@ -5,9 +5,11 @@ from functools import cached_property
 
 import msgspec
 
+from shardctl.shared.checkpoint.folder import FolderRepository
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.checkpoint.repository import Folder, TransientError, open_repository, read_range
-from shardctl.shared.checkpoint.tensor_cache import TensorCache, load_manifest
+from shardctl.shared.checkpoint.repository import TransientError, read_range
+from shardctl.shared.checkpoint.sources import load_manifest, open_repository
+from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.errors import InvalidRequestError, ModelError, OverloadedError
 from shardctl.shared.models.spec import Source
 
@@ -16,12 +18,12 @@ _ANSWER_BYTES = 8 << 20
 
 
 class WeightServer:
-    """Gives out the manifest and the tensors that it lists, and no other byte of the broker's disk."""
+    """The answers to `Fetch` for one checkpoint: its manifest and its tensors, and no other byte of the disk."""
 
     def __init__(self, source: Source) -> None:
         self._repository = open_repository(source)
-        self._store = TensorCache(source)
-        self._is_stored: dict[str, bool] = {}
+        self._cache = TensorCache(source)
+        self._is_cached: dict[str, bool] = {}
 
     def read(self, file: str | None, start: int, end: int) -> bytes:
         try:
@@ -40,11 +42,11 @@ class WeightServer:
             raise InvalidRequestError(f"The model has no tensor at byte {start:,} of {file!r:.200}.")
         name, tensor = found
         end = min(end, start + _ANSWER_BYTES)
-        if not self._is_stored.get(name):  # `shardctl pull` may have brought it
-            self._is_stored[name] = self._store.has(name, tensor.size)
-        if self._is_stored[name]:
+        if not self._is_cached.get(name):  # `shardctl pull` may have brought it
+            self._is_cached[name] = self._cache.has(name, tensor.size)
+        if self._is_cached[name]:
             with suppress(ModelError):
-                return read_range(self._store.path(name), start - tensor.start, min(end, tensor.end) - tensor.start)
-        if isinstance(self._repository, Folder):
+                return read_range(self._cache.path(name), start - tensor.start, min(end, tensor.end) - tensor.start)
+        if isinstance(self._repository, FolderRepository):
             self._repository.check_untouched()
         return b"".join(self._repository.stream(file, start, end))

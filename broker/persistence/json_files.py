@@ -1,13 +1,12 @@
 """The broker's small files: JSON with a format version, private, and replaced whole or not at all."""
 
-import os
-import tempfile
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.errors import BrokerError
 
 
@@ -46,15 +45,8 @@ def write(path: Path, value: VersionedFile) -> None:
 def write_private(path: Path, content: bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # mode 0600
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with atomic_write(path, mode=0o600, sync=True) as file:
+            file.write(content)
     except OSError as error:
         raise BrokerError(
             f"{path} cannot be written: {error.strerror}. Set SHARDCTL_HOME to a folder that can be."

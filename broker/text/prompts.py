@@ -4,7 +4,7 @@ import secrets
 from functools import partial
 from typing import Any, Protocol
 
-from shardctl.broker.core.interfaces import Guide, Prepared
+from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt
 from shardctl.broker.text.chat_messages import normalise_messages
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.output_parser import END_THINK, THINK, OutputParser, ThinkingState, ToolCallParser
@@ -36,7 +36,7 @@ class Vocabulary(Protocol):
 
     def spelling_of(self, token: int) -> bytes: ...
 
-    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> Guide: ...
+    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> GrammarMatcher: ...
 
 
 class PromptReader:
@@ -50,7 +50,7 @@ class PromptReader:
     def can_think(self) -> bool:
         return self._vocabulary.can_think
 
-    def prepare(self, body: Frame, options: Options) -> Prepared:
+    def prepare(self, body: Frame, options: Options) -> PreparedPrompt:
         model = self._model
         vocabulary = self._vocabulary
         sent = decode_body(body)
@@ -81,7 +81,7 @@ class PromptReader:
             text.push(token)
         is_guided = wants_answer and (answer_format.json_schema is not None or answer_format.callable_tools)
         guide = vocabulary.grammar(answer_format, thinking, model.architecture.vocabulary) if is_guided else None
-        return Prepared(
+        return PreparedPrompt(
             model=model,
             prompt=prompt,
             received=None if sent.version is None else list(sent.received),

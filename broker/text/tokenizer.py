@@ -10,19 +10,17 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
-from shardctl.broker.core.interfaces import Guide
+from shardctl.broker.core.interfaces import GrammarMatcher
 from shardctl.broker.text.chat_messages import ChatMessage, for_template, nested_keys, with_alternating_roles
 from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.output_parser import END_THINK, ThinkingState
 from shardctl.broker.text.tool_call_formats import call_format
-from shardctl.shared.checkpoint.repository import Repository
+from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.protocol.answer_format import AnswerFormat
 
 # transformers imports its parts lazily, which fails if two threads do it at once.
 _LOADING = threading.Lock()
-_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_CONFIGS = ("config.json", "generation_config.json")
 # Early conversions of these families name only the end of a document, and their answers would never stop.
 _ENDS_OF_TURN = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|end|>", "<|eom_id|>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -37,9 +35,10 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """A model's tokenizer with its chat template. It is safe to use from several threads."""
 
-    def __init__(self, repository: Repository) -> None:
-        self._name = repository.source.location
-        self._tokenizer = _load(repository)
+    def __init__(self, container: Container) -> None:
+        self._name = container.repository.source.location
+        files = container.tokenizer_files()
+        self._tokenizer = _load(self._name, files.folder)
         self._backend = self._tokenizer.backend_tokenizer
         self._added = self._backend.get_added_tokens_decoder()
         decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
@@ -55,7 +54,7 @@ class Tokenizer:
         self.can_think = END_THINK in self._template
         self._grammar_writer: GrammarWriter | None = None
         self._grammar_lock = threading.Lock()
-        self.end_tokens = _end_tokens(repository, [self._tokenizer.eos_token_id, *self._ends_of_turn()])
+        self.end_tokens = files.end_tokens.union([self._tokenizer.eos_token_id, *self._ends_of_turn()]) - {None}
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.bytes_of = cache(self._bytes_of)
         # To keep a message's control tokens as text, transformers flips a switch on the shared backend.
@@ -86,7 +85,7 @@ class Tokenizer:
         """Return a token's bytes. Unlike `bytes_of`, this shows control tokens."""
         return self.bytes_of(token) or (self._backend.id_to_token(token) or "").encode()
 
-    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> Guide:
+    def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> GrammarMatcher:
         """Build the grammar of one answer. `size` is the number of logits, and so of bits in a mask."""
         if not self.end_tokens:
             raise InvalidRequestError(f"{self._name} has no end-of-text token, which tools and schemas need.")
@@ -131,19 +130,7 @@ class Tokenizer:
         return text[1:].encode()
 
 
-def fetch_files(repository: Repository) -> Path:
-    """Fetch all that a tokenizer needs, and return the folder that holds it."""
-    if "tokenizer.json" not in repository.files:
-        raise ModelError(
-            f"{repository.source.location} has no tokenizer.json. Save its tokenizer again with a current transformers."
-        )
-    paths = [repository.fetch(file) for file in (*_FILES, *_CONFIGS) if file in repository.files]
-    return paths[0].parent
-
-
-def _load(repository: Repository) -> Any:
-    name = repository.source.location
-    folder = fetch_files(repository)
+def _load(name: str, folder: Path) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     # Takes seconds to import. AutoTokenizer would rebuild some tokenizers with other rules than their files have.
@@ -157,10 +144,3 @@ def _load(repository: Repository) -> Any:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
-
-
-def _end_tokens(repository: Repository, tokenizers_own: list[int | None]) -> frozenset[int]:
-    """Collect the tokens that end an answer. The two configs and the tokenizer may each name one or several."""
-    named = [repository.json(file).get("eos_token_id") for file in _CONFIGS]
-    groups = [ids if isinstance(ids, list) else [ids] for ids in (*named, tokenizers_own)]
-    return frozenset(token for ids in groups for token in ids if isinstance(token, int))

@@ -1,25 +1,25 @@
-"""Fetches single tensors into the store: resumable, and each whole or not at all."""
+"""Fetches single tensors into the tensor cache: resumable, and each whole or not at all."""
 
-import uuid
 import zlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.fallback import OriginChain
-from shardctl.shared.checkpoint.safetensors import TensorInfo
 from shardctl.shared.checkpoint.tensor_cache import TensorCache, checksum, trailer
+from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.protocol.progress import OnProgress, Progress
 
 
 def download(
-    store: TensorCache, origins: OriginChain, tensors: Mapping[str, TensorInfo], on_progress: OnProgress
+    cache: TensorCache, origins: OriginChain, tensors: Mapping[str, TensorInfo], on_progress: OnProgress
 ) -> None:
     """What another process is fetching is left for last, and fetched here too only if it has not arrived by then."""
-    sizes = {name: info.size for name, info in tensors.items()}
-    done, total = 0, sum(sizes.values())
+    total = sum(info.size for info in tensors.values())
+    done = 0
 
     def advance(size: int) -> None:
         nonlocal done
@@ -28,50 +28,49 @@ def download(
 
     advance(0)
     missing = dict(sorted(tensors.items(), key=lambda item: (item[1].file, item[1].start)))
-    for is_last_chance in (False, True):
-        with store.writing(), closing(_Reader(origins, list(missing.values()))) as reader:
+    for is_last_pass in (False, True):
+        with cache.writing(), closing(_RangeReader(origins, list(missing.values()))) as reader:
             for name, info in list(missing.items()):
-                with _draft_of(store.path(name), is_last_chance) as draft:
-                    if store.path(name).exists():
+                path = cache.path(name)
+                with _lock_draft(path) as shared_draft:
+                    if path.exists():
                         advance(info.size)
-                    elif draft:
-                        for size in _complete(draft, info, reader):
-                            advance(size)
-                        draft.replace(store.path(name))
+                    elif shared_draft or is_last_pass:
+                        _fetch(path, shared_draft, info, reader, advance)
                     else:
                         continue
                 del missing[name]
 
 
 @contextmanager
-def _draft_of(path: Path, is_needed: bool) -> Iterator[Path | None]:
-    """The draft that outlives a process, so that the next can resume it. If that is in use, a private one or none."""
+def _lock_draft(path: Path) -> Iterator[Path | None]:
+    """The draft that outlives a process, so that the next can resume it. None if another process is writing it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path.with_suffix(".lock"))
     with suppress(Timeout):
         lock.acquire(blocking=False)
-    private = path.with_suffix(f".{uuid.uuid4().hex}.draft")
     try:
-        yield path.with_suffix(".part") if lock.is_locked else private if is_needed else None
+        yield path.with_suffix(".part") if lock.is_locked else None
     finally:
         lock.release()
-        private.unlink(missing_ok=True)
 
 
-def _complete(draft: Path, info: TensorInfo, reader: "_Reader") -> Iterator[int]:
-    """Yield the sizes of the pieces, starting with what was there already."""
-    with draft.open("ab") as file:
+def _fetch(
+    path: Path, draft: Path | None, info: TensorInfo, reader: "_RangeReader", advance: Callable[[int], None]
+) -> None:
+    """Go on from whatever `draft` holds already."""
+    with atomic_write(path, resumable_draft=draft) as file:
         kept = file.truncate(min(file.tell(), info.size))
-        crc = checksum(draft, kept)
-        yield kept
+        crc = checksum(draft, kept) if draft else 0
+        advance(kept)
         for piece in reader.read(info.file, info.start + kept, info.end):
             file.write(piece)
             crc = zlib.crc32(piece, crc)
-            yield len(piece)
+            advance(len(piece))
         file.write(trailer(crc))
 
 
-class _Reader:
+class _RangeReader:
     """Tensors that lie side by side come in one request, since the Hub limits the number of those."""
 
     def __init__(self, origins: OriginChain, in_order: list[TensorInfo]) -> None:

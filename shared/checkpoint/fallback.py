@@ -20,6 +20,8 @@ _NAP_SECONDS = 0.1
 
 
 class Origin(Protocol):
+    """A place that has a checkpoint: its own container, or the broker."""
+
     def manifest(self) -> Manifest: ...
 
     def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
@@ -27,7 +29,7 @@ class Origin(Protocol):
 
 
 class OriginChain:
-    """Several, of which each is retried while its trouble may pass, and then given up for the next."""
+    """Several origins in order. Each is retried while its trouble may pass, and then given up for the next."""
 
     def __init__(self, origins: Sequence[Origin]) -> None:
         self._origins = origins
@@ -49,7 +51,8 @@ class OriginChain:
                 with closing(self._current.stream(name, start, end)) as pieces:
                     for piece in pieces:
                         start += len(piece)
-                        self._failures *= not piece
+                        if piece:
+                            self._failures = 0
                         yield piece
             except ModelError as error:
                 yield from self._recover(error)
@@ -73,5 +76,6 @@ class OriginChain:
         if len(self._given_up) < len(self._origins):
             log.info("%s Asking the broker instead.", error)
             return
-        messages, self._given_up = dict.fromkeys(map(str, self._given_up)), []
+        messages = dict.fromkeys(map(str, self._given_up))
+        self._given_up = []
         raise type(error)(" From the broker: ".join(messages)) from None

@@ -61,12 +61,14 @@ def _asking_hub(model: str) -> Iterator[None]:
         raise ModelError(f"{model} cannot be downloaded: {error.strerror or error}.") from None
 
 
-def pin(model: str, revision: str | None) -> Source:
+def pin_commit(model: str, revision: str | None) -> Source:
     with _asking_hub(model):
         return Source(model, hub.HfApi().resolve_revision(model, revision=revision).resolved)
 
 
 class HubRepository(Repository):
+    """The files of one commit on the Hub. Small ones go through its cache, and weights are read by byte range."""
+
     @cached_property
     def files(self) -> dict[str, int]:
         model, commit = self.source.location, self.source.version

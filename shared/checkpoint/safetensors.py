@@ -1,47 +1,95 @@
-"""The header of a safetensors file: where each tensor lies. The library's own reader hides the offsets."""
+"""Checkpoints as transformers and MLX save them."""
 
 import math
+import re
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from msgspec import Struct
 
+from shardctl.shared.checkpoint.container import Container, TokenizerFiles
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.errors import ModelError
-from shardctl.shared.models.spec import Dtype
 
-FLOAT_DTYPES: dict[str, Dtype] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U32": 4}
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+_CONFIGS = ("config.json", "generation_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+
+_LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
+_OTHER_MODALITY = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\.")
+
+# The number in the name of a type is its bits, as in BF16 and F8_E4M3.
+_TYPE_BITS = re.compile(r"[A-Z]+(\d{1,2})(?:_\w+)?")
 _MAX_HEADER_BYTES = 100_000_000
 
 
-class TensorInfo(Struct, frozen=True):
-    """`start` and `end` are byte offsets in `file`; `dtype` is as the file spells it."""
+class SafetensorsContainer(Container):
+    """One or more safetensors files, beside a config.json and the tokenizer's files."""
 
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
+    def manifest(self) -> Manifest:
+        repository = self.repository
+        if "config.json" not in repository.files:
+            raise ModelError(
+                f"{repository.source.location} has no config.json. shardctl reads checkpoints as transformers saves "
+                "them."
+            )
+        config = repository.json("config.json")
+        tensors: dict[str, TensorInfo] = {}
+        for name in self._weight_files():
+            tensors |= read_header(name, repository.files[name], partial(self._read, name))
+        return Manifest(repository.source, config, _language_tensors(tensors))
 
-    @property
-    def size(self) -> int:
-        return self.end - self.start
+    def tokenizer_files(self) -> TokenizerFiles:
+        repository = self.repository
+        if "tokenizer.json" not in repository.files:
+            raise ModelError(
+                f"{repository.source.location} has no tokenizer.json. Save its tokenizer again with a current "
+                "transformers."
+            )
+        paths = [repository.fetch(name) for name in (*_TOKENIZER_FILES, *_CONFIGS) if name in repository.files]
+        end_tokens: set[int] = set()
+        for name in _CONFIGS:
+            stated = repository.json(name).get("eos_token_id")
+            tokens = stated if isinstance(stated, list) else [stated]
+            end_tokens.update(token for token in tokens if isinstance(token, int))
+        return TokenizerFiles(paths[0].parent, frozenset(end_tokens))
+
+    def _weight_files(self) -> list[str]:
+        files, location = self.repository.files, self.repository.source.location
+        weight_map = self.repository.json(_INDEX).get("weight_map", {})
+        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+            raise ModelError(f"{_INDEX} of {location} does not map tensors to files. Download it again.")
+        names = sorted(set(weight_map.values()))
+        if not any(name in files for name in names):
+            # There is no index, or a converter has left that of the original beside files of its own.
+            names = sorted(filter(_WEIGHTS_FILE.fullmatch, files)) or names or ["model.safetensors"]
+        for name in names:
+            if name not in files:
+                raise ModelError(f"{location} has no {name}. shardctl reads safetensors checkpoints.")
+        return names
+
+    def _read(self, name: str, start: int, end: int) -> bytes:
+        return b"".join(self.stream(name, start, end))
 
 
-class _Entry(Struct):
+class _HeaderEntry(Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
 def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, TensorInfo]:
-    """List the tensors of a file of `size` bytes, given `read(start, end)`."""
+    """List the tensors of a file of `size` bytes, given `read(start, end)`. The library's reader hides the offsets."""
     data_start = 8 + int.from_bytes(read(0, 8), "little") if size >= 8 else 0
     if not 8 < data_start <= min(size, _MAX_HEADER_BYTES):
         raise ModelError(f"{file} is cut off or is not a safetensors file. Download it again.")
     try:
-        raw = msgspec.json.decode(read(8, data_start), type=dict[str, msgspec.Raw])
-        entries = {name: msgspec.json.decode(v, type=_Entry) for name, v in raw.items() if name != "__metadata__"}
+        header = msgspec.json.decode(read(8, data_start), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        entries = {name: msgspec.json.decode(entry, type=_HeaderEntry) for name, entry in header.items()}
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"{file} has a corrupt header ({error}). Download it again.") from None
     tensors = {}
@@ -49,8 +97,14 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         start, end = (data_start + offset for offset in entry.data_offsets)
         if end > size:
             raise ModelError(f"{file} is cut off: {name} ends at byte {end:,} of {size:,}. Download it again.")
-        item = _ITEM_BYTES.get(entry.dtype)
-        if not data_start <= start <= end or (item and end - start != item * math.prod(entry.shape)):
+        bits = _TYPE_BITS.fullmatch(entry.dtype)
+        has_right_size = bits is None or 8 * (end - start) == int(bits[1]) * math.prod(entry.shape)
+        if not data_start <= start <= end or not has_right_size:
             raise ModelError(f"{file} has a corrupt header: the size of {name} does not match its shape.")
         tensors[name] = TensorInfo(file, entry.dtype, entry.shape, start, end)
     return tensors
+
+
+def _language_tensors(tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """Those of the language model, under the names that they have in a checkpoint of text alone."""
+    return {_LANGUAGE_MODEL.sub(r"\1", name): info for name, info in tensors.items() if not _OTHER_MODALITY.match(name)}

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import struct
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +11,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.checkpoint.repository import open_repository, read_range, stream_file
+from shardctl.shared.checkpoint.repository import read_range, stream_file
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
 from shardctl.shared.paths import cache_folder
@@ -31,7 +31,10 @@ class _StoredManifest(Struct):
 
 
 class TensorCache:
-    """Any number of processes may use it at once. All of it can be made again, so what is damaged counts as absent."""
+    """The folder in which this machine keeps what it has fetched of one checkpoint.
+
+    Any number of processes may use it at once. All of it can be made again, so what is damaged counts as absent.
+    """
 
     def __init__(self, source: Source) -> None:
         self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, source.version))
@@ -40,14 +43,9 @@ class TensorCache:
         if manifest := read_manifest(self.folder):
             return manifest
         manifest = origins.manifest(while_waiting)
-        draft = self.folder / f"{uuid.uuid4().hex}.draft"
-        with suppress(OSError):  # it only spares asking again
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                draft.write_bytes(msgspec.json.encode(_StoredManifest(FORMAT, manifest)))
-                draft.replace(self.folder / "manifest.json")
-            finally:
-                draft.unlink(missing_ok=True)
+        # A failure to store it only means asking again.
+        with suppress(OSError), atomic_write(self.folder / "manifest.json") as file:
+            file.write(msgspec.json.encode(_StoredManifest(FORMAT, manifest)))
         return manifest
 
     def path(self, tensor: str) -> Path:
@@ -74,10 +72,6 @@ class TensorCache:
                 f"Cannot write weights to {self.folder}: {error.strerror or error}. Make room there "
                 "(`shardctl cache` shows what takes it), or set SHARDCTL_HOME to another folder."
             ) from None
-
-
-def load_manifest(source: Source) -> Manifest:
-    return TensorCache(source).manifest(OriginChain([open_repository(source)]))
 
 
 def weights_folder() -> Path:

@@ -1,108 +1,97 @@
-"""A model's architecture as data. `config.py` reads it from a checkpoint."""
+"""A model's architecture as data: a list of layers between an embedding and a head."""
 
-from typing import Literal
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Self
 
 from msgspec import Struct
 
-
-class Rope(Struct, frozen=True, omit_defaults=True):
-    """Rotary position embedding. The fields after `kind` describe how it is stretched to a longer context."""
-
-    theta: float
-    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
-    factor: float = 1.0
-    # Pairs that turn less often than the first in the original context are stretched, and above the second are not.
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_context: int = 0
-    # Of longrope, for each pair: within the original context, and for a longer one.
-    short_factors: tuple[float, ...] = ()
-    long_factors: tuple[float, ...] = ()
-    # Multiplies the cosines and sines.
-    magnitude: float = 1.0
-    # The part of each head that is rotated.
-    share: float = 1.0
+from shardctl.shared.models.blocks import Attention, Block
+from shardctl.shared.models.blocks.base import check_positive
+from shardctl.shared.models.layers import Layer
+from shardctl.shared.models.tensor_parallel import MAX_RANKS
 
 
-class Experts(Struct, frozen=True):
-    """Each token passes through the `active` best of `count` MLPs. With `normalised`, their weights add up to 1."""
+class LayerList(Struct, frozen=True):
+    """A model's layers, with each distinct one written once, since every heartbeat carries them."""
 
-    count: int
-    active: int
-    normalised: bool = True
+    distinct: tuple[Layer, ...]
+    order: tuple[int, ...]  # for each layer, its index in `distinct`
+
+    def __post_init__(self) -> None:
+        if not self.order:
+            raise ValueError("it has no layers")
+        if set(self.order) != set(range(len(self.distinct))):
+            raise ValueError("its order of layers does not match its layers")
+
+    @classmethod
+    def of(cls, layers: Iterable[Layer]) -> Self:
+        indices: dict[Layer, int] = {}
+        order = tuple(indices.setdefault(layer, len(indices)) for layer in layers)
+        return cls(tuple(indices), order)
 
 
-class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """The defaults are Llama's. With experts, `mlp` is the size of one."""
+class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dict=True):
+    """All that the planner and the engines need to know of a model, apart from its weights. A `Family` makes one."""
 
-    family: str
-    layers: int
+    family: str  # the `model_type` of its config
+    layer_list: LayerList
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp: int
     vocabulary: int
     max_context: int
     norm_eps: float
-    rope: Rope
-    tied_head: bool
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    # An RMS norm on each head's query and key.
-    qk_norm: bool = False
-    # An RMS norm on what attention and the MLP add to the hidden state.
-    output_norms: bool = False
-    # Added to every norm's stored gain.
-    gain_offset: float = 0.0
+    tied_head: bool  # the head is the embedding's matrix
+    gain_offset: float = 0.0  # added to every norm's stored gain
     embedding_scale: float = 1.0
-    # Scores are divided by its square root. 0 stands for `head_dim`.
-    score_divisor: float = 0.0
-    # These layers see only the last `window` tokens, and may have a rope of their own.
-    sliding_layers: tuple[int, ...] = ()
-    window: int = 0
-    sliding_rope: Rope | None = None
-    experts: Experts | None = None
+    # Layers that no stage may begin with, because they read the state of an earlier one.
+    forbidden_cuts: tuple[int, ...] = ()
+    # Set if the layers give only their sizes, and this engine's own library knows the rest.
+    delegated_to: str | None = None
 
     def __post_init__(self) -> None:
-        sizes = ("layers", "hidden", "heads", "kv_heads", "head_dim", "mlp", "vocabulary", "max_context")
-        for size in (*sizes, *["window"] * bool(self.sliding_layers)):
-            if getattr(self, size) < 1:
-                raise ValueError(f"its size `{size}` is {getattr(self, size)}")
-        if self.heads % self.kv_heads:
-            raise ValueError(f"its {self.heads} attention heads do not divide among {self.kv_heads} key-value heads")
-        if self.experts and not 1 <= self.experts.active <= self.experts.count:
-            raise ValueError(f"it uses {self.experts.active} of {self.experts.count} experts")
-        if self.score_divisor < 0 or self.norm_eps < 0:
-            raise ValueError("its attention scalar or its norms' epsilon is negative")
-        for rope in filter(None, (self.rope, self.sliding_rope)):
-            self._check_rope(rope)
+        check_positive(self, "hidden", "vocabulary", "max_context")
+        if self.norm_eps < 0:
+            raise ValueError("its norms' epsilon is negative")
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(self.layer_list.distinct[index] for index in self.layer_list.order)
 
     @property
     def layer_count(self) -> int:
-        return self.layers
+        return len(self.layer_list.order)
 
-    def window_of(self, layer: int) -> int:
-        """How many tokens a query sees at most, its own included."""
-        return self.window if layer in self.sliding_layers else self.max_context
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        """The blocks of its distinct layers."""
+        return tuple(block for layer in self.layer_list.distinct for block in layer.blocks)
 
-    def rope_of(self, layer: int) -> Rope:
-        return self.sliding_rope if self.sliding_rope and layer in self.sliding_layers else self.rope
+    @cached_property
+    def block_kinds(self) -> frozenset[str]:
+        """What an engine must declare to run it."""
+        if self.delegated_to:
+            return frozenset({delegated_kind(self.family)})
+        return frozenset(block.kind for block in self.blocks)
 
-    def rotated_pairs(self, rope: Rope) -> int:
-        return int(self.head_dim * rope.share) // 2
+    @property
+    def can_truncate(self) -> bool:
+        """Whether a sequence can be cut back to any length."""
+        return all(block.can_truncate for block in self.blocks)
 
-    def _check_rope(self, rope: Rope) -> None:
-        pairs = self.rotated_pairs(rope)
-        if not 0 < rope.share <= 1 or pairs < 1:
-            raise ValueError(f"its partial_rotary_factor is {rope.share}")
-        if min(rope.theta - 1, rope.factor, *rope.short_factors, *rope.long_factors) <= 0:
-            raise ValueError("its rope has a theta or a factor that is too small")
-        if rope.kind == "longrope" and not pairs == len(rope.short_factors) == len(rope.long_factors):
-            raise ValueError(f"its rope needs {pairs} short and long factors")
-        if rope.kind in ("llama3", "yarn") and not (
-            0 < rope.low_freq_factor < rope.high_freq_factor and rope.original_context > 0
-        ):
-            raise ValueError("its rope's frequency range or original context is empty")
+    @property
+    def max_ranks(self) -> int:
+        """Among how many tensor-parallel ranks it can be divided."""
+        if self.delegated_to:
+            return 1
+        return max(min(MAX_RANKS, *(block.max_ranks for block in self.blocks)), 1)
+
+    @property
+    def short_context(self) -> int:
+        """The longest context that leaves the rotation alone. Beyond it, longrope rotates every position otherwise."""
+        ropes = [block.rope for block in self.blocks if isinstance(block, Attention)]
+        return min([self.max_context, *(rope.original_context for rope in ropes if rope.kind == "longrope")])
+
+
+def delegated_kind(family: str) -> str:
+    """The name under which an engine declares that its library has a family's layers."""
+    return f"{family} layers"

@@ -1,96 +1,87 @@
 """Which model, which part of it, and how much memory that part takes."""
 
-from typing import Literal
+from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.tensor_parallel import Slice, slice_of
+from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, is_dtype
+from shardctl.shared.models.layers import Layer
+from shardctl.shared.models.support import Limits, Support
+from shardctl.shared.models.tensor_parallel import Rank
 
-# What an operator can ask for.
-Dtype = Literal["f32", "f16", "bf16", "q8", "q4"]
-# The last two are MLX's affine formats, which a checkpoint either has or has not.
-ServedDtype = Literal[Dtype, "mlx8", "mlx4"]
-
-# Each quantised format spends half a bit for each weight on scales.
-BYTES_PER_WEIGHT: dict[ServedDtype, float] = {
-    **{"f32": 4, "f16": 2, "bf16": 2},
-    **{"q8": 34 / 32, "q4": 18 / 32, "mlx8": 34 / 32, "mlx4": 18 / 32},
-}
-
-# What a broker may ask of a shard at once. Engines size their buffers by these.
-MAX_STEP_TOKENS = 256
-MAX_LOGIT_ROWS = 64
-MAX_SEQUENCES = 64
 # Engines may keep their KV cache in pages of up to this many tokens, and so waste that much on every sequence.
 MAX_PAGE_TOKENS = 32
 
+_FLOAT32_BYTES = 4
+
 
 class Source(Struct, frozen=True):
-    """A checkpoint, pinned: a Hub id at a commit, or a folder with a fingerprint of its files as the version."""
+    """A checkpoint, pinned to one version."""
 
-    location: str
-    version: str
+    location: str  # a Hub id or a folder
+    version: str  # the commit, or a fingerprint of the folder's files
     is_folder: bool = False
 
 
 class Footprint(Struct, frozen=True):
-    """Bytes of weights. A tied head counts here too, though a shard with both ends holds it once."""
+    """The bytes that a model's weights take."""
 
-    layer: int
+    layers: tuple[int, ...]
     embedding: int
-    head: int
+    head: int  # counted even if it is tied, though a shard with both ends holds it once
+    bytes_per_weight: float
 
 
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """A checkpoint as it is served. Every stage keeps a KV cache of `kv_tokens`, shared by all its sequences.
-
-    `measured` is there when the architecture and the dtype do not tell the size of the weights.
-    """
+    """A checkpoint as it is served."""
 
     source: Source
     architecture: Architecture
-    dtype: ServedDtype
+    dtype: str  # a `Dtype` that the weights are converted to, or a name such as `mlx4` for those that stay packed
     context: int
-    kv_tokens: int
+    kv_tokens: int  # the size of every stage's KV cache, which all its sequences share
+    # From the checkpoint, where the architecture and the dtype do not tell the size of the weights.
     measured: Footprint | None = None
+    # The encodings that stay as they are stored. Empty if the weights are converted.
+    kept_encodings: frozenset[str] = frozenset()
 
     @property
     def version(self) -> str:
         """An answer can be resumed only on a model of the same version."""
-        rope = self.architecture.rope
-        is_stretched = rope.kind == "longrope" and self.context > rope.original_context
-        return f"{self.source.version}/{self.dtype}{'/long' * is_stretched}"
+        version = f"{self.source.version}/{self.dtype}"
+        return f"{version}/long" if self.context > self.architecture.short_context else version
 
     @property
     def footprint(self) -> Footprint:
-        if self.measured:
-            return self.measured
-        a, size = self.architecture, BYTES_PER_WEIGHT[self.dtype]
-        table = int(a.vocabulary * a.hidden * size)
-        return Footprint(int(_held_weights(a) * size), table, table)
+        return self.measured or _computed_footprint(self.architecture, self.dtype)
+
+    def runs_on(self, support: Support) -> bool:
+        encodings = self.kept_encodings or {self.dtype}
+        return self.architecture.block_kinds <= support.blocks and encodings <= support.encodings
 
 
-def _layer_weights(a: Architecture, mlps: int) -> int:
-    return a.hidden * (2 * (a.heads + a.kv_heads) * a.head_dim + 3 * a.mlp * mlps)
+class LayerSizes(NamedTuple):
+    """The bytes that one rank spends on one layer."""
 
-
-def _held_weights(a: Architecture) -> int:
-    return _layer_weights(a, a.experts.count if a.experts else 1)
+    weights: int
+    read_per_token: int  # of the weights; experts that a token does not choose are not read
+    state_per_token: int
+    state_per_sequence: int
 
 
 class ShardSpec(Struct, frozen=True, omit_defaults=True):
-    """Layers `start` to `end` (half-open) of a model, with the embedding before layer 0 and the head after the last.
-
-    With several `ranks`, it is one's slice of them; with `whole_tables`, of the layers alone.
-    """
+    """The part of a model that one worker holds: some layers, the embedding if they are first and the head if last."""
 
     model: Model
     start: int
-    end: int
+    end: int  # the first layer that it does not hold
+    # With tensor parallelism, it is the slice of those layers that number `rank` of `ranks` holds.
     rank: int = 0
     ranks: int = 1
-    whole_tables: bool = False
+    whole_tables: bool = False  # it has all of the embedding and the head even so
+    limits: Limits = Limits()  # those of its engine
 
     @property
     def is_first(self) -> bool:
@@ -101,60 +92,117 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         return self.end == self.model.architecture.layer_count
 
     @property
-    def slice(self) -> Slice:
-        return slice_of(self.model.architecture, self.rank, self.ranks)
+    def own_rank(self) -> Rank:
+        return Rank(self.rank, self.ranks)
 
     @property
-    def architecture(self) -> Architecture:
-        """Of this slice."""
-        return self.model.architecture if self.ranks == 1 else self.slice.architecture(self.model.architecture)
+    def layers(self) -> dict[int, Layer]:
+        """Its layers by number, each as narrow as its rank's slice."""
+        whole = self.model.architecture.layers
+        return {index: whole[index].sliced(self.own_rank) for index in range(self.start, self.end)}
 
     @property
-    def footprint(self) -> Footprint:
-        """Of this slice."""
-        whole, own, sizes = self.model.architecture, self.architecture, self.model.footprint
-        if self.ranks == 1:
-            return sizes
-        rows = whole.vocabulary if self.whole_tables else own.vocabulary
-        tables = (size * rows // whole.vocabulary for size in (sizes.embedding, sizes.head))
-        return Footprint(sizes.layer * _held_weights(own) // _held_weights(whole), *tables)
+    def vocabulary(self) -> range:
+        """Its rows of the embedding and the head."""
+        size = self.model.architecture.vocabulary
+        return range(size) if self.whole_tables else self.own_rank.share(size)
 
     @property
-    def layer_bytes(self) -> int:
-        """The weights of its layers that one token reads, which leaves out the experts that it does not choose."""
-        a = self.architecture
-        read = self.footprint.layer * _layer_weights(a, a.experts.active if a.experts else 1) // _held_weights(a)
-        return (self.end - self.start) * read
+    def layer_sizes(self) -> tuple[LayerSizes, ...]:
+        return _layer_sizes(self.model, self.own_rank)[self.start : self.end]
+
+    @property
+    def head_bytes(self) -> int:
+        return self._own_part(self.model.footprint.head) if self.is_last else 0
+
+    @property
+    def embedding_bytes(self) -> int:
+        is_also_the_head = self.is_last and self.model.architecture.tied_head
+        return self._own_part(self.model.footprint.embedding) if self.is_first and not is_also_the_head else 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.embedding_bytes + sum(layer.weights for layer in self.layer_sizes) + self.head_bytes
 
     @property
     def streamed_bytes(self) -> int:
         """The weights that are read for every new token. Of the embedding, only one row is."""
-        return self.layer_bytes + self.is_last * self.footprint.head
+        return sum(layer.read_per_token for layer in self.layer_sizes) + self.head_bytes
 
     @property
-    def weight_bytes(self) -> int:
-        sizes = self.footprint
-        own_embedding = self.is_first and not (self.is_last and self.model.architecture.tied_head)
-        return (self.end - self.start) * sizes.layer + own_embedding * sizes.embedding + self.is_last * sizes.head
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        """Keys and values in float16."""
-        return (self.end - self.start) * 2 * self.architecture.kv_heads * self.model.architecture.head_dim * 2
+    def kv_capacity(self) -> int:
+        """The tokens that its KV cache has room for, with those that part-filled pages waste."""
+        return self.model.kv_tokens + self.limits.sequences * MAX_PAGE_TOKENS
 
     @property
     def kv_bytes(self) -> int:
-        return (self.model.kv_tokens + MAX_SEQUENCES * MAX_PAGE_TOKENS) * self.kv_bytes_per_token
+        """All that its layers keep between steps."""
+        per_token = sum(layer.state_per_token for layer in self.layer_sizes)
+        per_sequence = sum(layer.state_per_sequence for layer in self.layer_sizes)
+        return self.kv_capacity * per_token + self.limits.sequences * per_sequence
 
     @property
     def scratch_bytes(self) -> int:
         """Float32 activations of the largest step, with room for a second, quantised copy, and its logits."""
-        a = self.model.architecture
-        mlp = a.experts.active * (2 * a.mlp + a.hidden) if a.experts else 2 * a.mlp
-        row = 2 * a.hidden + 2 * (a.heads + a.kv_heads) * a.head_dim + mlp
-        copies_of_logits = self.is_last * (1 if self.ranks == 1 else 3)  # as computed, as sent, and joined
-        return 4 * (2 * MAX_STEP_TOKENS * row + copies_of_logits * MAX_LOGIT_ROWS * a.vocabulary)
+        architecture = self.model.architecture
+        floats = 2 * self.limits.step_tokens * _widest_row(architecture)
+        if self.is_last:
+            copies = 1 if self.ranks == 1 else 3  # as computed, as sent, and joined
+            floats += copies * self.limits.sampled_rows * architecture.vocabulary
+        return _FLOAT32_BYTES * floats
 
     @property
     def memory_bytes(self) -> int:
         return self.weight_bytes + self.kv_bytes + self.scratch_bytes
+
+    def _own_part(self, table_bytes: int) -> int:
+        return table_bytes * len(self.vocabulary) // self.model.architecture.vocabulary
+
+
+@lru_cache(maxsize=256)
+def _computed_footprint(architecture: Architecture, dtype: str) -> Footprint:
+    assert is_dtype(dtype), "packed weights are measured"
+    size = BYTES_PER_WEIGHT[dtype]
+    layers = tuple(int(_weight_counts(layer, architecture.hidden).held * size) for layer in architecture.layers)
+    table = int(architecture.vocabulary * architecture.hidden * size)
+    return Footprint(layers=layers, embedding=table, head=table, bytes_per_weight=size)
+
+
+@lru_cache(maxsize=256)
+def _layer_sizes(model: Model, rank: Rank) -> tuple[LayerSizes, ...]:
+    hidden = model.architecture.hidden
+    sizes = []
+    for layer, layer_bytes in zip(model.architecture.layers, model.footprint.layers, strict=True):
+        own = layer.sliced(rank)
+        counts = _weight_counts(own, hidden)
+        weights = layer_bytes * counts.held // _weight_counts(layer, hidden).held
+        sizes.append(
+            LayerSizes(
+                weights=weights,
+                read_per_token=weights * counts.active // counts.held,
+                state_per_token=sum(block.state_bytes_per_token for block in own.blocks),
+                state_per_sequence=sum(block.state_bytes_per_sequence for block in own.blocks),
+            )
+        )
+    return tuple(sizes)
+
+
+class _WeightCounts(NamedTuple):
+    held: int
+    active: int
+
+
+@lru_cache(maxsize=256)
+def _weight_counts(layer: Layer, hidden: int) -> _WeightCounts:
+    return _WeightCounts(
+        held=sum(block.held_weights(hidden) for block in layer.blocks),
+        active=sum(block.active_weights(hidden) for block in layer.blocks),
+    )
+
+
+@lru_cache(maxsize=256)
+def _widest_row(architecture: Architecture) -> int:
+    """The floats that one token takes in the widest layer: the hidden state, an output, and each block's own."""
+    hidden = architecture.hidden
+    layers = architecture.layer_list.distinct
+    return 2 * hidden + max(sum(block.scratch_floats(hidden) for block in layer.blocks) for layer in layers)

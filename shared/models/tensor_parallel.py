@@ -1,44 +1,36 @@
-"""What each rank of a tensor-parallel stage holds of every layer."""
+"""How the ranks of a tensor-parallel stage divide a size among them."""
 
-from functools import lru_cache
 from typing import NamedTuple
-
-from msgspec.structs import replace
-
-from shardctl.shared.models.architecture import Architecture
 
 MAX_RANKS = 16
 
-# Cuts between MLP columns fall between the groups of every quantised format, if there are enough of those.
-_COLUMN_UNITS = (128, 32)
+# Cuts between an MLP's columns fall between the groups of every quantised format, if there are enough of those.
+_COLUMN_GROUPS = (128, 32)
 
 
-class Slice(NamedTuple):
-    """Key-value heads, each with its query heads; columns of the MLP; and rows of the embedding and the head."""
+class Rank(NamedTuple):
+    """One of the workers that compute a stage together. Each holds a slice of every layer."""
 
-    kv_heads: range
-    mlp: range
-    vocabulary: range
+    number: int = 0
+    ranks: int = 1
 
-    def architecture(self, whole: Architecture) -> Architecture:
-        """By itself, a slice is a narrower model."""
-        kv_heads, group = len(self.kv_heads), whole.heads // whole.kv_heads
-        return replace(
-            whole, kv_heads=kv_heads, heads=kv_heads * group, mlp=len(self.mlp), vocabulary=len(self.vocabulary)
-        )
+    def share(self, total: int, unit: int = 1) -> range:
+        """Its part of `total`, in whole units. Later ranks get what does not divide, since rank 0 also samples."""
+        units = total // unit
+        start = units * self.number // self.ranks * unit
+        end = units * (self.number + 1) // self.ranks * unit
+        is_last = self.number == self.ranks - 1
+        return range(start, total if is_last else end)
+
+    def share_of_columns(self, width: int) -> range:
+        """Its part of an MLP's columns."""
+        group = next((size for size in _COLUMN_GROUPS if width >= size * self.ranks), 1)
+        return self.share(width, group)
 
 
-def most_ranks(a: Architecture) -> int:
-    return max(min(a.kv_heads, a.mlp // _COLUMN_UNITS[-1], MAX_RANKS), 1)
+# The only rank of a stage that is not tensor-parallel.
+WHOLE = Rank()
 
 
-@lru_cache(maxsize=256)
-def slice_of(a: Architecture, rank: int, ranks: int) -> Slice:
-    """Where they do not divide, later ranks get more: rank 0 also samples."""
-
-    def share(total: int, unit: int = 1) -> range:
-        start, end = (total // unit * each // ranks * unit for each in (rank, rank + 1))
-        return range(start, total if rank == ranks - 1 else end)
-
-    unit = next((unit for unit in _COLUMN_UNITS if a.mlp >= unit * ranks), 1)
-    return Slice(share(a.kv_heads), share(a.mlp, unit), share(a.vocabulary))
+def max_ranks_for_columns(width: int) -> int:
+    return width // min(_COLUMN_GROUPS)

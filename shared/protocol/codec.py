@@ -1,16 +1,20 @@
 """Messages to bytes and back: a versioned msgpack header, typed and validated."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from contextlib import suppress
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ProtocolError
-from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Message, ToClient, ToWorker
+from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Message, Refused, ToClient, ToWorker
 
-PROTOCOL_VERSION = 1
+# Programs are written against the clients' protocol, so it only ever gains optional fields.
+CLIENT_VERSION = 1
+# Workers are upgraded together with their broker.
+WORKER_VERSION = 2
 
 MAX_FRAME_BYTES = 64_000_000
 MAX_BODY_BYTES = 8_000_000
@@ -24,7 +28,7 @@ _MALFORMED = (msgspec.DecodeError, ValueError, RecursionError, OverflowError)
 
 
 class VersionError(ProtocolError):
-    """The other side speaks another version of the protocol."""
+    """A message in another version of the protocol."""
 
 
 class _Header(Struct, Generic[_Kind]):
@@ -32,8 +36,20 @@ class _Header(Struct, Generic[_Kind]):
     message: _Kind
 
 
-class _Version(Struct):
+class _Tag(Struct):
+    type: str = ""
+
+
+class _Envelope(Struct):
+    """What can be read of a header in any version."""
+
     version: int
+    message: _Tag = field(default_factory=_Tag)
+
+
+# A refusal is always in version 1, so that a peer of any version can read why.
+_WORKER_MESSAGES = {*get_args(FromWorker), *get_args(ToWorker)} - {Refused}
+_WORKER_TAGS = {kind.__struct_config__.tag for kind in _WORKER_MESSAGES}
 
 
 def _plain(value: Any) -> object:
@@ -54,7 +70,7 @@ _to_worker = msgspec.msgpack.Decoder(_Header[ToWorker])
 
 
 def encode(message: Message) -> bytes:
-    return pack(_Header(PROTOCOL_VERSION, message))
+    return pack(_Header(WORKER_VERSION if type(message) in _WORKER_MESSAGES else CLIENT_VERSION, message))
 
 
 def decode_for_broker(header: bytes) -> FromClient | FromWorker:
@@ -75,23 +91,23 @@ def _decode(decoder: "msgspec.msgpack.Decoder[_Header[_Kind]]", header: bytes) -
     try:
         decoded = decoder.decode(header)
     except _MALFORMED as error:
-        _check_version(_peek_version(header))
+        with suppress(*_MALFORMED):
+            envelope = msgspec.msgpack.decode(header, type=_Envelope)
+            _check_version(envelope.version, is_for_workers=envelope.message.type in _WORKER_TAGS)
         raise ProtocolError(f"A malformed message: {error}.") from None
-    _check_version(decoded.version)
+    _check_version(decoded.version, is_for_workers=type(decoded.message) in _WORKER_MESSAGES)
     return decoded.message
 
 
-def _peek_version(header: bytes) -> int:
-    try:
-        return msgspec.msgpack.decode(header, type=_Version).version
-    except _MALFORMED:
-        return PROTOCOL_VERSION
-
-
-def _check_version(version: int) -> None:
-    if version != PROTOCOL_VERSION:
+def _check_version(version: int, is_for_workers: bool) -> None:
+    if is_for_workers and version != WORKER_VERSION:
         raise VersionError(
-            f"The other side speaks protocol {version} and this side {PROTOCOL_VERSION}. "
+            f"The worker and the broker speak different protocols ({version} and {WORKER_VERSION}). "
+            "Upgrade shardctl, so that every machine has the same version."
+        )
+    if not is_for_workers and version != CLIENT_VERSION:
+        raise VersionError(
+            f"The other side speaks protocol {version} and this side {CLIENT_VERSION}. "
             "Install the same version of shardctl on both."
         )
 

@@ -6,12 +6,13 @@ from msgspec import Meta, Struct
 
 from shardctl.shared.errors import Failure
 from shardctl.shared.models.spec import ShardSpec, Source
+from shardctl.shared.models.support import Support
 from shardctl.shared.protocol.answer_format import PLAIN, AnswerFormat, ToolCallDelta
 from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.status import PlanReport, Status
-from shardctl.shared.protocol.steps import CacheOperation, Count, Sample, SampleRequest, Span
+from shardctl.shared.protocol.steps import CacheOperation, Count, Sample, SampleRequest, SamplingSetup, Span
 
 TOPIC_BYTES = 24
 MAX_NAME_LENGTH = 128
@@ -28,40 +29,40 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 class Capabilities(Struct, frozen=True):
-    """`instance` is new each time the process starts. Kinds are plain strings, so that a newer worker may add some."""
+    """What a worker is and can do."""
 
     name: Name
-    instance: Name
-    engine: Name
+    instance: Name  # new each time the process starts
+    engine: Name  # for people to read; the broker goes by `support`
     device: Name
     threads: Count
-    families: tuple[str, ...]
-    dtypes: tuple[str, ...]
-    numerics: int
+    support: Support
+    numerics: int  # with the engine, it tells whether two workers compute the same bits
     memory_bytes: Count
     speeds: Speeds = Speeds()
-    # Its address on the way to the broker, and whether it can be a rank of a tensor-parallel stage.
-    host: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
-    can_rank: bool = False
+    host: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""  # its own address on the way to the broker
 
 
 class ShardReport(Struct, frozen=True, omit_defaults=True):
-    epoch: str
+    """The state of one shard on a worker."""
+
+    epoch: str  # empty for one that is only kept for later
     spec: ShardSpec
     state: Literal["loading", "ready", "failed"]
     progress: Progress | None = None
     failure: Failure | None = None
-    sequences: Count = 0
-    # Where a rank waits for the others.
-    address: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""
+    sequences: Count = 0  # in its KV cache
+    address: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""  # where a rank waits for the others
 
 
 class Ping(Message, frozen=True, tag="ping"):
+    """A probe of the link's delay and, with padding, of its bandwidth."""
+
     padding: bytes = b""
 
 
 class Pong(Message, frozen=True, tag="pong"):
-    pass
+    """The answer to a `Ping`."""
 
 
 class Heartbeat(Message, frozen=True, tag="heartbeat"):
@@ -73,77 +74,82 @@ class Heartbeat(Message, frozen=True, tag="heartbeat"):
 
 
 class Rendezvous(Struct, frozen=True):
-    """Where each rank of a stage listens, and the key of their links in this epoch."""
+    """How the ranks of a stage find each other."""
 
-    addresses: tuple[str, ...]
-    key: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    addresses: tuple[str, ...]  # where each listens
+    key: Annotated[bytes, Meta(min_length=32, max_length=32)]  # of their links in this epoch
 
 
 class Assign(Message, frozen=True, tag="assign"):
-    """All that the broker wants of a worker: these shards, by epoch, and a data socket attached as `link`."""
+    """All that the broker wants of a worker. It answers every heartbeat."""
 
-    link: str
-    shards: dict[str, ShardSpec]
-    keep_others: bool = False
-    meetings: dict[str, Rendezvous] = {}
+    link: str  # the name under which the worker's data socket is to attach
+    shards: dict[str, ShardSpec]  # by epoch
+    keep_others: bool = False  # shards that are not listed may be wanted again in a moment
+    rendezvous: dict[str, Rendezvous] = {}  # by epoch
 
 
 class Dismissed(Message, frozen=True, tag="dismissed"):
-    """The worker may exit: it is drained, or else `failure` says why."""
+    """The broker's word that a worker may exit."""
 
-    failure: Failure | None = None
+    failure: Failure | None = None  # why, unless it is drained
 
 
 # A worker's data socket
 
 
 class Attach(Message, frozen=True, tag="attach"):
-    link: str
+    """The first message on a data socket, which ties it to its worker."""
+
+    link: str  # as `Assign` named it
 
 
 class Step(Message, frozen=True, tag="step"):
-    """Followed by one frame: int32 token ids for the first stage, float32 hidden states for the others."""
+    """One batch for one stage. It is followed by a frame of float32 hidden states, empty for the first stage."""
 
     epoch: str
     id: int
-    operations: tuple[CacheOperation, ...] = ()
+    operations: tuple[CacheOperation, ...] = ()  # done first
     spans: tuple[Span, ...] = ()
-    draws: tuple[SampleRequest, ...] = ()
+    tokens: bytes = b""  # an int32 for each token of each span
+    # Only for the last stage. A sequence's setup comes with its first sample request.
+    sampling_setups: tuple[SamplingSetup, ...] = ()
+    sample_requests: tuple[SampleRequest, ...] = ()
 
 
 class StepDone(Message, frozen=True, tag="stepdone"):
-    """Followed by one frame of hidden states, which is empty from the last stage."""
+    """A stage's answer to a step. It is followed by a frame of hidden states, empty from the last stage."""
 
     epoch: str
     id: int
-    seconds: Annotated[float, Meta(ge=0, le=1e6)]
-    samples: tuple[Sample, ...] = ()
+    seconds: Annotated[float, Meta(ge=0, le=1e6)]  # that the worker spent on it
+    samples: tuple[Sample, ...] = ()  # one for each sample request
 
 
 class StepFailed(Message, frozen=True, tag="stepfailed"):
-    """With `is_link`, the fault is not its engine's, but between it and another rank."""
+    """A stage's answer to a step that it could not compute."""
 
     epoch: str
     id: int
     reason: str
-    is_link: bool = False
+    is_link: bool = False  # the fault is not its engine's, but between it and another rank
 
 
 # A worker that cannot get at a checkpoint itself, on a socket that it opens for the purpose
 
 
 class Fetch(Message, frozen=True, tag="fetch"):
-    """Asks for bytes of a weights file of a served model or, without `file`, for its manifest."""
+    """A request for bytes of a weights file of a served model."""
 
     id: Name
     source: Source
-    file: str | None = None
+    file: str | None = None  # None asks for the manifest
     start: Count = 0
     end: Count = 0
 
 
 class Fetched(Message, frozen=True, tag="fetched"):
-    """Followed by one frame: the manifest, or the start of the range."""
+    """The answer to a `Fetch`. It is followed by one frame: the manifest, or the start of the range."""
 
     id: str
 
@@ -152,56 +158,70 @@ class Fetched(Message, frozen=True, tag="fetched"):
 
 
 class Hello(Message, frozen=True, tag="hello"):
-    topic: Annotated[bytes, Meta(min_length=TOPIC_BYTES, max_length=TOPIC_BYTES)]
+    """A client's introduction, repeated until `Welcome` arrives."""
+
+    topic: Annotated[bytes, Meta(min_length=TOPIC_BYTES, max_length=TOPIC_BYTES)]  # of its token stream
 
 
 class Submit(Message, frozen=True, tag="submit"):
-    """Followed by one frame, a `Body`, which the broker opens away from its routing loop."""
+    """A request for an answer. It is followed by a `Body`, which the broker opens away from its routing loop."""
 
     id: Name
     options: Options
 
 
 class Body(Struct, frozen=True, omit_defaults=True):
-    """To resume, `prompt` is the ids and `version` the value from `Started`; `received` is each token since."""
+    """The part of a request that may be large."""
 
-    prompt: object
-    version: str | None = None
-    received: tuple[Count, ...] = ()
+    prompt: object  # text, messages or token ids; to resume, the ids from `Started`
+    version: str | None = None  # to resume, the one from `Started`
+    received: tuple[Count, ...] = ()  # to resume, each token since
     form: AnswerFormat = PLAIN
 
 
 class Cancel(Message, frozen=True, tag="cancel"):
+    """The end of a request that is no longer wanted."""
+
     id: Name
 
 
 class Ack(Message, frozen=True, tag="ack"):
-    """How many events of each request have arrived, and for which to send the rest again. Renews the lease."""
+    """A client's acknowledgement, which also renews its lease."""
 
-    received: dict[Name, Count]
-    replay: tuple[Name, ...] = ()
+    received: dict[Name, Count]  # how many events of each request have arrived
+    replay: tuple[Name, ...] = ()  # the requests whose other events are to be sent again
 
 
 class GetStatus(Message, frozen=True, tag="getstatus"):
+    """A request for the cluster's status."""
+
     id: Name
 
 
 class Drain(Message, frozen=True, tag="drain"):
+    """An operator's command to move a worker's shards elsewhere, and then dismiss it."""
+
     id: Name
     worker: str
 
 
 class Load(Message, frozen=True, tag="load"):
+    """An operator's command to serve a model."""
+
     id: Name
     order: ServeOptions
 
 
 class Unload(Message, frozen=True, tag="unload"):
+    """An operator's command to stop serving a model."""
+
     id: Name
     model: str
 
 
 class GetPlan(Message, frozen=True, tag="getplan"):
+    """An operator's request for what `Load` would do."""
+
     id: Name
     order: ServeOptions
 
@@ -210,11 +230,11 @@ class GetPlan(Message, frozen=True, tag="getplan"):
 
 
 class Welcome(Message, frozen=True, tag="welcome"):
-    pass
+    """The answer to `Hello`, which shows that the token stream works."""
 
 
 class Started(Message, frozen=True, tag="started"):
-    """With the option `spell`, `spelling` is that of the prompt's first token, which an echo does not report."""
+    """The first event of a request, with all that a client needs to resume it."""
 
     id: str
     index: int
@@ -222,11 +242,11 @@ class Started(Message, frozen=True, tag="started"):
     version: str
     prompt: tuple[int, ...]
     seed: int
-    spelling: bytes = b""
+    spelling: bytes = b""  # with the option `spell`, the bytes of the prompt's first token, which no echo reports
 
 
 class Token(Message, frozen=True, tag="token"):
-    """With the option `spell`, `spellings` has the bytes of the token and then of each in `top`."""
+    """The event for one token, with what it adds to each part of the answer."""
 
     id: str
     index: int
@@ -236,23 +256,25 @@ class Token(Message, frozen=True, tag="token"):
     top: tuple[tuple[int, float], ...] = ()
     thinking: str = ""
     calls: tuple[ToolCallDelta, ...] = ()
-    spellings: tuple[bytes, ...] = ()
+    spellings: tuple[bytes, ...] = ()  # with the option `spell`, the bytes of the token and then of each in `top`
 
 
 class Finished(Message, frozen=True, tag="finished"):
-    """Has what was held back in case it began a stop string or a tag. `stop` is the string that matched."""
+    """The last event of an answer, with whatever was held back in case it began a stop string or a tag."""
 
     id: str
     index: int
     reason: FinishReason
     text: str = ""
-    stop: str | None = None
+    stop: str | None = None  # the stop string that matched
     cached_tokens: int = 0
     thinking: str = ""
     calls: tuple[ToolCallDelta, ...] = ()
 
 
 class Failed(Message, frozen=True, tag="failed"):
+    """The last event of a request that has no whole answer."""
+
     id: str
     index: int
     failure: Failure
@@ -265,24 +287,28 @@ RequestEvent = Started | Token | Finished | Failed
 
 
 class Acked(Message, frozen=True, tag="acked"):
+    """The answer to an `Ack`."""
+
     replayed: tuple[RequestEvent, ...] = ()
 
 
 class StatusReply(Message, frozen=True, tag="statusreply"):
+    """The answer to `GetStatus`, and to an operator's commands."""
+
     id: str
     status: Status
     plan: PlanReport | None = None
 
 
 class Refused(Message, frozen=True, tag="refused"):
-    """The request or call `id` was not taken. Without an id, nothing from this peer will be."""
+    """The answer to a message that was not taken."""
 
     failure: Failure
-    id: str | None = None
+    id: str | None = None  # without one, nothing from this peer will be
 
 
 class Forgotten(Message, frozen=True, tag="forgotten"):
-    """The broker does not know this client, which must start again and resume its requests."""
+    """The answer to a client that the broker does not know. It must start again and resume its requests."""
 
 
 AdminCommand = Drain | Load | Unload | GetPlan

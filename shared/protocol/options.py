@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, to_builtins
 
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256

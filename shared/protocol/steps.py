@@ -8,15 +8,15 @@ Count = Annotated[int, Meta(ge=0)]
 
 
 class Span(Struct, frozen=True):
-    """`count` consecutive tokens of one sequence. A span that starts at 0 creates the sequence."""
+    """Consecutive tokens of one sequence. A span that starts at 0 creates the sequence."""
 
-    handle: int
+    handle: int  # names the sequence in every stage's KV cache
     start: Count
     count: Count
 
 
 class Fork(Struct, frozen=True, tag="fork"):
-    """Start the sequence `handle` from the first `length` tokens of `parent`."""
+    """The operation that starts the sequence `handle` from the first `length` tokens of `parent`."""
 
     handle: int
     parent: int
@@ -24,11 +24,15 @@ class Fork(Struct, frozen=True, tag="fork"):
 
 
 class Truncate(Struct, frozen=True, tag="truncate"):
+    """The operation that cuts a sequence back to `length` tokens."""
+
     handle: int
     length: Count
 
 
 class Free(Struct, frozen=True, tag="free"):
+    """The operation that drops a sequence."""
+
     handle: int
 
 
@@ -53,27 +57,28 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+class SamplingSetup(Struct, frozen=True, omit_defaults=True):
+    """How to sample one sequence. The last stage is told once, and keeps it until the sequence is freed."""
+
+    handle: int
+    sampling: Sampling
+    prompt_length: Count  # the presence and frequency penalties count only the tokens after these
+    top_logprobs: Count = 0  # how many of the likeliest tokens to report with each sample
+
+
 class SampleRequest(Struct, frozen=True, omit_defaults=True):
-    """Asks the last stage for the token at `position`, from the logits of row `row` of the step.
+    """A request to the last stage for one token of a sequence. A step may have none for a sequence, or several."""
 
-    With `given`, the token is already known and only scored. `history` holds the tokens before `position` as
-    little-endian int32, and only if a penalty needs it: the repetition penalty counts all of them, the presence and
-    frequency penalties those from `prompt_length` on. A `mask` has a set bit for each token that may be drawn.
-    """
-
-    row: Count
-    position: Count
-    sampling: Sampling = Sampling()
-    given: int | None = None
-    history: bytes = b""
-    prompt_length: Count = 0
-    top_logprobs: Count = 0
-    mask: bytes = b""
+    handle: int
+    row: Count  # of the step; its logits are those of the token after it
+    position: Count  # of that token in its sequence
+    given: int | None = None  # the token, if it is known already and only to be scored
+    mask: bytes = b""  # from a grammar: a set bit for each token that may be drawn
 
 
 class Sample(Struct, frozen=True, omit_defaults=True):
-    """The answer to a draw. Log-probabilities are from the model's unscaled distribution; `top` is best first."""
+    """The answer to a `SampleRequest`. Log-probabilities are from the model's unscaled distribution."""
 
     token: Count
     logprob: float
-    top: tuple[tuple[Count, float], ...] = ()
+    top: tuple[tuple[Count, float], ...] = ()  # the likeliest tokens with their log-probabilities, best first

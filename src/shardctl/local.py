@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from shardctl.shared.errors import BrokerError, InvalidRequestError, WorkerError
-from shardctl.shared.models.spec import Dtype
+from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
 from shardctl.shared.protocol.options import Objective, ServeOptions

@@ -29,14 +29,14 @@ class FaultyShard:
     def __getattr__(self, name):
         return getattr(self._shard, name)
 
-    def forward(self, spans, inputs, logit_rows):
+    def step(self, inputs):
         if fault() == "raise":
             raise RuntimeError("the device fell off the bus")
         wait_while("hang")
         with contextlib.suppress(FileNotFoundError):
             seconds = float(Path(os.environ["FAULT_FILE"]).with_name("linger").read_text() or 0.2)
-            time.sleep(seconds * (spans[0].start >= PAST_THE_TENTH_TOKEN))
-        return self._shard.forward(spans, inputs, logit_rows)
+            time.sleep(seconds * (inputs.spans[0].start >= PAST_THE_TENTH_TOKEN))
+        return self._shard.step(inputs)
 
 
 def load(engine, *arguments, real_load=CpuEngine.load):

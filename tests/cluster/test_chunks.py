@@ -1,8 +1,8 @@
 import sys
 
 from shardctl import Client
-from shardctl.shared.models.spec import MAX_STEP_TOKENS
 from shardctl.shared.protocol.codec import MAX_FRAME_BYTES
+from shardctl.worker.engines import ENGINES, support_of
 from tests.cluster.in_process import broker_thread
 from tests.models import TINY
 from tests.processes import READY_SECONDS
@@ -50,4 +50,4 @@ def test_a_prompt_whose_activations_pass_the_frame_limit_goes_in_chunks(processe
 
 
 def test_the_largest_step_of_the_widest_model_fits_a_frame():
-    assert MAX_STEP_TOKENS * 32_768 * 4 <= MAX_FRAME_BYTES
+    assert max(support_of(engine).limits.step_tokens for engine in ENGINES) * 32_768 * 4 <= MAX_FRAME_BYTES

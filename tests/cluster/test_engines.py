@@ -3,11 +3,10 @@
 import pytest
 
 from shardctl import CapacityError, Client
-from shardctl.shared.models.config import MLX_FAMILIES
 from tests.checkpoints import edit_json, make_variant
 from tests.cluster.streams import wait_for_stages
 from tests.engines import ENGINES, need
-from tests.models import SMOL, TOLERANCE, smol_cases
+from tests.models import DELEGATED_FAMILIES, SMOL, TOLERANCE, smol_cases
 
 
 def test_one_worker_of_each_engine_answer_together(processes):
@@ -26,7 +25,7 @@ def test_one_worker_of_each_engine_answer_together(processes):
 
 def test_a_model_is_not_placed_where_it_cannot_run(processes, tmp_path):
     folder = make_variant("llama-2", tmp_path / "model")
-    edit_json(folder / "config.json", model_type=MLX_FAMILIES[0])
+    edit_json(folder / "config.json", model_type=DELEGATED_FAMILIES[0])
     processes.broker("--model", folder, "--capacity-wait", 0)
     processes.worker("a", "--engine", "cpu")
     with Client(processes.address) as client, pytest.raises(CapacityError, match="shardctl worker --engine mlx"):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.shared.checkpoint.repository import open_repository
+from shardctl.shared.checkpoint.sources import open_repository
 from shardctl.shared.protocol.options import ServeOptions
 from tests.cli.outcomes import reply_of
 from tests.cluster.hosts import HUB
@@ -34,9 +34,9 @@ with Client(sys.argv[1], sys.argv[2]) as client:
 
 
 def test_answers_survive_a_partition_and_its_healing(hosts, processes, pytestconfig):
-    library = CheckpointResolver()
-    model = library.describe(ServeOptions(SMOL))
-    library.reader(model)
+    resolver = CheckpointResolver()
+    model = resolver.describe(ServeOptions(SMOL))
+    resolver.open_tokenizer(model)
     open_repository(model.source).fetch("model.safetensors")  # the hosts have no internet
     offline, address, keys = {"HF_HUB_OFFLINE": "1"}, f"{HUB}:{processes.port}", processes.keys()
 

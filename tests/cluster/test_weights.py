@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from shardctl import Client
-from shardctl.shared.checkpoint.repository import pin
+from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.models.spec import Source
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
@@ -72,10 +72,10 @@ def test_three_workers_fetch_about_one_model_and_nothing_after_a_restart(process
 def test_a_folder_that_only_the_broker_has(processes, tmp_path):
     """The worker is shown another folder at that path, as it would be on another machine."""
     folder = shutil.copytree(TINY, tmp_path / "model")
-    elsewhere = "import sys; from shardctl.shared import repository as r; from shardctl.cli import main; "
-    elsewhere += "real = r.Folder.__init__; "
-    elsewhere += (
-        "r.Folder.__init__ = lambda self, s: real(self, r.Source('/absent' + s.location, s.version, True)); main()"
+    elsewhere = (
+        "from shardctl.shared.checkpoint.folder import FolderRepository as Folder, Source; real = Folder.__init__; "
+        "Folder.__init__ = lambda self, s: real(self, Source('/absent' + s.location, s.version, True)); "
+        "from shardctl.cli import main; main()"
     )
     key = processes.keys()["cluster"]
     processes.broker("--model", folder, "--min-workers", 2, "--stages", 2, "--require-key")

@@ -7,11 +7,13 @@ from msgspec.structs import replace
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.shared.errors import ShardctlError
+from shardctl.shared.models.blocks import Mlp
 from shardctl.shared.models.spec import Source
 from shardctl.shared.protocol.options import ServeOptions
+from tests.models import with_layers
 from tests.simulator.clock import Process
 from tests.simulator.invariants import BrokerWatch
-from tests.simulator.model import Vocabulary, seed_for
+from tests.simulator.model import LAYERS, Vocabulary, seed_for
 
 TICK_SECONDS = 0.25  # longer than the real one, since ticks would be most of a run's cost
 SUBSCRIBE = b"subscribe"
@@ -26,10 +28,12 @@ class ToyResolver:
         model = self._model
         if options.name in ("toy", "alias of toy"):
             return model
-        mlp = model.architecture.mlp * {"small": 1 / 8, "huge": 8}.get(options.name, 1)
-        return replace(model, source=Source(options.name, "v1"), architecture=replace(model.architecture, mlp=int(mlp)))
+        layer = model.architecture.layers[0]
+        width = int(layer.feed_forward.width * {"small": 1 / 8, "huge": 8}.get(options.name, 1))
+        model = with_layers(model, [replace(layer, feed_forward=Mlp(width))] * LAYERS)
+        return replace(model, source=Source(options.name, "v1"))
 
-    def reader(self, model):
+    def open_tokenizer(self, model):
         return PinnedReader(model, Vocabulary())
 
 

@@ -5,7 +5,7 @@ import itertools
 import re
 
 _MOST_EVENTS = 100_000
-_BOILERPLATE = re.compile(r"(model=Model\(.*?kv_tokens=\d+\), |capabilities=Capabilities\(.*?memory_bytes=\d+\), )")
+_BOILERPLATE = re.compile(r"model=Model\(.*?kept_encodings=frozenset\(\)\), |support=Support\(.*?slicing=None\), ")
 
 
 class Clock:

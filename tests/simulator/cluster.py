@@ -6,6 +6,7 @@ from random import Random
 
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.shared.models.support import Limits
 from tests.simulator.broker_node import BrokerNode
 from tests.simulator.client_node import ClientNode
 from tests.simulator.clock import Clock
@@ -25,6 +26,8 @@ class Setup:
     context: int = 1024
     kv_tokens: int = 4096
     settings: BrokerSettings = field(default_factory=BrokerSettings)
+    # Those of the workers' engines, in turn.
+    limits: tuple = (Limits(),)
     reconnect_timeout: float = 60.0
 
     latency: float = 0.0002

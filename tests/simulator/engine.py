@@ -4,8 +4,8 @@ from array import array
 
 import numpy as np
 
-from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS
 from shardctl.shared.protocol.steps import Sample
+from shardctl.worker.core.shard import StepOutputs
 from tests.simulator.model import POISON, cross_layers, pick, score
 
 
@@ -29,21 +29,26 @@ class ToyShard:
         self._cache = {}  # by handle: for each position, the state of each layer
         self._must_free = None
 
-    def forward(self, spans, inputs, logit_rows):
+    def step(self, inputs):
         self._check_usable()
-        values = [int(value) for value in inputs.ravel().tolist()]
-        _require(len(values) == sum(span.count for span in spans), "the inputs do not match the spans")
-        _require(len(values) <= MAX_STEP_TOKENS, f"{len(values)} tokens in a step")
-        _require(len(logit_rows) <= MAX_LOGIT_ROWS, f"{len(logit_rows)} rows of logits")
-        _require(list(logit_rows) == sorted(set(logit_rows)), "the logit rows do not ascend")
-        _require(all(row < len(values) for row in logit_rows), "a logit row is outside the step")
+        spans, limits, logit_rows = inputs.spans, self.spec.limits, [task.row for task in inputs.sample_tasks]
+        given = inputs.tokens if self.spec.is_first else inputs.hidden
+        values = [int(value) for value in given.ravel().tolist()]
+        rows = sum(span.count for span in spans)
+        _require(len(values) == len(inputs.tokens) == rows, "the inputs do not match the spans")
+        _require(rows <= limits.step_tokens, f"{rows} tokens in a step")
+        _require(len(logit_rows) <= limits.sampled_rows, f"{len(logit_rows)} rows of logits")
+        _require(logit_rows == sorted(set(logit_rows)), "the logit rows do not ascend")
+        _require(all(row < rows for row in logit_rows), "a logit row is outside the step")
         _require(len({span.handle for span in spans}) == len(spans), "a sequence has two spans in a step")
         outputs = []
         for span in spans:
             self._before_span()
             outputs += self._extend(span, values[len(outputs) : len(outputs) + span.count])
         _require(self._fits(), "the KV cache overflows")
-        return np.array([outputs[row] for row in logit_rows] if self.spec.is_last else outputs, "<f4").reshape(-1, 1)
+        if self.spec.is_last:
+            return StepOutputs(samples=[_sample(outputs[task.row], task) for task in inputs.sample_tasks])
+        return StepOutputs(hidden=np.array(outputs, "<f4").reshape(-1, 1))
 
     def fork(self, handle, parent, length):
         self._check_usable()
@@ -90,18 +95,16 @@ class ToyShard:
         return self._cache[handle]
 
     def _fits(self):
-        return len(self._cache) <= MAX_SEQUENCES and sum(map(len, self._cache.values())) <= self.spec.model.kv_tokens
+        tokens = sum(map(len, self._cache.values()))
+        return len(self._cache) <= self.spec.limits.sequences and tokens <= self.spec.model.kv_tokens
 
     def _check_usable(self):
         _require(not self.is_closed, "the shard is closed")
         _require(self._must_free is None, "a fork overflows the KV cache")
 
 
-def sample(logits, draws):
-    samples = []
-    for state, draw in zip(map(int, logits.ravel().tolist()), draws, strict=True):
-        token = draw.given
-        if token is None:
-            token = pick(state, draw.sampling.seed, draw.position, array("i", draw.history), draw.prompt_length)
-        samples.append(Sample(token, *score(state, token, draw.top_logprobs)))
-    return samples
+def _sample(state, task):
+    token = task.given
+    if token is None:
+        token = pick(state, task.sampling.seed, task.position, array("i", task.history), task.prompt_length)
+    return Sample(token, *score(state, token, task.top_logprobs))

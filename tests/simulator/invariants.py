@@ -4,7 +4,6 @@ import math
 from itertools import pairwise
 
 from shardctl.broker.core.placement.lifecycle import LOGGED_TRANSITIONS, TRANSITIONS, DeploymentState
-from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES
 from shardctl.shared.protocol.messages import Step
 from shardctl.shared.protocol.steps import Fork
 
@@ -67,7 +66,7 @@ class BrokerWatch:
             "the pool has lost or kept one"
         )
         # Steps that are on their way when a backlog fills still report their tokens.
-        most = self._settings.max_backlog + (len(pipeline.stages) + 1) * MAX_LOGIT_ROWS
+        most = self._settings.max_backlog + (len(pipeline.stages) + 1) * pipeline.limits.sampled_rows
         for request, sequence in pool.running.items():
             assert sequence.confirmed <= sequence.scheduled <= request.known, f"{request.stream.id}: {sequence}"
             assert sequence.confirmed < request.reported, f"{request.stream.id} has passed a token without sampling"
@@ -110,11 +109,11 @@ class BrokerWatch:
         for handle in created + [span.handle for span in step.spans if span.start == 0]:
             assert handle not in handles, f"handle {handle} is used again"
             handles.add(handle)
-        assert sum(span.count for span in step.spans) <= self._settings.step_tokens, "a step is over its budget"
+        assert sum(span.count for span in step.spans) <= pipeline.limits.step_tokens, "a step is over its budget"
         cached = pool.cache._entries
         assert pool.cache.tokens == sum(map(len, cached.values())), "the prefix cache is miscounted"
         assert pool.running_tokens + pool.cache.tokens <= self._deployment.model.kv_tokens, "the pool is overdrawn"
-        assert len(pool.running) + len(cached) <= MAX_SEQUENCES, "the pool has too many sequences"
+        assert len(pool.running) + len(cached) <= pipeline.limits.sequences, "the pool has too many sequences"
 
     def _on_pipeline_gone(self, pipeline):
         del self._handles[pipeline]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from shardctl.broker.text.tool_call_formats import FALLBACK
-from shardctl.shared.models.architecture import Architecture, Rope
 from shardctl.shared.models.spec import Model, ShardSpec, Source
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
+from tests.models import llama_shaped
 
 LAYERS = 6
 LETTERS = "abcdefgh "
@@ -24,7 +24,7 @@ _MODULUS = 2**24 - 3  # a state crosses between stages as a float32
 
 def toy_model(context, kv_tokens):
     """Its MLP is wide so that, for the planner as in the simulator, a step's time hardly depends on the context."""
-    architecture = Architecture("llama", LAYERS, 1, 1, 1, 8, 1 << 16, POISON + 1, 4096, 1e-5, Rope(1e4), False)
+    architecture = llama_shaped(LAYERS, 1, 1, 1, 8, 1 << 16, POISON + 1, 4096)
     return Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens)
 
 

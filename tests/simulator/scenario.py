@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.options import Options
 from tests.simulator.cluster import Setup
 from tests.simulator.model import LETTERS, POISON, expected_answer
+
+_UNLIKE_ENGINES = Limits(), Limits(step_tokens=7, sampled_rows=3, sequences=5), Limits(step_tokens=40, sequences=3)
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,6 @@ def random_setup(random):
         capacity_wait=20.0,
         step_timeout=random.choice([3.0, 7.0]),
         lease=random.choice([6.0, 10.0]),
-        step_tokens=random.choice([80, 256]),
         chunk_tokens=random.choice([3, 8, 32, 256]) if context < 100 else random.choice([32, 256]),
         max_backlog=random.choice([6, 16, 1024, 1024]) if context < 100 else 1024,
     )
@@ -37,6 +39,7 @@ def random_setup(random):
         replicas=random.choice([1, None]),
         optimize=random.choice(["latency", "throughput"]),
         needed=needed,
+        limits=random.choices([(Limits(),), (Limits(step_tokens=80),), _UNLIKE_ENGINES], weights=[2, 2, 1])[0],
         context=context,
         kv_tokens=int(context * random.choice([1, 1.5, 2, 8])),
         settings=settings,

@@ -10,8 +10,9 @@ from shardctl.broker.core.placement.lifecycle import Lifecycle
 from shardctl.broker.core.placement.replica_set import ReplicaSet
 from shardctl.broker.core.serving.clients import ClientRegistry
 from shardctl.broker.core.serving.kv_pool import KvPool
+from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.prefix_cache import PrefixCache
-from shardctl.broker.core.serving.request import EventStream, Request
+from shardctl.broker.core.serving.request import EventStream
 from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.broker.core.serving.scheduler import Scheduler
 from shardctl.broker.core.workers import watchdog
@@ -19,6 +20,7 @@ from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.client.core.generation import Generation
 from shardctl.client.core.session import Session
+from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS
@@ -47,7 +49,17 @@ BUGS = {
     "use a handle again": (KvPool._admit, "next(self._handles)", "next(self._handles) % 4"),
     "leave no token to compute after a cache hit": (KvPool._admit, "request.reported - 1", "request.reported"),
     "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held)", "room"),
-    "leave generated tokens out of the history": (Request.sample_request, "self.tokens.tob", "self.tokens[:2].tob"),
+    "leave generated tokens out of the history": (
+        SequenceLog.task_for,
+        "[: request.position]",
+        "[: setup.prompt_length]",
+    ),
+    "fork a sequence without its history": (SequenceLog.apply, "self._tokens[parent][:length]", "array('i')"),
+    "go by the limits of the first stage alone": (
+        Pipeline.__init__,
+        "for stage in planned for",
+        "for stage in planned[:1] for",
+    ),
     "drop an event that is not acknowledged": (EventStream.acknowledge, "index < received", "index <= received"),
     "drop replay": (ClientRegistry.acknowledge, "Acked(tuple(replayed))", "Acked()"),
     "never end a lease": (ClientRegistry.expire_leases, "self.disconnected(client.peer)", "pass"),
@@ -60,7 +72,7 @@ BUGS = {
     "resume without the stop state": (PromptReader.prepare, "text.push(token)", "pass"),
     "resume without the seed": (Generation.submission, ", seed=started.seed", ""),
     "take a replayed event twice": (Session._on_event, " or event.index < generation.received", ""),
-    "keep the cache into a new epoch": (ShardSlots.assign, "epoch:\n                _empty(slot)", "epoch:"),
+    "keep the cache into a new epoch": (ShardSlots._slot_for, "slot.begin_epoch(epoch)", "slot.epoch = epoch"),
 }
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.models.support import Support
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
@@ -13,7 +14,7 @@ from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.clock import Process
-from tests.simulator.engine import MisuseError, ToyShard, sample
+from tests.simulator.engine import MisuseError, ToyShard
 from tests.simulator.model import LAYERS
 
 _POLL_SECONDS = 0.501
@@ -27,11 +28,11 @@ class WorkerNode(Process):
         read, setup = ShardSpec(cluster.model, 0, LAYERS).streamed_bytes, cluster.setup
         pace = slowness * (setup.step_seconds + setup.token_seconds)
         speeds = Speeds(read / pace, read / 4 / (slowness * setup.token_seconds), 2 * setup.latency)
-        self.capabilities = Capabilities(
-            name, instance, "toy", "none", 1, ("llama",), ("f32",), 1, memory_bytes, speeds
-        )
+        limits = setup.limits[len(cluster.workers) % len(setup.limits)]
+        support = Support(frozenset({"attention", "mlp"}), frozenset({"f32"}), limits)
+        self.capabilities = Capabilities(name, instance, "toy", "none", 1, support, 1, memory_bytes, speeds)
         self.slowness = slowness
-        self.slots = ShardSlots(self._load, sample, lambda: self.clock.now)
+        self.slots = ShardSlots(self._load, lambda: self.clock.now)
         self.load_seconds = cluster.setup.load_seconds
         self.data = None
         self.dismissal = None

@@ -1,28 +1,51 @@
 """What a step needs from an engine."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import Sample, Sampling, Span
+
+
+class SampleTask(NamedTuple):
+    """All that a sampler needs to pick or score one token: a `SampleRequest`, with what is known of its sequence."""
+
+    row: int  # of the step
+    position: int  # with the seed, it keys the noise
+    sampling: Sampling = Sampling()
+    given: int | None = None  # the token, if it is only to be scored
+    history: bytes = b""  # the tokens before `position` as int32, if a penalty needs them
+    prompt_length: int = 0
+    top_logprobs: int = 0
+    mask: bytes = b""  # a set bit for each token that may be drawn; empty allows all
+
+
+class StepInputs(NamedTuple):
+    """What a shard is to compute. The arrays have a row for each token, and may be unaligned and read-only."""
+
+    spans: Sequence[Span]  # each starts where its sequence ends
+    tokens: NDArray[np.int32]  # on every stage
+    hidden: NDArray[np.float32] | None = None  # from the stage before, if there is one
+    sample_tasks: Sequence[SampleTask] = ()  # for the last stage, in the order of their rows
+
+
+class StepOutputs(NamedTuple):
+    """What a shard has computed. Of the ranks of a stage, only the first need return anything."""
+
+    hidden: NDArray[np.float32] | None = None  # for the next stage; valid until the next step
+    samples: Sequence[Sample] = ()  # from the last stage, one for each task
 
 
 class Shard(Protocol):
     """Some layers of a model, with a KV cache. One thread loads it and makes every call.
 
-    It holds up to MAX_SEQUENCES sequences whose lengths add up to the model's `kv_tokens`, however they came about. A
-    fork whose parent is freed straight afterwards needs no room beyond that.
+    It holds up to `limits.sequences` sequences whose lengths add up to the model's `kv_tokens`, however they came
+    about. A fork whose parent is freed straight afterwards needs no room beyond that.
     """
 
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        """Compute the spans, each of which starts where its sequence ends.
-
-        `inputs` has a row for each token of each span: an int32 id on the first stage, a float32 hidden state on the
-        others. It may be unaligned and read-only. The result is the hidden states of those rows or, on the last stage,
-        the logits of `logit_rows` (ascending) alone. It is valid until the next call.
-        """
+    def step(self, inputs: StepInputs) -> StepOutputs: ...
 
     def fork(self, handle: int, parent: int, length: int) -> None: ...
 

@@ -2,126 +2,162 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 from shardctl.shared.errors import Failure, LinkError, ShardctlError, WorkerError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Assign, ShardReport, Step, StepDone, StepFailed
 from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.shard import Shard
-from shardctl.worker.core.stage import Sampler, run_step
+from shardctl.worker.core.stage import run_step
 
 log = logging.getLogger(__name__)
 
+# Loads the shard of a slot, reporting its progress.
+LoadShard = Callable[["ShardSlot", OnProgress], Shard]
+
 
 class AbandonedError(BaseException):
-    """Ends a load that is no longer wanted. Not an Exception, so that no library takes it for a failure to retry."""
+    """The end of a load that is no longer wanted. It is no Exception, so that no library retries after it."""
 
 
-@dataclass(eq=False)
+class StepReply(NamedTuple):
+    """What goes back to the broker after a step."""
+
+    message: StepDone | StepFailed
+    payload: bytes | None
+
+
 class ShardSlot:
-    spec: ShardSpec
-    epoch: str
-    shard: Shard | None = None
-    progress: Progress | None = None
-    failure: Failure | None = None
-    sequences: int = 0
-    address: str = ""
-    # A step failed half way, so the cache is not what the steps behind it expect.
-    is_corrupt: bool = False
+    """One shard that the broker has assigned, from the start of its loading until it is dropped."""
+
+    def __init__(self, spec: ShardSpec, epoch: str) -> None:
+        self.spec = spec
+        self.epoch = epoch  # of the pipeline that it serves; empty while it is only kept for later
+        self.progress: Progress | None = None
+        self.failure: Failure | None = None  # of its loading
+        self._shard: Shard | None = None
+        self._log = SequenceLog()
+        self._sequences = 0  # counted after each step, since the thread that reports may not call the shard
+        self._address = ""  # where it waits for the other ranks of its stage
+        self._is_corrupt = False  # a step failed half way, so the cache is not what the steps behind it expect
+
+    @property
+    def is_loading(self) -> bool:
+        return self._shard is None and self.failure is None
 
     def report(self) -> ShardReport:
-        if self.shard:
-            return ShardReport(self.epoch, self.spec, "ready", sequences=self.sequences, address=self.address)
-        state: Literal["failed", "loading"] = "failed" if self.failure else "loading"
-        return ShardReport(self.epoch, self.spec, state, self.progress, self.failure, address=self.address)
+        if self._shard:
+            return ShardReport(self.epoch, self.spec, "ready", sequences=self._sequences, address=self._address)
+        if self.failure:
+            return ShardReport(self.epoch, self.spec, "failed", self.progress, self.failure, address=self._address)
+        return ShardReport(self.epoch, self.spec, "loading", self.progress, address=self._address)
 
+    def announce(self, address: str) -> None:
+        self._address = address
 
-class ShardSlots:
-    """One thread makes every call, except that any may ask for `reports`."""
-
-    def __init__(
-        self, load: Callable[[ShardSlot, OnProgress], Shard], sample: Sampler, clock: Callable[[], float]
-    ) -> None:
-        self._load = load
-        self._sample = sample
-        self._clock = clock
-        self._held: dict[ShardSpec, ShardSlot] = {}
-        self._by_epoch: dict[str, ShardSlot] = {}
-
-    def reports(self) -> tuple[ShardReport, ...]:
-        return tuple(slot.report() for slot in self._held.values())
-
-    def assign(self, assignment: Assign) -> None:
-        """Drop what is not wanted, which makes room for what is, and start each new epoch with an empty cache."""
-        held: dict[ShardSpec, ShardSlot] = {}
-        for epoch, spec in assignment.shards.items():
-            slot = self._held.get(spec)
-            # A rank's links serve one epoch only.
-            if slot is None or ((slot.failure or spec.ranks > 1) and slot.epoch != epoch):
-                slot = ShardSlot(spec, epoch)
-            elif slot.epoch != epoch:
-                _empty(slot)
-                slot.epoch = epoch
-            held[spec] = slot
-        self._by_epoch = {slot.epoch: slot for slot in held.values()}
-        has_room = assignment.keep_others and all(self._held.get(spec) is slot for spec, slot in held.items())
-        for spec, slot in self._held.items():
-            if spec not in held and has_room and not slot.failure and spec.ranks == 1:
-                _empty(slot)
-                slot.epoch, held[spec] = "", slot
-            elif held.get(spec) is not slot and slot.shard:
-                slot.shard.close()
-        self._held = held
-
-    def check_wanted(self, slot: ShardSlot) -> None:
-        if self._held.get(slot.spec) is not slot:
-            raise AbandonedError
-
-    def load_next(self, on_progress: Callable[[ShardSlot], None]) -> bool:
-        """Load one missing shard, and say whether there was one. `on_progress` may call any other method."""
-        slot = next((h for h in self._held.values() if not h.shard and not h.failure), None)
-        if slot is None:
-            return False
-
+    def load(self, load_shard: LoadShard, on_progress: Callable[["ShardSlot"], None]) -> None:
         def report(progress: Progress) -> None:
-            slot.progress = progress
-            on_progress(slot)
+            self.progress = progress
+            on_progress(self)
 
-        layers = f"layers {slot.spec.start}-{slot.spec.end - 1} of {slot.spec.model.source.location}"
+        layers = f"layers {self.spec.start}-{self.spec.end - 1} of {self.spec.model.source.location}"
         try:
-            slot.shard = self._load(slot, report)
+            self._shard = load_shard(self, report)
             log.info("holding %s", layers)
         except AbandonedError:
             log.info("stopped loading %s", layers)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
             known = error if isinstance(error, ShardctlError) else WorkerError(f"Loading {layers} failed: {error!r}")
-            slot.failure = Failure.of(known)
+            self.failure = Failure.of(known)
             log.error("%s", known)
-        return True
 
-    def run(self, step: Step, payload: Frame) -> tuple[StepDone | StepFailed, bytes | None] | None:
-        """Return the answer and its payload. A step of any other epoch, or behind one that failed, gets none."""
-        slot = self._by_epoch.get(step.epoch)
-        if slot is None or slot.shard is None or slot.is_corrupt:
+    def begin_epoch(self, epoch: str) -> None:
+        """The weights stay, and the KV cache is emptied."""
+        if self._shard:
+            for handle in list(self._shard.lengths()):
+                self._shard.free(handle)
+        self._log = SequenceLog()
+        self._sequences = 0
+        self._is_corrupt = False
+        self.epoch = epoch
+
+    def run(self, step: Step, payload: Frame, clock: Callable[[], float]) -> StepReply | None:
+        """A step behind one that failed gets no reply."""
+        if self._shard is None or self._is_corrupt:
             return None
-        started = self._clock()
+        started = clock()
         try:
-            samples, hidden = run_step(slot.shard, slot.spec, self._sample, step, payload)
+            outputs = run_step(self._shard, self.spec, self._log, step, payload)
         except Exception as error:
             log.error("step %d failed: %r", step.id, error)
             log.debug("the step's traceback", exc_info=True)
-            slot.is_corrupt = True
-            return StepFailed(step.epoch, step.id, repr(error), isinstance(error, LinkError)), None
-        slot.sequences = len(slot.shard.lengths())
-        return StepDone(step.epoch, step.id, self._clock() - started, samples), hidden
+            self._is_corrupt = True
+            return StepReply(StepFailed(step.epoch, step.id, repr(error), is_link=isinstance(error, LinkError)), None)
+        self._sequences = len(self._shard.lengths())
+        hidden = b"" if outputs.hidden is None else outputs.hidden.tobytes()
+        return StepReply(StepDone(step.epoch, step.id, clock() - started, tuple(outputs.samples)), hidden)
+
+    def close(self) -> None:
+        if self._shard:
+            self._shard.close()
 
 
-def _empty(slot: ShardSlot) -> None:
-    if slot.shard:
-        for handle in list(slot.shard.lengths()):
-            slot.shard.free(handle)
-    slot.sequences, slot.is_corrupt = 0, False
+class ShardSlots:
+    """All the shards of one worker. One thread makes every call, except that any may ask for `reports`."""
+
+    def __init__(self, load_shard: LoadShard, clock: Callable[[], float]) -> None:
+        self._load_shard = load_shard
+        self._clock = clock
+        self._by_spec: dict[ShardSpec, ShardSlot] = {}
+        self._by_epoch: dict[str, ShardSlot] = {}
+
+    def reports(self) -> tuple[ShardReport, ...]:
+        return tuple(slot.report() for slot in self._by_spec.values())
+
+    def assign(self, assignment: Assign) -> None:
+        """Drop what is not wanted, which makes room for what is, and start each new epoch with an empty cache."""
+        slots = {spec: self._slot_for(spec, epoch) for epoch, spec in assignment.shards.items()}
+        self._by_epoch = {slot.epoch: slot for slot in slots.values()}
+        has_nothing_to_load = all(self._by_spec.get(spec) is slot for spec, slot in slots.items())
+        may_keep_others = assignment.keep_others and has_nothing_to_load
+        for spec, slot in self._by_spec.items():
+            if spec not in slots and may_keep_others and _is_reusable(slot):
+                slot.begin_epoch("")
+                slots[spec] = slot
+            elif slots.get(spec) is not slot:
+                slot.close()
+        self._by_spec = slots
+
+    def check_wanted(self, slot: ShardSlot) -> None:
+        if self._by_spec.get(slot.spec) is not slot:
+            raise AbandonedError
+
+    def load_next(self, on_progress: Callable[[ShardSlot], None]) -> bool:
+        """Load one missing shard, and say whether there was one. `on_progress` may call any other method."""
+        slot = next((slot for slot in self._by_spec.values() if slot.is_loading), None)
+        if slot:
+            slot.load(self._load_shard, on_progress)
+        return slot is not None
+
+    def run(self, step: Step, payload: Frame) -> StepReply | None:
+        """A step of any other epoch gets no reply."""
+        slot = self._by_epoch.get(step.epoch)
+        return slot.run(step, payload, self._clock) if slot else None
+
+    def _slot_for(self, spec: ShardSpec, epoch: str) -> ShardSlot:
+        slot = self._by_spec.get(spec)
+        if slot and slot.epoch == epoch:
+            return slot
+        if slot and _is_reusable(slot):
+            slot.begin_epoch(epoch)
+            return slot
+        return ShardSlot(spec, epoch)
+
+
+def _is_reusable(slot: ShardSlot) -> bool:
+    """Whether it can serve another epoch. A rank's links serve only one."""
+    return slot.failure is None and slot.spec.ranks == 1

@@ -1,40 +1,42 @@
 """One step on one shard."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
-from numpy.typing import NDArray
 
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step
-from shardctl.shared.protocol.steps import Fork, Free, Sample, SampleRequest, Truncate
-from shardctl.worker.core.shard import Shard
+from shardctl.shared.protocol.steps import CacheOperation, Fork, Free, Truncate
+from shardctl.worker.core.sequences import SequenceLog
+from shardctl.worker.core.shard import SampleTask, Shard, StepInputs, StepOutputs
 
-Sampler = Callable[[NDArray[np.float32], Sequence[SampleRequest]], list[Sample]]
 
-
-def run_step(
-    shard: Shard, spec: ShardSpec, sample: Sampler, step: Step, payload: Frame
-) -> tuple[tuple[Sample, ...], bytes]:
-    """Return the samples from the last stage, or the hidden states from any other. Only rank 0 has either."""
+def run_step(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payload: Frame) -> StepOutputs:
+    """`payload` holds the hidden states from the stage before. Only the first rank of a stage has outputs."""
     for operation in step.operations:
-        match operation:
-            case Fork(handle, parent, length):
-                shard.fork(handle, parent, length)
-            case Truncate(handle, length):
-                shard.truncate(handle, length)
-            case Free(handle):
-                shard.free(handle)
+        _apply(operation, shard)
+    tasks = _sample_tasks(log, step) if spec.is_last else []
     if not step.spans:
-        return (), b""
-    if spec.is_first:
-        inputs = np.frombuffer(payload, "<i4")
-    else:
-        inputs = np.frombuffer(payload, "<f4").reshape(-1, spec.model.architecture.hidden)
-    output = shard.forward(step.spans, inputs, [draw.row for draw in step.draws])
-    if spec.rank:
-        return (), b""
-    if spec.is_last:
-        return tuple(sample(output, step.draws)) if step.draws else (), b""
-    return (), output.tobytes()
+        return StepOutputs()
+    tokens = np.frombuffer(step.tokens, "<i4")
+    hidden = None if spec.is_first else np.frombuffer(payload, "<f4").reshape(-1, spec.model.architecture.hidden)
+    outputs = shard.step(StepInputs(step.spans, tokens, hidden, tasks))
+    return outputs if spec.rank == 0 else StepOutputs()
+
+
+def _apply(operation: CacheOperation, shard: Shard) -> None:
+    match operation:
+        case Fork(handle, parent, length):
+            shard.fork(handle, parent, length)
+        case Truncate(handle, length):
+            shard.truncate(handle, length)
+        case Free(handle):
+            shard.free(handle)
+
+
+def _sample_tasks(log: SequenceLog, step: Step) -> list[SampleTask]:
+    """Bring the log up to date with the step, and complete the step's sample requests from it."""
+    for operation in step.operations:
+        log.apply(operation)
+    log.extend(step.spans, step.tokens)
+    log.set_up(step.sampling_setups)
+    return [log.task_for(request) for request in step.sample_requests]

@@ -1,4 +1,4 @@
-"""The engines. Each is a package with `devices()` and `create(device, threads)`, imported only when it is wanted."""
+"""The engines. Each is a package with `SUPPORT`, `devices()` and `create()`, which imports its libraries late."""
 
 import importlib
 import importlib.util
@@ -7,12 +7,19 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from shardctl.shared.errors import InvalidRequestError, ShardctlError, WorkerError
+from shardctl.shared.models.support import Support
 from shardctl.worker.engines.base import Device, Engine
 
 log = logging.getLogger(__name__)
 
 # In the order that `auto` prefers their accelerators, each with the packages that it needs.
 ENGINES = {"mlx": ("mlx", "mlx_lm"), "tinygrad": ("tinygrad",), "cpu": ()}
+
+
+def support_of(engine: str) -> Support:
+    """What the engine declares, whether or not it is installed."""
+    support: Support = importlib.import_module(f"{__name__}.{engine}").SUPPORT
+    return support
 
 
 def devices_of(engine: str) -> list[Device]:
@@ -65,7 +72,4 @@ def _in_turn(devices: list[Device], slot: int) -> Device:
 def _package(engine: str) -> ModuleType:
     if not all(map(importlib.util.find_spec, ENGINES[engine])):
         raise WorkerError(f"The {engine} engine is not installed. In shardctl's folder, run: pip install '.[{engine}]'")
-    try:
-        return importlib.import_module(f"{__name__}.{engine}")
-    except (ImportError, OSError) as error:
-        raise WorkerError(f"The {engine} engine is installed, but cannot be loaded: {error}") from None
+    return importlib.import_module(f"{__name__}.{engine}")

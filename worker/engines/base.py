@@ -1,9 +1,13 @@
 """What a worker needs from an engine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
-from shardctl.shared.models.spec import ServedDtype, ShardSpec
+from shardctl.shared.errors import WorkerError
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.models.support import Support
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.communicator import Communicator
@@ -13,25 +17,22 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class Device:
-    """`name` is what `--device` takes."""
+    """A processor or an accelerator that an engine has found."""
 
     engine: str
-    name: str
+    name: str  # as `--device` takes it
     description: str
     is_accelerator: bool = False
 
 
 class Engine(Protocol):
-    """Made on one thread and then used on another."""
+    """A way to compute shards on one device. It is made on one thread and then used on another."""
 
     name: str
     device: str
-    families: tuple[str, ...]
-    dtypes: tuple[ServedDtype, ...]
-    rank_links: Literal["ours", "unencrypted"] | None
-    """What its tensor-parallel ranks send their activations over, if it has any."""
-    numerics: int
-    """Goes up whenever a change to the engine alters any bit of its results."""
+    support: Support  # what it declares to the broker: its package's `SUPPORT`
+    has_unencrypted_ranks: bool  # its tensor-parallel ranks talk over links of its own, in the clear
+    numerics: int  # goes up whenever a change to the engine alters any bit of its results
 
     @property
     def memory_bytes(self) -> int | None:
@@ -47,3 +48,15 @@ class Engine(Protocol):
 
         A spec with several ranks comes with their group, which the shard closes. Only rank 0's results are used.
         """
+
+
+@contextmanager
+def importing(engine: str) -> Iterator[None]:
+    """Around the import of an engine's libraries, which can be installed and still broken."""
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        raise WorkerError(
+            f"The {engine} engine is installed, but cannot be loaded: {error}. "
+            f"In shardctl's folder, run: pip install '.[{engine}]'"
+        ) from None

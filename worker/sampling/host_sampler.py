@@ -1,4 +1,4 @@
-"""Picking tokens: a pure function of the logits and the draws, with the same bits on every machine.
+"""Picking tokens: a pure function of the logits and the tasks, with the same bits on every machine.
 
 NumPy does what is exact (comparing, selecting, single roundings). Sums, exponentials and logarithms, whose results
 would depend on the instruction set, are left to the kernels.
@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.protocol.steps import Sample, SampleRequest, Sampling
+from shardctl.shared.protocol.steps import Sample, Sampling
+from shardctl.worker.core.shard import SampleTask
 from shardctl.worker.engines.cpu.kernels import sampler
 
 Logits = NDArray[np.float32]
@@ -21,43 +22,43 @@ _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
-def sample(logits: Logits, draws: Sequence[SampleRequest]) -> list[Sample]:
-    """Answer each draw from its row of `logits`, in order. Raises ValueError if a row is no distribution."""
+def sample(logits: Logits, tasks: Sequence[SampleTask]) -> list[Sample]:
+    """Answer each task from its row of `logits`, in order. Raises ValueError if a row is no distribution."""
     rows = np.require(logits, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
-    return [_answer(row, draw) for row, draw in zip(rows, draws, strict=True)]
+    return [_answer(row, task) for row, task in zip(rows, tasks, strict=True)]
 
 
 def warm_up() -> None:
     """Compile or load every kernel, so that no request waits for one."""
-    sample(np.zeros((1, 2), np.float32), [SampleRequest(0, 0, Sampling(top_p=0.5))])
+    sample(np.zeros((1, 2), np.float32), [SampleTask(0, 0, Sampling(top_p=0.5))])
 
 
-def _answer(logits: Logits, draw: SampleRequest) -> Sample:
+def _answer(logits: Logits, task: SampleTask) -> Sample:
     best = int(logits.argmax())  # the first NaN, if there is one
     peak = float(logits[best])
     if not math.isfinite(peak):
         fault = "are all -inf" if peak < 0 else "contain +inf" if peak > 0 else "contain NaN"
-        raise ValueError(f"The logits for position {draw.position} {fault}.")
+        raise ValueError(f"The logits for position {task.position} {fault}.")
     log_total = sampler.logarithm(sampler.total(_weights(logits, peak, temperature=1.0)))
 
     def logprob(token: int) -> float:
         return float(logits[token]) - peak - log_total
 
-    token = _choose(logits, best, draw) if draw.given is None else _in_vocabulary(draw.given, logits)
-    if not draw.top_logprobs:
+    token = _choose(logits, best, task) if task.given is None else _in_vocabulary(task.given, logits)
+    if not task.top_logprobs:
         return Sample(token, logprob(token))
-    leaders = _highest(logits, draw.top_logprobs)
+    leaders = _highest(logits, task.top_logprobs)
     ranked = leaders[np.argsort(-logits[leaders], kind="stable")].tolist()
     return Sample(token, logprob(token), tuple((leader, logprob(leader)) for leader in ranked))
 
 
-def _choose(logits: Logits, best: int, draw: SampleRequest) -> int:
-    sampling = draw.sampling
-    if sampling.logit_bias or sampling.needs_history or draw.mask:
-        logits = _adjusted(logits, draw)
+def _choose(logits: Logits, best: int, task: SampleTask) -> int:
+    sampling = task.sampling
+    if sampling.logit_bias or sampling.needs_history or task.mask:
+        logits = _adjusted(logits, task)
         best = int(logits.argmax())
         if logits[best] == -math.inf:
-            raise ValueError(f"Every token is ruled out at position {draw.position}.")
+            raise ValueError(f"Every token is ruled out at position {task.position}.")
     if sampling.temperature == 0:
         return best
     if 0 < sampling.top_k < len(logits):
@@ -69,7 +70,7 @@ def _choose(logits: Logits, best: int, draw: SampleRequest) -> int:
     nucleus = sampling.top_p * sampler.total(weights) if sampling.top_p < 1 else math.inf
     if sampling.min_p > 0:
         weights *= weights >= min(sampling.min_p, 1)
-    return _winner(weights, nucleus, _noise_keys(sampling.seed, draw.position))
+    return _winner(weights, nucleus, _noise_keys(sampling.seed, task.position))
 
 
 def _weights(logits: Logits, peak: float, temperature: float) -> NDArray[np.float32]:
@@ -100,13 +101,13 @@ def _winner(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...])
             return winner
 
 
-def _adjusted(logits: Logits, draw: SampleRequest) -> Logits:
+def _adjusted(logits: Logits, task: SampleTask) -> Logits:
     """A copy with the mask, the bias and the penalties applied."""
-    sampling = draw.sampling
+    sampling = task.sampling
     adjusted = logits.copy()
-    if draw.mask:
+    if task.mask:
         adjusted[
-            np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little") == 0
+            np.unpackbits(np.frombuffer(task.mask, np.uint8), count=len(logits), bitorder="little") == 0
         ] = -math.inf
 
     def store(tokens: NDArray[np.int32], values: NDArray[np.floating]) -> None:
@@ -117,12 +118,12 @@ def _adjusted(logits: Logits, draw: SampleRequest) -> Logits:
         biases = dict(sampling.logit_bias)
         biased = np.array([_in_vocabulary(token, logits) for token in biases], np.int32)
         store(biased, adjusted[biased] + np.array(list(biases.values()), np.float64))
-    history = np.frombuffer(draw.history, "<i4")
+    history = np.frombuffer(task.history, "<i4")
     if sampling.repetition_penalty != 1:
         seen = adjusted[history].astype(np.float64)
         store(history, np.where(seen < 0, seen * sampling.repetition_penalty, seen / sampling.repetition_penalty))
     if sampling.presence_penalty or sampling.frequency_penalty:
-        generated, counts = np.unique(history[draw.prompt_length :], return_counts=True)
+        generated, counts = np.unique(history[task.prompt_length :], return_counts=True)
         penalties = counts.astype(np.float64) * sampling.frequency_penalty + sampling.presence_penalty
         store(generated, adjusted[generated] - penalties)
     return adjusted

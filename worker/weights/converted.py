@@ -1,17 +1,17 @@
 """Weights in an engine's own format, kept on disk and mapped into memory."""
 
 import mmap
-import os
 import struct
 import time
-import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.atomic_write import DRAFT_SUFFIX, atomic_write
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
@@ -28,8 +28,8 @@ class ConvertedWeights:
     """The files of one checkpoint in one dtype and slice. Any number of processes may read and write them at once."""
 
     def __init__(self, source: Source, variant: str, version: int) -> None:
-        self._store = TensorCache(source)
-        self.folder = self._store.folder / variant
+        self._cache = TensorCache(source)
+        self.folder = self._cache.folder / variant
         self._version = version
 
     def has(self, name: str, size: int) -> bool:
@@ -41,17 +41,17 @@ class ConvertedWeights:
         return True
 
     def write(self, name: str, size: int, pieces: Iterable[NDArray[np.uint8]]) -> None:
-        """The file appears whole or not at all."""
-        draft = self.folder / f"{name}.{uuid.uuid4().hex}.draft"
-        try:
-            with self._store.writing():
-                self._write_draft(draft, size, pieces)
-                # Sharing the file of a worker that was quicker also shares its memory.
-                if not self.has(name, size):
-                    draft.replace(self._path(name))
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+        """The file appears whole or not at all. That of a worker that was quicker stays, so that both share memory."""
+        self._remove_abandoned_drafts()
+        was_written = partial(self.has, name, size)
+        with self._cache.writing(), atomic_write(self._path(name), sync=True, unless=was_written) as file:
+            pending = bytearray(self._header(size))
+            for piece in pieces:
+                pending += piece.data
+                while len(pending) >= _HUGE_PAGE:
+                    file.write(pending[:_HUGE_PAGE])
+                    del pending[:_HUGE_PAGE]
+            file.write(pending)
 
     def map(self, name: str, size: int) -> NDArray[np.uint8]:
         """Return the file's contents, all in memory, so that no step waits for the disk."""
@@ -61,20 +61,6 @@ class ConvertedWeights:
             raise ModelError(f"Cannot read the converted weights {self._path(name)}: {error}.") from None
         contents[:: mmap.PAGESIZE].max()
         return contents[_HEADER.size :]
-
-    def _write_draft(self, draft: Path, size: int, pieces: Iterable[NDArray[np.uint8]]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._remove_abandoned_drafts()
-        with draft.open("wb") as file:
-            pending = bytearray(self._header(size))
-            for piece in pieces:
-                pending += piece.data
-                while len(pending) >= _HUGE_PAGE:
-                    file.write(pending[:_HUGE_PAGE])
-                    del pending[:_HUGE_PAGE]
-            file.write(pending)
-            file.flush()
-            os.fsync(file.fileno())
 
     def _open(self, name: str, size: int) -> mmap.mmap:
         """Even the header is read through the mapping: after an ordinary read, Linux caches the file in small pages."""
@@ -95,7 +81,7 @@ class ConvertedWeights:
 
     def _remove_abandoned_drafts(self) -> None:
         """A worker that is killed leaves one behind."""
-        for draft in self.folder.glob("*.draft"):
+        for draft in self.folder.glob(f"*{DRAFT_SUFFIX}"):
             with suppress(OSError):
                 if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                     draft.unlink()

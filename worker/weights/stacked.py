@@ -3,144 +3,119 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.shared.checkpoint.safetensors import FLOAT_DTYPES
+from shardctl.shared.checkpoint.encodings.base import Encoding, Format, PackedEncoding
+from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.errors import ModelError
-from shardctl.shared.models.spec import Dtype, ServedDtype
+from shardctl.shared.models.dtypes import Dtype, is_dtype
 from shardctl.worker.weights.checkpoint import Checkpoint
 
-Format = Dtype | Affine
-
-_GROUPS = (32, 64, 128)
+LARGEST_FLOAT16 = 65504.0
+# The scales of q8 and q4 are float16.
+_LARGEST: dict[Dtype, float] = {
+    "f32": math.inf,
+    "bf16": (2 - 2**-7) * 2.0**127,
+    "f16": LARGEST_FLOAT16,
+    "q8": LARGEST_FLOAT16,
+    "q4": LARGEST_FLOAT16,
+}
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """Some rows and columns of a tensor, whose `shape` is what the config calls for, however it is packed."""
+    """Some rows and columns of a tensor in a checkpoint."""
 
     tensor: str
-    shape: tuple[int, ...]
-    rows: range
-    columns: range | None = None
+    shape: tuple[int, ...]  # of the whole tensor, in weights, however it is packed
+    rows: range  # counted through every axis but the last
+    columns: range | None = None  # None stands for all
 
     @classmethod
-    def whole(cls, tensor: str, *shape: int) -> "TensorSlice":
-        return cls(tensor, shape, range(math.prod(shape[:-1]) if len(shape) > 1 else shape[0]))
-
-    def cut(self, rows: range | None = None, columns: range | None = None) -> "TensorSlice":
-        return TensorSlice(self.tensor, self.shape, self.rows[rows.start : rows.stop] if rows else self.rows, columns)
+    def whole(cls, tensor: str, shape: tuple[int, ...]) -> Self:
+        return cls(tensor, shape, range(math.prod(shape[:-1] or shape)))
 
 
 class Weight:
-    """Checks its tensors against the manifest when it is made. They must be fetched before it is read.
+    """A matrix or a vector of a shard: slices of tensors, stacked row after row.
 
-    `offset` is added to every value. With `keep_float32`, it is held in float32 whatever the model's dtype.
+    Its tensors are checked against the manifest when it is made, and must be fetched before it is read.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, pieces: Sequence[TensorSlice], offset: float = 0.0, keep_float32: bool = False
+        self, checkpoint: Checkpoint, slices: Sequence[TensorSlice], offset: float = 0.0, keep_float32: bool = False
     ) -> None:
-        self.name = pieces[0].tensor
-        self.rows = sum(len(piece.rows) for piece in pieces)
-        self._columns = pieces[0].columns or range(pieces[0].shape[-1] if len(pieces[0].shape) > 1 else 0)
+        first = slices[0]
+        self.name = first.tensor  # for messages
+        self.is_matrix = len(first.shape) > 1
+        self._columns = (first.columns or range(first.shape[-1])) if self.is_matrix else range(1)
+        self.rows = sum(len(each.rows) for each in slices)
         self.columns = len(self._columns)
-        """0 for a vector."""
         self._checkpoint = checkpoint
-        self._pieces = pieces
-        self._offset = offset
-        self._keep_float32 = keep_float32 or not self.columns
-        self._formats = {piece.tensor: stored_format(checkpoint, piece.tensor, piece.shape) for piece in pieces}
-        self._stored = _holding_all(self._formats.values())
-        if isinstance(self._stored, Affine):  # a slice may begin or end inside a group
-            self._stored = self._stored._replace(group=math.gcd(self._stored.group, self._columns.start, self.columns))
+        self._slices = slices
+        self._offset = offset  # added to every value
+        self._keep_float32 = keep_float32 or not self.is_matrix
+        self._encodings = {each.tensor: checkpoint.manifest.encoding_of(each.tensor, each.shape) for each in slices}
+        self._stored_format = _common_format(self._encodings.values(), self._columns)
 
     @property
     def tensors(self) -> list[str]:
-        return [
-            tensor
-            for name, format in self._formats.items()
-            for tensor in (affine_names(name) if isinstance(format, Affine) else [name])
-        ]
+        """The names of all that must be fetched for it."""
+        return [name for tensor, encoding in self._encodings.items() for name in encoding.tensor_names(tensor)]
 
-    def format(self, dtype: ServedDtype) -> Format:
-        """How to hold it in a model of that dtype. MLX checkpoints mix formats, and each part keeps its own."""
+    def format(self, dtype: str) -> Format:
+        """How to hold it in a model of that dtype. In one that is served as stored, each weight keeps its own."""
         if self._keep_float32:
             return "f32"
-        return self._stored if dtype == "mlx4" or dtype == "mlx8" else dtype
+        return dtype if is_dtype(dtype) else self._stored_format
 
-    def floats(self, start: int, end: int) -> NDArray[np.float32]:
-        runs = []
-        for name, first, last in self._runs(start, end):
-            format = self._formats[name]
-            if isinstance(format, Affine):
-                runs.append(self._affine_rows(name, first, last).floats(format.bits))
-            else:
-                runs.append(_finite(name, self._checkpoint[name].floats(first, last)))
+    def floats(self, start: int, end: int, fitting: Dtype = "f32") -> NDArray[np.float32]:
+        """Those rows, decoded: the fallback for every encoding. Raises if a value is too large for `fitting`."""
+        runs = [encoding.decode(tensors, rows.start, rows.stop) for encoding, tensors, rows in self._runs(start, end)]
         values = runs[0] if len(runs) == 1 else np.concatenate(runs)
-        values = np.ascontiguousarray(values[:, self._columns.start : self._columns.stop]) if self.columns else values
-        return values + np.float32(self._offset) if self._offset else values
+        values = np.ascontiguousarray(values[:, self._columns.start : self._columns.stop])
+        if self._offset:
+            values = values + np.float32(self._offset)
+        self.check_fits(values, fitting)
+        return values if self.is_matrix else values.ravel()
 
-    def affine(self, start: int, end: int) -> AffineRows:
-        """For a part whose format is `Affine`."""
+    def packed(self, start: int, end: int) -> tuple[NDArray[Any], ...]:
+        """Those rows of a weight whose format is a `PackedEncoding`, as that encoding's `read_packed` gives them."""
+        target = self._stored_format
         runs = []
-        for name, first, last in self._runs(start, end):
-            own = self._formats[name]
-            assert isinstance(own, Affine) and isinstance(self._stored, Affine)
-            runs.append(
-                self._affine_rows(name, first, last).widened(own, self._stored).cut(self._columns, self._stored)
+        for encoding, tensors, rows in self._runs(start, end):
+            assert isinstance(encoding, PackedEncoding) and isinstance(target, PackedEncoding)
+            runs.append(encoding.read_packed(tensors, rows.start, rows.stop, self._columns, target))
+        return tuple(map(np.concatenate, zip(*runs, strict=True)))
+
+    def check_fits(self, values: NDArray[np.float32], dtype: Dtype) -> None:
+        largest = float(max(values.max(), -values.min()))
+        if largest > _LARGEST[dtype]:
+            raise ModelError(
+                f"The tensor {self.name}, or one stacked with it, holds a value of size {largest:g}, too large for "
+                f"{dtype}. Use --dtype f32."
             )
-        return AffineRows(*map(np.concatenate, zip(*runs, strict=True)))
 
-    def _runs(self, start: int, end: int) -> Iterator[tuple[str, int, int]]:
-        for piece in self._pieces:
-            if rows := piece.rows[max(start, 0) : max(end, 0)]:
-                yield piece.tensor, rows.start, rows.stop
-            start, end = start - len(piece.rows), end - len(piece.rows)
-
-    def _affine_rows(self, name: str, start: int, end: int) -> AffineRows:
-        words, scales, biases = (self._checkpoint[tensor] for tensor in affine_names(name))
-        factors = (_finite(name, tensor.floats(start, end)) for tensor in (scales, biases))
-        return AffineRows(words.raw(start, end).view(np.uint32), *factors)
+    def _runs(self, start: int, end: int) -> Iterator[tuple[Encoding, list[StoredTensor], range]]:
+        """The rows that each slice adds to those of the stack."""
+        first_row = 0
+        for each in self._slices:
+            if rows := each.rows[max(start - first_row, 0) : max(end - first_row, 0)]:
+                encoding = self._encodings[each.tensor]
+                yield encoding, [self._checkpoint[name] for name in encoding.tensor_names(each.tensor)], rows
+            first_row += len(each.rows)
 
 
-def affine_names(weight: str) -> tuple[str, str, str]:
-    module = weight.removesuffix(".weight")
-    return weight, f"{module}.scales", f"{module}.biases"
-
-
-def stored_format(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Format:
-    """How a tensor of that shape is stored. Bits and groups follow from the shapes, which a config can contradict."""
-    info, where = checkpoint.info(name), f"{name} in {checkpoint.source.location}"
-    if info.dtype in FLOAT_DTYPES and info.shape == shape:
-        return FLOAT_DTYPES[info.dtype]
-    if info.dtype not in FLOAT_DTYPES:
-        scales, biases = map(checkpoint.info, affine_names(name)[1:])
-        for format in (Affine(bits, group, "f32") for bits in (4, 8) for group in _GROUPS if shape[-1] % group == 0):
-            words, groups = (*shape[:-1], shape[-1] * format.bits // 32), (*shape[:-1], shape[-1] // format.group)
-            if info.shape == words and scales.shape == biases.shape == groups:
-                if scales.dtype not in FLOAT_DTYPES or scales.dtype != biases.dtype:
-                    raise ModelError(f"The scales and biases of {where} are {scales.dtype} and {biases.dtype}.")
-                return format._replace(scales=FLOAT_DTYPES[scales.dtype])
-        where += ", packed in 4 or 8 bits,"
-    raise ModelError(f"{where} has the shape {info.shape}, but its config.json calls for {shape}.")
-
-
-def _holding_all(formats: Iterable[Format]) -> Format:
-    distinct = set(formats)
-    if len(distinct) == 1:
-        return distinct.pop()
-    affine = [format for format in distinct if isinstance(format, Affine)]
-    if len(affine) < len(distinct):
-        return "f32"
-    bits, groups, scales = zip(*affine, strict=True)
-    return Affine(max(bits), min(groups), scales[0] if len(set(scales)) == 1 else "f32")
-
-
-def _finite(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-    if not np.isfinite([values.min(), values.max()]).all():
-        raise ModelError(f"The tensor {name} holds a value that is not finite. The checkpoint is damaged.")
-    return values
+def _common_format(encodings: Iterable[Encoding], columns: range) -> Format:
+    """One that holds those columns of all the tensors without loss. Float32 always does."""
+    common, *others = dict.fromkeys(encoding.default_format for encoding in encodings)
+    for other in others:
+        if not (isinstance(common, PackedEncoding) and isinstance(other, PackedEncoding)):
+            return "f32"
+        common = common.joined_with(other) or "f32"
+    if isinstance(common, PackedEncoding):
+        return common.for_columns(columns) or "f32"
+    return common

@@ -2,7 +2,6 @@
 
 from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.placement import machines
-from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.models.spec import Model
 
 OTHER_MODELS_HINT = "Other models take the rest of the workers' memory; `shardctl unload` frees it."
@@ -21,9 +20,8 @@ def describe_shortage(
     if workers:
         return f"{name} {shortfall}"
     family = model.architecture.family
-    engine = "cpu" if family in FAMILIES else "mlx"
     command = "shardctl worker"
-    if not all(worker.supports(model) for worker in cluster.registry):
+    if engine := model.architecture.delegated_to:
         command += f" --engine {engine}"
     return f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{command}`."
 

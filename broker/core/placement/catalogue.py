@@ -92,7 +92,7 @@ class Catalogue:
             # The worker tries again, since a restarted broker may still be opening the model.
             raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")
         if source not in self._weight_sources:
-            self._weight_sources[source] = self._resolver.supplier(source)
+            self._weight_sources[source] = self._resolver.weight_source(source)
         return self._weight_sources[source]
 
     def _on_described(self, deployment: Deployment, model: Model) -> None:
@@ -108,7 +108,7 @@ class Catalogue:
             deployment.use_preparer(preparer, self._clock())
 
         deployment.use_model(model, self._clock())  # workers can load while the tokenizer does
-        open_tokenizer = partial(self._resolver.reader, model)
+        open_tokenizer = partial(self._resolver.open_tokenizer, model)
         self._cluster.outbox.run(Job(open_tokenizer, done=opened, failed=partial(self._close, deployment)))
 
     def _close(self, deployment: Deployment, error: ShardctlError) -> None:

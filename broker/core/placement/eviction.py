@@ -6,7 +6,7 @@ from shardctl.broker.core.cluster import ClusterState, memory_taken
 from shardctl.broker.core.placement import machines
 from shardctl.broker.core.placement.replanner import Proposal
 from shardctl.broker.core.planning import sharing
-from shardctl.broker.core.planning.costs import Placement
+from shardctl.broker.core.planning.plan import Placement
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import Model

@@ -7,7 +7,7 @@ from statistics import median
 
 from msgspec.structs import astuple, replace
 
-from shardctl.broker.core.planning.costs import Machine
+from shardctl.broker.core.planning.plan import Machine
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.speeds import Speeds
@@ -41,7 +41,8 @@ def describe(workers: list[Worker], model: Model, taken: Mapping[Worker, int]) -
             memory_bytes=max(worker.capabilities.memory_bytes - taken.get(worker, 0), 0),
             speeds=speeds[worker],
             engine=worker.capabilities.engine,
-            can_rank=worker.capabilities.can_rank and not worker.rank_link_failure,
+            limits=worker.capabilities.support.limits,
+            slicing=None if worker.rank_link_failure else worker.capabilities.support.slicing,
             is_private=_is_loopback(worker.capabilities.host),
             held=worker.held_shard(model),
         )

@@ -11,7 +11,7 @@ from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.replanner import Proposal, Replanner
 from shardctl.broker.core.placement.replica_set import ReplicaSet
 from shardctl.broker.core.planning import partition
-from shardctl.broker.core.planning.costs import Placement, Replica
+from shardctl.broker.core.planning.plan import Placement, Replica
 from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.shared.errors import CapacityError, Failure
 from shardctl.shared.models.spec import Model
@@ -196,4 +196,4 @@ class Placer:
 
 def _layout(replica: Replica) -> tuple[object, ...]:
     """Which layers are on which workers, whatever their speeds."""
-    return tuple((stage.start, stage.end, *(machine.name for machine in stage.unit)) for stage in replica)
+    return tuple((stage.start, stage.end, *(machine.name for machine in stage.group)) for stage in replica)

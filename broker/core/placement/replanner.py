@@ -7,7 +7,7 @@ from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
 from shardctl.broker.core.planning import explain, planner
-from shardctl.broker.core.planning.costs import Placement
+from shardctl.broker.core.planning.plan import Placement
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.errors import ShardctlError

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.planning import explain
-from shardctl.broker.core.planning.costs import Replica
+from shardctl.broker.core.planning.plan import Replica
 from shardctl.broker.core.serving.pipeline import Pipeline, PipelineContext, PipelineState
 from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.broker.core.serving.stage import Stage

@@ -5,7 +5,7 @@ from collections import defaultdict
 from shardctl.broker.core.cluster import ClusterState, memory_taken
 from shardctl.broker.core.placement import machines
 from shardctl.broker.core.planning import planner, sharing
-from shardctl.broker.core.planning.costs import Placement, Replica
+from shardctl.broker.core.planning.plan import Placement, Replica
 from shardctl.broker.core.planning.sharing import Tenant
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.shared.models.spec import Model

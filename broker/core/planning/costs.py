@@ -1,45 +1,20 @@
 """What a placement costs, in memory and in seconds."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple
+from itertools import product
 
-from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Model, ShardSpec
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.broker.core.planning.plan import Machine, Placement, PlannedStage, RankGroup, Replica
+from shardctl.broker.core.planning.shard_sizes import ShardSizes, Work, Workload, sizes_of
+from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.speeds import Speeds
 
 # Handing a step to a stage and taking it back, beyond what a ping takes; and the same for an all-reduce.
 HOP_SECONDS = 4e-4
 _ALL_REDUCE_SECONDS = 3e-5
-
-
-@dataclass(frozen=True)
-class Machine:
-    """`memory_bytes` is what this model may use of it. With `is_private`, no other machine can call its address."""
-
-    name: str
-    memory_bytes: int
-    speeds: Speeds = Speeds()
-    engine: str = "cpu"
-    can_rank: bool = True
-    is_private: bool = False
-    held: ShardSpec | None = None
-
-
-# The machines of one stage, by rank.
-RankGroup = tuple[Machine, ...]
-
-
-class Workload(NamedTuple):
-    """A step: its rows, how many of them pass through the head, and the cached tokens that they read in all."""
-
-    rows: float
-    sampled: float
-    context: float
-
-    @classmethod
-    def of_streams(cls, streams: float) -> "Workload":
-        return cls(streams, streams, 256 * streams)
-
+_ALL_REDUCES_IN_A_LAYER = 2
+_FLOAT32_BYTES = 4
 
 ONE_STREAM = Workload.of_streams(1)
 BUSY = Workload.of_streams(8)
@@ -47,89 +22,103 @@ BUSY = Workload.of_streams(8)
 MIXED = BUSY._replace(sampled=BUSY.sampled / 2)
 
 
-class Sizes(NamedTuple):
-    """Of one rank. Memory grows by `layer_memory` from a base, which is by role: middle, first, last, or both."""
+class GroupCosts:
+    """What a stage of one model would cost on one group of machines."""
 
-    layer_memory: int
-    base_memory: tuple[int, int, int, int]
-    layer_bytes: int
-    head_bytes: int
-    kv_bytes: int
-    bytes_per_weight: float
+    def __init__(self, model: Model, group: RankGroup) -> None:
+        self._architecture = model.architecture
+        self._group = group
+        self._ranks: list[tuple[Machine, ShardSizes]] = [
+            (machine, sizes_of(machine.shard(model, 0, 0, rank, len(group)))) for rank, machine in enumerate(group)
+        ]
 
-    def work(self, layers: int, is_last: bool, load: Workload) -> tuple[float, float]:
-        """The bytes that a step reads, and its multiply-adds."""
-        weights, head = layers * self.layer_bytes, self.head_bytes * (is_last and load.sampled > 0)
-        products = (weights * load.rows + head * load.sampled) / self.bytes_per_weight
-        return weights + head + layers * self.kv_bytes * load.context, products
+    @property
+    def are_layers_equal(self) -> bool:
+        return all(sizes.are_layers_equal for _, sizes in self._ranks)
 
+    def fits(self, start: int, end: int) -> bool:
+        return all(sizes.memory(start, end) <= machine.memory_bytes for machine, sizes in self._ranks)
 
-class PlannedStage(NamedTuple):
-    unit: RankGroup
-    start: int
-    end: int
+    def max_layers(self, is_first: bool = False, is_last: bool = False) -> int:
+        """How many layers of the average size it has room for."""
+        most = count = self._architecture.layer_count
+        for machine, sizes in self._ranks:
+            room = machine.memory_bytes - sizes.base_memory[is_first, is_last]
+            most = min(most, room * count // sizes.memory_up_to[-1])
+        return max(most, 0)
 
-    def specs(self, model: Model) -> list[ShardSpec]:
-        ranks, is_mlx = len(self.unit), self.unit[0].engine == "mlx"
-        return [ShardSpec(model, self.start, self.end, rank, ranks, is_mlx and ranks > 1) for rank in range(ranks)]
+    def seconds(self, start: int, end: int, workload: Workload) -> float:
+        fixed = self.fixed_seconds(start == 0, end == self._architecture.layer_count, workload)
+        return fixed + self.layers_seconds(start, end, workload)
 
+    def seconds_of_every_stage(self, workload: Workload) -> NDArray[np.float64]:
+        """By start and end. Infinite where the layers do not fit, or there are none."""
+        count = self._architecture.layer_count
+        edges = np.arange(count + 1)
+        # Near enough additive: a machine is nearly always bound by the same thing in every layer.
+        up_to = np.array([self.layers_seconds(0, end, workload) for end in range(count + 1)])
+        seconds = up_to - up_to[:, None]
+        is_possible = edges > edges[:, None]
+        for is_first, is_last in product((False, True), repeat=2):
+            in_role = np.ix_((edges == 0) == is_first, (edges == count) == is_last)
+            seconds[in_role] += self.fixed_seconds(is_first, is_last, workload)
+            for machine, sizes in self._ranks:
+                memory_up_to = np.array(sizes.memory_up_to)
+                room = machine.memory_bytes - sizes.base_memory[is_first, is_last]
+                is_possible[in_role] &= (memory_up_to - memory_up_to[:, None])[in_role] <= room
+        return np.where(is_possible, seconds, np.inf)
 
-Replica = tuple[PlannedStage, ...]
-Placement = tuple[Replica, ...]
+    def layers_seconds(self, start: int, end: int, workload: Workload) -> float:
+        """Ranks wait for the slowest."""
+        slowest = max(
+            _seconds(machine.speeds, sizes.layers_work(start, end, workload)) for machine, sizes in self._ranks
+        )
+        all_reduce = self._between_ranks(workload.rows * self._architecture.hidden * (len(self._group) - 1))
+        return slowest + (end - start) * _ALL_REDUCES_IN_A_LAYER * all_reduce
 
+    def layer_seconds(self, workload: Workload) -> float:
+        """Of the average layer."""
+        count = self._architecture.layer_count
+        return self.layers_seconds(0, count, workload) / count
 
-@lru_cache(maxsize=256)
-def sizes_of(model: Model, rank: int, ranks: int, whole_tables: bool) -> Sizes:
-    layers = model.architecture.layer_count
-    first, last, whole = (
-        ShardSpec(model, *ends, rank, ranks, whole_tables) for ends in ((0, 1), (layers - 1, layers), (0, layers))
-    )
-    layer = first.footprint.layer + first.kv_bytes
-    bases = (
-        first.scratch_bytes,
-        first.memory_bytes - layer,
-        last.memory_bytes - layer,
-        whole.memory_bytes - layers * layer,
-    )
-    size = BYTES_PER_WEIGHT[model.dtype]
-    return Sizes(layer, bases, first.layer_bytes, first.footprint.head, first.kv_bytes_per_token, size)
+    def fixed_seconds(self, is_first: bool, is_last: bool, workload: Workload) -> float:
+        """What a stage takes however few layers it has: the way there and back, and on the last stage the head."""
+        speeds = self._group[0].speeds
+        wire_bytes = hidden_state_bytes(self._architecture.hidden, workload.rows, is_first, is_last)
+        seconds = HOP_SECONDS + speeds.round_trip_seconds + wire_bytes / speeds.link_bytes_per_second
+        if is_last:
+            seconds += max(_seconds(machine.speeds, sizes.head_work(workload)) for machine, sizes in self._ranks)
+            others_share = 1 - 1 / len(self._group)
+            seconds += self._between_ranks(workload.sampled * self._architecture.vocabulary * others_share)
+        return seconds
 
-
-def _ranks(model: Model, unit: RankGroup) -> list[tuple[Machine, Sizes]]:
-    whole_tables = len(unit) > 1 and unit[0].engine == "mlx"
-    return [(machine, sizes_of(model, rank, len(unit), whole_tables)) for rank, machine in enumerate(unit)]
-
-
-def most_layers(model: Model, unit: RankGroup, is_first: bool, is_last: bool) -> int:
-    role = is_first + 2 * is_last
-    room = min((m.memory_bytes - sizes.base_memory[role]) // sizes.layer_memory for m, sizes in _ranks(model, unit))
-    return max(min(room, model.architecture.layer_count), 0)
-
-
-def layer_seconds(model: Model, unit: RankGroup, load: Workload) -> float:
-    """A machine waits for its memory or its arithmetic, whichever is slower, and ranks wait for the slowest."""
-    seconds = max(_seconds(machine.speeds, *sizes.work(1, False, load)) for machine, sizes in _ranks(model, unit))
-    return seconds + 2 * _between_ranks(unit, load.rows * model.architecture.hidden * (len(unit) - 1))
-
-
-def fixed_seconds(model: Model, unit: RankGroup, is_first: bool, is_last: bool, load: Workload) -> float:
-    """What a stage takes however few layers it has: the way there and back, and on the last stage the head."""
-    a, speeds = model.architecture, unit[0].speeds
-    wire = 4 * load.rows * a.hidden * (2 - is_first - is_last) / speeds.link_bytes_per_second
-    seconds = HOP_SECONDS + speeds.round_trip_seconds + wire
-    if is_last:
-        seconds += max(_seconds(machine.speeds, *sizes.work(0, True, load)) for machine, sizes in _ranks(model, unit))
-        seconds += _between_ranks(unit, load.sampled * a.vocabulary * (1 - 1 / len(unit)))
-    return seconds
-
-
-def stage_seconds(model: Model, stage: PlannedStage, load: Workload) -> float:
-    fixed = fixed_seconds(model, stage.unit, stage.start == 0, stage.end == model.architecture.layer_count, load)
-    return fixed + (stage.end - stage.start) * layer_seconds(model, stage.unit, load)
+    def _between_ranks(self, floats: float) -> float:
+        """Ranks are taken to be as far from each other as from the broker."""
+        if len(self._group) == 1:
+            return 0.0
+        latency = max(machine.speeds.round_trip_seconds for machine in self._group) / 2
+        bandwidth = min(machine.speeds.link_bytes_per_second for machine in self._group)
+        return _ALL_REDUCE_SECONDS + latency + _FLOAT32_BYTES * floats / bandwidth
 
 
-def step_seconds(model: Model, replica: Replica, load: Workload = ONE_STREAM) -> float:
-    return sum(stage_seconds(model, stage, load) for stage in replica)
+def hidden_state_bytes(hidden: int, rows: float, is_first: bool, is_last: bool) -> float:
+    """What a step sends to a stage and back. Token ids and samples are too small to count."""
+    one_way = _FLOAT32_BYTES * rows * hidden
+    inward = 0 if is_first else one_way
+    outward = 0 if is_last else one_way
+    return inward + outward
+
+
+def stage_seconds(model: Model, stage: PlannedStage, workload: Workload) -> float:
+    return GroupCosts(model, stage.group).seconds(stage.start, stage.end, workload)
+
+
+def slowest_stage_seconds(model: Model, replica: Replica, workload: Workload) -> float:
+    return max(stage_seconds(model, stage, workload) for stage in replica)
+
+
+def step_seconds(model: Model, replica: Replica, workload: Workload = ONE_STREAM) -> float:
+    return sum(stage_seconds(model, stage, workload) for stage in replica)
 
 
 def stream_speed(model: Model, placement: Placement) -> float:
@@ -138,17 +127,10 @@ def stream_speed(model: Model, placement: Placement) -> float:
 
 
 def total_speed(model: Model, placement: Placement) -> float:
-    """With every stage busy, each replica goes at the pace of its slowest."""
-    return sum(BUSY.rows / max(stage_seconds(model, stage, BUSY) for stage in replica) for replica in placement)
+    """Tokens a second under load. With every stage busy, each replica goes at the pace of its slowest."""
+    return sum(BUSY.rows / slowest_stage_seconds(model, replica, BUSY) for replica in placement)
 
 
-def _seconds(speeds: Speeds, read: float, multiply_adds: float) -> float:
-    return max(read / speeds.memory_bytes_per_second, multiply_adds / speeds.multiply_adds_per_second)
-
-
-def _between_ranks(unit: RankGroup, floats: float) -> float:
-    """Ranks are taken to be as far from each other as from the broker."""
-    if len(unit) == 1:
-        return 0.0
-    latency = max(machine.speeds.round_trip_seconds for machine in unit) / 2
-    return _ALL_REDUCE_SECONDS + latency + 4 * floats / min(machine.speeds.link_bytes_per_second for machine in unit)
+def _seconds(speeds: Speeds, work: Work) -> float:
+    """A machine waits for its memory or its arithmetic, whichever is slower."""
+    return max(work.bytes_read / speeds.memory_bytes_per_second, work.multiply_adds / speeds.multiply_adds_per_second)

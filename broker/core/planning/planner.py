@@ -3,106 +3,134 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs, partition, replicas
-from shardctl.broker.core.planning.costs import Machine, Placement, RankGroup, Replica
-from shardctl.broker.core.planning.rank_groups import fastest_first, groupings, unused
+from shardctl.broker.core.planning.plan import Machine, Placement, RankGroup, Replica, unused
+from shardctl.broker.core.planning.rank_groups import fastest_first, groupings
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
 
-# Weights that are in place win unless moving them gains this much; and a running placement, unless it gains more.
-_WORTH_LOADING, _WORTH_REPLACING = 1.15, 1.25
+# Weights that are in place win, unless another plan is this many times faster.
+_WORTH_LOADING = 1.15
+# A running placement stays, unless another is this many times faster, and by this much for each token.
+_WORTH_REPLACING = 1.25
 _NOTICEABLE_SECONDS = 0.002
 
 
-def place(model: Model, machines: Sequence[Machine], order: ServeOptions) -> Placement:
+class _Shape(NamedTuple):
+    """How much a placement has of what the options ask for, the most important first."""
+
+    ranks: int
+    stages: int
+    replicas: int
+
+
+def place(model: Model, machines: Sequence[Machine], options: ServeOptions) -> Placement:
     """`machines` are in the order in which they joined. Empty if the model does not fit.
 
     Without enough machines that can be ranks, it falls back to a pipeline.
     """
-    ranks = order.tensor_parallel or 1
-    placement = _best_of(model, order, [_place(model, units, order) for units in groupings(model, machines, ranks)])
-    if 0 < len(placement) < (order.replicas or 0) and any(machine.held for machine in machines):
+    ranks = options.tensor_parallel or 1
+    choices = [_place(model, groups, options) for groups in groupings(model, machines, ranks)]
+    placement = _best_of(model, options, choices)
+    if 0 < len(placement) < (options.replicas or 0) and any(machine.held for machine in machines):
         # What is held may be spread over machines that could each be a replica.
-        afresh = place(model, [dataclasses.replace(machine, held=None) for machine in machines], order)
-        return afresh if afresh and is_nearer(order, afresh, placement) else placement
+        afresh = place(model, [dataclasses.replace(machine, held=None) for machine in machines], options)
+        return afresh if afresh and is_nearer(options, afresh, placement) else placement
     if placement or ranks == 1:
         return placement
-    return place(model, machines, replace(order, tensor_parallel=None, stages=order.stages and order.stages * ranks))
+    stages = options.stages * ranks if options.stages else None
+    return place(model, machines, replace(options, tensor_parallel=None, stages=stages))
 
 
-def extend(model: Model, machines: Sequence[Machine], order: ServeOptions, kept: Placement) -> Placement:
+def extend(model: Model, machines: Sequence[Machine], options: ServeOptions, kept: Placement) -> Placement:
     """The replicas that machines outside `kept` can add to it."""
     spare = [machine for (machine,) in unused([(machine,) for machine in machines], kept)]
-    choices = groupings(model, spare, order.tensor_parallel or 1)
-    return _best_of(model, order, [replicas.more(model, fastest_first(model, units), order, kept) for units in choices])
+    choices = [
+        replicas.more(model, fastest_first(model, groups), options, kept)
+        for groups in groupings(model, spare, options.tensor_parallel or 1)
+    ]
+    return _best_of(model, options, choices)
 
 
-def is_nearer(order: ServeOptions, new: Placement, old: Placement) -> bool:
-    """Whether it has more of the ranks, stages or replicas that were ordered."""
-    return _shape(order, new) > _shape(order, old)
+def is_nearer(options: ServeOptions, new: Placement, old: Placement) -> bool:
+    """Whether it has more of the ranks, stages or replicas that the options ask for."""
+    return _shape(options, new) > _shape(options, old)
 
 
-def is_clearly_faster(model: Model, order: ServeOptions, new: Placement, old: Placement) -> bool:
-    if _shape(order, new) < _shape(order, old):
+def is_clearly_faster(model: Model, options: ServeOptions, new: Placement, old: Placement) -> bool:
+    if _shape(options, new) < _shape(options, old):
         return False
-    new_seconds, old_seconds = (_seconds(model, order, placement) for placement in (new, old))
-    return old_seconds > max(_WORTH_REPLACING * new_seconds, new_seconds + _NOTICEABLE_SECONDS)
+    new_seconds = _seconds(model, options, new)
+    return _seconds(model, options, old) > max(_WORTH_REPLACING * new_seconds, new_seconds + _NOTICEABLE_SECONDS)
 
 
-def _best_of(model: Model, order: ServeOptions, choices: list[Placement]) -> Placement:
-    return max(filter(None, choices), key=lambda each: (_shape(order, each), -_seconds(model, order, each)), default=())
+def _best_of(model: Model, options: ServeOptions, choices: list[Placement]) -> Placement:
+    def merit(placement: Placement) -> tuple[_Shape, float]:
+        return _shape(options, placement), -_seconds(model, options, placement)
+
+    return max(filter(None, choices), key=merit, default=())
 
 
-def _shape(order: ServeOptions, placement: Placement) -> tuple[int, int, int]:
-    ranks, stages = max((len(replica[0].unit), len(replica)) for replica in placement)
-    return ranks, stages if order.stages else 0, min(len(placement), order.replicas or 0)
+def _shape(options: ServeOptions, placement: Placement) -> _Shape:
+    ranks, stages = max((len(replica[0].group), len(replica)) for replica in placement)
+    return _Shape(
+        ranks=ranks, stages=stages if options.stages else 0, replicas=min(len(placement), options.replicas or 0)
+    )
 
 
-def _seconds(model: Model, order: ServeOptions, placement: Placement) -> float:
+def _seconds(model: Model, options: ServeOptions, placement: Placement) -> float:
     """What is being minimised. Given a number of stages, the one thing left to choose is how evenly they are filled."""
-    if order.optimize == "throughput":
+    if options.optimize == "throughput":
         return costs.BUSY.rows / costs.total_speed(model, placement)
-    if order.stages:
-        return min(max(costs.stage_seconds(model, stage, costs.MIXED) for stage in replica) for replica in placement)
+    if options.stages:
+        return min(costs.slowest_stage_seconds(model, replica, costs.MIXED) for replica in placement)
     return 1 / costs.stream_speed(model, placement)
 
 
-def _place(model: Model, units: list[RankGroup], order: ServeOptions) -> Placement:
-    if order.optimize == "throughput" and not order.stages:
-        found = replicas.for_throughput(model, units, order)
-        if len(found) >= (order.replicas or 1):
+def _place(model: Model, groups: list[RankGroup], options: ServeOptions) -> Placement:
+    if options.optimize == "throughput" and not options.stages:
+        found = replicas.for_throughput(model, groups, options)
+        if len(found) >= (options.replicas or 1):
             return found
-    units = fastest_first(model, units)
-    first = _first_replica(model, units, order)
+    groups = fastest_first(model, groups)
+    first = _first_replica(model, groups, options)
     if first is None:
         return ()
-    found = first, *replicas.more(model, unused(units, (first,)), order, (first,))
-    if len(found) < (order.replicas or 0):  # smaller replicas may make up the number
-        return max(found, replicas.more(model, units, order, ()), key=len)
+    found = first, *replicas.more(model, unused(groups, (first,)), options, kept=(first,))
+    if len(found) < (options.replicas or 0):  # smaller replicas may make up the number
+        return max(found, replicas.more(model, groups, options, kept=()), key=len)
     return found
 
 
-def _first_replica(model: Model, units: list[RankGroup], order: ServeOptions) -> Replica | None:
-    def seconds(replica: Replica) -> float:
-        return _seconds(model, order, (replica,))
+def _first_replica(model: Model, groups: list[RankGroup], options: ServeOptions) -> Replica | None:
+    """`groups` are fastest first."""
 
-    chain = partial(partition.as_ordered, model, order)
-    held = next(partition.already_held(model, [unit[0] for unit in units if len(unit) == 1]), None)
-    if not order.stages:
-        return _unless_much_slower([held, chain([unit for unit in units if unit[0].held])], chain(units), seconds)
-    holders_first = sorted(units, key=lambda unit: unit[0].held is None)
-    largest_first = sorted(units, key=lambda unit: -min(machine.memory_bytes for machine in unit))
-    for count in range(min(order.stages, len(units), model.architecture.layer_count), 0, -1):
-        teams = [chain(ranking[:count]) for ranking in (holders_first, units, largest_first)]
-        if best := min(filter(None, teams), key=seconds, default=None):
-            return _unless_much_slower([held if held and len(held) == count else None, teams[0]], best, seconds)
+    def seconds(replica: Replica) -> float:
+        return _seconds(model, options, (replica,))
+
+    best_on = partial(partition.best_replica, model, options)
+    in_place = next(partition.already_held(model, [group[0] for group in groups if len(group) == 1]), None)
+    if not options.stages:
+        on_holders = best_on([group for group in groups if group[0].held])
+        return _first_unless_much_slower([in_place, on_holders], best_on(groups), seconds)
+    holders_first = sorted(groups, key=lambda group: group[0].held is None)
+    largest_first = sorted(groups, key=lambda group: -min(machine.memory_bytes for machine in group))
+    for count in range(min(options.stages, len(groups), model.architecture.layer_count), 0, -1):
+        on_holders = best_on(holders_first[:count])
+        found = [on_holders, best_on(groups[:count]), best_on(largest_first[:count])]
+        if best := min(filter(None, found), key=seconds, default=None):
+            as_it_is = in_place if in_place and len(in_place) == count else None
+            return _first_unless_much_slower([as_it_is, on_holders], best, seconds)
     return None
 
 
-def _unless_much_slower(
+def _first_unless_much_slower(
     preferred: list[Replica | None], best: Replica | None, seconds: Callable[[Replica], float]
 ) -> Replica | None:
-    return best and next((each for each in preferred if each and seconds(each) <= _WORTH_LOADING * seconds(best)), best)
+    if best is None:
+        return None
+    return next((each for each in preferred if each and seconds(each) <= _WORTH_LOADING * seconds(best)), best)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from shardctl.broker.core.interfaces import Guide, Prepared, PromptPreparer
+from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt, PromptPreparer
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.serving.request import EventStream, Request
@@ -162,7 +162,7 @@ class ClientRegistry:
                 self._tokenize(client, submission, deployment.preparer)
 
     def _tokenize(self, client: ClientSession, submission: Submission, preparer: PromptPreparer) -> None:
-        def finished(outcome: Prepared | ShardctlError) -> None:
+        def finished(outcome: PreparedPrompt | ShardctlError) -> None:
             if client.end_tokenizing(submission):
                 if isinstance(outcome, ShardctlError):
                     self._refuse(client, submission, outcome)
@@ -173,7 +173,7 @@ class ClientRegistry:
         body = client.begin_tokenizing(submission)
         self._outbox.run(Job(partial(preparer.prepare, body, submission.options), done=finished, failed=finished))
 
-    def _start(self, client: ClientSession, submission: Submission, prepared: Prepared) -> None:
+    def _start(self, client: ClientSession, submission: Submission, prepared: PreparedPrompt) -> None:
         request = Request(
             number=next(self._request_numbers),
             client=client,
@@ -185,7 +185,7 @@ class ClientRegistry:
         )
         submission.start(request)
 
-    def _compute_mask(self, deployment: Deployment, request: Request, guide: Guide, token: int) -> None:
+    def _compute_mask(self, deployment: Deployment, request: Request, guide: GrammarMatcher, token: int) -> None:
         advance = partial(guide.advance, [token])
         self._outbox.run(Job(advance, done=request.use_mask, failed=partial(deployment.fail, request)))
 

@@ -8,9 +8,9 @@ from operator import attrgetter
 
 from shardctl.broker.core.serving.prefix_cache import PrefixCache
 from shardctl.broker.core.serving.request import Request
-from shardctl.shared.models.spec import MAX_SEQUENCES
+from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.status import Totals
-from shardctl.shared.protocol.steps import CacheOperation, Free, Truncate
+from shardctl.shared.protocol.steps import CacheOperation, Free, SamplingSetup, Truncate
 
 # Room that admission leaves for each running request to grow, so that a newcomer is not preempted at once.
 _HEADROOM_TOKENS = 8
@@ -25,10 +25,18 @@ class KvSequence:
     scheduled: int  # tokens that have been put in a step
     confirmed: int  # tokens that have passed through every stage
     last_step: int  # the last step that it was in, or that came before its admission; the lowest goes first
+    is_set_up: bool = False  # the last stage has been sent its sampling settings
 
     def schedule(self, end: int, step_id: int) -> None:
         self.scheduled = end
         self.last_step = step_id
+
+    def take_sampling_setup(self) -> SamplingSetup | None:
+        """Only the first call returns it."""
+        if self.is_set_up:
+            return None
+        self.is_set_up = True
+        return self.request.sampling_setup(self.handle)
 
     def confirm(self, end: int) -> None:
         self.confirmed = end
@@ -42,13 +50,15 @@ class KvPool:
     A running request is charged for all its known tokens, so a prompt that has begun has room to end.
     """
 
-    def __init__(self, kv_tokens: int, totals: Totals) -> None:
+    def __init__(self, model: Model, max_sequences: int, totals: Totals) -> None:
         self.running: dict[Request, KvSequence] = {}
         self.operations: list[CacheOperation] = []  # for the next step to carry to the stages
         self.cache = PrefixCache(self.operations.append)
         self._waiting: dict[object, list[Request]] = {}  # by client, oldest first
         self._admits_new_requests = True
-        self._kv_tokens = kv_tokens
+        self._kv_tokens = model.kv_tokens
+        self._max_sequences = max_sequences
+        self._can_share_prefixes = model.architecture.can_truncate
         self._handles = itertools.count()
         self._totals = totals
 
@@ -63,7 +73,7 @@ class KvPool:
         sequence = self.running.pop(request, None)
         if sequence is None:
             self._stop_waiting(request)
-        elif keep_prefix and _uses_cache(request) and sequence.confirmed:
+        elif keep_prefix and self._uses_cache(request) and sequence.confirmed:
             if sequence.scheduled > sequence.confirmed:
                 self.operations.append(Truncate(sequence.handle, sequence.confirmed))
             self.cache.keep(sequence.handle, request.tokens[: sequence.confirmed])
@@ -88,7 +98,7 @@ class KvPool:
         """Make room for what running requests have grown by, then admit whoever is next."""
         while (room := self._kv_tokens - self.running_tokens) < 0:
             self._preempt(self._choose_victim())
-        self.cache.shrink(room, MAX_SEQUENCES - len(self.running))
+        self.cache.shrink(room, self._max_sequences - len(self.running))
         while self._waiting and self._admit_next(last_step):
             pass
 
@@ -100,7 +110,7 @@ class KvPool:
         if request is None:
             return False
         room = self._kv_tokens - self.running_tokens - len(request.tokens)
-        if room >= _HEADROOM_TOKENS * len(self.running) and len(self.running) < MAX_SEQUENCES:
+        if room >= _HEADROOM_TOKENS * len(self.running) and len(self.running) < self._max_sequences:
             self._admit(request, room, last_step)
             return True
         victim = self._choose_victim()
@@ -116,8 +126,8 @@ class KvPool:
         self._stop_waiting(request)
         handle = next(self._handles)
         # The token before the next one to report is always computed, since its logits are needed.
-        reusable = request.reported - 1 if _uses_cache(request) else 0
-        free_slots = MAX_SEQUENCES - len(self.running) - 1
+        reusable = request.reported - 1 if self._uses_cache(request) else 0
+        free_slots = self._max_sequences - len(self.running) - 1
         cached = self.cache.fork(handle, request.tokens[:reusable], room, free_slots)
         request.record_admission(cached)
         self.running[request] = KvSequence(request, handle, scheduled=cached, confirmed=cached, last_step=last_step)
@@ -139,6 +149,5 @@ class KvPool:
         if not self._waiting[request.client]:
             del self._waiting[request.client]
 
-
-def _uses_cache(request: Request) -> bool:
-    return request.options.prefix_cache and request.options.kv_cache
+    def _uses_cache(self, request: Request) -> bool:
+        return self._can_share_prefixes and request.options.prefix_cache and request.options.kv_cache

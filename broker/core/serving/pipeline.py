@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from shardctl.broker.core.outbox import Outbox, Peer
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Machine, Replica
+from shardctl.broker.core.planning.plan import Machine, Replica
 from shardctl.broker.core.serving.kv_pool import KvPool
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.scheduler import ScheduledStep, Scheduler
@@ -16,6 +16,7 @@ from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.models.spec import Model
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step, StepDone
 from shardctl.shared.protocol.options import ServeOptions
@@ -63,18 +64,19 @@ class Pipeline:
         self.state = PipelineState.LOADING
         self.is_spare = False  # another model may take its memory
         self.is_bystander = False  # another model brought its worker down, so its own requests are not suspected
-        self.pool = KvPool(model.kv_tokens, context.totals)
+        self.limits = Limits.within(machine.limits for stage in planned for machine in stage.group)
+        self.pool = KvPool(model, self.limits.sequences, context.totals)
         self.requests: dict[Request, None] = {}  # an ordered set: those that run or wait in the pool
 
         self.stages: list[Stage] = []
         for index, stage in enumerate(planned):
-            shards = zip(stage.unit, stage.specs(model), strict=True)
+            shards = zip(stage.group, stage.specs(model), strict=True)
             ranks = [StageRank(workers[machine.name], spec) for machine, spec in shards]
-            self.stages.append(Stage(index, ranks, stage.unit[0].speeds, now))
+            self.stages.append(Stage(index, ranks, stage.group[0].speeds, now))
         self.ranks = [rank for stage in self.stages for rank in stage.ranks]
 
         self._by_peer = {rank.peer: (stage, rank) for stage in self.stages for rank in stage.ranks}
-        self._scheduler = Scheduler(self.pool, len(self.stages), context.settings, context.totals)
+        self._scheduler = Scheduler(self.pool, len(self.stages), self.limits, context.settings, context.totals)
         self._step_timeout = context.settings.step_timeout
         self._outbox = context.outbox
 
@@ -97,13 +99,13 @@ class Pipeline:
     def planned_on(self, machines: Mapping[str, Machine]) -> Replica:
         """The same placement, with what is known of its machines now."""
         return tuple(
-            stage._replace(unit=tuple(machines.get(machine.name, machine) for machine in stage.unit))
+            stage._replace(group=tuple(machines.get(machine.name, machine) for machine in stage.group))
             for stage in self.planned
         )
 
     def as_measured(self) -> Replica:
         """The same placement, with the speeds that its steps have shown."""
-        planned = [machine for stage in self.planned for machine in stage.unit]
+        planned = [machine for stage in self.planned for machine in stage.group]
         measured = {}
         for machine, rank in zip(planned, self.ranks, strict=True):
             if estimate := rank.worker.speed_estimates.get(self.model):
@@ -157,7 +159,7 @@ class Pipeline:
     def dispatch(self, now: float) -> None:
         """Send the first stage as many steps as the scheduler has."""
         while self.is_ready and (step := self._scheduler.next_step()):
-            self._send(self.stages[0], step, step.tokens.tobytes(), now)
+            self._send(self.stages[0], step, b"", now)
 
     def advance(self, stage: Stage, rank: StageRank, done: StepDone, hidden: Frame, now: float) -> list[Request]:
         """Pass a step's hidden states on to the next stage, or record its tokens. Return the requests that it ended."""
@@ -172,12 +174,20 @@ class Pipeline:
         self._send(self.stages[stage.index + 1], step, hidden, now)
         return []
 
-    def _send(self, stage: Stage, step: ScheduledStep, inputs: Frame, now: float) -> None:
+    def _send(self, stage: Stage, step: ScheduledStep, hidden: Frame, now: float) -> None:
         stage.enqueue(step, now)
-        sample_requests = tuple(step.sample_requests) if stage is self.stages[-1] else ()
-        message = Step(self.epoch, step.id, step.operations, tuple(step.spans), sample_requests)
+        is_last = stage is self.stages[-1]
+        message = Step(
+            epoch=self.epoch,
+            id=step.id,
+            operations=step.operations,
+            spans=tuple(step.spans),
+            tokens=step.tokens.tobytes(),
+            sampling_setups=tuple(step.sampling_setups) if is_last else (),
+            sample_requests=tuple(step.sample_requests) if is_last else (),
+        )
         for rank in stage.ranks:
-            self._outbox.send(rank.peer, message, inputs)
+            self._outbox.send(rank.peer, message, hidden)
 
     def _check_result(self, stage: Stage, done: StepDone, hidden: Frame) -> None:
         """Each message completes a sentence that begins with the worker's name."""

@@ -5,12 +5,12 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from shardctl.broker.core.interfaces import Guide, Prepared, TextDelta
+from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt, TextDelta
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.protocol.messages import Failed, Finished, FinishReason, RequestEvent, Started, Token
 from shardctl.shared.protocol.options import Options
 from shardctl.shared.protocol.status import Totals
-from shardctl.shared.protocol.steps import Sample, SampleRequest
+from shardctl.shared.protocol.steps import Sample, SampleRequest, SamplingSetup
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +62,8 @@ class Request:
         client: object,
         stream: EventStream,
         options: Options,
-        prepared: Prepared,
-        compute_mask: Callable[["Request", Guide, int], None],
+        prepared: PreparedPrompt,
+        compute_mask: Callable[["Request", GrammarMatcher, int], None],
         now: float,
     ) -> None:
         self.number = number  # in order of arrival
@@ -138,21 +138,14 @@ class Request:
     def use_mask(self, mask: bytes) -> None:
         self.mask = mask
 
-    def sample_request(self, row: int, position: int) -> SampleRequest:
+    def sampling_setup(self, handle: int) -> SamplingSetup:
+        return SamplingSetup(handle, self._prepared.sampling, self.prompt_length, self.options.top_logprobs)
+
+    def sample_request(self, handle: int, row: int, position: int) -> SampleRequest:
         """What to ask the last stage for the token at `position`. A token that is known already is only scored."""
-        top_logprobs = self.options.top_logprobs
         if position < len(self.tokens):
-            return SampleRequest(row, position, given=self.tokens[position], top_logprobs=top_logprobs)
-        sampling = self._prepared.sampling
-        return SampleRequest(
-            row=row,
-            position=position,
-            sampling=sampling,
-            history=self.tokens.tobytes() if sampling.needs_history else b"",
-            prompt_length=self.prompt_length,
-            top_logprobs=top_logprobs,
-            mask=self.mask or b"",
-        )
+            return SampleRequest(handle, row, position, given=self.tokens[position])
+        return SampleRequest(handle, row, position, mask=self.mask or b"")
 
     def accept(self, sample: Sample, totals: Totals, now: float) -> None:
         """Take the token at the next position, and report it."""

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Workload
+from shardctl.broker.core.planning.shard_sizes import Workload
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.models.spec import MAX_SEQUENCES
 
 _TYPICAL_ANSWER_TOKENS = 128
 _PROMPT_CHUNK = Workload(rows=32, sampled=0, context=256)
@@ -83,9 +82,9 @@ def _seconds_to_finish(pipeline: Pipeline, request: Request) -> float:
     prefill_seconds = prefill_tokens * chunk_seconds / _PROMPT_CHUNK.rows
 
     streams = len(pipeline.requests) + 1
-    streams_in_a_step = max(min(streams, MAX_SEQUENCES) / len(replica), 1)
+    streams_in_a_step = max(min(streams, pipeline.limits.sequences) / len(replica), 1)
     step_seconds = costs.step_seconds(model, replica, Workload.of_streams(streams_in_a_step))
     # Requests that do not fit in the pool together take turns.
-    turns = max(1, streams / MAX_SEQUENCES, (others_tokens + len(request.tokens)) / model.kv_tokens)
+    turns = max(1, streams / pipeline.limits.sequences, (others_tokens + len(request.tokens)) / model.kv_tokens)
     answer_tokens = min(request.max_length - request.reported, _TYPICAL_ANSWER_TOKENS)
     return prefill_seconds + turns * step_seconds * answer_tokens

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from shardctl.broker.core.serving.kv_pool import KvPool, KvSequence
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.settings import BrokerSettings
-from shardctl.shared.models.spec import MAX_LOGIT_ROWS
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.status import Totals
-from shardctl.shared.protocol.steps import CacheOperation, Sample, SampleRequest, Span
+from shardctl.shared.protocol.steps import CacheOperation, Sample, SampleRequest, SamplingSetup, Span
 
 
 @dataclass(eq=False, slots=True)
@@ -17,10 +17,12 @@ class ScheduledStep:
     """One batch of tokens, as the broker remembers it while it passes through the stages."""
 
     id: int
+    limits: Limits
     operations: tuple[CacheOperation, ...]
     tokens: "array[int]" = field(default_factory=lambda: array("i"))  # one for each row
     spans: list[Span] = field(default_factory=list)
     sequences: list[KvSequence] = field(default_factory=list)  # one for each span
+    sampling_setups: list[SamplingSetup] = field(default_factory=list)
     sample_requests: list[SampleRequest] = field(default_factory=list)
     sampled_sequences: list[KvSequence] = field(default_factory=list)  # one for each sample request
 
@@ -30,13 +32,16 @@ class ScheduledStep:
         start = sequence.scheduled
         # The row of a token gives the logits of the next.
         first_sampled = max(start, request.reported - 1)
-        free_logit_rows = MAX_LOGIT_ROWS - len(self.sample_requests)
-        end = min(request.known, start + budget, first_sampled + free_logit_rows)
+        free_rows = self.limits.step_tokens - len(self.tokens)
+        free_sampled_rows = self.limits.sampled_rows - len(self.sample_requests)
+        end = min(request.known, start + budget, start + free_rows, first_sampled + free_sampled_rows)
         if end <= start:
             return 0
+        if first_sampled < end and (setup := sequence.take_sampling_setup()):
+            self.sampling_setups.append(setup)
         for position in range(first_sampled, end):
             row = len(self.tokens) + position - start
-            self.sample_requests.append(request.sample_request(row, position + 1))
+            self.sample_requests.append(request.sample_request(sequence.handle, row, position + 1))
             self.sampled_sequences.append(sequence)
         self.tokens += request.tokens[start:end]
         self.spans.append(Span(sequence.handle, start, end - start))
@@ -51,10 +56,13 @@ class Scheduler:
     A step spends a budget on tokens that are known and not yet scheduled, so one step may both prefill and decode.
     """
 
-    def __init__(self, pool: KvPool, stage_count: int, settings: BrokerSettings, totals: Totals) -> None:
+    def __init__(
+        self, pool: KvPool, stage_count: int, limits: Limits, settings: BrokerSettings, totals: Totals
+    ) -> None:
         self._pool = pool
         self._stage_count = stage_count
-        self._settings = settings
+        self._limits = limits
+        self._chunk_tokens = settings.chunk_tokens
         self._totals = totals
         self._last_step = -1
         self._last_turns: dict[object, int] = {}  # by client: the last step in which its prompts went first
@@ -78,7 +86,7 @@ class Scheduler:
             return None
 
         self._last_step += 1
-        step = ScheduledStep(self._last_step, pool.take_operations())
+        step = ScheduledStep(self._last_step, self._limits, pool.take_operations())
         self._fill(step, sorted(ready, key=lambda sequence: sequence.last_step), decoding)
         self._steps_in_flight += 1
         return step
@@ -104,10 +112,9 @@ class Scheduler:
 
     def _fill(self, step: ScheduledStep, ready: list[KvSequence], decoding: int) -> None:
         """`ready` has the longest-waiting first. `decoding` counts the sequences in other steps too."""
-        settings = self._settings
         # A request that a worker has failed on runs alone, so that a second failure is clearly its own.
         if ready and ready[0].request.worker_failures:
-            step.add(ready[0], min(settings.chunk_tokens, settings.step_tokens))
+            step.add(ready[0], self._chunk_tokens)
             return
         ready = [sequence for sequence in ready if not sequence.request.worker_failures]
 
@@ -119,8 +126,7 @@ class Scheduler:
         if not prefills:
             return
         others_wait = decoding > 0 or self._stage_count > 1
-        budget = settings.chunk_tokens if others_wait else settings.step_tokens
-        budget = min(budget, settings.step_tokens - len(step.tokens))
+        budget = self._chunk_tokens if others_wait else self._limits.step_tokens
         for sequence in self._take_turns(prefills):
             budget -= step.add(sequence, budget)
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Workload
+from shardctl.broker.core.planning.shard_sizes import Workload, sizes_of
 from shardctl.broker.core.serving.scheduler import ScheduledStep
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import ShardSpec
@@ -44,7 +44,7 @@ class Stage:
         self.queue: deque[ScheduledStep] = deque()  # sent, and not yet answered
         self.busy_since = now  # when it began the first step in the queue
         self._planned_speeds = planned_speeds
-        self._sizes = costs.sizes_of(spec.model, spec.rank, spec.ranks, spec.whole_tables)
+        self._sizes = sizes_of(spec)
         bandwidth = min(_ASSUMED_BYTES_PER_SECOND, planned_speeds.memory_bytes_per_second)
         self._seconds_per_pass = spec.streamed_bytes / bandwidth  # see `_weight_passes`
         self._link_failure = ""
@@ -93,16 +93,14 @@ class Stage:
         spec = self.ranks[0].spec
         rows = len(step.tokens)
         load = Workload(rows=rows, sampled=len(step.sample_requests), context=sum(span.start for span in step.spans))
-        bytes_read, multiply_adds = self._sizes.work(spec.end - spec.start, spec.is_last, load)
+        bytes_read, multiply_adds = self._sizes.work(spec.start, spec.end, load)
         estimate = worker.speed_estimate(spec.model, self._planned_speeds)
         estimate.record_step(compute_seconds, rows, bytes_read, multiply_adds)
 
         # The rest of the time was the network's, unless the worker had other steps to run.
         if not self.queue and worker.last_step_at < self.busy_since:
-            tensor_bytes = rows * spec.model.architecture.hidden * HIDDEN_VALUE_BYTES
-            received = 0 if spec.is_first else tensor_bytes
-            sent = 0 if spec.is_last else tensor_bytes
-            estimate.record_round_trip(elapsed - compute_seconds, received + sent)
+            wire_bytes = costs.hidden_state_bytes(spec.model.architecture.hidden, rows, spec.is_first, spec.is_last)
+            estimate.record_round_trip(elapsed - compute_seconds, wire_bytes)
 
 
 def _weight_passes(step: ScheduledStep) -> float:

@@ -111,7 +111,7 @@ class WorkerRegistry:
         elif earlier:
             taken = WorkerError(f"Another worker joined under the name {worker.name!r}. Give each its own --name.")
             self.dismiss(earlier, Failure.of(taken))
-        if capabilities.can_rank:  # the others may be able to link up with this one
+        if capabilities.support.slicing:  # the others may be able to link up with this one
             for other in self._by_name.values():
                 other.forget_rank_link_failure()
         self._former_peers.pop(peer, None)

@@ -45,7 +45,7 @@ class SpeedEstimate:
         if is_compute_bound or per_multiply_add < self._seconds_per_multiply_add:
             self._seconds_per_multiply_add = _moving_average(self._seconds_per_multiply_add, per_multiply_add)
 
-    def record_round_trip(self, seconds: float, wire_bytes: int) -> None:
+    def record_round_trip(self, seconds: float, wire_bytes: float) -> None:
         """`seconds` includes the transfer of `wire_bytes`, and the broker's own time for a hop."""
         latency = seconds - wire_bytes / self._link_bytes_per_second
         hop_seconds = _moving_average(self._round_trip_seconds + HOP_SECONDS, latency)

@@ -56,7 +56,7 @@ class Worker:
         return self.capabilities.name
 
     def supports(self, model: Model) -> bool:
-        return model.architecture.family in self.capabilities.families and model.dtype in self.capabilities.dtypes
+        return model.runs_on(self.capabilities.support)
 
     def start_draining(self) -> None:
         self.is_draining = True

@@ -62,8 +62,8 @@ class Family:
         self.backend.save(str(folder / "tokenizer.json"))
         (folder / "chat_template.jinja").write_text(source)
         edit_json(folder / "config.json", max_position_embeddings=4096)
-        library = CheckpointResolver()
-        self.reader = library.reader(library.describe(ServeOptions(str(folder))))
+        resolver = CheckpointResolver()
+        self.reader = resolver.open_tokenizer(resolver.describe(ServeOptions(str(folder))))
 
     def prepare(self, messages=HI, **keywords):
         return self.reader.prepare(

@@ -13,7 +13,7 @@ from shardctl import InvalidRequestError, ModelError
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.tokenizer import Tokenizer
-from shardctl.shared.checkpoint.repository import open_repository, pin
+from shardctl.shared.checkpoint.sources import open_container, pin
 from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
@@ -74,7 +74,7 @@ def test_however_text_is_cut_into_tokens_the_answer_is_the_same(text, stops, cut
 
 @pytest.fixture(scope="module")
 def smol():
-    return Tokenizer(open_repository(pin(SMOL)))
+    return Tokenizer(open_container(pin(SMOL)))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def sentencepiece(tmp_path_factory):
     backend.decoder = decoders.Sequence(steps)
     folder = tmp_path_factory.mktemp("sentencepiece")
     backend.save(str(folder / "tokenizer.json"))
-    return Tokenizer(open_repository(pin(str(folder))))
+    return Tokenizer(open_container(pin(str(folder))))
 
 
 @seeded
@@ -116,8 +116,8 @@ def folder(tmp_path):
 
 
 def reader_of(folder):
-    library = CheckpointResolver()
-    return library.reader(library.describe(ServeOptions(str(folder))))
+    resolver = CheckpointResolver()
+    return resolver.open_tokenizer(resolver.describe(ServeOptions(str(folder))))
 
 
 def test_end_of_text_is_the_union_of_three_files_and_never_shown(folder):

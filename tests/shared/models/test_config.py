@@ -2,12 +2,19 @@
 
 import json
 
+import msgspec
 import pytest
 
 from shardctl import ModelError
-from shardctl.shared.models.architecture import Experts
-from shardctl.shared.models.config import parse_config
-from tests.models import REFERENCE
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.models.blocks import Experts
+from shardctl.shared.models.families import families
+from shardctl.shared.models.spec import Source
+from tests.models import FAMILIES, REFERENCE
+
+
+def parse_config(config):
+    return Manifest(Source("m", "v"), config, {}).architecture()
 
 
 def tiny(family, **changes):
@@ -18,13 +25,36 @@ def test_gemma_3_leaves_most_of_its_config_to_defaults():
     text = {"hidden_size": 2560, "intermediate_size": 10240, "model_type": "gemma3_text", "num_hidden_layers": 34}
     text |= {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
     a = parse_config({"model_type": "gemma3", "text_config": text, "quantization": {"group_size": 64, "bits": 4}})
-    assert (a.heads, a.kv_heads, a.head_dim, a.vocabulary, a.tied_head) == (8, 4, 256, 262_208, True)
-    assert [a.window_of(layer) for layer in (4, 5, 6)] == [1024, 131_072, 1024]
-    assert [(a.rope_of(layer).theta, a.rope_of(layer).factor) for layer in (4, 5)] == [(1e4, 1), (1e6, 8)]
+    attention = [layer.mixer for layer in a.layers]
+    assert {(each.heads, each.kv_heads, each.head_dim) for each in attention} == {(8, 4, 256)}
+    assert (a.vocabulary, a.tied_head, a.max_context) == (262_208, True, 131_072)
+    assert [each.window for each in attention[4:7]] == [1024, None, 1024]
+    assert [(each.rope.theta, each.rope.factor) for each in attention[4:6]] == [(1e4, 1), (1e6, 8)]
+
+
+@pytest.mark.parametrize("switches", [{}, {"use_sliding_window": True}], ids=str)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_silent_config_means_what_it_does_to_transformers(family, switches):
+    from transformers import AutoConfig
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 512, "num_hidden_layers": 30, "num_attention_heads": 32}
+    sizes |= {"vocab_size": 64_000, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    complete = AutoConfig.for_model(family, **sizes, **switches).to_dict()
+    # Without our defaults, so that nothing that transformers leaves out is filled in by them.
+    unaided = type("Unaided", (families()[family],), {"defaults": {"rope_theta": None, "rope_local_base_freq": None}})
+    assert parse_config({"model_type": family} | sizes | switches) == unaided(complete).architecture()
 
 
 def test_a_window_that_qwen_names_but_does_not_use():
-    assert parse_config(tiny("qwen2", sliding_window=32768, max_window_layers=2, layer_types=None)).sliding_layers == ()
+    a = parse_config(tiny("qwen2", sliding_window=32768, max_window_layers=2, layer_types=None))
+    assert [layer.mixer.window for layer in a.layers] == [None] * 4
+
+
+def test_like_layers_are_written_once():
+    a = parse_config(tiny("gemma3_text", num_hidden_layers=62, layer_types=None))
+    assert (len(a.layers), len(a.layer_list.distinct)) == (62, 2)
+    assert len(msgspec.msgpack.encode(a)) < 1000
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(a), type=type(a)).layers == a.layers
 
 
 def test_yarn_lengthens_the_context():
@@ -34,7 +64,8 @@ def test_yarn_lengthens_the_context():
 
 def test_both_names_for_the_number_of_experts():
     older = tiny("qwen3_moe", num_local_experts=None, num_experts=4)
-    assert parse_config(older).experts == parse_config(tiny("qwen3_moe")).experts == Experts(4, 2)
+    assert parse_config(older) == parse_config(tiny("qwen3_moe"))
+    assert parse_config(older).layers[0].feed_forward == Experts(count=4, active=2, width=32)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +90,9 @@ def test_both_names_for_the_number_of_experts():
         ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("mistral", {"sliding_window": 0}, "window"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "8 short and long factors"),
+        ("llama", {"hidden_size": "64"}, "hidden_size is '64'. Expected `int`"),
+        ("llama", {"vocab_size": None}, "has no 'vocab_size'"),
+        ("llama", {"num_hidden_layers": 0}, "no layers"),
         ("llama", {"model_type": ["llama"]}, "not supported"),
     ],
 )

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from shardctl import InvalidRequestError, ProtocolError
-from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.errors import Failure
+from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.protocol import codec
 from shardctl.shared.protocol import messages as m
+from tests.models import llama_shaped
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 
@@ -25,13 +27,15 @@ def values_of(kind):
     """Any value that a message's own type allows."""
     match kind:
         case inspect.StructType(cls=cls) if cls is Architecture:
-            return st.just(Architecture("llama", 2, 64, 4, 2, 16, 96, 288, 256, 1e-6, Rope(1e4), True))
+            return st.just(llama_shaped(2, 64, 4, 2, 16, 96, 288, 256))
         case inspect.StructType():
             return st.builds(kind.cls, **{field.name: values_of(field.type) for field in kind.fields})
         case inspect.UnionType():
             return st.one_of(*map(values_of, kind.types))
         case inspect.VarTupleType():
             return st.lists(values_of(kind.item_type), max_size=2).map(tuple)
+        case inspect.FrozenSetType():
+            return st.frozensets(values_of(kind.item_type), max_size=2)
         case inspect.ListType():
             return st.lists(values_of(kind.item_type), max_size=2)
         case inspect.TupleType():
@@ -93,3 +97,12 @@ def test_a_message_in_the_wrong_direction_or_version_is_refused():
         codec.decode_for_broker(codec.encode(m.Welcome()))
     with pytest.raises(codec.VersionError, match="protocol 2 and this side 1"):
         codec.decode_for_broker(msgspec.msgpack.encode({"version": 2, "message": {"type": "cancel", "id": "a"}}))
+
+
+@pytest.mark.parametrize("message", [{"type": "ping"}, {"type": "heartbeat", "capabilities": {"families": ["llama"]}}])
+def test_a_worker_of_version_1_is_told_to_upgrade_in_words_that_it_can_read(message):
+    with pytest.raises(codec.VersionError, match=r"protocols \(1 and 2\). Upgrade shardctl") as refusal:
+        codec.decode_for_broker(msgspec.msgpack.encode({"version": 1, "message": message}))
+    answer = codec.encode(m.Refused(Failure.of(refusal.value)))
+    assert msgspec.msgpack.decode(answer)["version"] == 1
+    assert codec.decode_for_worker(answer).failure.message == str(refusal.value)

@@ -5,15 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from shardctl.shared.models.spec import MAX_STEP_TOKENS, ShardSpec
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.worker.engines.ranks import Ranks
 
 
-def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None):
-    spec = ShardSpec(model, start, model.architecture.layer_count if end is None else end)
+def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None, limits=Limits()):
+    spec = ShardSpec(model, start, model.architecture.layer_count if end is None else end, limits=limits)
     return create_engine(engine, None, threads).load(spec, Checkpoint(model.source, on_progress), on_progress, None)
 
 
@@ -71,5 +72,6 @@ class Pipeline:
         return np.concatenate([self.step({handle: tokens[at : at + chunk]}) for at in range(0, len(tokens), chunk)])
 
     def prefill(self, handle, tokens):
-        for at in range(0, len(tokens), MAX_STEP_TOKENS):
-            self.step({handle: tokens[at : at + MAX_STEP_TOKENS]}, [])
+        most = Limits().step_tokens
+        for at in range(0, len(tokens), most):
+            self.step({handle: tokens[at : at + most]}, [])

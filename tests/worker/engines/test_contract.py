@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Span
 from tests.models import TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
@@ -44,7 +45,7 @@ def test_inputs_may_be_unaligned_and_read_only(engine):
 
 def test_the_cache_holds_what_it_promises_however_ragged(engine):
     """Every length wastes nearly a page, and every sequence is replaced by a fork while the cache is full."""
-    lengths = [33] * MAX_SEQUENCES
+    lengths = [33] * Limits().sequences
     with Pipeline(describe(TINY, "f32", kv_tokens=sum(lengths)), engine=engine) as pipeline:
         for handle, length in enumerate(lengths):
             pipeline.prefill(handle, some_tokens(length, handle))
@@ -59,39 +60,58 @@ def ids(count, value=1):
     return np.full(count, value, np.int32)
 
 
+def forward(spans, inputs, logit_rows=()):
+    return lambda shard: shard.forward([Span(*span) for span in spans], inputs, logit_rows)
+
+
+# Each is tried on a shard whose sequence 0 has 10 tokens, and has the words that must name it.
 MISUSE = {
-    "unknown handle": lambda shard: shard.forward([Span(9, 10, 1)], ids(1), []),
-    "gap": lambda shard: shard.forward([Span(0, 11, 1)], ids(1), []),
-    "overlap": lambda shard: shard.forward([Span(0, 9, 1)], ids(1), []),
-    "restart": lambda shard: shard.forward([Span(0, 0, 1)], ids(1), []),
-    "good span, then bad": lambda shard: shard.forward([Span(0, 10, 1), Span(1, 5, 1)], ids(2), []),
-    "one sequence twice": lambda shard: shard.forward([Span(0, 10, 1), Span(0, 10, 1)], ids(2), []),
-    "negative count": lambda shard: shard.forward([Span(1, 0, 2), Span(0, 10, -1)], ids(1), []),
-    "token too high": lambda shard: shard.forward([Span(0, 10, 1)], ids(1, 288), []),
-    "token negative": lambda shard: shard.forward([Span(0, 10, 1)], ids(1, -1), []),
-    "too few inputs": lambda shard: shard.forward([Span(0, 10, 2)], ids(1), []),
-    "hidden states": lambda shard: shard.forward([Span(0, 10, 1)], np.zeros((1, 64), np.float32), []),
-    "past the context": lambda shard: shard.forward([Span(0, 10, 247)], ids(247), []),
-    "step too large": lambda shard: shard.forward([Span(1, 0, MAX_STEP_TOKENS), Span(2, 0, 1)], ids(257), []),
-    "too many logits": lambda shard: shard.forward([Span(1, 0, 100)], ids(100), range(MAX_LOGIT_ROWS + 1)),
-    "no such row": lambda shard: shard.forward([Span(0, 10, 1)], ids(1), [1]),
-    "cache full": lambda shard: shard.forward([Span(handle, 0, 1) for handle in range(1, 257)], ids(256), []),
-    "fork of nothing": lambda shard: shard.fork(1, 9, 0),
-    "fork too long": lambda shard: shard.fork(1, 0, 11),
-    "fork onto itself": lambda shard: shard.fork(0, 0, 5),
-    "truncate to more": lambda shard: shard.truncate(0, 11),
-    "free of nothing": lambda shard: shard.free(9),
+    "unknown handle": (forward([(9, 10, 1)], ids(1)), "does not continue its sequence, which has 0 tokens"),
+    "gap": (forward([(0, 11, 1)], ids(1)), "start=11.* does not continue its sequence, which has 10 tokens"),
+    "overlap": (forward([(0, 9, 1)], ids(1)), "start=9.* does not continue its sequence, which has 10 tokens"),
+    "restart": (forward([(0, 0, 1)], ids(1)), "start=0.* does not continue its sequence, which has 10 tokens"),
+    "good span, then bad": (forward([(0, 10, 1), (1, 5, 1)], ids(2)), "handle=1.* does not continue"),
+    "one sequence twice": (forward([(0, 10, 1), (0, 10, 1)], ids(2)), "two spans of one sequence"),
+    "negative count": (forward([(1, 0, 2), (0, 10, -1)], ids(1)), "count=-1.* does not continue"),
+    "token too high": (forward([(0, 10, 1)], ids(1, 288)), "outside the vocabulary of 288"),
+    "token negative": (forward([(0, 10, 1)], ids(1, -1)), "outside the vocabulary of 288"),
+    "too few inputs": (forward([(0, 10, 2)], ids(1)), r"needs int32 inputs of shape \(2,\), not int32 \(1,\)"),
+    "hidden states": (forward([(0, 10, 1)], np.zeros((1, 64), np.float32)), "needs int32 inputs .* not float32"),
+    "past the context": (forward([(0, 10, 247)], ids(247)), "runs past the context of 256 tokens"),
+    "step too large": (forward([(1, 0, 256), (2, 0, 1)], ids(257)), "may have 256 tokens, not 257"),
+    "too many logits": (forward([(1, 0, 100)], ids(100), range(65)), "may sample 64 rows, not 65"),
+    "no such row": (forward([(0, 10, 1)], ids(1), [1]), "a row that the step, with its 1 rows, does not have"),
+    "cache full": (forward([(handle, 0, 1) for handle in range(1, 257)], ids(256)), "it holds 64 sequences"),
+    "fork of nothing": (lambda shard: shard.fork(1, 9, 0), "no sequence 9"),
+    "fork too long": (lambda shard: shard.fork(1, 0, 11), "sequence 0 has 10 tokens, not 11"),
+    "fork onto itself": (lambda shard: shard.fork(0, 0, 5), "sequence 0 exists already"),
+    "truncate to more": (lambda shard: shard.truncate(0, 11), "sequence 0 has 10 tokens, not 11"),
+    "free of nothing": (lambda shard: shard.free(9), "no sequence 9"),
 }
 
 
-@pytest.mark.parametrize("misuse", MISUSE)
-def test_misuse_raises_and_changes_nothing(tiny, misuse):
+def test_misuse_is_named_and_changes_nothing(tiny, subtests):
     tokens = some_tokens(12)
-    tiny.prefill(0, tokens[:10])
-    with pytest.raises(ValueError, match=r"\w"):
-        MISUSE[misuse](tiny.shards[0])
-    assert tiny.shards[0].lengths() == {0: 10}
-    np.testing.assert_allclose(tiny.feed(0, tokens[10:]), tiny.feed(1, tokens)[10:], atol=0.01)
+    expected = tiny.feed(1, tokens)[10:]
+    tiny.each("free", 1)
+    for name, (misuse, words) in MISUSE.items():
+        with subtests.test(name):
+            tiny.prefill(0, tokens[:10])
+            with pytest.raises(ValueError, match=words):
+                misuse(tiny.shards[0])
+            assert tiny.shards[0].lengths() == {0: 10}
+            np.testing.assert_allclose(tiny.feed(0, tokens[10:]), expected, atol=0.01)
+        tiny.each("free", 0)
+
+
+def test_a_shard_takes_its_limits_from_its_spec(engine, tiny):
+    tokens, limits = some_tokens(300), Limits(step_tokens=300, sampled_rows=80, sequences=2)
+    model = replace(describe(TINY, "f32"), context=300)
+    with Pipeline(model, engine=engine, limits=limits) as pipeline:
+        logits = pipeline.step({0: tokens}, range(80))
+        np.testing.assert_allclose(logits, tiny.feed(0, tokens[:80]), atol=0.01)
+        with pytest.raises(ValueError, match="it holds 2 sequences"):
+            pipeline.step({1: [1], 2: [1]})
 
 
 def test_a_closed_shard_refuses_work(tiny):

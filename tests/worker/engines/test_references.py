@@ -5,9 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from shardctl.shared.models.config import FAMILIES
 from tests.checkpoints import VARIANTS, make_variant, with_a_vision_tower
-from tests.models import REFERENCE, SMOL, TINY, TOLERANCE, describe, smol_cases, tiny_case
+from tests.models import FAMILIES, REFERENCE, SMOL, TINY, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
 ROUNDED_TOLERANCE = 0.3

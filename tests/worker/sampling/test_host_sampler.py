@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from shardctl.shared.protocol.steps import SampleRequest, Sampling
+from shardctl.shared.protocol.steps import Sampling
+from shardctl.worker.core.shard import SampleTask
 from shardctl.worker.sampling.host_sampler import sample, warm_up
 
 FILTERS = [
@@ -27,7 +28,7 @@ def random_logits(size, seed=0, spread=1.0):
 
 def answer(logits, position=0, history=(), prompt_length=0, given=None, top_logprobs=0, **sampling):
     packed = np.array(history, "<i4").tobytes()
-    draw = SampleRequest(0, position, Sampling(**sampling), given, packed, prompt_length, top_logprobs)
+    draw = SampleTask(0, position, Sampling(**sampling), given, packed, prompt_length, top_logprobs)
     return sample(np.array([logits], np.float32), [draw])[0]
 
 
@@ -36,7 +37,7 @@ def greedy(logits, **options):
 
 
 def tokens_drawn(logits, count, **sampling):
-    draws = [SampleRequest(0, position, Sampling(**sampling)) for position in range(count)]
+    draws = [SampleTask(0, position, Sampling(**sampling)) for position in range(count)]
     return [drawn.token for drawn in sample(np.tile(np.float32(logits), (count, 1)), draws)]
 
 
@@ -101,7 +102,7 @@ def test_every_bit_of_the_seed_counts():
 def test_a_draw_does_not_depend_on_its_batch_and_leaves_the_logits_alone():
     logits = random_logits((4, 203), spread=2)
     settings = Sampling(seed=5, top_p=0.9, repetition_penalty=1.3, logit_bias=((3, 2.0),))
-    draws = [SampleRequest(row, row, settings, history=np.int32([1, 2]).tobytes(), top_logprobs=2) for row in range(4)]
+    draws = [SampleTask(row, row, settings, history=np.int32([1, 2]).tobytes(), top_logprobs=2) for row in range(4)]
     together = sample(logits, draws)
     assert np.array_equal(logits, random_logits((4, 203), spread=2))
     assert together == [sample(logits[row : row + 1], [draws[row]])[0] for row in range(4)]

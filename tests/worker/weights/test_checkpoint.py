@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from shardctl import ModelError
 from shardctl.shared.checkpoint import fallback
-from shardctl.shared.checkpoint.repository import pin
+from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import read_tensors, write_tensors
@@ -48,7 +48,9 @@ def fetch(source, names=LAYER, on_progress=lambda _: None):
     """Assert that the tensors arrive intact."""
     checkpoint = Checkpoint(source, on_progress)
     checkpoint.fetch(names)
-    assert {name: checkpoint[name].raw().tobytes() for name in names} == {name: TENSORS[name][2] for name in names}
+    assert {name: checkpoint[name].row_bytes().tobytes() for name in names} == {
+        name: TENSORS[name][2] for name in names
+    }
 
 
 def stored(source):

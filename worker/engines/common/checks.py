@@ -6,19 +6,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_SEQUENCES, MAX_STEP_TOKENS, ShardSpec
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 
 
+def check_layers(spec: ShardSpec) -> None:
+    layers = spec.model.architecture.layer_count
+    if not 0 <= spec.start < spec.end <= layers:
+        raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
+
+
 def check_step(spec: ShardSpec, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> None:
-    a, rows = spec.model.architecture, sum(span.count for span in spans)
-    if rows > MAX_STEP_TOKENS or len(logit_rows) > MAX_LOGIT_ROWS:
-        raise ValueError(f"A step may have {MAX_STEP_TOKENS} tokens, and logits for {MAX_LOGIT_ROWS} of them.")
-    dtype, shape = (np.int32, (rows,)) if spec.is_first else (np.float32, (rows, a.hidden))
+    architecture, limits = spec.model.architecture, spec.limits
+    rows = sum(span.count for span in spans)
+    if rows > limits.step_tokens:
+        raise ValueError(f"A step may have {limits.step_tokens} tokens, not {rows}.")
+    if len(logit_rows) > limits.sampled_rows:
+        raise ValueError(f"A step may sample {limits.sampled_rows} rows, not {len(logit_rows)}.")
+    dtype, shape = (np.int32, (rows,)) if spec.is_first else (np.float32, (rows, architecture.hidden))
     if inputs.dtype != dtype or inputs.shape != shape:
         raise ValueError(f"The step needs {dtype.__name__} inputs of shape {shape}, not {inputs.dtype} {inputs.shape}.")
-    if spec.is_first and not all(0 <= token < a.vocabulary for token in inputs.tolist()):
-        raise ValueError(f"A token id is outside the vocabulary of {a.vocabulary}.")
+    if spec.is_first and not all(0 <= token < architecture.vocabulary for token in inputs.tolist()):
+        raise ValueError(f"A token id is outside the vocabulary of {architecture.vocabulary}.")
     if not all(0 <= row < rows for row in logit_rows):
         raise ValueError(f"Logits are wanted for a row that the step, with its {rows} rows, does not have.")
 
@@ -28,8 +37,8 @@ def check_spans(spec: ShardSpec, spans: Sequence[Span], lengths: Mapping[int, in
     handles = {span.handle for span in spans}
     if len(handles) < len(spans):
         raise ValueError("A step has two spans of one sequence.")
-    if len(handles | lengths.keys()) > MAX_SEQUENCES:
-        raise ValueError(f"The KV cache is full: it holds {MAX_SEQUENCES} sequences.")
+    if len(handles | lengths.keys()) > spec.limits.sequences:
+        raise ValueError(f"The KV cache is full: it holds {spec.limits.sequences} sequences.")
     for span in spans:
         if span.start != (length := lengths.get(span.handle, 0)) or span.count < 0:
             raise ValueError(f"{span} does not continue its sequence, which has {length} tokens.")

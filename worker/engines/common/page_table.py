@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 
-from shardctl.shared.models.spec import MAX_PAGE_TOKENS, MAX_SEQUENCES, ShardSpec
+from shardctl.shared.models.spec import MAX_PAGE_TOKENS, ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.checks import check_prefix, check_spans
 
@@ -16,7 +16,7 @@ def pages_for(tokens: int) -> int:
 
 
 def pool_pages(spec: ShardSpec) -> int:
-    return spec.model.kv_tokens // PAGE_TOKENS + MAX_SEQUENCES
+    return spec.kv_capacity // PAGE_TOKENS
 
 
 class PageTable:

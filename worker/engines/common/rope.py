@@ -6,22 +6,22 @@ from decimal import Context, Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.models.architecture import Rope
-from shardctl.shared.models.spec import Model
+from shardctl.shared.models.rope import Rope
 
 _TURN = 2 * math.pi
 _EXACT = Context(prec=30)
 
 
-def frequencies(model: Model, rope: Rope) -> NDArray[np.float32]:
+def frequencies(rope: Rope, head_dim: int, context: int) -> NDArray[np.float32]:
     """Radians for each position, for each rotated pair of a head's dimensions."""
-    pairs = model.architecture.rotated_pairs(rope)
+    pairs = rope.pairs(head_dim)
     plain = np.array([float(_EXACT.power(Decimal(rope.theta), _EXACT.divide(-i, pairs))) for i in range(pairs)])
     if rope.kind == "longrope":
         # Chosen by the context that is served: changing over in mid-answer would spoil the cached keys.
-        factors = rope.long_factors if model.context > rope.original_context else rope.short_factors
+        factors = rope.long_factors if context > rope.original_context else rope.short_factors
         return np.asarray(plain / factors, np.float32)
-    kept = np.full_like(plain, rope.kind == "default")
+    # For each pair, how much of its plain frequency is kept. The rest is divided by the factor.
+    kept = np.ones_like(plain) if rope.kind == "default" else np.zeros_like(plain)
     if rope.kind == "llama3":
         turns = rope.original_context * plain / _TURN
         kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)

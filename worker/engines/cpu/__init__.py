@@ -1,7 +1,14 @@
 """The `cpu` engine: Numba kernels over explicit vectors. docs/cpu-engine.md is its manual."""
 
 from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.models.support import Slicing, Support
 from shardctl.worker.engines.base import Device, Engine
+
+SUPPORT = Support(
+    blocks=frozenset({"attention", "mlp", "experts"}),
+    encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
+    slicing=Slicing(blocks=frozenset({"attention", "mlp", "experts"})),
+)
 
 
 def devices() -> list[Device]:
@@ -13,6 +20,6 @@ def devices() -> list[Device]:
 def create(device: str, threads: int) -> Engine:
     if device.lower() != "cpu":
         raise InvalidRequestError(f"The cpu engine cannot use the device {device!r}. Leave out --device.")
-    from shardctl.worker.engines.cpu.engine import CpuEngine  # the sampler needs only the vocabulary
+    from shardctl.worker.engines.cpu.engine import CpuEngine  # importing the sampler must not import all kernels
 
     return CpuEngine(threads)

@@ -2,7 +2,6 @@
 
 import hashlib
 import sys
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -14,6 +13,7 @@ import numba
 from numba.core import caching, ccallback, serialize
 from numba.core.compiler import CompileResult
 
+from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.paths import cache_folder
 from shardctl.worker.engines.cpu.simd.target import CPU, FEATURES
 
@@ -75,15 +75,10 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
         return CompileResult._rebuild(context, *serialize.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        payload, path = serialize.dumps(result._reduce()), self._path(signature)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(hashlib.sha256(payload).digest() + payload)
-            draft.replace(path)
-        except OSError:  # A read-only or full disk only means compiling again next time.
-            with suppress(OSError):
-                draft.unlink()
+        payload = serialize.dumps(result._reduce())
+        # A read-only or full disk only means compiling again next time.
+        with suppress(OSError), atomic_write(self._path(signature)) as file:
+            file.write(hashlib.sha256(payload).digest() + payload)
 
     def _path(self, signature: Any) -> Path:
         variant = hashlib.sha256(f"{self._function.__module__} {signature}".encode()).hexdigest()[:16]

@@ -1,21 +1,22 @@
-"""The engine and its shards, as a worker sees them. Kernels check nothing, so every argument is checked here."""
+"""The engine and its shards, as a worker sees them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.config import FAMILIES
-from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
+from shardctl.shared.models.blocks import Attention, Experts, Mlp
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
-from shardctl.worker.engines.common.checks import check_step
-from shardctl.worker.engines.cpu import benchmark
+from shardctl.worker.engines.common.checks import check_layers
+from shardctl.worker.engines.common.shard import BaseShard
+from shardctl.worker.engines.cpu import SUPPORT, benchmark
+from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.model import CpuModel, Phases
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.simd.groups import GROUP
@@ -27,11 +28,12 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 
 
 class CpuEngine:
+    """The engine for processors: kernels that Numba compiles for this one, run on a pool of threads."""
+
     name = "cpu"
     device = "cpu"
-    families: tuple[str, ...] = FAMILIES
-    dtypes: tuple[ServedDtype, ...] = tuple(BYTES_PER_WEIGHT)
-    rank_links: Literal["ours", "unencrypted"] | None = "ours"
+    support = SUPPORT
+    has_unencrypted_ranks = False
     numerics = 1
     memory_bytes: int | None = None
 
@@ -46,74 +48,66 @@ class CpuEngine:
     def load(
         self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
     ) -> "CpuShard":
-        layers = spec.model.architecture.layer_count
-        if not 0 <= spec.start <= spec.end <= layers:
-            raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
-        _check_sizes(spec.architecture)
+        check_layers(spec)
+        _check_sizes(spec)
         compile_kernels(spec, checkpoint, on_progress)
         pool = ThreadPool(self.threads)
         try:
-            graph = _allocate_graph(spec, self.threads)
-            parts = list(_compiled(graph.phases(load_weights(spec, checkpoint, pool, on_progress))))
+            model = _allocate_model(spec, self.threads)
+            programs = list(_compiled(model.phases(load_weights(spec, checkpoint, pool, on_progress))))
         except BaseException:
             pool.close()
             raise
-        return CpuShard(graph, parts, pool, group)
+        return CpuShard(spec, _Loaded(model, programs), pool, group)
 
 
-class CpuShard:
-    """A step is one program, unless the shard is a rank: then it is cut wherever the ranks must meet."""
+class _Loaded(NamedTuple):
+    model: CpuModel
+    # A step is one program, unless the shard is a rank: then it is cut wherever the ranks add up their results.
+    programs: list[Program | AllReduce]
 
-    def __init__(
-        self, graph: CpuModel, parts: list[Program | AllReduce], pool: ThreadPool, group: Communicator | None
-    ) -> None:
-        self._loaded: tuple[CpuModel, list[Program | AllReduce]] | None = graph, parts
+    @property
+    def cache(self) -> PagedCache:
+        return self.model.cache
+
+
+class CpuShard(BaseShard[_Loaded]):
+    """A shard whose step is a compiled list of phases."""
+
+    def __init__(self, spec: ShardSpec, loaded: _Loaded, pool: ThreadPool, group: Communicator | None) -> None:
+        super().__init__(spec, loaded)
         self._pool = pool
         self._group = group
-        self._vocabulary = graph.spec.slice.vocabulary
+        self._vocabulary = spec.vocabulary
 
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        (graph, parts), group, own = self._parts(), self._group, self._vocabulary
-        spec, rows = graph.spec, sum(span.count for span in spans)
-        logit_rows = logit_rows if spec.is_last else ()
-        check_step(spec, spans, inputs, logit_rows)
-        graph.cache.extend(spans)
-        graph.prepare_batch(spans, logit_rows)
-        if group and spec.is_first:
-            inputs = np.where((own.start <= inputs) & (inputs < own.stop), inputs - own.start, -1)
-        (graph.tokens if spec.is_first else graph.hidden.data).array[:rows] = inputs
-        for part in parts:
-            if isinstance(part, Program):
-                self._pool.run(part)
+    def _compute(
+        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+    ) -> NDArray[np.float32]:
+        model, group, rows = loaded.model, self._group, len(inputs)
+        model.batch.prepare(spans, model.cache.pages, logit_rows)
+        if self.spec.is_first:
+            model.batch.tokens.array[:rows] = self._rows_of_own_embedding(inputs) if group else inputs
+        else:
+            model.hidden.data.array[:rows] = inputs
+        for program in loaded.programs:
+            if isinstance(program, Program):
+                self._pool.run(program)
             elif group:
-                part.run(group, rows)
-        if not spec.is_last:
-            return graph.hidden.data.array[:rows]
-        logits = np.ascontiguousarray(graph.logits.data.array[: len(logit_rows), : len(own)])
+                program.run(group, rows)
+        if not self.spec.is_last:
+            return model.hidden.data.array[:rows]
+        logits = np.ascontiguousarray(model.logits.data.array[: len(logit_rows), : len(self._vocabulary)])
         return gather_logits(group, logits) if group and len(logit_rows) else logits
 
-    def fork(self, handle: int, parent: int, length: int) -> None:
-        self._parts()[0].cache.fork(handle, parent, length)
-
-    def truncate(self, handle: int, length: int) -> None:
-        self._parts()[0].cache.truncate(handle, length)
-
-    def free(self, handle: int) -> None:
-        self._parts()[0].cache.free(handle)
-
-    def lengths(self) -> dict[int, int]:
-        return dict(self._parts()[0].cache.lengths)
-
-    def close(self) -> None:
+    def _release(self) -> None:
         self._pool.close()
-        self._loaded = None
         if self._group:
             self._group.close()
 
-    def _parts(self) -> tuple[CpuModel, list[Program | AllReduce]]:
-        if self._loaded is None:
-            raise ValueError("The shard is closed.")
-        return self._loaded
+    def _rows_of_own_embedding(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
+        """-1 for the tokens that another rank holds."""
+        own = self._vocabulary
+        return np.where((own.start <= tokens) & (tokens < own.stop), tokens - own.start, -1)
 
 
 def _compiled(phases: Phases) -> Iterator[Program | AllReduce]:
@@ -122,24 +116,31 @@ def _compiled(phases: Phases) -> Iterator[Program | AllReduce]:
         if isinstance(phase, Phase):
             run.append(phase)
         else:
-            yield from (Program(run), phase)
+            yield Program(run)
+            yield phase
             run = []
     yield Program(run)
 
 
-def _check_sizes(a: Architecture) -> None:
-    needs = (
-        ("hidden size", a.hidden, GROUP),
-        ("MLP size", a.mlp, GROUP),
-        ("head size", a.head_dim, LANES),
-        ("attention size", a.heads * a.head_dim, GROUP),
-    )
-    for name, size, multiple in needs:
-        if size % multiple:
-            raise ModelError(f"The model's {name} is {size}, and the cpu engine needs a multiple of {multiple}.")
+def _check_sizes(spec: ShardSpec) -> None:
+    """Kernels work in whole vectors and groups."""
+    _check_multiple("hidden size", spec.model.architecture.hidden, GROUP)
+    for layer in spec.layers.values():
+        for block in layer.blocks:
+            match block:
+                case Mlp() | Experts():
+                    _check_multiple("MLP size", block.width, GROUP)
+                case Attention():
+                    _check_multiple("head size", block.head_dim, LANES)
+                    _check_multiple("attention size", block.heads * block.head_dim, GROUP)
 
 
-def _allocate_graph(spec: ShardSpec, threads: int) -> CpuModel:
+def _check_multiple(name: str, size: int, multiple: int) -> None:
+    if size % multiple:
+        raise ModelError(f"The model's {name} is {size}, and the cpu engine needs a multiple of {multiple}.")
+
+
+def _allocate_model(spec: ShardSpec, threads: int) -> CpuModel:
     try:
         return CpuModel(spec, threads)
     except (OSError, OverflowError, MemoryError):

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.checkpoint.encodings.base import Format, PackedEncoding
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.shared.models.spec import BYTES_PER_WEIGHT, Dtype
+from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate
 from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, block_bytes, group_bytes
 from shardctl.worker.engines.cpu.simd.words import LANES
-from shardctl.worker.weights.stacked import Format
-
-LARGEST_FLOAT16 = 65504.0
 
 _ELEMENTS: dict[Dtype, tuple[str, type[np.generic]]] = {
     "f32": ("float32", np.float32),
@@ -27,7 +25,7 @@ _ELEMENTS: dict[Dtype, tuple[str, type[np.generic]]] = {
 }
 
 
-class Matrix(NamedTuple):
+class PanelMatrix(NamedTuple):
     data: Pointer
     panels: int
     panel_size: int  # in elements of `data`
@@ -46,15 +44,17 @@ def panel_count(rows: int) -> int:
 
 
 def matrix_bytes(format: Format, rows: int, columns: int) -> int:
-    if isinstance(format, Affine):
-        return panel_count(rows) * columns // format.group * block_bytes(_element(format)[0])
+    if isinstance(format, PackedEncoding):
+        return panel_count(rows) * columns // format.block_columns * block_bytes(_element(format)[0])
     return int(panel_count(rows) * LANES * columns * BYTES_PER_WEIGHT[format])
 
 
-def matrix_in(memory: NDArray[np.uint8], format: Format, rows: int, columns: int) -> Matrix:
+def matrix_in(memory: NDArray[np.uint8], format: Format, rows: int, columns: int) -> PanelMatrix:
     element, storage = _element(format)
     data: NDArray[Any] = memory[: matrix_bytes(format, rows, columns)].view(storage)
-    return Matrix(Pointer(data, element), panel_count(rows), matrix_bytes(format, 1, columns) // data.itemsize, columns)
+    return PanelMatrix(
+        Pointer(data, element), panel_count(rows), matrix_bytes(format, 1, columns) // data.itemsize, columns
+    )
 
 
 def float_rows(count: int, width: int) -> Rows:
@@ -70,8 +70,15 @@ def input_rows(element: str, count: int, width: int) -> Rows:
     return Rows(Pointer(allocate(np.uint8, count, stride), levels), stride)
 
 
-def affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
-    """Rearrange MLX's rows into panels. No value changes."""
+def packed_panels(rows: tuple[NDArray[Any], ...], encoding: PackedEncoding) -> NDArray[np.uint8]:
+    """Rearrange the rows of a packed encoding into panels. No value changes."""
+    match encoding:
+        case Affine():
+            return _affine_panels(AffineRows(*rows), encoding)
+    raise NotImplementedError(encoding.name)
+
+
+def _affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
     padding = (0, -len(rows.words) % LANES), (0, 0)
     words, scales, biases = np.pad(rows.words, padding), np.pad(rows.scales, padding), np.pad(rows.biases, padding)
     if format.bits == 8:
@@ -92,6 +99,10 @@ def affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
 
 
 def _element(format: Format) -> tuple[str, type[np.generic]]:
-    if isinstance(format, Affine):
-        return f"q{format.bits}/{format.group}/{_ELEMENTS[format.scales][0]}", np.uint8
-    return _ELEMENTS[format]
+    """The name by which kernels tell formats apart, and the NumPy type that holds one."""
+    match format:
+        case str():
+            return _ELEMENTS[format]
+        case Affine():
+            return f"q{format.bits}/{format.group}/{_ELEMENTS[format.scales][0]}", np.uint8
+    raise NotImplementedError(format.name)

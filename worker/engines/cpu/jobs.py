@@ -54,6 +54,10 @@ def cell(value: int = 0) -> Pointer:
     return Pointer(np.array([value], np.int64))
 
 
+def integers(count: int) -> Pointer:
+    return Pointer(allocate(np.int64, count))
+
+
 class PackedJob:
     """A job as compiled code sees it: eight bytes for each field. This keeps all that it points to alive."""
 

@@ -1,201 +1,259 @@
-"""The model, as the list of phases that makes one step, and the buffers that they hand their rows on in."""
+"""The forward pass, as the list of phases that makes one step."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import assert_never
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardctl.shared.models.architecture import Experts, Rope
-from shardctl.shared.models.spec import MAX_LOGIT_ROWS, MAX_STEP_TOKENS, ShardSpec
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.models.blocks import Attention, Experts, Mlp
+from shardctl.shared.models.layers import Layer
+from shardctl.shared.models.rope import Rope
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.common.page_table import pages_for
 from shardctl.worker.engines.common.rope import frequencies
-from shardctl.worker.engines.cpu.formats import Matrix, Rows, float_rows, input_rows, panel_count
-from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
+from shardctl.worker.engines.cpu.batch import StepBatch
+from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, float_rows, input_rows, panel_count
+from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell, integers
 from shardctl.worker.engines.cpu.kernels import experts
-from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE, Attention, Batch, attend, store_kv
-from shardctl.worker.engines.cpu.kernels.norms import HeadNorm, Norm, add_normalised, normalise, normalise_heads
-from shardctl.worker.engines.cpu.kernels.packing import Embedding, embed
-from shardctl.worker.engines.cpu.kernels.products import Product, multiply
+from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE, AttentionJob, attend, store_kv
+from shardctl.worker.engines.cpu.kernels.norms import HeadNormJob, NormJob, add_normalised, normalise, normalise_heads
+from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
+from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
 from shardctl.worker.engines.cpu.kernels.rope import Angles, tabulate
-from shardctl.worker.engines.cpu.kernels.rowwise import CURVES, Activation, Bias, Encoding, activate, add_bias, encode
+from shardctl.worker.engines.cpu.kernels.rowwise import (
+    CURVES,
+    ActivationJob,
+    BiasJob,
+    EncodeJob,
+    activate,
+    add_bias,
+    encode,
+)
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.ranks import AllReduce
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase
-from shardctl.worker.engines.cpu.weights import MappedFile
-from shardctl.worker.weights.layout import head_unit
+from shardctl.worker.engines.cpu.weights import MappedWeights
+from shardctl.worker.weights.layout import head_group
 
 Phases = Iterator[Phase | AllReduce]
 
 
-def _integers(count: int) -> Pointer:
-    return Pointer(allocate(np.int64, count))
-
-
 class CpuModel:
+    """A shard's forward pass, and the buffers in which its phases hand their rows on.
+
+    `phases` runs once, when the shard is loaded. A step then only fills `batch` and runs them in compiled code.
+    """
+
     def __init__(self, spec: ShardSpec, threads: int) -> None:
-        a, rows, pages = spec.architecture, MAX_STEP_TOKENS, pages_for(spec.model.context)
-        self.spec, self._a, self._group = spec, a, a.heads // a.kv_heads
+        self.spec = spec
+        self._architecture = spec.model.architecture
+        self._threads = threads
+        self._max_rows = spec.limits.step_tokens
         self.cache = PagedCache(spec)
+        self.batch = StepBatch(spec)
+        self.hidden = float_rows(self._max_rows, self._architecture.hidden)
+        logit_rows = spec.limits.sampled_rows if spec.is_last else 0
+        self.logits = float_rows(logit_rows, LANES * panel_count(len(spec.vocabulary)))
+        self._buffers: dict[tuple[str, int, int], Rows] = {}
+        self._angles: dict[tuple[Rope, int], Angles] = {}
 
-        self.tokens, self._logit_rows, self._every_row = _integers(rows), _integers(rows), Pointer(np.arange(rows))
-        self._batch = Batch(
-            cell(), _integers(rows), _integers(rows), _integers(rows * pages), cell(), _integers(rows * self._group + 1)
-        )
-        self._rows = self._batch.rows
-        self._head_rows, self._head_tiles, self._logit_count, self._choices = cell(), cell(), cell(), cell()
+    def phases(self, weights: Mapping[str, MappedWeights]) -> Phases:
+        if self.spec.is_first:
+            yield from self._embedding(weights["embedding"].matrix("table"))
+        for index, layer in self.spec.layers.items():
+            yield from self._layer(index, layer, weights[f"layer-{index}"])
+        if self.spec.is_last:
+            head = weights[head_group(self._architecture)].matrix("table")
+            yield from self._head(weights["norm"].vector("gain"), head)
 
-        # With experts, an MLP has a row for each choice of each token.
-        self._seats = rows * a.experts.active + a.experts.count * TILE_HEIGHT if a.experts else rows
-        self.hidden = float_rows(rows, a.hidden)
-        self.logits = float_rows(MAX_LOGIT_ROWS * spec.is_last, LANES * panel_count(a.vocabulary))
-        self._projected = float_rows(rows, (a.heads + 2 * a.kv_heads) * a.head_dim)
-        self._queries = float_rows(a.kv_heads, (rows * self._group + QUERY_TILE) * a.head_dim)
-        self._scores = float_rows(threads * QUERY_TILE, pages * PAGE_TOKENS + LANES)
-        self._mixed = float_rows(threads * QUERY_TILE, a.head_dim)
-        self._attended = float_rows(rows, a.heads * a.head_dim)
-        self._gates = float_rows(self._seats, 2 * a.mlp)
-        self._outputs = float_rows(self._seats, a.hidden)
-        self._partial = float_rows(rows, a.hidden)
-        self._inputs_by_kind: dict[tuple[str, int, bool], Rows] = {}
+    def _embedding(self, table: PanelMatrix) -> Phases:
+        scale = float(self._architecture.embedding_scale)
+        yield Phase(embed, EmbedJob(table, self.batch.tokens, self.hidden, scale), self.batch.rows)
+        if self.spec.ranks > 1:
+            yield AllReduce(self.hidden, self.hidden, accumulate=False)
 
-    def phases(self, weights: Mapping[str, MappedFile]) -> Phases:
-        a, spec, layers = self._a, self.spec, range(self.spec.start, self.spec.end)
-        if spec.is_first:
-            table = weights["embedding"].matrix("table")
-            yield Phase(embed, Embedding(table, self.tokens, self.hidden, float(a.embedding_scale)), self._rows)
-            yield from [AllReduce(self.hidden, self.hidden, accumulate=False)] * (spec.ranks > 1)
-        angles = {rope: self._angles(rope) for rope in set(map(a.rope_of, layers))}
-        yield from (Phase(tabulate, each, self._rows) for each in angles.values())
-        for number, cache in zip(layers, self.cache.memory, strict=True):
-            layer = weights[f"layer-{number}"]
-            yield from self._attention(layer, cache, angles[a.rope_of(number)], a.window_of(number))
-            yield from self._experts(layer, a.experts) if a.experts else self._mlp(layer)
-        if spec.is_last:
-            head = weights[head_unit(a)].matrix("table")
-            norm = self._norm(weights["norm"].vector("gain"), self.hidden, self._inputs(head), self._logit_rows)
-            yield Phase(normalise, norm, self._logit_count)
-            yield _product(head, self._inputs(head), self.logits, self._logit_count)
+    def _head(self, gain: Pointer, head: PanelMatrix) -> Phases:
+        batch, inputs = self.batch, self._inputs(head)
+        yield Phase(normalise, self._norm(gain, self.hidden, inputs, batch.logit_rows), batch.logit_count)
+        yield _product(head, inputs, self.logits, batch.logit_count)
 
-    def _attention(self, layer: MappedFile, cache: NDArray[np.float16], angles: Angles, window: int) -> Phases:
-        a = self._a
-        keys, values = (Rows(Pointer(half), half[0].size) for half in cache)
-        sizes = a.kv_heads, self._group, a.head_dim, window, 1 / math.sqrt(a.score_divisor or a.head_dim)
-        buffers = self._queries, keys, values, self._scores, self._mixed, self._attended
-        attention = Attention(self._batch, *sizes, self._projected, angles, *buffers)
-        yield from self._from_hidden(layer, "attention_norm", "qkv", self._projected)
-        if a.qk_norm:
-            gains = layer.vector("query_norm"), layer.vector("key_norm")
-            norm = HeadNorm(self._projected, a.heads, a.kv_heads, a.head_dim, *gains, float(a.norm_eps))
-            yield Phase(normalise_heads, norm, self._rows)
-        yield Phase(store_kv, attention, self._head_rows)
-        yield Phase(attend, attention, self._head_tiles)
-        output = layer.matrix("output")
-        yield Phase(encode, Encoding(self._attended, self._inputs(output), output.columns), self._rows)
-        yield from self._onto_hidden(layer, "output", "attention_output_norm")
+    def _layer(self, index: int, layer: Layer, weights: MappedWeights) -> Phases:
+        """Each block adds its output to the hidden state. One that has to pass a norm first takes a detour."""
+        outputs = self._floats("outputs", self._architecture.hidden) if layer.output_norms else self.hidden
+        for half, block in (("mixer", layer.mixer), ("feed_forward", layer.feed_forward)):
+            gain = weights.vector(f"{half}_norm")
+            match block:
+                case Attention():
+                    yield from self._attention(block, weights, gain, outputs, index)
+                case Mlp():
+                    yield from self._mlp(block, weights, gain, outputs)
+                case Experts():
+                    yield from self._experts(block, weights, gain, outputs)
+                case _:
+                    assert_never(block)
+            if layer.output_norms:
+                norm = self._norm(weights.vector(f"{half}_output_norm"), outputs, self.hidden, self.batch.every_row)
+                yield Phase(add_normalised, norm, self.batch.rows)
 
-    def _mlp(self, layer: MappedFile) -> Phases:
-        yield from self._from_hidden(layer, "mlp_norm", "gate_up", self._gates)
-        yield Phase(activate, self._activation(self._inputs(layer.matrix("down")), self._every_row), self._rows)
-        yield from self._onto_hidden(layer, "down", "mlp_output_norm")
-
-    def _experts(self, layer: MappedFile, mixture: Experts) -> Phases:
-        a, choices = self._a, MAX_STEP_TOKENS * mixture.active
-        router, gate_up, down = map(layer.matrix, ("router", "gate_up", "down"))
-        inputs, activated = self._inputs(gate_up, is_seated=True), self._inputs(down, is_seated=True)
-        chunks_each = np.array([(matrix.panels // mixture.count + 1) // 2 for matrix in (gate_up, down)])
-        routing = experts.Routing(
-            *(self._rows, mixture.count, mixture.active, mixture.normalised),
-            float_rows(MAX_STEP_TOKENS, LANES * (router.panels + 1)),
-            *(_integers(choices), Pointer(allocate(np.float32, choices)), _integers(choices)),
-            *(_integers(mixture.count), _integers(mixture.count), _integers(mixture.count)),
-            *(Pointer(chunks_each), _integers(2)),
-        )
-
-        def product(index: int, matrix: Matrix, source: Rows, target: Rows) -> Phase:
-            job = experts.ExpertProduct(routing, Product(matrix, source, target, self._rows, False))
-            return Phase(experts.multiply_experts, job, routing.chunks + index)
-
-        yield from self._from_hidden(layer, "mlp_norm", "router", routing.scores)
-        yield Phase(experts.route, routing, self._rows)
-        yield Phase(experts.seat, routing, cell(1))
-        yield Phase(experts.dispatch, experts.Dispatch(routing, self._inputs(router), inputs, a.hidden), self._choices)
-        yield product(0, gate_up, inputs, self._gates)
-        yield Phase(activate, self._activation(activated, routing.seats), self._choices)
-        yield product(1, down, activated, self._outputs)
-        is_whole = self.spec.ranks == 1
-        total = self.hidden if is_whole else self._partial
-        yield Phase(experts.combine, experts.Combination(routing, self._outputs, total, a.hidden, is_whole), self._rows)
-        yield from [] if is_whole else [AllReduce(total, self.hidden, accumulate=True)]
-
-    def _from_hidden(self, layer: MappedFile, norm: str, matrix: str, target: Rows) -> Phases:
-        weights = layer.matrix(matrix)
-        inputs = self._inputs(weights)
-        yield Phase(normalise, self._norm(layer.vector(norm), self.hidden, inputs, self._every_row), self._rows)
-        yield _product(weights, inputs, target, self._rows)
-        yield from self._bias(layer, matrix, target)
-
-    def _onto_hidden(self, layer: MappedFile, matrix: str, norm: str) -> Phases:
-        weights, is_direct = layer.matrix(matrix), norm not in layer.parts
-        target = self.hidden if is_direct else self._outputs
-        if self.spec.ranks == 1:
-            yield _product(weights, self._inputs(weights), target, self._rows, accumulate=is_direct)
-        else:
-            yield _product(weights, self._inputs(weights), self._partial, self._rows)
-            yield AllReduce(self._partial, target, accumulate=is_direct)
-        yield from self._bias(layer, matrix, target)
-        if not is_direct:
-            yield Phase(
-                add_normalised, self._norm(layer.vector(norm), target, self.hidden, self._every_row), self._rows
+    def _attention(self, block: Attention, weights: MappedWeights, gain: Pointer, outputs: Rows, layer: int) -> Phases:
+        batch, tiling = self.batch, self.batch.tiling(block)
+        projected = self._floats("qkv", (block.heads + 2 * block.kv_heads) * block.head_dim)
+        attended = self._floats("attended", block.heads * block.head_dim)
+        yield from self._tabulate_angles(block)
+        yield from self._project_in(weights, "qkv", gain, projected)
+        if block.qk_norm:
+            norm = HeadNormJob(
+                projected=projected,
+                heads=block.heads,
+                kv_heads=block.kv_heads,
+                head_dim=block.head_dim,
+                query_gain=weights.vector("query_norm"),
+                key_gain=weights.vector("key_norm"),
+                epsilon=float(self._architecture.norm_eps),
             )
+            yield Phase(normalise_heads, norm, batch.rows)
+        keys, values = (Rows(Pointer(half), half[0].size) for half in self.cache.memory[layer])
+        tile_rows = self._threads * QUERY_TILE
+        job = AttentionJob(
+            batch=tiling.tables,
+            kv_heads=block.kv_heads,
+            group=block.group,
+            head_dim=block.head_dim,
+            window=block.window or self._architecture.max_context,
+            scale=float(block.scale),
+            projected=projected,
+            angles=self._angles[block.rope, block.head_dim],
+            queries=self._floats(
+                "queries", (self._max_rows * block.group + QUERY_TILE) * block.head_dim, block.kv_heads
+            ),
+            keys=keys,
+            values=values,
+            scores=self._floats("scores", pages_for(self.spec.model.context) * PAGE_TOKENS + LANES, tile_rows),
+            mixed=self._floats("mixed", block.head_dim, tile_rows),
+            target=attended,
+        )
+        yield Phase(store_kv, job, batch.rows_times(block.kv_heads))
+        yield Phase(attend, job, tiling.chunks)
+        output = weights.matrix("output")
+        yield Phase(encode, EncodeJob(attended, self._inputs(output), output.columns), batch.rows)
+        yield from self._project_out(weights, "output", outputs)
 
-    def _bias(self, layer: MappedFile, matrix: str, target: Rows) -> Phases:
-        if (bias := f"{matrix}_bias") in layer.parts:
-            yield Phase(add_bias, Bias(target, layer.parts[bias].rows, layer.vector(bias)), self._rows)
+    def _tabulate_angles(self, block: Attention) -> Phases:
+        """Only for the first layer that has this rope."""
+        if (block.rope, block.head_dim) in self._angles:
+            return
+        speeds = frequencies(block.rope, block.head_dim, self.spec.model.context)
+        angles = self._angles[block.rope, block.head_dim] = Angles(
+            positions=self.batch.positions,
+            frequencies=Pointer(speeds),
+            pairs=len(speeds),
+            magnitude=float(block.rope.magnitude),
+            table=float_rows(self._max_rows, 2 * len(speeds)),
+        )
+        yield Phase(tabulate, angles, self.batch.rows)
 
-    def _inputs(self, matrix: Matrix, is_seated: bool = False) -> Rows:
-        """Where a matrix finds its inputs. Those that take the same kind share the room."""
-        kind = matrix.data.element, matrix.columns, is_seated
-        if kind not in self._inputs_by_kind:
-            count = self._seats if is_seated else MAX_STEP_TOKENS
-            self._inputs_by_kind[kind] = input_rows(matrix.data.element, count, matrix.columns)
-        return self._inputs_by_kind[kind]
+    def _mlp(self, block: Mlp, weights: MappedWeights, gain: Pointer, outputs: Rows) -> Phases:
+        gates = self._floats("gates", 2 * block.width)
+        activated = self._inputs(weights.matrix("down"))
+        yield from self._project_in(weights, "gate_up", gain, gates)
+        activation = ActivationJob(gates, activated, block.width, self.batch.every_row, *CURVES[block.activation])
+        yield Phase(activate, activation, self.batch.rows)
+        yield from self._project_out(weights, "down", outputs)
 
-    def _norm(self, gain: Pointer, source: Rows, target: Rows, source_rows: Pointer) -> Norm:
-        return Norm(source, source_rows, target, self._a.hidden, gain, float(self._a.norm_eps))
+    def _experts(self, block: Experts, weights: MappedWeights, gain: Pointer, outputs: Rows) -> Phases:
+        """Between dispatching and combining, the buffers have a row for each choice of each token: its slot."""
+        hidden, rows, choices = self._architecture.hidden, self.batch.rows, self.batch.rows_times(block.active)
+        router, gate_up, down = map(weights.matrix, ("router", "gate_up", "down"))
+        slots = self._max_rows * block.active + block.count * TILE_HEIGHT
+        dispatched = self._inputs(gate_up, slots)
+        gates = self._floats("gates", 2 * block.width, slots)
+        activated = self._inputs(down, slots)
+        results = self._floats("expert outputs", hidden, slots)
+        routing = self._routing(block, router, gate_up, down)
 
-    def _activation(self, target: Rows, rows: Pointer) -> Activation:
-        return Activation(self._gates, target, self._a.mlp, rows, *CURVES[self._a.activation])
+        def product(number: int, matrix: PanelMatrix, source: Rows, target: Rows) -> Phase:
+            job = experts.ExpertProductJob(routing, ProductJob(matrix, source, target, rows, accumulate=False))
+            return Phase(experts.multiply_experts, job, routing.chunks + number)
 
-    def _angles(self, rope: Rope) -> Angles:
-        each = frequencies(self.spec.model, rope)
-        table = float_rows(MAX_STEP_TOKENS, 2 * len(each))
-        return Angles(self._batch.positions, Pointer(each), len(each), float(rope.magnitude), table)
+        yield from self._project_in(weights, "router", gain, routing.scores)
+        yield Phase(experts.route, routing, rows)
+        yield Phase(experts.assign_slots, routing, cell(1))
+        yield Phase(experts.dispatch, experts.DispatchJob(routing, self._inputs(router), dispatched, hidden), choices)
+        yield product(0, gate_up, dispatched, gates)
+        activation = ActivationJob(gates, activated, block.width, routing.slots, *CURVES[block.activation])
+        yield Phase(activate, activation, choices)
+        yield product(1, down, activated, results)
+        target = self._own_share_of(outputs)
+        combination = experts.CombineJob(routing, results, target, hidden, accumulate=target is self.hidden)
+        yield Phase(experts.combine, combination, rows)
+        yield from self._add_up_ranks(target, outputs)
 
-    def prepare_batch(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> None:
-        """Describe the next step to the phases. The cache has room for the spans already."""
-        positions: list[int] = []
-        table_starts: list[int] = []
-        page_tables: list[int] = []
-        tile_starts: list[int] = []
-        for span in (span for span in spans if span.count):
-            tile_starts += range(len(positions) * self._group, (len(positions) + span.count) * self._group, QUERY_TILE)
-            positions += range(span.start, span.start + span.count)
-            table_starts += [len(page_tables)] * span.count
-            page_tables += self.cache.pages[span.handle]
-        a, batch, rows, tiles = self._a, self._batch, len(positions), len(tile_starts)
-        batch.positions.array[:rows] = positions
-        batch.table_starts.array[:rows] = table_starts
-        batch.page_tables.array[: len(page_tables)] = page_tables
-        batch.tile_starts.array[: tiles + 1] = [*tile_starts, rows * self._group]
-        self._logit_rows.array[: len(logit_rows)] = logit_rows
-        batch.rows[0], batch.tiles[0], self._logit_count[0] = rows, tiles, len(logit_rows)
-        self._head_rows[0], self._head_tiles[0] = a.kv_heads * rows, a.kv_heads * tiles
-        self._choices[0] = rows * a.experts.active if a.experts else 0
+    def _routing(self, block: Experts, router: PanelMatrix, *products: PanelMatrix) -> experts.Routing:
+        choices = self._max_rows * block.active
+        return experts.Routing(
+            rows=self.batch.rows,
+            experts=block.count,
+            active=block.active,
+            is_normalised=block.normalised,
+            scores=self._floats("router scores", LANES * (router.panels + 1)),
+            chosen=integers(choices),
+            weights=Pointer(allocate(np.float32, choices)),
+            slots=integers(choices),
+            first_slots=integers(block.count),
+            slots_taken=integers(block.count),
+            busy=integers(block.count),
+            chunks_each=Pointer(np.array([(matrix.panels // block.count + 1) // 2 for matrix in products])),
+            chunks=integers(len(products)),
+        )
+
+    def _project_in(self, weights: MappedWeights, name: str, gain: Pointer, target: Rows) -> Phases:
+        """A block's first product: of the normalised hidden state."""
+        matrix = weights.matrix(name)
+        inputs = self._inputs(matrix)
+        yield Phase(normalise, self._norm(gain, self.hidden, inputs, self.batch.every_row), self.batch.rows)
+        yield _product(matrix, inputs, target, self.batch.rows)
+        yield from self._bias(weights, name, target)
+
+    def _project_out(self, weights: MappedWeights, name: str, outputs: Rows) -> Phases:
+        """A block's last product. If `outputs` is the hidden state it is added to that, and otherwise stored."""
+        matrix, target = weights.matrix(name), self._own_share_of(outputs)
+        yield _product(matrix, self._inputs(matrix), target, self.batch.rows, accumulate=target is self.hidden)
+        yield from self._add_up_ranks(target, outputs)
+        yield from self._bias(weights, name, outputs)
+
+    def _own_share_of(self, outputs: Rows) -> Rows:
+        """Where a block leaves its result. With tensor parallelism that is only this rank's term of a sum."""
+        return outputs if self.spec.ranks == 1 else self._floats("partial sum", self._architecture.hidden)
+
+    def _add_up_ranks(self, own_share: Rows, outputs: Rows) -> Phases:
+        if self.spec.ranks > 1:
+            yield AllReduce(own_share, outputs, accumulate=outputs is self.hidden)
+
+    def _bias(self, weights: MappedWeights, matrix: str, target: Rows) -> Phases:
+        name = f"{matrix}_bias"
+        if name in weights.group:
+            yield Phase(add_bias, BiasJob(target, weights.group[name].rows, weights.vector(name)), self.batch.rows)
+
+    def _norm(self, gain: Pointer, source: Rows, target: Rows, source_rows: Pointer) -> NormJob:
+        architecture = self._architecture
+        return NormJob(source, source_rows, target, architecture.hidden, gain, float(architecture.norm_eps))
+
+    def _floats(self, name: str, width: int, rows: int | None = None) -> Rows:
+        """A float32 buffer, with a row for each token unless told. Layers that ask for the same one share it."""
+        key = name, rows or self._max_rows, width
+        if key not in self._buffers:
+            self._buffers[key] = float_rows(rows or self._max_rows, width)
+        return self._buffers[key]
+
+    def _inputs(self, matrix: PanelMatrix, rows: int | None = None) -> Rows:
+        """The buffer in which a matrix finds its inputs. Matrices of the same format and width share it."""
+        key = matrix.data.element, rows or self._max_rows, matrix.columns
+        if key not in self._buffers:
+            self._buffers[key] = input_rows(*key)
+        return self._buffers[key]
 
 
-def _product(weights: Matrix, inputs: Rows, outputs: Rows, rows: Pointer, accumulate: bool = False) -> Phase:
-    return Phase(multiply, Product(weights, inputs, outputs, rows, accumulate), cell((weights.panels + 1) // 2))
+def _product(weights: PanelMatrix, inputs: Rows, outputs: Rows, rows: Pointer, accumulate: bool = False) -> Phase:
+    return Phase(multiply, ProductJob(weights, inputs, outputs, rows, accumulate), cell((weights.panels + 1) // 2))

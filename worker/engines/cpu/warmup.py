@@ -3,7 +3,6 @@
 import numpy as np
 from msgspec.structs import replace
 
-from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.jobs import PackedJob
@@ -11,15 +10,17 @@ from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
-from shardctl.worker.engines.cpu.weights import MappedFile, packing_phase
+from shardctl.worker.engines.cpu.weights import MappedWeights, packing_phase
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.layout import shard_parts
+from shardctl.worker.weights.layout import shard_weights
 
 
 def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
-    """Kernels depend on formats and not on weights, so the first and the last layer call for them all."""
-    model, phases = replace(spec.model, context=1, kv_tokens=1), list[Phase]()
-    for layer in {0, model.architecture.layer_count - 1}:
+    """Kernels depend on formats and not on weights, so the ends and one layer of each kind call for them all."""
+    model = replace(spec.model, context=1, kv_tokens=1)
+    order = model.architecture.layer_list.order
+    phases: list[Phase] = []
+    for layer in {0, len(order) - 1, *map(order.index, set(order))}:
         phases += _phases_without_weights(replace(spec, model=model, start=layer, end=layer + 1), checkpoint)
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
@@ -33,9 +34,10 @@ def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProg
 
 
 def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Phase]:
-    dtype, files = spec.model.dtype, shard_parts(spec, checkpoint)
-    formats = {part.format(dtype) for parts in files.values() for part in parts.values() if part.columns}
+    dtype = spec.model.dtype
+    groups = shard_weights(spec, checkpoint)
+    formats = {weight.format(dtype) for group in groups.values() for weight in group.values() if weight.is_matrix}
     panel = np.zeros((LANES, GROUP), np.float32)
-    packings = [packing_phase(panel, format, threads=1)[0] for format in formats if not isinstance(format, Affine)]
-    weights = {name: MappedFile(parts, dtype, np.zeros(0, np.uint8)) for name, parts in files.items()}
+    packings = [packing_phase(panel, format, threads=1)[0] for format in formats if isinstance(format, str)]
+    weights = {name: MappedWeights(group, dtype, np.zeros(0, np.uint8)) for name, group in groups.items()}
     return [*packings, *(each for each in CpuModel(spec, threads=1).phases(weights) if isinstance(each, Phase))]

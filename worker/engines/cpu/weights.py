@@ -6,121 +6,113 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
-from shardctl.shared.errors import ModelError
-from shardctl.shared.models.spec import Dtype, ServedDtype, ShardSpec
+from shardctl.shared.checkpoint.encodings.base import PackedEncoding
+from shardctl.shared.models.dtypes import Dtype
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
-from shardctl.worker.engines.cpu.formats import (
-    LARGEST_FLOAT16,
-    Matrix,
-    affine_panels,
-    matrix_bytes,
-    matrix_in,
-    panel_count,
-)
+from shardctl.worker.engines.cpu.formats import PanelMatrix, matrix_bytes, matrix_in, packed_panels, panel_count
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
-from shardctl.worker.engines.cpu.kernels.packing import STAGING, Packing, pack
+from shardctl.worker.engines.cpu.kernels.packing import STAGING, PackJob, pack
 from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
-from shardctl.worker.weights.layout import Parts, shard_parts
+from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
 from shardctl.worker.weights.stacked import Weight
 
 # Goes up with any change to the bytes of a converted file.
 FORMAT_VERSION = 3
 
 _WEIGHTS_AT_ONCE = 1 << 20
-_LARGEST: dict[Dtype, float] = {"f32": float(np.finfo(np.float32).max), "bf16": (2 - 2**-7) * 2.0**127}
 
 
 @dataclass(frozen=True)
-class MappedFile:
-    """One converted file, which holds its parts one after another."""
+class MappedWeights:
+    """One converted file in memory. It holds the weights of a group, one after another."""
 
-    parts: Parts
-    dtype: ServedDtype
+    group: WeightGroup
+    dtype: str
     memory: NDArray[np.uint8]
 
     def vector(self, name: str) -> Pointer:
         return Pointer(self._bytes_of(name).view(np.float32))
 
-    def matrix(self, name: str) -> Matrix:
-        part = self.parts[name]
-        return matrix_in(self._bytes_of(name), part.format(self.dtype), part.rows, part.columns)
+    def matrix(self, name: str) -> PanelMatrix:
+        weight = self.group[name]
+        return matrix_in(self._bytes_of(name), weight.format(self.dtype), weight.rows, weight.columns)
 
     def _bytes_of(self, name: str) -> NDArray[np.uint8]:
-        start = _size(self.dtype, *list(self.parts.values())[: list(self.parts).index(name)])
-        return self.memory[start : start + _size(self.dtype, self.parts[name])]
+        start = 0
+        for other, weight in self.group.items():
+            end = start + _converted_bytes(weight, self.dtype)
+            if other == name:
+                return self.memory[start:end]
+            start = end
+        raise KeyError(name)
 
 
 def load_weights(
     spec: ShardSpec, checkpoint: Checkpoint, pool: ThreadPool, on_progress: OnProgress
-) -> dict[str, MappedFile]:
+) -> dict[str, MappedWeights]:
     """Convert the files that are not on disk yet, and map them all."""
-    dtype, files = spec.model.dtype, shard_parts(spec, checkpoint)
+    dtype = spec.model.dtype
     variant = dtype if spec.ranks == 1 else f"{dtype}-rank-{spec.rank}-of-{spec.ranks}"
     converted = ConvertedWeights(spec.model.source, variant, FORMAT_VERSION)
-    sizes = {name: _size(dtype, *parts.values()) for name, parts in files.items()}
-    missing = [name for name in files if not converted.has(name, sizes[name])]
-    checkpoint.fetch(tensor for name in missing for part in files[name].values() for tensor in part.tensors)
-    mapped: dict[str, MappedFile] = {}
+    groups = shard_weights(spec, checkpoint)
+    sizes = {name: sum(_converted_bytes(weight, dtype) for weight in group.values()) for name, group in groups.items()}
+    missing = {name: group for name, group in groups.items() if not converted.has(name, sizes[name])}
+    checkpoint.fetch(tensors_of(missing))
+    mapped: dict[str, MappedWeights] = {}
 
     def report(written: int) -> None:
         on_progress(Progress("loading", sum(sizes[name] for name in mapped) + written, sum(sizes.values())))
 
-    for name, parts in files.items():
+    for name, group in groups.items():
         # Another worker may have converted it in the meantime.
         if name in missing and not converted.has(name, sizes[name]):
-            converted.write(name, sizes[name], _convert_file(parts, dtype, pool, report))
-        mapped[name] = MappedFile(parts, dtype, converted.map(name, sizes[name]))
+            converted.write(name, sizes[name], _convert_group(group, dtype, pool, report))
+        mapped[name] = MappedWeights(group, dtype, converted.map(name, sizes[name]))
         report(0)
     return mapped
 
 
-def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tuple[Phase, Matrix]:
+def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tuple[Phase, PanelMatrix]:
     """A phase that packs these rows, and the matrix that it fills."""
     count, columns = rows.shape
     if count % LANES:
         rows = np.pad(rows, ((0, -count % LANES), (0, 0)))
     matrix = matrix_in(np.empty(matrix_bytes(dtype, count, columns), np.uint8), dtype, count, columns)
-    job = Packing(Pointer(rows), matrix, Pointer(allocate(np.float32, threads, STAGING)))
+    job = PackJob(Pointer(rows), matrix, Pointer(allocate(np.float32, threads, STAGING)))
     return Phase(pack, job, cell(matrix.panels)), matrix
 
 
-def _size(dtype: ServedDtype, *parts: Weight) -> int:
-    return sum(matrix_bytes(p.format(dtype), p.rows, p.columns) if p.columns else 4 * p.rows for p in parts)
+def _converted_bytes(weight: Weight, dtype: str) -> int:
+    if weight.is_matrix:
+        return matrix_bytes(weight.format(dtype), weight.rows, weight.columns)
+    return weight.rows * np.float32().itemsize
 
 
-def _convert_file(
-    parts: Parts, dtype: ServedDtype, pool: ThreadPool, report: Callable[[int], None]
+def _convert_group(
+    group: WeightGroup, dtype: str, pool: ThreadPool, report: Callable[[int], None]
 ) -> Iterator[NDArray[np.uint8]]:
     written = 0
-    for piece in (piece for part in parts.values() for piece in _convert_part(part, dtype, pool)):
-        yield piece
-        written += piece.size
-        report(written)
+    for weight in group.values():
+        for piece in _convert(weight, dtype, pool):
+            yield piece
+            written += piece.size
+            report(written)
 
 
-def _convert_part(part: Weight, dtype: ServedDtype, pool: ThreadPool) -> Iterator[NDArray[np.uint8]]:
-    if not part.columns:
-        yield part.floats(0, part.rows).view(np.uint8)
+def _convert(weight: Weight, dtype: str, pool: ThreadPool) -> Iterator[NDArray[np.uint8]]:
+    if not weight.is_matrix:
+        yield weight.floats(0, weight.rows).view(np.uint8)
         return
-    format, step = part.format(dtype), LANES * panel_count(1 + _WEIGHTS_AT_ONCE // part.columns)
-    for start in range(0, part.rows, step):
-        if isinstance(format, Affine):
-            yield affine_panels(part.affine(start, start + step), format)
-            continue
-        phase, matrix = packing_phase(_fitting(part, part.floats(start, start + step), format), format, pool.threads)
-        pool.run(Program([phase]))
-        yield matrix.data.array.view(np.uint8)
-
-
-def _fitting(part: Weight, values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.float32]:
-    largest = float(np.maximum(values.max(), -values.min()))
-    if largest > _LARGEST.get(dtype, LARGEST_FLOAT16):
-        raise ModelError(
-            f"The tensor {part.name}, or one stacked with it, holds a value of size {largest:g}, too large for "
-            f"{dtype}. Use --dtype f32."
-        )
-    return values
+    format = weight.format(dtype)
+    step = LANES * panel_count(1 + _WEIGHTS_AT_ONCE // weight.columns)
+    for start in range(0, weight.rows, step):
+        if isinstance(format, PackedEncoding):
+            yield packed_panels(weight.packed(start, start + step), format)
+        else:
+            phase, matrix = packing_phase(weight.floats(start, start + step, fitting=format), format, pool.threads)
+            pool.run(Program([phase]))
+            yield matrix.data.array.view(np.uint8)

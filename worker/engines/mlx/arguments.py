@@ -7,7 +7,9 @@ from typing import Any
 
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.config import FAMILIES, Config, stated_rope
+from shardctl.shared.models.blocks import Experts, Mlp
+from shardctl.shared.models.config import Config
+from shardctl.shared.models.rope_config import rope_kind, stated_rope
 from shardctl.shared.models.spec import Model
 
 _FILES = {"mistral": "llama"}
@@ -22,24 +24,38 @@ _SCALINGS = {
 }
 
 
-def model_class(model: Model, config: Config) -> tuple[Any, Config]:
+Settings = dict[str, Any]
+
+
+def model_class(model: Model, config: Config) -> tuple[Any, Settings]:
     """mlx-lm's file for the family, and the settings for its `ModelArgs`."""
-    a = model.architecture
-    classes = importlib.import_module(f"mlx_lm.models.{_FILES.get(a.family, a.family)}")
-    settings = (_described(a) if a.family in FAMILIES else config | _rope(a, config)) | _sizes(a)
-    if settings.get("hidden_act", "silu") not in _ACTIVATIONS.get(a.family, ("silu", "swish")):
-        raise _refusal(a, "hidden_act", settings["hidden_act"])
-    known = {field.name for field in dataclasses.fields(classes.ModelArgs)}
-    for key, assumed in _assumptions(a).items():
+    architecture = model.architecture
+    family = architecture.family
+    try:
+        classes = importlib.import_module(f"mlx_lm.models.{_FILES.get(family, family)}")
+    except ModuleNotFoundError:
+        raise ModelError(f"mlx-lm has no {family}. Upgrade it, or use another engine.") from None
+    fields = dataclasses.fields(classes.ModelArgs)
+    if architecture.delegated_to:
+        settings = config.values | _rope(family, config)
+    else:
+        required = {field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING}
+        settings = {key: config.values[key] for key in required & config.values.keys()} | _described(architecture)
+    settings |= _sizes(architecture)
+    if settings.get("hidden_act", "silu") not in _ACTIVATIONS.get(family, ("silu", "swish")):
+        raise _refusal(family, "hidden_act", settings["hidden_act"])
+    known = {field.name for field in fields}
+    for key, assumed in _assumptions(architecture).items():
         if key not in known and settings.get(key) not in (None, assumed):
-            raise _refusal(a, key, settings[key])
+            raise _refusal(family, key, settings[key])
     return classes, settings
 
 
 def check_windows(model: Model, config: Config, windows: list[int]) -> None:
     """That mlx-lm's window for each layer is the config's, as far as the context can tell them apart."""
-    stated = config.get("use_sliding_window", True) and config.get("sliding_window")
-    window, kinds = min(stated or model.context, model.context), config.get("layer_types")
+    stated = config.values.get("use_sliding_window", True) and config.values.get("sliding_window")
+    window = min(stated or model.context, model.context)
+    kinds = config.values.get("layer_types")
     if kinds:
         agree = windows == [window if kind == "sliding_attention" else model.context for kind in kinds]
     else:
@@ -51,44 +67,51 @@ def check_windows(model: Model, config: Config, windows: list[int]) -> None:
         )
 
 
-def _sizes(a: Architecture) -> Config:
-    return {"head_dim": a.head_dim, "num_key_value_heads": a.kv_heads, "tie_word_embeddings": a.tied_head}
-
-
-def _described(a: Architecture) -> Config:
-    """Without rope scaling and windows, which the engine applies itself for these families."""
-    settings = {
-        "model_type": a.family,
-        "num_hidden_layers": a.layer_count,
-        "hidden_size": a.hidden,
-        "num_attention_heads": a.heads,
-        "intermediate_size": a.mlp,
-        "vocab_size": a.vocabulary,
-        "max_position_embeddings": a.max_context,
-        "rms_norm_eps": a.norm_eps,
-        "rope_theta": a.rope.theta,
-        "hidden_act": a.activation,
-        "attention_bias": a.output_bias,
-        "mlp_bias": a.mlp_bias,
-        "query_pre_attn_scalar": a.score_divisor or a.head_dim,
+def _sizes(architecture: Architecture) -> Settings:
+    attention = architecture.layers[0].mixer
+    return {
+        "head_dim": attention.head_dim,
+        "num_key_value_heads": attention.kv_heads,
+        "tie_word_embeddings": architecture.tied_head,
     }
-    if a.experts:
-        settings |= {
-            "num_experts": a.experts.count,
-            "num_local_experts": a.experts.count,
-            "num_experts_per_tok": a.experts.active,
-            "norm_topk_prob": a.experts.normalised,
-            "moe_intermediate_size": a.mlp,
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [],
-        }
+
+
+def _described(architecture: Architecture) -> Settings:
+    """From the first layer, since these classes build all layers alike. `MlxModel` sets ropes, scales and windows."""
+    attention, feed_forward = architecture.layers[0].mixer, architecture.layers[0].feed_forward
+    settings = {
+        "model_type": architecture.family,
+        "num_hidden_layers": architecture.layer_count,
+        "hidden_size": architecture.hidden,
+        "vocab_size": architecture.vocabulary,
+        "max_position_embeddings": architecture.max_context,
+        "rms_norm_eps": architecture.norm_eps,
+        "num_attention_heads": attention.heads,
+        "rope_theta": attention.rope.theta,
+        "attention_bias": attention.output_bias,
+        "intermediate_size": feed_forward.width,
+        "hidden_act": feed_forward.activation,
+    }
+    match feed_forward:
+        case Mlp():
+            settings["mlp_bias"] = feed_forward.bias
+        case Experts():
+            settings |= {
+                "num_experts": feed_forward.count,
+                "num_local_experts": feed_forward.count,
+                "num_experts_per_tok": feed_forward.active,
+                "norm_topk_prob": feed_forward.normalised,
+                "moe_intermediate_size": feed_forward.width,
+                "decoder_sparse_step": 1,
+                "mlp_only_layers": [],
+            }
     return settings
 
 
-def _assumptions(a: Architecture) -> Config:
+def _assumptions(architecture: Architecture) -> Settings:
     """What a class does about each of these if it has no such setting."""
     return {
-        "head_dim": a.hidden // a.heads,
+        "head_dim": architecture.hidden // architecture.layers[0].mixer.heads,
         "attention_bias": False,
         "mlp_bias": False,
         "rope_scaling": None,
@@ -98,27 +121,28 @@ def _assumptions(a: Architecture) -> Config:
     }
 
 
-def _rope(a: Architecture, config: Config) -> Config:
+def _rope(family: str, config: Config) -> Settings:
     """In the older spelling, which is the only one that most classes read."""
-    stated, sliding = stated_rope(config), (config.get("rope_parameters") or {}).get("sliding_attention")
+    stated = stated_rope(config)
+    sliding = config.section("rope_parameters").get("sliding_attention")
     settings = {key: stated.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in stated}
     if sliding and sliding != {"rope_type": "default"} | settings:
-        raise _refusal(a, "rope_parameters.sliding_attention", sliding)
-    return settings | {"rope_scaling": _scaling(a, stated)}
+        raise _refusal(family, "rope_parameters.sliding_attention", sliding)
+    return settings | {"rope_scaling": _scaling(family, stated)}
 
 
-def _scaling(a: Architecture, stated: Config) -> Config | None:
-    kind = stated.get("rope_type") or stated.get("type") or "default"
+def _scaling(family: str, stated: Settings) -> Settings | None:
+    kind = rope_kind(stated)
     if kind in ("default", "dynamic"):  # the latter differs only past the model's limit
         return None
     if kind not in _SCALINGS:
-        raise _refusal(a, "the rope_scaling's type", kind)
+        raise _refusal(family, "the rope_scaling's type", kind)
     for key in stated.keys() - _SCALINGS[kind] - {"rope_type", "type"}:
         is_usual = key == "attention_factor" and math.isclose(stated[key], 1 + 0.1 * math.log(stated.get("factor", 1)))
         if not is_usual:
-            raise _refusal(a, f"the rope_scaling's {key}", stated[key])
+            raise _refusal(family, f"the rope_scaling's {key}", stated[key])
     return stated | {"rope_type": kind, "type": kind}
 
 
-def _refusal(a: Architecture, key: str, value: object) -> ModelError:
-    return ModelError(f"config.json sets {key} to {value!r:.80}, which the mlx engine cannot do for a {a.family}.")
+def _refusal(family: str, key: str, value: object) -> ModelError:
+    return ModelError(f"config.json sets {key} to {value!r:.80}, which the mlx engine cannot do for a {family}.")

@@ -13,11 +13,11 @@ import mlx.core as mx
 from mlx_lm.models.base import scaled_dot_product_attention
 
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.engines.mlx.kv_cache import Cache
+from shardctl.worker.engines.mlx.kv_cache import KvCache
 
 
-class Batch:
-    def __init__(self, spans: Sequence[Span], cache: Cache) -> None:
+class RaggedBatch:
+    def __init__(self, spans: Sequence[Span], cache: KvCache) -> None:
         self.spans = [span for span in spans if span.count]
         self.positions = mx.array([span.start + index for span in spans for index in range(span.count)], mx.int32)
         self.cache = cache
@@ -27,7 +27,7 @@ class Batch:
 class LayerCache:
     """What one of mlx-lm's layers takes for its cache. A query sees at most `window` tokens, its own included."""
 
-    batch: Batch
+    batch: RaggedBatch
     layer: int
     window: int
 

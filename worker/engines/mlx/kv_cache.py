@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from shardctl.shared.models.spec import MAX_PAGE_TOKENS, MAX_SEQUENCES, ShardSpec
+from shardctl.shared.models.spec import MAX_PAGE_TOKENS, ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.checks import check_prefix, check_spans
 from shardctl.worker.engines.mlx.precision import narrowed
 
 
-class Cache:
+class KvCache:
     """An array runs over keys or values, head, token and dimension, and has room for a whole number of pages.
 
     MLX writes in place to an array that nothing else refers to, and otherwise to a copy.
@@ -27,7 +27,8 @@ class Cache:
         """Count the spans in, or raise and change nothing. Every layer must then `store` them."""
         check_spans(self._spec, spans, self.lengths)
         lengths = self.lengths | {span.handle: span.start + span.count for span in spans}
-        needed, room = sum(map(_room, lengths.values())), self._spec.model.kv_tokens + MAX_SEQUENCES * MAX_PAGE_TOKENS
+        needed = sum(map(_room, lengths.values()))
+        room = self._spec.kv_capacity
         if needed > room:
             raise ValueError(f"The KV cache is full: a step needs room for {needed} tokens, and there is {room}.")
         self.lengths = lengths

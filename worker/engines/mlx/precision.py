@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from shardctl.shared.checkpoint.encodings.floats import FLOAT_DTYPES
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.checkpoint.safetensors import FLOAT_DTYPES
-from shardctl.shared.models.spec import Dtype, Model
+from shardctl.shared.models.blocks import Experts
+from shardctl.shared.models.spec import Model
 
-_FLOATS: dict[Dtype, mx.Dtype] = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
+_FLOATS: dict[str, mx.Dtype] = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
 
 
 class Precision(NamedTuple):
@@ -27,12 +28,13 @@ def choose_precision(model: Model, manifest: Manifest, on_processor: bool) -> Pr
     match model.dtype:
         case "f32" | "f16" | "bf16":
             weights = _FLOATS[model.dtype]
-        case "mlx4" | "mlx8":
-            weights = _stored_floats(manifest)
         case "q4" | "q8":  # the broker allows 16 bits for a scale
             weights = mx.float16 if _stored_floats(manifest) == mx.float16 else mx.bfloat16
+        case _:
+            weights = _stored_floats(manifest)
+    has_experts = any(isinstance(block, Experts) for block in model.architecture.blocks)
     # On a processor MLX has experts only in float32, and multiplies quantised weights faster in it.
-    needs_float32 = on_processor and (model.architecture.experts or model.dtype not in _FLOATS)
+    needs_float32 = on_processor and (has_experts or model.dtype not in _FLOATS)
     return Precision(weights, mx.float32 if needs_float32 else weights)
 
 

@@ -3,17 +3,17 @@
 import mlx.core as mx
 import numpy as np
 
-from shardctl.shared.models.architecture import Rope
-from shardctl.shared.models.spec import Model
+from shardctl.shared.models.rope import Rope
 from shardctl.worker.engines.common.rope import frequencies
 
 
 class Rotation:
-    def __init__(self, model: Model, rope: Rope) -> None:
-        a = model.architecture
-        self._rotated = 2 * a.rotated_pairs(rope)
-        self._positions_per_radian = mx.array(1 / frequencies(model, rope))
-        gains = np.where(np.arange(a.head_dim) < self._rotated, rope.magnitude, 1)
+    """A stand-in for the `rope` of one of mlx-lm's attention layers."""
+
+    def __init__(self, rope: Rope, head_dim: int, context: int) -> None:
+        self._rotated = 2 * rope.pairs(head_dim)
+        self._positions_per_radian = mx.array(1 / frequencies(rope, head_dim, context))
+        gains = np.where(np.arange(head_dim) < self._rotated, rope.magnitude, 1)
         self._gains = None if rope.magnitude == 1 else mx.array(gains, mx.float32)
 
     def __call__(self, heads: mx.array, offset: mx.array) -> mx.array:

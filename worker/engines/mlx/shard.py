@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.engines.common.checks import check_step
-from shardctl.worker.engines.mlx.attention import Batch
+from shardctl.worker.engines.common.shard import BaseShard
+from shardctl.worker.engines.mlx.attention import RaggedBatch
 from shardctl.worker.engines.mlx.hardware import Hardware
-from shardctl.worker.engines.mlx.kv_cache import Cache
+from shardctl.worker.engines.mlx.kv_cache import KvCache
 from shardctl.worker.engines.mlx.model import MlxModel
 from shardctl.worker.engines.mlx.precision import Precision, choose_precision, narrowed
 from shardctl.worker.engines.mlx.ranks.slicing import slice_layer
@@ -32,11 +32,11 @@ def load_shard(
     """With a `ring`, it is this rank's slice of the layers."""
     hardware.select()
     precision = choose_precision(spec.model, checkpoint.manifest, hardware.is_processor)
-    network = MlxModel(spec, checkpoint.manifest.config)
-    on_layer = partial(slice_layer, network.module, ring) if ring else None
-    shard = MlxShard(spec, network, precision, hardware)
+    model = MlxModel(spec, checkpoint.manifest.config)
+    on_layer = partial(slice_layer, model.module, ring) if ring else None
+    shard = MlxShard(spec, model, precision, hardware)
     try:
-        load_weights(network.module, spec.model.dtype, precision.weights, checkpoint, on_progress, on_layer)
+        load_weights(model.module, spec.model, precision.weights, checkpoint, on_progress, on_layer)
         shard.warm_up()
     except BaseException:
         shard.close()
@@ -44,57 +44,43 @@ def load_shard(
     return shard
 
 
-class MlxShard:
-    def __init__(self, spec: ShardSpec, network: MlxModel, precision: Precision, hardware: Hardware) -> None:
-        self._spec = spec
-        self._loaded: tuple[MlxModel, Cache] | None = network, Cache(spec, precision.cache)
+class _Loaded(NamedTuple):
+    model: MlxModel
+    cache: KvCache
+
+
+class MlxShard(BaseShard[_Loaded]):
+    """A shard whose step calls mlx-lm's layers in this process."""
+
+    def __init__(self, spec: ShardSpec, model: MlxModel, precision: Precision, hardware: Hardware) -> None:
+        super().__init__(spec, _Loaded(model, KvCache(spec, precision.cache)))
         self._activations = precision.activations
         self._hardware = hardware
         hardware.hold(spec)
 
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        network, cache = self._parts()
-        spec, a = self._spec, self._spec.model.architecture
-        logit_rows = logit_rows if spec.is_last else ()
-        check_step(spec, spans, inputs, logit_rows)
-        cache.extend(spans)
-        nothing = np.empty((0, a.vocabulary if spec.is_last else a.hidden), np.float32)
+    def _compute(
+        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+    ) -> NDArray[np.float32]:
+        spec, model = self.spec, loaded.model
+        architecture = spec.model.architecture
+        nothing = np.empty((0, architecture.vocabulary if spec.is_last else architecture.hidden), np.float32)
         if not len(inputs):
             return nothing
         given = mx.array(np.require(inputs, requirements=["ALIGNED", "WRITEABLE"]))
-        hidden = network.embed(given, self._activations) if spec.is_first else narrowed(given, self._activations)
-        hidden = network.run_layers(hidden, Batch(spans, cache))
+        hidden = model.embed(given, self._activations) if spec.is_first else narrowed(given, self._activations)
+        hidden = model.run_layers(hidden, RaggedBatch(spans, loaded.cache))
         if spec.is_last and (spec.rank or not logit_rows):  # only rank 0 samples
             mx.eval(hidden)
             return nothing
-        output = network.logits(hidden[mx.array(list(logit_rows))]) if spec.is_last else hidden
+        output = model.logits(hidden[mx.array(list(logit_rows))]) if spec.is_last else hidden
         return np.array(output.astype(mx.float32))
 
-    def fork(self, handle: int, parent: int, length: int) -> None:
-        self._parts()[1].fork(handle, parent, length)
-
-    def truncate(self, handle: int, length: int) -> None:
-        self._parts()[1].truncate(handle, length)
-
-    def free(self, handle: int) -> None:
-        self._parts()[1].free(handle)
-
-    def lengths(self) -> dict[int, int]:
-        return dict(self._parts()[1].lengths)
-
-    def close(self) -> None:
-        if self._loaded:
-            self._loaded = None
-            self._hardware.release(self._spec)
+    def _release(self) -> None:
+        self._hardware.release(self.spec)
 
     def warm_up(self) -> None:
         """A GPU builds each kernel when it first meets it."""
-        hidden = self._spec.model.architecture.hidden
-        token = np.zeros(1, np.int32) if self._spec.is_first else np.zeros((1, hidden), np.float32)
+        hidden = self.spec.model.architecture.hidden
+        token = np.zeros(1, np.int32) if self.spec.is_first else np.zeros((1, hidden), np.float32)
         self.forward([Span(0, 0, 1)], token, [0])
         self.free(0)
-
-    def _parts(self) -> tuple[MlxModel, Cache]:
-        if self._loaded is None:
-            raise ValueError("The shard is closed.")
-        return self._loaded

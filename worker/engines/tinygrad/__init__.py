@@ -3,8 +3,14 @@
 import shutil
 
 from shardctl.shared.errors import WorkerError
-from shardctl.worker.engines.base import Device, Engine
+from shardctl.shared.models.support import Support
+from shardctl.worker.engines.base import Device, Engine, importing
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
+
+SUPPORT = Support(
+    blocks=frozenset({"attention", "mlp", "experts"}),
+    encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
+)
 
 
 def devices() -> list[Device]:
@@ -22,6 +28,7 @@ def devices() -> list[Device]:
 
 def create(device: str, threads: int) -> Engine:
     """`threads` has no effect, since tinygrad runs a CPU kernel on the thread that launches it."""
-    from shardctl.worker.engines.tinygrad.engine import TinygradEngine  # listing devices must not import tinygrad
+    with importing("tinygrad"):  # listing devices must not import it
+        from shardctl.worker.engines.tinygrad.engine import TinygradEngine
 
     return TinygradEngine(device)

@@ -55,7 +55,7 @@ def compiling() -> Iterator[None]:
         helpers._db_tables.clear()
 
 
-class Program:
+class JitProgram:
     """The kernels that `function` launches, compiled and recorded once, to be replayed with other `counts`.
 
     It runs once when it is made.

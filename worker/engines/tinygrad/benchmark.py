@@ -5,7 +5,7 @@ import numpy as np
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.engines.common.timing import rate
 from shardctl.worker.engines.tinygrad import backend
-from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, Matrix, multiply
+from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, DeviceMatrix, multiply
 
 _COLUMNS = 4096
 
@@ -27,5 +27,5 @@ def _multiply_adds_per_second(device: str, rows: int, outputs: int) -> float:
     weights = backend.allocate(device, "float16", outputs, _COLUMNS)
     for tensor in (inputs, weights):
         backend.write_at(tensor, 0, np.ones(tensor.shape, tensor.dtype.fmt))
-    product = backend.Program(lambda: multiply(inputs, Matrix("f16", (weights,))).realize())
+    product = backend.JitProgram(lambda: multiply(inputs, DeviceMatrix("f16", (weights,))).realize())
     return rate(lambda: backend.read(product()), rows * outputs * _COLUMNS)

@@ -1,32 +1,36 @@
 """The engine and its shards, as a worker sees them."""
 
+import itertools
 import shutil
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import Any, Literal
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.errors import ModelError, WorkerError
-from shardctl.shared.models.config import FAMILIES
-from shardctl.shared.models.spec import BYTES_PER_WEIGHT, ServedDtype, ShardSpec
+from shardctl.shared.models.blocks import Attention
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
-from shardctl.worker.engines.common.checks import check_step
+from shardctl.worker.engines.common.checks import check_layers
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS, PageTable, pool_pages
-from shardctl.worker.engines.tinygrad import backend, benchmark
-from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, Token
+from shardctl.worker.engines.common.shard import BaseShard
+from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark
+from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, BatchRow
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
-from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, Matrix, multiply
+from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, DeviceMatrix, multiply
 from shardctl.worker.engines.tinygrad.model import TinygradModel
-from shardctl.worker.engines.tinygrad.programs import Head, Layers, PageCopier
+from shardctl.worker.engines.tinygrad.programs import HeadProgram, LayersProgram, PageCopier
 from shardctl.worker.engines.tinygrad.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
+
+_Program = TypeVar("_Program")
 
 # For kernels, graphs, the rounding up of allocations, and a desktop on the same card.
 _RESERVED_BYTES = 500_000_000
@@ -42,10 +46,11 @@ _NEEDS = {
 
 
 class TinygradEngine:
+    """The engine for GPUs: kernels of our own, which tinygrad compiles for the device."""
+
     name = "tinygrad"
-    families: tuple[str, ...] = FAMILIES
-    dtypes: tuple[ServedDtype, ...] = tuple(BYTES_PER_WEIGHT)
-    rank_links: Literal["ours", "unencrypted"] | None = None
+    support = SUPPORT
+    has_unencrypted_ranks = False
     numerics = 1
 
     def __init__(self, device: str) -> None:
@@ -77,9 +82,7 @@ class TinygradEngine:
     def load(
         self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
     ) -> "TinygradShard":
-        layers = spec.model.architecture.layer_count
-        if not 0 <= spec.start < spec.end <= layers:
-            raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
+        check_layers(spec)
         try:
             with backend.compiling():
                 return TinygradShard(spec, self.device, _load(spec, checkpoint, self.device, on_progress))
@@ -96,68 +99,58 @@ class TinygradEngine:
 class _Loaded:
     """A single row has programs of its own, which spare it the rest of a tile."""
 
-    table: PageTable
-    layers_for_one: Layers
-    layers: Layers
-    head_for_one: Head | None = None
-    head: Head | None = None
+    cache: PageTable
+    layers_for_one: LayersProgram
+    layers: LayersProgram
+    head_for_one: HeadProgram | None
+    head: HeadProgram | None
 
 
-class TinygradShard:
+class TinygradShard(BaseShard[_Loaded]):
+    """A shard whose step replays a few recorded programs on the device."""
+
     def __init__(self, spec: ShardSpec, device: str, loaded: _Loaded) -> None:
-        self._spec = spec
+        super().__init__(spec, loaded)
         self._device = device
-        self._loaded: _Loaded | None = loaded
 
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        spec, loaded = self._spec, self._open()
-        a = spec.model.architecture
-        check_step(spec, spans, inputs, logit_rows if spec.is_last else ())
-        loaded.table.extend(spans)
-        tokens = [Token(s.start + i, loaded.table.pages[s.handle]) for s in spans for i in range(s.count)]
-        layers = loaded.layers_for_one if len(tokens) == 1 else loaded.layers
-        hidden = layers(tokens, inputs) if tokens else np.empty((0, a.hidden), np.float32)
+    def _compute(
+        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+    ) -> NDArray[np.float32]:
+        architecture, pages = self.spec.model.architecture, loaded.cache.pages
+        rows = [BatchRow(span.start + index, pages[span.handle]) for span in spans for index in range(span.count)]
+        layers = loaded.layers_for_one if len(rows) == 1 else loaded.layers
+        hidden = layers(rows, inputs) if rows else np.empty((0, architecture.hidden), np.float32)
         head = loaded.head_for_one if len(logit_rows) == 1 else loaded.head
         if head is None:
             return hidden
-        return head(hidden[list(logit_rows)]) if len(logit_rows) else np.empty((0, a.vocabulary), np.float32)
+        return head(hidden[list(logit_rows)]) if len(logit_rows) else np.empty((0, architecture.vocabulary), np.float32)
 
-    def fork(self, handle: int, parent: int, length: int) -> None:
-        self._open().table.fork(handle, parent, length)
-
-    def truncate(self, handle: int, length: int) -> None:
-        self._open().table.truncate(handle, length)
-
-    def free(self, handle: int) -> None:
-        self._open().table.free(handle)
-
-    def lengths(self) -> dict[int, int]:
-        return dict(self._open().table.lengths)
-
-    def close(self) -> None:
-        self._loaded = None
+    def _release(self) -> None:
         backend.give_back(self._device)
-
-    def _open(self) -> _Loaded:
-        if self._loaded is None:
-            raise ValueError("The shard is closed.")
-        return self._loaded
 
 
 def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress) -> _Loaded:
-    a = spec.model.architecture
-    shape = 2, pool_pages(spec), PAGE_TOKENS, a.kv_heads * a.head_dim
-    caches = {layer: backend.allocate(device, "float16", *shape) for layer in range(spec.start, spec.end)}
+    caches = {
+        index: backend.allocate(device, "float16", 2, pool_pages(spec), PAGE_TOKENS, block.kv_heads * block.head_dim)
+        for index, layer in spec.layers.items()
+        if isinstance(block := layer.mixer, Attention)
+    }
     model = TinygradModel(spec, load_weights(spec, checkpoint, device, on_progress), caches)
-    recipes: list[Callable[[], Any]] = [lambda: PageTable(spec, PageCopier(list(caches.values()), device))]
-    recipes += [partial(Layers, model, spec, device, rows) for rows in (1, BATCH_ROWS)]
-    recipes += [partial(Head, model, spec, device, rows) for rows in (1, TILE_ROWS) if spec.is_last]
-    made: list[Any] = []
-    for recipe in recipes:
-        on_progress(Progress("compiling", len(made), len(recipes)))
-        made.append(recipe())
-    on_progress(Progress("compiling", len(made), len(recipes)))
-    return _Loaded(*made)
+    total = 5 if spec.is_last else 3
+    done = itertools.count(1)
+
+    def compiled(program: _Program) -> _Program:
+        on_progress(Progress("compiling", next(done), total))
+        return program
+
+    on_progress(Progress("compiling", 0, total))
+    return _Loaded(
+        cache=PageTable(spec, compiled(PageCopier(list(caches.values()), device))),
+        layers_for_one=compiled(LayersProgram(model, spec, device, rows=1)),
+        layers=compiled(LayersProgram(model, spec, device, BATCH_ROWS)),
+        head_for_one=compiled(HeadProgram(model, spec, device, rows=1)) if spec.is_last else None,
+        head=compiled(HeadProgram(model, spec, device, TILE_ROWS)) if spec.is_last else None,
+    )
 
 
 @cache
@@ -168,7 +161,7 @@ def _try_out(device: str) -> None:
         matrix, x = backend.allocate(device, "float16", 4, 32), backend.allocate(device, "float32", 1, 32)
         backend.write(matrix, weights)
         backend.write(x, inputs)
-        product = backend.read(multiply(x, Matrix("f16", (matrix,))).realize())
+        product = backend.read(multiply(x, DeviceMatrix("f16", (matrix,))).realize())
     if not np.array_equal(product, inputs @ weights.T):
         raise ArithmeticError("a small product came out wrong")
 

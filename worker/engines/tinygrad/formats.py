@@ -6,32 +6,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.shared.errors import ModelError
-from shardctl.shared.models.spec import Dtype, ServedDtype
-from shardctl.worker.weights.stacked import Format, Weight
+from shardctl.shared.models.dtypes import Dtype
+from shardctl.worker.weights.stacked import Weight
 
 _BITS = {"q4": 4, "q8": 8}
-_LARGEST: dict[Dtype, float] = {"f16": 65504.0, "bf16": (2 - 2**-7) * 2.0**127}
+
+# The formats that the kernels read.
+DeviceFormat = Dtype | Affine
 
 
-def held_format(part: Weight, dtype: ServedDtype) -> Format:
+def held_format(weight: Weight, dtype: str) -> DeviceFormat:
     """`q8` and `q4` become affine. With groups of 64, float16 scales and biases take the half bit that is budgeted."""
-    format = part.format(dtype)
-    if isinstance(format, Affine) or format not in _BITS:
-        return format
-    group = next((size for size in (64, 32) if part.columns % size == 0), None)
-    return Affine(_BITS[format], group, "f16") if group else "f16"
+    match format := weight.format(dtype):
+        case "q4" | "q8":
+            group = next((size for size in (64, 32) if weight.columns % size == 0), None)
+            return Affine(_BITS[format], group, "f16") if group else "f16"
+        case str() | Affine():
+            return format
+    raise NotImplementedError(format.name)
 
 
-def planes_of(part: Weight, dtype: ServedDtype, start: int, end: int) -> list[NDArray[Any]]:
-    """Those rows, as `Matrix.planes` has them."""
-    format = held_format(part, dtype)
+def planes_of(weight: Weight, dtype: str, start: int, end: int) -> list[NDArray[Any]]:
+    """Those rows, as `DeviceMatrix.planes` has them."""
+    format = held_format(weight, dtype)
     if not isinstance(format, Affine):
-        return [_narrowed(_fitting(part, part.floats(start, end), format), format)]
-    if isinstance(part.format(dtype), Affine):
-        rows = part.affine(start, end)
+        return [_narrowed(weight.floats(start, end, fitting=format), format)]
+    if isinstance(weight.format(dtype), Affine):
+        rows = AffineRows(*weight.packed(start, end))
     else:
-        rows = quantise(_fitting(part, part.floats(start, end), format.scales), format)
+        rows = quantise(weight.floats(start, end, fitting=format.scales), format)
     return [rows.words, _narrowed(rows.scales, format.scales), _narrowed(rows.biases, format.scales)]
 
 
@@ -52,13 +55,3 @@ def _narrowed(values: NDArray[np.float32], dtype: Dtype) -> NDArray[Any]:
         return values.astype(np.float16) if dtype == "f16" else values
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to the nearest, and ties to even
-
-
-def _fitting(part: Weight, values: NDArray[np.float32], dtype: Dtype) -> NDArray[np.float32]:
-    largest = float(np.maximum(values.max(), -values.min()))
-    if largest > _LARGEST.get(dtype, np.inf):
-        raise ModelError(
-            f"The tensor {part.name}, or one stacked with it, holds a value of size {largest:g}, too large for "
-            f"{dtype}. Use --dtype f32."
-        )
-    return values

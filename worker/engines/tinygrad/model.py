@@ -1,69 +1,92 @@
-"""The model, for every family and any range of layers. It runs only while a program is being recorded."""
+"""The forward pass, for any range of layers. It runs only while a program is being recorded."""
 
-import math
 from collections.abc import Mapping
+from typing import assert_never
 
 from tinygrad import Tensor
 
-from shardctl.shared.models.architecture import Experts
+from shardctl.shared.models.blocks import Attention, Experts, Mlp
+from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.worker.engines.tinygrad.batch import Batch
+from shardctl.worker.engines.tinygrad.batch import DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.attention import attend, store_kv
 from shardctl.worker.engines.tinygrad.kernels.experts import combine, route
 from shardctl.worker.engines.tinygrad.kernels.matrices import embed, multiply, multiply_chosen
 from shardctl.worker.engines.tinygrad.kernels.rowwise import activate, add, add_bias, normalise, rotate
-from shardctl.worker.engines.tinygrad.weights import Unit
-from shardctl.worker.weights.layout import head_unit
+from shardctl.worker.engines.tinygrad.weights import DeviceWeights
+from shardctl.worker.weights.layout import head_group
 
 
 class TinygradModel:
-    def __init__(self, spec: ShardSpec, weights: Mapping[str, Unit], caches: Mapping[int, Tensor]) -> None:
-        self._spec, self._a = spec, spec.model.architecture
-        self._weights = weights
-        self._caches = caches
+    """A shard's forward pass, over its weights and KV cache on the device."""
 
-    def hidden(self, batch: Batch) -> Tensor:
-        a, x = self._a, batch.inputs
+    def __init__(self, spec: ShardSpec, weights: Mapping[str, DeviceWeights], caches: Mapping[int, Tensor]) -> None:
+        self._spec = spec
+        self._architecture = spec.model.architecture
+        self._weights = weights
+        self._caches = caches  # by layer
+
+    def hidden(self, batch: DeviceBatch) -> Tensor:
+        x = batch.inputs
         if self._spec.is_first:
-            x = embed(x, self._weights["embedding"].matrices["table"], a.hidden, a.embedding_scale).realize()
-        for number in range(self._spec.start, self._spec.end):
-            layer = self._weights[f"layer-{number}"]
-            attended = self._attention(self._norm(x, layer, "attention_norm"), layer, number, batch)
-            x = add(x, self._norm(attended, layer, "attention_output_norm"))
-            inputs = self._norm(x, layer, "mlp_norm")
-            outputs = self._experts(inputs, layer, a.experts) if a.experts else self._mlp(inputs, layer)
+            table = self._weights["embedding"].matrices["table"]
+            x = embed(x, table, self._architecture.hidden, self._architecture.embedding_scale).realize()
+        for index, layer in self._spec.layers.items():
             # Layer by layer, so that tinygrad finds the schedule of each but the first in its cache.
-            x = add(x, self._norm(outputs, layer, "mlp_output_norm")).realize()
+            x = self._layer(x, index, layer, batch).realize()
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        head = self._weights[head_unit(self._a)]
+        head = self._weights[head_group(self._architecture)]
         return self._linear(self._norm(hidden, self._weights["norm"], "gain"), head, "table")
 
-    def _attention(self, x: Tensor, layer: Unit, number: int, batch: Batch) -> Tensor:
-        a = self._a
-        queries, keys, values = (self._linear(x, layer, name) for name in ("query", "key", "value"))
-        angles = batch.angles[a.rope_of(number)]
-        queries = rotate(self._norm(queries, layer, "query_norm"), angles, a.head_dim)
-        keys = rotate(self._norm(keys, layer, "key_norm"), angles, a.head_dim)
-        cache = store_kv(self._caches[number], keys, values, batch)
-        scale = 1 / math.sqrt(a.score_divisor or a.head_dim)
-        return self._linear(attend(queries, cache, batch, a.window_of(number), scale), layer, "output")
+    def _layer(self, x: Tensor, index: int, layer: Layer, batch: DeviceBatch) -> Tensor:
+        weights = self._weights[f"layer-{index}"]
+        for half, block in (("mixer", layer.mixer), ("feed_forward", layer.feed_forward)):
+            inputs = self._norm(x, weights, f"{half}_norm")
+            match block:
+                case Attention():
+                    outputs = self._attention(inputs, block, weights, self._caches[index], batch)
+                case Mlp():
+                    outputs = self._mlp(inputs, block, weights)
+                case Experts():
+                    outputs = self._experts(inputs, block, weights)
+                case _:
+                    assert_never(block)
+            if layer.output_norms:
+                outputs = self._norm(outputs, weights, f"{half}_output_norm")
+            x = add(x, outputs)
+        return x
 
-    def _mlp(self, x: Tensor, layer: Unit) -> Tensor:
-        return self._linear(activate(self._linear(x, layer, "gate_up"), self._a.mlp, self._a.activation), layer, "down")
+    def _attention(
+        self, x: Tensor, block: Attention, weights: DeviceWeights, cache: Tensor, batch: DeviceBatch
+    ) -> Tensor:
+        queries, keys, values = (self._linear(x, weights, name) for name in ("query", "key", "value"))
+        if block.qk_norm:
+            queries = self._norm(queries, weights, "query_norm")
+            keys = self._norm(keys, weights, "key_norm")
+        angles = batch.angles[block.rope, block.head_dim]
+        queries = rotate(queries, angles, block.head_dim)
+        keys = rotate(keys, angles, block.head_dim)
+        cache = store_kv(cache, keys, values, batch)
+        window = block.window or self._architecture.max_context
+        return self._linear(attend(queries, cache, batch, block.heads, window, block.scale), weights, "output")
 
-    def _experts(self, x: Tensor, layer: Unit, experts: Experts) -> Tensor:
-        a = self._a
-        choices, shares = route(self._linear(x, layer, "router"), experts)
-        gate_up = multiply_chosen(x, layer.matrices["gate_up"], choices, experts.count, a.hidden)
-        activated = activate(gate_up, a.mlp, a.activation)
-        return combine(multiply_chosen(activated, layer.matrices["down"], choices, experts.count, a.mlp), shares)
+    def _mlp(self, x: Tensor, block: Mlp, weights: DeviceWeights) -> Tensor:
+        activated = activate(self._linear(x, weights, "gate_up"), block.width, block.activation)
+        return self._linear(activated, weights, "down")
 
-    def _linear(self, x: Tensor, unit: Unit, name: str) -> Tensor:
-        product, bias = multiply(x, unit.matrices[name]), unit.vectors.get(f"{name}_bias")
+    def _experts(self, x: Tensor, block: Experts, weights: DeviceWeights) -> Tensor:
+        choices, shares = route(self._linear(x, weights, "router"), block)
+        gate_up = multiply_chosen(x, weights.matrices["gate_up"], choices, block.count, self._architecture.hidden)
+        activated = activate(gate_up, block.width, block.activation)
+        outputs = multiply_chosen(activated, weights.matrices["down"], choices, block.count, block.width)
+        return combine(outputs, shares)
+
+    def _linear(self, x: Tensor, weights: DeviceWeights, name: str) -> Tensor:
+        product = multiply(x, weights.matrices[name])
+        bias = weights.vectors.get(f"{name}_bias")
         return product if bias is None else add_bias(product, bias)
 
-    def _norm(self, x: Tensor, unit: Unit, name: str) -> Tensor:
-        """If the architecture has that one."""
-        return normalise(x, unit.vectors[name], self._a.norm_eps) if name in unit.vectors else x
+    def _norm(self, x: Tensor, weights: DeviceWeights, name: str) -> Tensor:
+        return normalise(x, weights.vectors[name], self._architecture.norm_eps)

@@ -8,23 +8,23 @@ from numpy.typing import NDArray
 from tinygrad import Tensor
 
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.worker.engines.tinygrad.backend import Program, allocate, read, write
-from shardctl.worker.engines.tinygrad.batch import Batch, Token
+from shardctl.worker.engines.tinygrad.backend import JitProgram, allocate, read, write
+from shardctl.worker.engines.tinygrad.batch import BatchRow, DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.attention import copy_page
 from shardctl.worker.engines.tinygrad.kernels.loops import Count
 from shardctl.worker.engines.tinygrad.model import TinygradModel
 
 
-class Layers:
-    """From inputs to hidden states, up to `rows` at a time."""
+class LayersProgram:
+    """The layers, from inputs to hidden states, up to `rows` at a time."""
 
     def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
-        self._batch = batch = Batch(spec, device, rows)
+        self._batch = batch = DeviceBatch(spec, device, rows)
         # The first run writes to page 0, which no sequence has yet.
-        counts = batch.fill([Token(0, [0])], np.zeros((1, *batch.inputs.shape[1:])))
-        self._program = Program(lambda: model.hidden(batch), *counts)
+        counts = batch.fill([BatchRow(0, [0])], np.zeros((1, *batch.inputs.shape[1:])))
+        self._program = JitProgram(lambda: model.hidden(batch), *counts)
 
-    def __call__(self, tokens: Sequence[Token], inputs: NDArray[Any]) -> NDArray[np.float32]:
+    def __call__(self, tokens: Sequence[BatchRow], inputs: NDArray[Any]) -> NDArray[np.float32]:
         results = []
         for rows in self._batch.cut(tokens):
             hidden = self._program(*self._batch.fill(tokens[rows], inputs[rows]))
@@ -32,13 +32,13 @@ class Layers:
         return np.concatenate(results)
 
 
-class Head:
-    """From hidden states to logits, up to `rows` at a time."""
+class HeadProgram:
+    """The final norm and the head, from hidden states to logits, up to `rows` at a time."""
 
     def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
         self._rows = Count("rows", rows)
         self._hidden = hidden = allocate(device, "float32", rows, spec.model.architecture.hidden)
-        self._program = Program(lambda: model.logits(hidden), self._rows.of(1))
+        self._program = JitProgram(lambda: model.logits(hidden), self._rows.of(1))
 
     def __call__(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
         results = []
@@ -49,12 +49,12 @@ class Head:
 
 
 class PageCopier:
-    """Copies a page in every layer's cache."""
+    """The program that copies a page in every layer's cache."""
 
     def __init__(self, caches: Sequence[Tensor], device: str) -> None:
         self._pages = pages = allocate(device, "int32", 2)
         write(pages, np.zeros(2))
-        self._program = Program(lambda: [copy_page(cache, pages).realize() for cache in caches])
+        self._program = JitProgram(lambda: [copy_page(cache, pages).realize() for cache in caches])
 
     def __call__(self, source: int, target: int) -> None:
         write(self._pages, np.array([source, target]))

@@ -5,32 +5,35 @@ from dataclasses import dataclass, field
 
 from tinygrad import Tensor
 
-from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.spec import ServedDtype, ShardSpec
+from shardctl.shared.models.blocks import Attention, Mixer
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.tinygrad.backend import allocate, has_views, write_at
 from shardctl.worker.engines.tinygrad.formats import held_format, planes_of
-from shardctl.worker.engines.tinygrad.kernels.matrices import Matrix
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.layout import Parts, shard_parts
+from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
 from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
-class Unit:
-    """One of `shard_parts`, with `qkv` as `query`, `key` and `value`."""
+class DeviceWeights:
+    """One group of weights on the device, by name. Attention's `qkv` is there as `query`, `key` and `value`."""
 
-    matrices: dict[str, Matrix] = field(default_factory=dict)
+    matrices: dict[str, DeviceMatrix] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
 
 
-def load_weights(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress) -> dict[str, Unit]:
-    dtype, units = spec.model.dtype, shard_parts(spec, checkpoint)
-    every_part = [part for parts in units.values() for part in parts.values()]
-    checkpoint.fetch(tensor for part in every_part for tensor in part.tensors)
-    done, total = 0, sum(part.rows * _row_bytes(part, dtype) for part in every_part)
+def load_weights(
+    spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress
+) -> dict[str, DeviceWeights]:
+    dtype = spec.model.dtype
+    groups = shard_weights(spec, checkpoint)
+    checkpoint.fetch(tensors_of(groups))
+    total = sum(weight.rows * _row_bytes(weight, dtype) for group in groups.values() for weight in group.values())
+    done = 0
 
     def report(written: int) -> None:
         nonlocal done
@@ -38,40 +41,42 @@ def load_weights(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progre
         on_progress(Progress("loading", done, total))
 
     report(0)
-    weights = {name: Unit() for name in units}
-    for unit, parts in zip(weights.values(), units.values(), strict=True):
-        for name, part, rows in _separated(parts, spec.model.architecture):
-            planes = _upload(part, rows, dtype, device, report)
-            if part.columns:
-                unit.matrices[name] = Matrix(held_format(part, dtype), planes)
+    mixers = {f"layer-{index}": layer.mixer for index, layer in spec.layers.items()}
+    loaded = {}
+    for group_name, group in groups.items():
+        on_device = loaded[group_name] = DeviceWeights()
+        for name, weight, rows in _unstacked(group, mixers.get(group_name)):
+            planes = _upload(weight, rows, dtype, device, report)
+            if weight.is_matrix:
+                on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), planes)
             else:
-                unit.vectors[name] = planes[0]
-    return weights
+                on_device.vectors[name] = planes[0]
+    return loaded
 
 
-def _row_bytes(part: Weight, dtype: ServedDtype) -> int:
-    return sum(plane.nbytes for plane in planes_of(part, dtype, 0, 1))
+def _row_bytes(weight: Weight, dtype: str) -> int:
+    return sum(plane.nbytes for plane in planes_of(weight, dtype, 0, 1))
 
 
-def _separated(parts: Parts, a: Architecture) -> Iterator[tuple[str, Weight, range]]:
-    queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
-    for name, part in parts.items():
-        if name.startswith("qkv"):
-            yield name.replace("qkv", "query"), part, range(queries)
-            yield name.replace("qkv", "key"), part, range(queries, queries + keys)
-            yield name.replace("qkv", "value"), part, range(queries + keys, part.rows)
+def _unstacked(group: WeightGroup, mixer: Mixer | None) -> Iterator[tuple[str, Weight, range]]:
+    """Each weight's name on the device, and the rows that it has."""
+    for name, weight in group.items():
+        if isinstance(mixer, Attention) and name.startswith("qkv"):
+            keys_start = mixer.heads * mixer.head_dim
+            values_start = keys_start + mixer.kv_heads * mixer.head_dim
+            yield name.replace("qkv", "query"), weight, range(keys_start)
+            yield name.replace("qkv", "key"), weight, range(keys_start, values_start)
+            yield name.replace("qkv", "value"), weight, range(values_start, weight.rows)
         else:
-            yield name, part, range(part.rows)
+            yield name, weight, range(weight.rows)
 
 
-def _upload(
-    part: Weight, rows: range, dtype: ServedDtype, device: str, report: Callable[[int], None]
-) -> tuple[Tensor, ...]:
-    first_row = planes_of(part, dtype, 0, 1)
+def _upload(weight: Weight, rows: range, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Tensor, ...]:
+    first_row = planes_of(weight, dtype, 0, 1)
     tensors = tuple(allocate(device, plane.dtype.name, len(rows), *plane.shape[1:]) for plane in first_row)
-    step = 1 + _WEIGHTS_AT_ONCE // (part.columns or 1) if has_views(device) else len(rows)
+    step = 1 + _WEIGHTS_AT_ONCE // weight.columns if has_views(device) else len(rows)
     for start in rows[::step]:
-        planes = planes_of(part, dtype, start, min(start + step, rows.stop))
+        planes = planes_of(weight, dtype, start, min(start + step, rows.stop))
         for tensor, plane in zip(tensors, planes, strict=True):
             write_at(tensor, start - rows.start, plane)
         report(sum(plane.nbytes for plane in planes))

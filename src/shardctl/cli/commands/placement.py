@@ -14,7 +14,6 @@ from shardctl.cli.terminal import plain_table, plain_text, say, start_logging, s
 from shardctl.client.admin import canonical_model_name
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
-from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
@@ -86,10 +85,15 @@ def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
     from shardctl.broker.core.planning.planner import place
     from shardctl.broker.models.resolver import CheckpointResolver
     from shardctl.cli.machines import read_machines
+    from shardctl.worker.engines import support_of
 
-    machines, model = read_machines(path), CheckpointResolver().describe(order)
-    family = model.architecture.family
-    unable = {m.name: f"only mlx runs {family}" for m in machines if family not in FAMILIES and m.engine != "mlx"}
+    machines = read_machines(path)
+    model = CheckpointResolver().describe(order)
+    unable = {
+        machine.name: f"its {machine.engine} engine cannot run {model.architecture.family} in {model.dtype}"
+        for machine in machines
+        if not model.runs_on(support_of(machine.engine))
+    }
     able = [machine for machine in machines if machine.name not in unable]
     return report(model, able, order, place(model, able, order), unable)
 

@@ -24,9 +24,7 @@ def pull(
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
 ) -> None:
     """Download a whole model, so that this machine can run it offline or serve it to workers."""
-    from shardctl.broker.text.tokenizer import fetch_files
-    from shardctl.shared.checkpoint.repository import open_repository, pin
-    from shardctl.shared.models.config import parse_config
+    from shardctl.shared.checkpoint.sources import open_container, pin
     from shardctl.worker.weights.checkpoint import Checkpoint
 
     start_logging("info")
@@ -41,8 +39,8 @@ def pull(
             bars.update(bar, description=progress.phase, completed=progress.done, total=progress.total or None)
 
         checkpoint = Checkpoint(source, show)
-        parse_config(checkpoint.manifest.config)  # what cannot run is not worth gigabytes
-        fetch_files(open_repository(source))
+        checkpoint.manifest.architecture()  # what cannot run is not worth gigabytes
+        open_container(source).tokenizer_files()
         checkpoint.fetch(checkpoint.manifest.tensors)
     size = sum(tensor.size for tensor in checkpoint.manifest.tensors.values())
     say(f"{source.location} at {source.version[:12]} is on this machine ({format_bytes(size)}).")

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from shardctl.shared.errors import BrokerError, CapacityError, WorkerError
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.codec import encode
 from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken, start
 from tests.simulator.model import POISON
@@ -214,7 +215,7 @@ def test_a_long_prompt_outlives_any_number_of_losses_while_it_makes_progress():
 
 
 def test_the_steps_behind_a_failed_one_never_reach_the_engine():
-    cluster = ready(1, latency=0.005, step_seconds=0.0, token_seconds=1e-6, step_tokens=80)
+    cluster = ready(1, latency=0.005, step_seconds=0.0, token_seconds=1e-6, limits=(Limits(step_tokens=80),))
     poison = generate(cluster.start_client(), 1, (POISON, *prompt(200)))
     cluster.finish(poison)  # or else the engine raises MisuseError
     assert isinstance(poison.error, WorkerError)

@@ -11,25 +11,38 @@ import pytest
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.planning.costs import Machine, PlannedStage
 from shardctl.broker.core.planning.explain import report
+from shardctl.broker.core.planning.plan import Machine, PlannedStage
 from shardctl.broker.core.planning.planner import extend, is_clearly_faster, place
-from shardctl.shared.models.architecture import Architecture, Rope
+from shardctl.shared.models.blocks import Experts, Mlp
 from shardctl.shared.models.spec import Model, ShardSpec, Source
+from shardctl.shared.models.support import Limits, Slicing
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.speeds import Speeds
+from shardctl.worker.engines import support_of
+from tests.models import llama_shaped, with_layers
 
 GB = 10**9
-LLAMA_8B = Architecture("llama", 32, 4096, 32, 8, 128, 14336, 128_256, 8192, 1e-5, Rope(5e5), False)
-MODEL = Model(Source("m", "v"), LLAMA_8B, "bf16", 8192, 16_384)
+MODEL = Model(Source("m", "v"), llama_shaped(32, 4096, 32, 8, 128, 14336, 128_256, 8192), "bf16", 8192, 16_384)
+LAYER = MODEL.architecture.layers[0]
 # Few enough layers to try every split. It takes 6.5 GB.
-SHORT = replace(MODEL, architecture=replace(LLAMA_8B, layers=8))
+SHORT = with_layers(MODEL, [LAYER] * 8)
+LIGHT = replace(LAYER, feed_forward=Mlp(2048))
+# It takes more memory than a dense layer, and less time.
+SPARSE = replace(LAYER, feed_forward=Experts(count=16, active=1, width=2048))
+MIXED_LAYERS = [LAYER, LIGHT, LIGHT, SPARSE, SPARSE, LAYER, LIGHT, SPARSE]
+SHAPES = {
+    "equal": SHORT,
+    "unequal": with_layers(MODEL, MIXED_LAYERS),
+    "forbidden cuts": with_layers(MODEL, [LAYER] * 8, forbidden_cuts=(2, 6, 7)),
+}
+RANKABLE = {"engine": "cpu", "slicing": support_of("cpu").slicing}
 SPEED = {"latency": costs.stream_speed, "throughput": costs.total_speed}
 
 
 def machine(name, gigabytes=32, bandwidth=20, round_trip_ms=0.5, gigabits=1, **others):
     speeds = Speeds(bandwidth * 1e9, bandwidth * 5e9, round_trip_ms / 1e3, gigabits * 1e9 / 8)
-    return Machine(name, int(gigabytes * GB), speeds, **others)
+    return Machine(name, int(gigabytes * GB), speeds, **RANKABLE | others)
 
 
 def holder(name, start, end, **others):
@@ -39,7 +52,7 @@ def holder(name, start, end, **others):
 def layers(machines, model=MODEL, **order):
     """For each replica, the layers of each stage by the names of its ranks."""
     placement = place(model, machines, ServeOptions("m", **order))
-    return [{"+".join(m.name for m in s.unit): (s.start, s.end) for s in replica} for replica in placement]
+    return [{"+".join(m.name for m in s.group): (s.start, s.end) for s in replica} for replica in placement]
 
 
 def explain(machines, model=MODEL, **order):
@@ -53,7 +66,7 @@ def random_machines(random, count):
         return Speeds(random.uniform(5, 400) * 1e9, random.uniform(10, 2000) * 1e9, delay, link)
 
     sizes = random.choices([0.3, 1, 2, 2.5, 3, 4, 5, 8], k=count)
-    return [Machine(f"m{index}", int(size * GB), speeds()) for index, size in enumerate(sizes)]
+    return [Machine(f"m{index}", int(size * GB), speeds(), **RANKABLE) for index, size in enumerate(sizes)]
 
 
 def best_possible(model, machines, optimize):
@@ -63,7 +76,8 @@ def best_possible(model, machines, optimize):
     @cache
     def seconds(member, start, end):
         fits = ShardSpec(model, start, end).memory_bytes <= member.memory_bytes
-        return costs.stage_seconds(model, PlannedStage((member,), start, end), load) if fits else float("inf")
+        is_allowed = fits and start not in model.architecture.forbidden_cuts
+        return costs.stage_seconds(model, PlannedStage((member,), start, end), load) if is_allowed else float("inf")
 
     def speed(team, cuts):
         each = list(map(seconds, team, (0, *cuts), (*cuts, count)))
@@ -85,15 +99,56 @@ def best_possible(model, machines, optimize):
 
 
 @pytest.mark.parametrize("optimize", SPEED)
-def test_the_plan_is_within_two_percent_of_an_exhaustive_search(optimize):
-    stages = set()
-    for seed in range(100):
+@pytest.mark.parametrize(("shape", "seeds"), [("equal", 100), ("unequal", 50), ("forbidden cuts", 50)])
+def test_the_plan_is_within_two_percent_of_an_exhaustive_search(optimize, shape, seeds):
+    model, stages = SHAPES[shape], set()
+    for seed in range(seeds):
         machines = random_machines(Random(seed), 1 + seed % 5)
-        placement = place(SHORT, machines, ServeOptions("m", optimize=optimize))
-        best = best_possible(SHORT, machines, optimize)
-        assert SPEED[optimize](SHORT, placement) == pytest.approx(best, rel=0.02), f"seed {seed}"
+        placement = place(model, machines, ServeOptions("m", optimize=optimize))
+        best = best_possible(model, machines, optimize)
+        assert SPEED[optimize](model, placement) == pytest.approx(best, rel=0.02), f"seed {seed}"
         stages.update(map(len, placement))
-    assert stages >= {1, 2, 3, 4}
+    assert stages >= ({1, 2, 3, 4} if shape == "equal" else {1, 2, 3})
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": "throughput"}, {"stages": 8}, {"tensor_parallel": 2}], ids=str)
+def test_many_unequal_layers_fit_many_machines_and_are_cut_only_where_allowed(options):
+    forbidden = (1, 2, 9, 30, 31)
+    model = with_layers(MODEL, MIXED_LAYERS * 4, forbidden_cuts=forbidden)
+    for seed in range(3):
+        random = Random(seed)
+        machines = [machine(f"m{n}", random.uniform(2, 3.5), random.uniform(10, 100)) for n in range(14)]
+        placement = place(model, machines, ServeOptions("m", **options))
+        assert placement
+        for replica in placement:
+            assert [layer for stage in replica for layer in range(stage.start, stage.end)] == list(range(32))
+            assert not {stage.start for stage in replica} & {*forbidden}
+            shards = [shard for stage in replica for shard in zip(stage.group, stage.specs(model), strict=True)]
+            assert all(spec.memory_bytes <= member.memory_bytes for member, spec in shards)
+
+
+def test_there_are_no_more_stages_than_allowed_cuts_give():
+    model = with_layers(MODEL, [LAYER] * 8, forbidden_cuts=(1, 2, 4, 5, 6, 7))
+    (replica,) = layers([machine(name) for name in "abc"], model, stages=3, replicas=1)
+    assert list(replica.values()) == [(0, 3), (3, 8)]
+
+
+def test_an_engine_with_larger_steps_needs_more_memory():
+    usual = machine("a", ShardSpec(MODEL, 0, 32).memory_bytes / GB + 0.01)
+    assert layers([usual]) == [{"a": (0, 32)}]
+    assert layers([dataclasses.replace(usual, limits=Limits(step_tokens=2048))]) == []
+
+
+@pytest.mark.parametrize(
+    ("ranks", "feed_forward", "is_sliced"),
+    [(2, Mlp(4096), True), (3, Mlp(4096), False), (2, Experts(4, 1, 1024), False)],
+)
+def test_ranks_follow_the_slicing_rule_that_their_engine_declares(ranks, feed_forward, is_sliced):
+    model = with_layers(MODEL, [replace(LAYER, feed_forward=feed_forward)] * 4)
+    rule = Slicing(frozenset({"attention", "mlp"}), only_evenly=True, whole_tables=True)
+    machines = [machine(name, engine="new", slicing=rule) for name in "abc"]
+    first = place(model, machines, ServeOptions("m", tensor_parallel=ranks))[0][0]
+    assert [spec.whole_tables for spec in first.specs(model)] == ([True] * ranks if is_sliced else [False])
 
 
 @pytest.mark.parametrize(
@@ -106,7 +161,7 @@ def test_another_worker_never_lowers_the_predicted_speed(optimize, ranks, worker
         machines = random_machines(Random(seed), workers)
         placements = [place(SHORT, machines[:count], order) for count in range(workers + 1)]
         # Ranks that were ordered are formed once they can be, whatever that does to the speed.
-        speeds = [SPEED[optimize](SHORT, each) * bool(each and len(each[0][0].unit) == ranks) for each in placements]
+        speeds = [SPEED[optimize](SHORT, each) * bool(each and len(each[0][0].group) == ranks) for each in placements]
         assert all(later >= earlier * (1 - 1e-6) for earlier, later in itertools.pairwise(speeds)), f"seed {seed}"
 
 
@@ -118,14 +173,14 @@ def test_every_replica_has_each_layer_once_within_memory_and_within_the_order(op
         ranks, replicas = random.choice([1, 2, 3]), random.choice([None, 1, 2])
         order = ServeOptions("m", stages=stages, tensor_parallel=ranks, replicas=replicas, optimize=optimize)
         placement = place(SHORT, machines, order)
-        used = [member.name for replica in placement for stage in replica for member in stage.unit]
+        used = [member.name for replica in placement for stage in replica for member in stage.group]
         assert len(used) == len(set(used))
         assert len(placement) <= (replicas or len(machines))
         assert placement or all(member.memory_bytes < 7 * GB for member in machines)
         for replica in placement:
             assert [layer for stage in replica for layer in range(stage.start, stage.end)] == list(range(8))
-            assert sum(len(stage.unit) for stage in replica) <= (stages or 8) * ranks
-            shards = [shard for stage in replica for shard in zip(stage.unit, stage.specs(SHORT), strict=True)]
+            assert sum(len(stage.group) for stage in replica) <= (stages or 8) * ranks
+            shards = [shard for stage in replica for shard in zip(stage.group, stage.specs(SHORT), strict=True)]
             assert all(spec.memory_bytes <= member.memory_bytes for member, spec in shards)
 
 
@@ -144,7 +199,7 @@ def test_the_fastest_machine_is_filled_and_one_that_would_slow_the_model_is_left
     (replica,) = layers(machines)
     assert replica.keys() == {"gpu", "mac"}
     start, end = replica["gpu"]
-    assert end - start == costs.most_layers(MODEL, (machines[0],), start == 0, end == 32)
+    assert end - start == costs.GroupCosts(MODEL, (machines[0],)).max_layers(start == 0, end == 32)
     verdicts = {verdict.worker: verdict for verdict in explain(machines).workers}
     assert [name for name, verdict in verdicts.items() if not verdict.is_used] == ["laptop", "pi"]
     assert "would not make the model faster" in verdicts["laptop"].reason
@@ -162,7 +217,7 @@ def test_ordered_stages_are_filled_by_speed_and_are_the_most_there_may_be():
     assert layers([machine("a"), machine("b")], stages=2) == [{"a": (0, 17), "b": (17, 32)}]
     assert list(map(len, layers([machine("a"), machine("b")], stages=5))) == [2]
     assert layers([machine("a"), machine("tiny", 0.01)], stages=2) == [{"a": (0, 32)}]
-    assert explain([machine("a"), machine("b")], stages=5).suggestion.startswith("It has 2 of 5 stages")
+    assert explain([machine("a"), machine("b")], stages=5).suggestion.startswith("It runs in 2 of the 5 stages")
     assert "Raise --stages" in explain([machine(name, 8) for name in "abcd"], stages=2).problem
 
 
@@ -179,7 +234,7 @@ def test_replicas_form_where_there_is_room():
     assert explain(machines, replicas=3).suggestion == "There is room for 2 of 3 replicas."
     order = ServeOptions("m")
     running = place(MODEL, machines[:2], order)
-    assert [[stage.unit[0].name for stage in replica] for replica in extend(MODEL, machines, order, running)] == [
+    assert [[stage.group[0].name for stage in replica] for replica in extend(MODEL, machines, order, running)] == [
         ["c", "d"]
     ]
 
@@ -252,7 +307,7 @@ def test_ranks_are_matched_by_speed_and_combine_with_stages():
     assert layers(machines, tensor_parallel=2)[0].keys() == {"a+c", "b+d"}
 
 
-@pytest.mark.parametrize("other", [{"engine": "mlx"}, {"can_rank": False}], ids=["other engine", "unable"])
+@pytest.mark.parametrize("other", [{"engine": "mlx"}, {"slicing": None}], ids=["other engine", "unable"])
 def test_machines_that_cannot_be_ranks_make_a_pipeline_and_it_says_so(other):
     machines = [machine("a", 12), dataclasses.replace(machine("b", 12), **other)]
     assert [replica.keys() for replica in layers(machines, tensor_parallel=2)] == [{"a", "b"}]

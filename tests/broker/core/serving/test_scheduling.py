@@ -2,8 +2,11 @@
 
 import pytest
 
-from shardctl.shared.models.spec import MAX_SEQUENCES
-from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken
+from shardctl.shared.models.blocks import Attention
+from shardctl.shared.models.support import Limits
+from shardctl.shared.protocol.codec import encode
+from shardctl.shared.protocol.steps import Free
+from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken, start
 from tests.simulator.verdict import check_nothing_is_left
 
 
@@ -59,7 +62,7 @@ def test_streams_share_steps():
 def test_a_newcomer_is_admitted_ahead_of_another_clients_queue(kv_tokens):
     cluster = ready(1, context=100, kv_tokens=kv_tokens)
     greedy = cluster.start_client()
-    crowd = [generate(greedy, 40, prompt(4, n)) for n in range(MAX_SEQUENCES + 8)]
+    crowd = [generate(greedy, 40, prompt(4, n)) for n in range(Limits().sequences + 8)]
     reach(cluster, 2, crowd[0])
     cluster.run_until(lambda: crowd[-1].started)
     assert cluster.status().requests.queued
@@ -165,3 +168,34 @@ def test_a_cancelled_request_is_freed_on_every_stage(phase):
     check_nothing_is_left(cluster)
     assert [worker.shards[0].lengths() for worker in cluster.stages] == [{}, {}, {}]
     assert computed_tokens(cluster.stages[0]) < {"queued": 520, "prefill": 900, "decode": 1030}[phase]
+
+
+def test_sampling_settings_are_sent_once_and_a_penalty_adds_nothing_to_later_steps():
+    cluster = ready(2)
+    complete(cluster, generate(cluster.start_client(), 30, prompt(300), repetition_penalty=1.5, seed=1))
+    first, last = ([step for _, _, step in worker.steps if step.spans] for worker in cluster.stages)
+    assert [step.tokens for step in first] == [step.tokens for step in last]
+    assert not any(step.sampling_setups or step.sample_requests for step in first)
+    (setup,) = (setup for step in last for setup in step.sampling_setups)
+    assert (setup.sampling.repetition_penalty, setup.prompt_length) == (1.5, 300)
+    assert max(len(encode(step)) for step in last[-29:]) < 200
+
+
+def test_steps_grow_and_shrink_with_what_every_engine_of_the_pipeline_allows():
+    def largest_step(*limits):
+        cluster = start(0, stages=2, min_workers=2, limits=limits, chunk_tokens=1000)
+        for _ in limits:
+            cluster.start_worker(memory_bytes=10**10)
+        complete(cluster, generate(cluster.start_client(), 1, prompt(1000)))
+        return max(len(step.tokens) // 4 for worker in cluster.stages for _, _, step in worker.steps)
+
+    assert largest_step(Limits(step_tokens=300), Limits(step_tokens=400)) == 300
+    assert largest_step(Limits(), Limits(step_tokens=20)) == 20
+
+
+def test_a_model_whose_state_cannot_be_cut_shares_no_prefix(monkeypatch):
+    monkeypatch.setattr(Attention, "can_truncate", False)
+    cluster = ready(2)
+    client = cluster.start_client()
+    assert [cached_tokens(cluster, client, prompt(50)) for _ in range(2)] == [0, 0]
+    assert all(isinstance(operation, Free) for _, _, step in cluster.stages[0].steps for operation in step.operations)

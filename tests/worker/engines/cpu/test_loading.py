@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
-from shardctl.shared.checkpoint.repository import open_repository
+from shardctl.shared.checkpoint.encodings.floats import read_floats
+from shardctl.shared.checkpoint.sources import load_manifest
+from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.errors import ModelError
 from shardctl.worker.engines.cpu import weights
 from shardctl.worker.engines.cpu.compiler import compile_callback
-from shardctl.worker.weights.checkpoint import StoredTensor
 from shardctl.worker.weights.converted import ConvertedWeights
 from tests.models import TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
@@ -28,10 +28,13 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def make(tmp_path):
     """Return a variant of the tiny checkpoint. It is in a new folder, so nothing of it has been converted yet."""
     original = Path(TINY) / "model.safetensors"
-    stored = open_repository(describe(TINY, "f32").source).manifest().tensors
+    stored = load_manifest(describe(TINY, "f32").source).tensors
 
     def make(dtype="q8", edit=lambda tensors: None, **settings):
-        tensors = {name: StoredTensor(original, info.start, info).floats().copy() for name, info in stored.items()}
+        tensors = {
+            name: read_floats(StoredTensor(name, original, info.start, info)).reshape(info.shape)
+            for name, info in stored.items()
+        }
         edit(tensors)
         header, end = {}, 0
         for name, tensor in tensors.items():
@@ -170,11 +173,10 @@ def test_a_weight_that_cannot_be_held(make, dtype, value, message):
         load(make(dtype, lambda tensors: np.put(tensors[HEAD], 1000, value)))
 
 
-@pytest.mark.parametrize(("size", "value"), [("hidden", 72), ("mlp", 100), ("head_dim", 24)])
-def test_a_size_that_the_layout_cannot_take(size, value):
-    model = describe(TINY, "q8")
+@pytest.mark.parametrize(("size", "value"), [("hidden_size", 72), ("intermediate_size", 100), ("head_dim", 24)])
+def test_a_size_that_the_layout_cannot_take(make, size, value):
     with pytest.raises(ModelError, match=f"is {value}, and the cpu engine needs a multiple of"):
-        load(replace(model, architecture=replace(model.architecture, **{size: value})))
+        load(make(**{size: value}))
 
 
 def test_keys_and_values_saturate(make):

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
-from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.models.spec import ShardSpec
-from tests.models import REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
+from tests.models import FAMILIES, REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
 # Its experts are a single group of columns wide.

@@ -1,4 +1,4 @@
-"""The proof that admits each of MLX_FAMILIES: a split of it gives what mlx-lm's own, whole model does."""
+"""The proof that admits each delegated family: a split of it gives what mlx-lm's own, whole model does."""
 
 import importlib
 import json
@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.models.config import MLX_FAMILIES
 from tests.checkpoints import edit_json
-from tests.models import describe
+from tests.models import DELEGATED_FAMILIES, describe
 from tests.worker.engines.pipeline import Pipeline, some_tokens
 
 mx = pytest.importorskip("mlx.core", exc_type=ImportError)
@@ -64,7 +63,7 @@ def split(folder, context=256):
     return Pipeline(describe(folder, "f32", context), (1, 2, 3), engine="mlx")
 
 
-@pytest.mark.parametrize("family", MLX_FAMILIES)
+@pytest.mark.parametrize("family", DELEGATED_FAMILIES)
 def test_a_split_equals_the_whole(family, tmp_path):
     whole = write_random(family, tmp_path)
     first, second = some_tokens(22), some_tokens(13, 1)
@@ -79,7 +78,7 @@ def test_a_split_equals_the_whole(family, tmp_path):
     np.testing.assert_allclose([ragged[13], decode[2]], whole(forked)[12:], atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("family", MLX_FAMILIES)
+@pytest.mark.parametrize("family", DELEGATED_FAMILIES)
 def test_the_newer_spelling_of_rope_is_honoured_or_refused(family, tmp_path):
     tokens, scaling = some_tokens(20), {"rope_type": "linear", "factor": 4.0}
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from shardctl.shared.models.spec import MAX_PAGE_TOKENS, MAX_SEQUENCES
+from shardctl.shared.models.spec import MAX_PAGE_TOKENS
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Span
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
@@ -37,7 +38,7 @@ def test_the_cache_takes_16_bits_and_gives_back_unused_pages(active_bytes):
 
 def test_a_token_is_written_in_place():
     def address():
-        return np.asarray(pipeline.shards[0]._parts()[1]._arrays[0][0]).ctypes.data
+        return np.asarray(pipeline.shards[0]._open().cache._arrays[0][0]).ctypes.data
 
     with Pipeline(describe(TINY, "f16"), engine="mlx") as pipeline:
         pipeline.prefill(0, some_tokens(40))
@@ -49,7 +50,7 @@ def test_a_token_is_written_in_place():
 def test_a_full_cache_refuses_more():
     model = replace(describe(TINY, "f32"), kv_tokens=0)
     shard = load(model, 0, 1, "mlx")
-    for handle in range(MAX_SEQUENCES * MAX_PAGE_TOKENS // 256):
+    for handle in range(Limits().sequences * MAX_PAGE_TOKENS // 256):
         shard.forward([Span(handle, 0, 256)], np.ones(256, np.int32), [])
     with pytest.raises(ValueError, match="cache is full"):
         shard.forward([Span(99, 0, 1)], np.ones(1, np.int32), [])

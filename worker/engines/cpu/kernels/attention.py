@@ -7,7 +7,7 @@ of them shares every load, whether they are the heads of one token or come from 
 
 from typing import NamedTuple
 
-from shardctl.worker.engines.cpu.formats import LARGEST_FLOAT16, Rows
+from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.products import add_products
 from shardctl.worker.engines.cpu.kernels.rope import Angles, rotate
@@ -16,12 +16,13 @@ from shardctl.worker.engines.cpu.simd.elementary import clamp
 from shardctl.worker.engines.cpu.simd.memory import load, load_tile, scatter_halves, store, store_tile
 from shardctl.worker.engines.cpu.simd.vectors import zeros
 from shardctl.worker.engines.cpu.simd.words import LANES
+from shardctl.worker.weights.stacked import LARGEST_FLOAT16
 
 PAGE_TOKENS = 2 * LANES
 QUERY_TILE = 4
 
 
-class Batch(NamedTuple):
+class BatchTables(NamedTuple):
     """Where the rows of a step stand in their sequences."""
 
     rows: Pointer
@@ -32,8 +33,8 @@ class Batch(NamedTuple):
     tile_starts: Pointer  # the first query of each tile, and then the number of queries
 
 
-class Attention(NamedTuple):
-    batch: Batch
+class AttentionJob(NamedTuple):
+    batch: BatchTables
     kv_heads: int
     group: int  # query heads for each key-value head
     head_dim: int
@@ -49,7 +50,7 @@ class Attention(NamedTuple):
     target: Rows
 
 
-def store_kv(job: Attention, chunk: int, thread: int) -> None:
+def store_kv(job: AttentionJob, chunk: int, thread: int) -> None:
     """For one key-value head of one token: rotate the queries and the key, and cache the key and the value."""
     head, row = divmod(chunk, job.batch.rows[0])
     size, projected = job.head_dim, job.projected.data + row * job.projected.stride
@@ -69,7 +70,7 @@ def store_kv(job: Attention, chunk: int, thread: int) -> None:
         store(job.values.data, page + at * PAGE_TOKENS + slot * LANES, saturated)
 
 
-def attend(job: Attention, chunk: int, thread: int) -> None:
+def attend(job: AttentionJob, chunk: int, thread: int) -> None:
     """One tile of the queries of one key-value head."""
     batch, size, stride = job.batch, job.head_dim, job.scores.stride
     head, tile = divmod(chunk, batch.tiles[0])

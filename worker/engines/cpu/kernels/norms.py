@@ -13,7 +13,7 @@ from shardctl.worker.engines.cpu.simd.vectors import fma, splat, sum_of
 from shardctl.worker.engines.cpu.simd.words import LANES
 
 
-class Norm(NamedTuple):
+class NormJob(NamedTuple):
     source: Rows
     source_rows: Pointer  # for each row of the target
     target: Rows
@@ -22,7 +22,7 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class HeadNorm(NamedTuple):
+class HeadNormJob(NamedTuple):
     projected: Rows
     heads: int
     kv_heads: int
@@ -40,7 +40,7 @@ def _inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
     return 1.0 / math.sqrt(sum_of(squares) / width + epsilon)
 
 
-def normalise(job: Norm, row: int, thread: int) -> None:
+def normalise(job: NormJob, row: int, thread: int) -> None:
     """Into the inputs of a product."""
     source = job.source.data + job.source_rows[row] * job.source.stride
     scale = _inverse_rms(source, job.width, job.epsilon)
@@ -50,14 +50,14 @@ def normalise(job: Norm, row: int, thread: int) -> None:
         put_group(job.target.data + row * job.target.stride, column, first, last)
 
 
-def add_normalised(job: Norm, row: int, thread: int) -> None:
+def add_normalised(job: NormJob, row: int, thread: int) -> None:
     source = job.source.data + job.source_rows[row] * job.source.stride
     target, scale = job.target.data + row * job.target.stride, _inverse_rms(source, job.width, job.epsilon)
     for column in range(0, job.width, LANES):
         store(target, column, fma(load(source, column) * scale, load(job.gain, column), load(target, column)))
 
 
-def normalise_heads(job: HeadNorm, row: int, thread: int) -> None:
+def normalise_heads(job: HeadNormJob, row: int, thread: int) -> None:
     """Each query and each key, in place."""
     for head in range(job.heads + job.kv_heads):
         values = job.projected.data + (row * job.projected.stride + head * job.head_dim)

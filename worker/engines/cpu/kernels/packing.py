@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardctl.worker.engines.cpu.compiler import inline
-from shardctl.worker.engines.cpu.formats import Matrix, Rows
+from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
 from shardctl.worker.engines.cpu.simd.elementary import clamp, nearest
@@ -16,14 +16,14 @@ from shardctl.worker.engines.cpu.simd.words import LANES
 STAGING = GROUP * LANES
 
 
-class Packing(NamedTuple):
+class PackJob(NamedTuple):
     source: Pointer  # float32 rows, 16 for each panel
-    target: Matrix
+    target: PanelMatrix
     staging: Pointer
 
 
-class Embedding(NamedTuple):
-    table: Matrix
+class EmbedJob(NamedTuple):
+    table: PanelMatrix
     tokens: Pointer  # rows of the table; one that another rank holds is -1, and gives zeros
     target: Rows
     scale: float
@@ -116,7 +116,7 @@ _pack_group = by_format(_pack_floats, _pack_quantised)
 _column = by_format(_float_column, _quantised_column, _affine_column)
 
 
-def pack(job: Packing, panel: int, thread: int) -> None:
+def pack(job: PackJob, panel: int, thread: int) -> None:
     columns, staged = job.target.columns, job.staging + thread * STAGING
     for group in range(columns // GROUP):
         for column in range(GROUP):
@@ -126,7 +126,7 @@ def pack(job: Packing, panel: int, thread: int) -> None:
         _pack_group(job.target.data + panel * job.target.panel_size, group, staged)
 
 
-def embed(job: Embedding, row: int, thread: int) -> None:
+def embed(job: EmbedJob, row: int, thread: int) -> None:
     token, scale = (job.tokens[row], job.scale) if job.tokens[row] >= 0 else (0, 0.0)
     panel = job.table.data + token // LANES * job.table.panel_size
     for column in range(job.table.columns):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardctl.worker.engines.cpu.compiler import inline
-from shardctl.worker.engines.cpu.formats import Matrix, Rows
+from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
 from shardctl.worker.engines.cpu.simd.groups import (
@@ -28,8 +28,8 @@ _ROW_LOOKAHEAD = 1024
 _TILE_LOOKAHEAD = 2048
 
 
-class Product(NamedTuple):
-    weights: Matrix
+class ProductJob(NamedTuple):
+    weights: PanelMatrix
     inputs: Rows
     outputs: Rows
     rows: Pointer
@@ -123,7 +123,7 @@ _pair_products = by_format(_float_pair, _quantised_pair)
 
 
 @inline
-def _finish(job: Product, panel: int, row: int, totals: Floats, height: int) -> None:
+def _finish(job: ProductJob, panel: int, row: int, totals: Floats, height: int) -> None:
     outputs = job.outputs.data + (row * job.outputs.stride + panel * LANES)
     if job.accumulate:
         totals += load_tile(outputs, job.outputs.stride, height)
@@ -131,7 +131,7 @@ def _finish(job: Product, panel: int, row: int, totals: Floats, height: int) -> 
 
 
 @inline
-def _multiply_pair(job: Product, band: Band, chunk: int, row: int, height: int, ahead: int, passes: int) -> None:
+def _multiply_pair(job: ProductJob, band: Band, chunk: int, row: int, height: int, ahead: int, passes: int) -> None:
     """A panel from each half of the band. One that is left over is paired with itself."""
     matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
     other = chunk + (band.panels + 1) // 2
@@ -145,7 +145,7 @@ def _multiply_pair(job: Product, band: Band, chunk: int, row: int, height: int, 
 
 
 @inline
-def _multiply_panel(job: Product, band: Band, panel: int, row: int, height: int, ahead: int, passes: int) -> None:
+def _multiply_panel(job: ProductJob, band: Band, panel: int, row: int, height: int, ahead: int, passes: int) -> None:
     matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
     weights = matrix.data + (band.first_panel + panel) * matrix.panel_size
     totals = add_products(
@@ -158,7 +158,7 @@ _multiply_tile = _multiply_pair if TILES_PAIR_UP else _multiply_panel
 
 
 @inline
-def _multiply_rows(job: Product, band: Band, index: int) -> None:
+def _multiply_rows(job: ProductJob, band: Band, index: int) -> None:
     """A panel or a pair times every row, a tile of rows at a time. The last tile may run on into rows not in use."""
     end, size = band.first_row + band.rows, job.weights.panel_size
     passes = (band.rows + TILE_HEIGHT - 1) // TILE_HEIGHT
@@ -175,7 +175,7 @@ def _multiply_rows(job: Product, band: Band, index: int) -> None:
 
 
 @inline
-def multiply_band(job: Product, band: Band, chunk: int) -> None:
+def multiply_band(job: ProductJob, band: Band, chunk: int) -> None:
     """A chunk is two panels, or one if that is all that is left."""
     if band.rows == 1:
         _multiply_pair(job, band, chunk, band.first_row, 1, _ROW_LOOKAHEAD, 1)
@@ -186,5 +186,5 @@ def multiply_band(job: Product, band: Band, chunk: int) -> None:
             _multiply_rows(job, band, panel)
 
 
-def multiply(job: Product, chunk: int, thread: int) -> None:
+def multiply(job: ProductJob, chunk: int, thread: int) -> None:
     multiply_band(job, Band(0, job.weights.panels, 0, job.rows[0]), chunk)

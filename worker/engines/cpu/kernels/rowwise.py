@@ -31,7 +31,7 @@ def _put_quantised(inputs: Pointer, column: int, first: Floats, last: Floats) ->
 put_group = by_format(_put_floats, _put_quantised)
 
 
-class Encoding(NamedTuple):
+class EncodeJob(NamedTuple):
     source: Rows
     target: Rows
     width: int
@@ -43,11 +43,11 @@ def encode_row(source: Pointer, target: Pointer, width: int) -> None:
         put_group(target, column, load(source, column), load(source, column + LANES))
 
 
-def encode(job: Encoding, row: int, thread: int) -> None:
+def encode(job: EncodeJob, row: int, thread: int) -> None:
     encode_row(job.source.data + row * job.source.stride, job.target.data + row * job.target.stride, job.width)
 
 
-class Activation(NamedTuple):
+class ActivationJob(NamedTuple):
     source: Rows  # the gates, and then the values that they scale
     target: Rows
     width: int
@@ -62,25 +62,25 @@ CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
 
 
 @inline
-def _gated(job: Activation, gates: Pointer, column: int) -> Floats:
+def _gated(job: ActivationJob, gates: Pointer, column: int) -> Floats:
     x = load(gates, column)
     return x / (1.0 + exp(-x * fma(x * job.cubic, x, job.linear))) * load(gates, job.width + column)
 
 
-def activate(job: Activation, chunk: int, thread: int) -> None:
+def activate(job: ActivationJob, chunk: int, thread: int) -> None:
     row = job.rows[chunk]
     gates, target = job.source.data + row * job.source.stride, job.target.data + row * job.target.stride
     for column in range(0, job.width, GROUP):
         put_group(target, column, _gated(job, gates, column), _gated(job, gates, column + LANES))
 
 
-class Bias(NamedTuple):
+class BiasJob(NamedTuple):
     target: Rows
     width: int
     bias: Pointer
 
 
-def add_bias(job: Bias, row: int, thread: int) -> None:
+def add_bias(job: BiasJob, row: int, thread: int) -> None:
     target = job.target.data + row * job.target.stride
     for column in range(0, job.width, LANES):
         store(target, column, load(target, column) + load(job.bias, column))

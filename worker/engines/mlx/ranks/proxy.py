@@ -19,6 +19,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
+from shardctl.worker.engines.common.shard import HostSampledShard
 from shardctl.worker.engines.mlx.ranks import rank_process
 from shardctl.worker.engines.mlx.ranks.channel import (
     Answer,
@@ -38,18 +39,18 @@ from shardctl.worker.engines.mlx.ranks.channel import (
 )
 from shardctl.worker.engines.mlx.ranks.slicing import check_sliceable
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.layout import shard_parts
+from shardctl.worker.weights.layout import shard_weights, tensors_of
 
 _POLL_SECONDS = 0.05
 
 
 def load_rank(
     spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, group: Communicator
-) -> "Rank":
+) -> "RankProxy":
     """The ring comes first, so that nothing is downloaded for a group that cannot be."""
     check_sliceable(spec)
     on_progress(Progress("linking", 0, 0))
-    rank = Rank(spec, device, group, on_progress)
+    rank = RankProxy(spec, device, group, on_progress)
     try:
         rank.join_ring()
         rank.load(checkpoint)
@@ -59,11 +60,11 @@ def load_rank(
     return rank
 
 
-class Rank:
+class RankProxy(HostSampledShard):
     """A `Shard` that passes every call on to its process."""
 
     def __init__(self, spec: ShardSpec, device: str, group: Communicator, on_progress: OnProgress) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._group = group
         self._on_progress = on_progress
         self._lengths: dict[int, int] = {}
@@ -82,16 +83,16 @@ class Rank:
     def join_ring(self) -> None:
         """Ranks tell their ports only once their processes have started, since MLX soon gives up calling."""
         self._call(None)
-        hosts, rank = self._group.hosts, self._spec.rank
+        hosts, rank = self._group.hosts, self.spec.rank
         ports = self._group.exchange(_free_port(hosts[rank]).to_bytes(2))
         self._call(Join(rank, [f"{host}:{int.from_bytes(port)}" for host, port in zip(hosts, ports, strict=True)]))
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The worker fetches, because only it can ask the broker. MLX slices whole tensors."""
-        units = shard_parts(ShardSpec(self._spec.model, self._spec.start, self._spec.end), checkpoint)
-        checkpoint.fetch(tensor for parts in units.values() for part in parts.values() for tensor in part.tensors)
+        unsliced = ShardSpec(self.spec.model, self.spec.start, self.spec.end)
+        checkpoint.fetch(tensors_of(shard_weights(unsliced, checkpoint)))
         self._group.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
-        self._call(Load(self._spec))
+        self._call(Load(self.spec))
 
     def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
         output = self._call(Forward(list(spans), Array.of(inputs), list(logit_rows))).output
@@ -133,7 +134,7 @@ class Rank:
             while isinstance(answer := self._channel.receive(), Progressed):
                 self._on_progress(answer.progress)
         except OSError:
-            raise LinkError(f"The MLX process of rank {self._spec.rank} {self._ending()}.") from None
+            raise LinkError(f"The MLX process of rank {self.spec.rank} {self._ending()}.") from None
         if isinstance(answer, Failed):
             raise answer.failure.error()
         return answer

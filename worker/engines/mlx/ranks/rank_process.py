@@ -13,7 +13,6 @@ import mlx.core as mx
 
 from shardctl.shared.errors import Failure, LinkError, ShardctlError
 from shardctl.shared.protocol.progress import Progress
-from shardctl.worker.core.shard import Shard
 from shardctl.worker.engines.mlx.hardware import Hardware
 from shardctl.worker.engines.mlx.ranks.channel import (
     Array,
@@ -30,7 +29,7 @@ from shardctl.worker.engines.mlx.ranks.channel import (
     Refused,
     Truncate,
 )
-from shardctl.worker.engines.mlx.shard import load_shard
+from shardctl.worker.engines.mlx.shard import MlxShard, load_shard
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 JOIN_SECONDS = 20
@@ -84,7 +83,7 @@ def _join(join: Join) -> mx.distributed.Group:
             signal.alarm(0)
 
 
-def _perform(call: Call, shard: Shard) -> Done | Refused:
+def _perform(call: Call, shard: MlxShard) -> Done | Refused:
     output = None
     try:
         match call:

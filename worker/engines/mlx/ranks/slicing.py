@@ -8,20 +8,21 @@ from mlx import nn
 from mlx.nn.layers.distributed import shard_linear
 
 from shardctl.shared.errors import LinkError
-from shardctl.shared.models.config import FAMILIES
 from shardctl.shared.models.spec import ShardSpec
+from shardctl.worker.engines.mlx import SUPPORT
 
 _SMALLEST_GROUP = 32
 
 
 def check_sliceable(spec: ShardSpec) -> None:
     """As far as the architecture tells. A LinkError makes the broker use a pipeline."""
-    a = spec.model.architecture
-    if a.family not in FAMILIES or a.experts:
-        raise LinkError(f"The mlx engine cannot slice a {a.family}.")
-    for what, count in (("key-value heads", a.kv_heads), ("MLP columns", a.mlp)):
-        if count % spec.ranks:
-            raise LinkError(f"MLX slices only evenly, and {spec.ranks} ranks do not divide {count} {what}.")
+    architecture = spec.model.architecture
+    assert SUPPORT.slicing
+    if not SUPPORT.slicing.allows(architecture, spec.ranks):
+        raise LinkError(
+            f"The mlx engine cannot slice this {architecture.family} among {spec.ranks} ranks: it slices only dense "
+            "layers, and only if the ranks divide their key-value heads and their MLP columns evenly."
+        )
 
 
 def slice_layer(module: Any, ring: mx.distributed.Group, index: int) -> None:

@@ -10,7 +10,7 @@ from tinygrad import Tensor, UOp, dtypes
 from tinygrad.uop.ops import smin
 
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS, pages_for
-from shardctl.worker.engines.tinygrad.batch import Batch
+from shardctl.worker.engines.tinygrad.batch import DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.loops import Count, Loops, Terms, as_index, launch, result_for, rows_in
 
 _KEYS, _VALUES = 0, 1
@@ -44,7 +44,7 @@ def _page(cache: UOp, visits: UOp, visit: UOp) -> UOp:
     return as_index(visits[visit, 1], cache.shape[1])
 
 
-def store_kv(cache: Tensor, keys: Tensor, values: Tensor, batch: Batch) -> Tensor:
+def store_kv(cache: Tensor, keys: Tensor, values: Tensor, batch: DeviceBatch) -> Tensor:
     return launch(_store_kv, cache, keys, values, batch.places, batch.visits)
 
 
@@ -56,10 +56,10 @@ def _store_kv(loops: Loops, cache: UOp, keys: UOp, values: UOp, places: UOp, vis
     return cache[half, page, own.position % PAGE_TOKENS, column].store(value.cast(dtypes.float16))
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, batch: DeviceBatch, heads: int, window: int, scale: float) -> Tensor:
     """The cache already holds the batch's own tokens."""
     tables = batch.places, batch.visits
-    scores = launch(_score, batch.scores, queries, cache, *tables, window=window, scale=scale)
+    scores = launch(_score, batch.scores[heads], queries, cache, *tables, window=window, scale=scale)
     peaks = launch(_peak, result_for(queries, scores.shape[1]), scores, *tables, longest=batch.longest, window=window)
     return launch(_mix, result_for(queries), scores, peaks, cache, *tables, longest=batch.longest, window=window)
 

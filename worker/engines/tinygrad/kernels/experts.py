@@ -2,7 +2,7 @@
 
 from tinygrad import Tensor, UOp, dtypes
 
-from shardctl.shared.models.architecture import Experts
+from shardctl.shared.models.blocks import Experts
 from shardctl.worker.engines.tinygrad.kernels.loops import Loops, as_index, launch, result_for, rows_in
 
 

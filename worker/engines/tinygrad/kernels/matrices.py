@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tinygrad import Tensor, UOp, dtypes
 
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
+from shardctl.worker.engines.tinygrad.formats import DeviceFormat
 from shardctl.worker.engines.tinygrad.kernels.loops import Loops, as_index, launch, result_for, rows_in
-from shardctl.worker.weights.stacked import Format
 
 # A product with more than one row of inputs takes this many at a time, and unpacks a weight once for all of them.
 TILE_ROWS = 8
@@ -16,10 +16,10 @@ _GPU_TILE_OUTPUTS = 4
 
 
 @dataclass(frozen=True)
-class Matrix:
+class DeviceMatrix:
     """`planes` are the values, or if it is `Affine` the words, scales and biases. Each has a row for each output."""
 
-    format: Format
+    format: DeviceFormat
     planes: tuple[Tensor, ...]
 
     @property
@@ -27,21 +27,21 @@ class Matrix:
         return int(self.planes[0].shape[0])
 
 
-def embed(tokens: Tensor, table: Matrix, width: int, scale: float) -> Tensor:
+def embed(tokens: Tensor, table: DeviceMatrix, width: int, scale: float) -> Tensor:
     return launch(_embed, result_for(tokens, width), tokens, *table.planes, format=table.format, scale=scale)
 
 
-def _embed(loops: Loops, out: UOp, tokens: UOp, *planes: UOp, format: Format, scale: float) -> UOp:
+def _embed(loops: Loops, out: UOp, tokens: UOp, *planes: UOp, format: DeviceFormat, scale: float) -> UOp:
     row, column = loops.each(rows_in(out), out.shape[1])
     token = as_index(tokens[row], planes[0].shape[0])
     return out[row, column].store(_weight(format, planes, token, column) * scale)
 
 
-def multiply(x: Tensor, matrix: Matrix) -> Tensor:
+def multiply(x: Tensor, matrix: DeviceMatrix) -> Tensor:
     return launch(_multiply, result_for(x, matrix.rows), x, *matrix.planes, format=matrix.format)
 
 
-def _multiply(loops: Loops, out: UOp, x: UOp, *planes: UOp, format: Format) -> UOp:
+def _multiply(loops: Loops, out: UOp, x: UOp, *planes: UOp, format: DeviceFormat) -> UOp:
     """The rows that fill up the last tile are computed from whatever lies there, and never read."""
     height, width = min(out.shape[0], TILE_ROWS), _tile_outputs(loops, out.shape[1])
     tile, block = loops.each_shared((rows_in(out) - 1) // height + 1, out.shape[1] // width)
@@ -50,7 +50,7 @@ def _multiply(loops: Loops, out: UOp, x: UOp, *planes: UOp, format: Format) -> U
     return out[row, output].store(columns.sum(x[row, columns.index] * _weight(format, planes, output, columns.index)))
 
 
-def multiply_chosen(x: Tensor, matrix: Matrix, choices: Tensor, experts: int, inputs: int) -> Tensor:
+def multiply_chosen(x: Tensor, matrix: DeviceMatrix, choices: Tensor, experts: int, inputs: int) -> Tensor:
     """By each of the experts that a row chose, whose matrices are stacked. It reads no others.
 
     A row of `x` has `inputs` values for each choice, or for all of them in common.
@@ -59,7 +59,9 @@ def multiply_chosen(x: Tensor, matrix: Matrix, choices: Tensor, experts: int, in
     return launch(_multiply_chosen, out, x, choices, *matrix.planes, format=matrix.format, inputs=inputs)
 
 
-def _multiply_chosen(loops: Loops, out: UOp, x: UOp, choices: UOp, *planes: UOp, format: Format, inputs: int) -> UOp:
+def _multiply_chosen(
+    loops: Loops, out: UOp, x: UOp, choices: UOp, *planes: UOp, format: DeviceFormat, inputs: int
+) -> UOp:
     outputs = out.shape[1] // choices.shape[1]
     width = _tile_outputs(loops, outputs)
     row, choice, block = loops.each_shared(rows_in(out), choices.shape[1], outputs // width)
@@ -74,7 +76,7 @@ def _tile_outputs(loops: Loops, outputs: int) -> int:
     return math.gcd(outputs, _GPU_TILE_OUTPUTS) if loops.is_gpu else 1
 
 
-def _weight(format: Format, planes: Sequence[UOp], row: UOp, column: UOp) -> UOp:
+def _weight(format: DeviceFormat, planes: Sequence[UOp], row: UOp, column: UOp) -> UOp:
     if not isinstance(format, Affine):
         return _widened(planes[0][row, column])
     words, *factors = planes

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.worker.engines.cpu.formats import affine_panels, float_rows, input_rows, matrix_in
+from shardctl.worker.engines.cpu.formats import float_rows, input_rows, matrix_in, packed_panels
 from shardctl.worker.engines.cpu.jobs import Pointer, cell
-from shardctl.worker.engines.cpu.kernels.packing import Embedding, embed
-from shardctl.worker.engines.cpu.kernels.products import Product, multiply
-from shardctl.worker.engines.cpu.kernels.rowwise import Encoding, encode
+from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
+from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
+from shardctl.worker.engines.cpu.kernels.rowwise import EncodeJob, encode
 from shardctl.worker.engines.cpu.thread_pool import Phase
 from tests.worker.engines.cpu.phases import packed, run
 
@@ -33,8 +33,8 @@ def product(matrix, dtype, inputs):
     outputs = float_rows(32, 16 * matrix.panels)
     source.data.array[:] = inputs
     run(
-        Phase(encode, Encoding(source, encoded, columns), cell(rows)),
-        Phase(multiply, Product(matrix, encoded, outputs, cell(rows), False), cell((matrix.panels + 1) // 2)),
+        Phase(encode, EncodeJob(source, encoded, columns), cell(rows)),
+        Phase(multiply, ProductJob(matrix, encoded, outputs, cell(rows), False), cell((matrix.panels + 1) // 2)),
     )
     return outputs.data.array[:rows]
 
@@ -73,13 +73,13 @@ def test_quantised_product(rng, dtype, rows):
 def test_affine_product_and_embedding(rng, format):
     factors = rng.integers(-100, 100, (2, 75, 256 // format.group)).astype(np.float32) / 2**12
     rows = AffineRows(rng.integers(2**32, size=(75, 8 * format.bits), dtype=np.uint32), *factors)
-    matrix, weights = matrix_in(affine_panels(rows, format), format, 75, 256), rows.floats(format.bits)
+    matrix, weights = matrix_in(packed_panels(rows, format), format, 75, 256), rows.floats(format.bits)
     for count in (1, 3, 11):
         inputs = rng.standard_t(3, (count, 256)).astype(np.float32)
         found = product(matrix, matrix.data.element, inputs)[:, :75]
         np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-3)
     embedded = float_rows(75, 256)
-    run(Phase(embed, Embedding(matrix, Pointer(np.arange(75)), embedded, 1.0), cell(75)))
+    run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), cell(75)))
     np.testing.assert_array_equal(embedded.data.array, weights)
 
 
@@ -110,7 +110,7 @@ def test_groups_of_zeros_and_of_tiny_weights_stay_near_zero(dtype):
 def test_an_embedding_is_its_row_of_the_matrix(rng, dtype):
     weights = rng.normal(size=(40, 64)).astype(np.float32)
     matrix, tokens, rows = packed(weights, dtype), np.int32([39, 0, 17, 8]), float_rows(4, 64)
-    run(Phase(embed, Embedding(matrix, Pointer(tokens), rows, 1.0), cell(4)))
+    run(Phase(embed, EmbedJob(matrix, Pointer(tokens), rows, 1.0), cell(4)))
     if dtype in BITS:
         weights = unpacked(matrix, dtype)
     elif dtype != "f32":

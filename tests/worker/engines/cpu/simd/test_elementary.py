@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
-from shardctl.shared.models.architecture import Rope
+from shardctl.shared.models.rope import Rope
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.compiler import kernel
 from shardctl.worker.engines.cpu.formats import float_rows
@@ -11,7 +10,6 @@ from shardctl.worker.engines.cpu.kernels.rope import Angles, tabulate
 from shardctl.worker.engines.cpu.simd.elementary import exp, log
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.thread_pool import Phase
-from tests.models import TINY, describe
 from tests.worker.engines.cpu.phases import run
 
 
@@ -49,8 +47,7 @@ def test_edges():
 
 @pytest.mark.parametrize(("rope", "stretch"), [(Rope(1e4), 1), (Rope(5e5, "linear", factor=4.0), 4)])
 def test_rope_angles_far_into_a_context(rope, stretch):
-    model = describe(TINY, "f32")
-    speeds = frequencies(replace(model, architecture=replace(model.architecture, head_dim=64)), rope)
+    speeds = frequencies(rope, head_dim=64, context=256)
     positions, table = np.int32([0, 1, 355, 8191, 1_000_003]), float_rows(5, 64)
     np.testing.assert_allclose(speeds, rope.theta ** (-np.arange(32) / 32) / stretch, rtol=1e-7)
     run(Phase(tabulate, Angles(Pointer(positions), Pointer(speeds), 32, 1.0, table), cell(5)))

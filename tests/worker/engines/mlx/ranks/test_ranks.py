@@ -58,8 +58,8 @@ def test_a_quantised_checkpoint_whose_groups_are_cut_in_two():
 @pytest.mark.parametrize(
     ("name", "ranks", "reason"),
     [
-        ("tiny/mixtral", 2, "cannot slice a mixtral"),
-        ("tiny/llama", 3, "3 ranks do not divide 2 key-value heads"),
+        ("tiny/mixtral", 2, "cannot slice this mixtral among 2 ranks"),
+        ("tiny/llama", 3, "cannot slice this llama among 3 ranks"),
         ("mlx/qwen2-4bit", 2, "48 columns of a quantised matrix"),
     ],
 )

@@ -1,0 +1,35 @@
+"""What a format of checkpoint files must give."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from pathlib import Path
+from typing import NamedTuple
+
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.repository import Repository
+
+
+class TokenizerFiles(NamedTuple):
+    """A checkpoint's tokenizer and chat template, as transformers reads them."""
+
+    folder: Path
+    end_tokens: frozenset[int]  # those that the checkpoint names outside its tokenizer
+
+
+class Container(ABC):
+    """The format of a checkpoint's files. It turns a `Repository` into a config, tensors and a tokenizer."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+
+    @abstractmethod
+    def manifest(self) -> Manifest:
+        """Read the config and the list of tensors, without fetching any weights."""
+
+    @abstractmethod
+    def tokenizer_files(self) -> TokenizerFiles:
+        """Fetch them, if they are not on this machine."""
+
+    def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
+        """Yield a range of one of the files that the manifest names."""
+        return self.repository.stream(name, start, end)

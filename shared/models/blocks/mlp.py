@@ -1,0 +1,42 @@
+"""The dense feed-forward block."""
+
+from typing import Literal, Self
+
+from msgspec.structs import replace
+
+from shardctl.shared.models.blocks.base import Block, check_positive
+from shardctl.shared.models.tensor_parallel import WHOLE, Rank, max_ranks_for_columns
+from shardctl.shared.models.tensors import TensorSpec, WeightSpec, linear
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class Mlp(Block, frozen=True, tag="mlp"):
+    """A gated MLP: `down(activation(gate(x)) * up(x))`."""
+
+    width: int
+    activation: Activation = "silu"
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        check_positive(self, "width")
+
+    def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
+        own = rank.share_of_columns(self.width)
+        gate = TensorSpec("gate", (self.width, hidden), rows=own)
+        up = TensorSpec("up", (self.width, hidden), rows=own)
+        down = TensorSpec("down", (hidden, self.width), columns=own)
+        return linear("gate_up", [gate, up], self.bias) | linear("down", [down], self.bias)
+
+    def scratch_floats(self, hidden: int) -> int:
+        return 2 * self.width
+
+    @property
+    def max_ranks(self) -> int:
+        return max_ranks_for_columns(self.width)
+
+    def divides_evenly(self, ranks: int) -> bool:
+        return self.width % ranks == 0
+
+    def sliced(self, rank: Rank) -> Self:
+        return replace(self, width=len(rank.share_of_columns(self.width)))

@@ -1,0 +1,46 @@
+"""The families of models, a file each. Every `Family` in this folder is found by itself."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from shardctl.shared.errors import ModelError
+from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.family import Family
+from shardctl.shared.subclasses import subclasses_in
+
+
+@cache
+def families() -> dict[str, type[Family]]:
+    """By `model_type`."""
+    return {name: family for family in subclasses_in(__name__, Family) for name in family.model_types}
+
+
+def family_of(config: Mapping[str, Any]) -> Family:
+    """The family of a checkpoint's language model, holding that model's settings."""
+    model_type = config.get("model_type")
+    for name, family in families().items():
+        if model_type == name:
+            return family(config)
+        if model_type and model_type == family.multimodal_type and isinstance(config.get("text_config"), dict):
+            return family({**config, **config["text_config"], "model_type": name})
+    raise ModelError(f"The architecture {model_type!r} is not supported. Supported: {_listing()}.")
+
+
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
+    """Raises, with the cause, if the config describes nothing that can run."""
+    family = family_of(config)
+    try:
+        family.check()
+        return family.architecture()
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise ModelError(f"config.json is not valid: {error}.") from None
+
+
+def _listing() -> str:
+    by_engine: dict[str | None, list[str]] = {None: []}
+    for name, family in families().items():
+        by_engine.setdefault(family.delegated_to, []).append(name)
+    everywhere = ", ".join(by_engine.pop(None))
+    others = [f"and by {engine} workers, {', '.join(names)}" for engine, names in by_engine.items()]
+    return "; ".join([everywhere, *others])

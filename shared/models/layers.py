@@ -1,0 +1,37 @@
+"""One layer of a model."""
+
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shardctl.shared.models.blocks import Block, FeedForward, Mixer
+from shardctl.shared.models.tensor_parallel import WHOLE, Rank
+from shardctl.shared.models.tensors import WeightSpec, gain
+
+
+class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """A mixer and a feed-forward block. Each reads the hidden state through an RMS norm, and adds its output to it."""
+
+    mixer: Mixer
+    feed_forward: FeedForward
+    output_norms: bool = False  # each block's output passes through an RMS norm too
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.mixer, self.feed_forward
+
+    def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
+        """Its blocks' weights, and its norms."""
+        weights = {"mixer_norm": gain("mixer_norm", hidden)}
+        weights |= self.mixer.weights(hidden, rank)
+        weights["feed_forward_norm"] = gain("feed_forward_norm", hidden)
+        weights |= self.feed_forward.weights(hidden, rank)
+        if self.output_norms:
+            weights["mixer_output_norm"] = gain("mixer_output_norm", hidden)
+            weights["feed_forward_output_norm"] = gain("feed_forward_output_norm", hidden)
+        return weights
+
+    def sliced(self, rank: Rank) -> Self:
+        """The narrower layer that `rank` computes."""
+        return replace(self, mixer=self.mixer.sliced(rank), feed_forward=self.feed_forward.sliced(rank))

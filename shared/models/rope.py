@@ -1,0 +1,40 @@
+"""Rotary position embedding, as data."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Rope(Struct, frozen=True, omit_defaults=True):
+    """A rotary position embedding. The fields after `kind` describe how it is stretched to a longer context."""
+
+    theta: float
+    kind: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    factor: float = 1.0
+    # Pairs that turn less often than the first in the original context are stretched, and above the second are not.
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_context: int = 0
+    # Of longrope, for each pair: within the original context, and for a longer one.
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    # Multiplies the cosines and sines.
+    magnitude: float = 1.0
+    # The part of each head that is rotated.
+    share: float = 1.0
+
+    def pairs(self, head_dim: int) -> int:
+        """How many pairs of a head's dimensions it rotates."""
+        return int(head_dim * self.share) // 2
+
+    def check(self, head_dim: int) -> None:
+        pairs = self.pairs(head_dim)
+        if not 0 < self.share <= 1 or pairs < 1:
+            raise ValueError(f"its partial_rotary_factor is {self.share}")
+        if self.theta <= 1 or min([self.factor, *self.short_factors, *self.long_factors]) <= 0:
+            raise ValueError("its rope has a theta or a factor that is too small")
+        if self.kind == "longrope" and not pairs == len(self.short_factors) == len(self.long_factors):
+            raise ValueError(f"its rope needs {pairs} short and long factors")
+        has_range = 0 < self.low_freq_factor < self.high_freq_factor and self.original_context > 0
+        if self.kind in ("llama3", "yarn") and not has_range:
+            raise ValueError("its rope's frequency range or original context is empty")

@@ -1,0 +1,50 @@
+"""What an engine declares of itself. The broker places models by this alone, and never by an engine's name."""
+
+from collections.abc import Iterable
+from typing import Annotated, Self
+
+from msgspec import Meta, Struct
+
+from shardctl.shared.models.architecture import Architecture
+
+_Positive = Annotated[int, Meta(ge=1)]
+
+
+class Limits(Struct, frozen=True, omit_defaults=True):
+    """The most that the broker may ask of a shard at once. An engine sizes its buffers by these."""
+
+    step_tokens: _Positive = 256
+    sampled_rows: _Positive = 64  # in one step
+    sequences: _Positive = 64  # in the KV cache, cached prefixes included
+
+    @classmethod
+    def within(cls, several: Iterable["Limits"]) -> Self:
+        """The limits that all of these allow."""
+        several = list(several)
+        return cls(
+            step_tokens=min(limits.step_tokens for limits in several),
+            sampled_rows=min(limits.sampled_rows for limits in several),
+            sequences=min(limits.sequences for limits in several),
+        )
+
+
+class Slicing(Struct, frozen=True, omit_defaults=True):
+    """How an engine divides layers among tensor-parallel ranks."""
+
+    blocks: frozenset[str]  # the kinds that it can divide
+    only_evenly: bool = False  # every rank must get a slice of the same size
+    whole_tables: bool = False  # every rank holds all of the embedding and the head
+
+    def allows(self, architecture: Architecture, ranks: int) -> bool:
+        if ranks > architecture.max_ranks or not architecture.block_kinds <= self.blocks:
+            return False
+        return not self.only_evenly or all(block.divides_evenly(ranks) for block in architecture.blocks)
+
+
+class Support(Struct, frozen=True, omit_defaults=True):
+    """An engine's declaration. Names are plain strings, so that a newer worker may add some."""
+
+    blocks: frozenset[str]  # each a `Block.kind`
+    encodings: frozenset[str]  # the dtypes, and the packed encodings that it has kernels for
+    limits: Limits = Limits()
+    slicing: Slicing | None = None  # None if it has no tensor parallelism

@@ -1,0 +1,50 @@
+"""How a block says which tensors it needs. It names them by role, and a family knows their names in a checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that a block needs, and the part of it that one rank holds."""
+
+    role: str  # a key of `Family.layer_tensors`, such as "query"
+    shape: tuple[int, ...]  # of the whole tensor: outputs by inputs, or one size for a vector
+    rows: range | None = None  # None stands for all
+    columns: range | None = None
+    parameter: Literal["weight", "bias"] = "weight"
+    expert: int = 0  # which of the experts it belongs to
+    experts: int = 0  # how many there are, or 0 if it belongs to none
+
+    @property
+    def held_weights(self) -> int:
+        """How many weights of a matrix the rank holds."""
+        rows, columns = self.shape
+        return len(self.rows or range(rows)) * len(self.columns or range(columns))
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """A matrix or a vector as engines use it: the rows of one or more tensors, stacked."""
+
+    tensors: tuple[TensorSpec, ...]
+    is_gain: bool = False  # of a norm, so the architecture's `gain_offset` is added
+    keep_float32: bool = False  # a small matrix that is too sensitive to round; vectors never are rounded
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.tensors[0].shape) == 2
+
+
+def gain(role: str, size: int) -> WeightSpec:
+    return WeightSpec((TensorSpec(role, (size,)),), is_gain=True)
+
+
+def linear(name: str, matrices: Sequence[TensorSpec], has_bias: bool = False) -> dict[str, WeightSpec]:
+    """A projection: the matrices stacked as `name`, and their biases as `name_bias`."""
+    weights = {name: WeightSpec(tuple(matrices))}
+    if has_bias:
+        biases = (TensorSpec(matrix.role, matrix.shape[:1], matrix.rows, parameter="bias") for matrix in matrices)
+        weights[f"{name}_bias"] = WeightSpec(tuple(biases))
+    return weights
