@@ -43,6 +43,7 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
     tied_head: bool  # the head is the embedding's matrix
     gain_offset: float = 0.0  # added to every norm's stored gain
     embedding_scale: float = 1.0
+    logit_scale: float = 1.0
     # Layers that no stage may begin with, because they read the state of an earlier one.
     forbidden_cuts: tuple[int, ...] = ()
     # Set if the layers give only their sizes, and this engine's own library knows the rest.

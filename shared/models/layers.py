@@ -16,6 +16,7 @@ class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     mixer: Mixer
     feed_forward: FeedForward
     output_norms: bool = False  # each block's output passes through an RMS norm too
+    residual_scale: float = 1.0  # multiplies each block's output before it is added
 
     @property
     def blocks(self) -> tuple[Block, ...]:

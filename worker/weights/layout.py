@@ -33,7 +33,8 @@ def shard_weights(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, WeightGr
     if spec.is_first or (spec.is_last and architecture.tied_head):
         groups["embedding"] = table("embedding")
     if spec.is_last:
-        groups["norm"] = {"gain": finder.weight(gain("final_norm", architecture.hidden))}
+        # The head is linear, so scaling its input scales the logits at no cost in a step.
+        groups["norm"] = {"gain": finder.weight(gain("final_norm", architecture.hidden), architecture.logit_scale)}
     if spec.is_last and not architecture.tied_head:
         groups["head"] = table("head")
     return groups
@@ -57,9 +58,10 @@ class _Finder:
         self._names = names
         self._prefix = prefix
 
-    def weight(self, wanted: WeightSpec) -> Weight:
+    def weight(self, wanted: WeightSpec, scale: float = 1.0) -> Weight:
         offset = self._gain_offset if wanted.is_gain else 0.0
-        return Weight(self._checkpoint, list(self._slices(wanted)), offset, wanted.keep_float32)
+        slices = list(self._slices(wanted))
+        return Weight(self._checkpoint, slices, offset=offset, scale=scale, keep_float32=wanted.keep_float32)
 
     def _slices(self, wanted: WeightSpec) -> Iterator[TensorSlice]:
         # Of several experts, the first shows where each role lies.

@@ -46,7 +46,13 @@ class Weight:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, slices: Sequence[TensorSlice], offset: float = 0.0, keep_float32: bool = False
+        self,
+        checkpoint: Checkpoint,
+        slices: Sequence[TensorSlice],
+        *,
+        offset: float = 0.0,
+        scale: float = 1.0,
+        keep_float32: bool = False,
     ) -> None:
         first = slices[0]
         self.name = first.tensor  # for messages
@@ -57,6 +63,7 @@ class Weight:
         self._checkpoint = checkpoint
         self._slices = slices
         self._offset = offset  # added to every value
+        self._scale = scale  # multiplies that sum
         self._keep_float32 = keep_float32 or not self.is_matrix
         self._encodings = {each.tensor: checkpoint.manifest.encoding_of(each.tensor, each.shape) for each in slices}
         self._stored_format = _common_format(self._encodings.values(), self._columns)
@@ -79,6 +86,8 @@ class Weight:
         values = np.ascontiguousarray(values[:, self._columns.start : self._columns.stop])
         if self._offset:
             values = values + np.float32(self._offset)
+        if self._scale != 1:
+            values = values * np.float32(self._scale)
         self.check_fits(values, fitting)
         return values if self.is_matrix else values.ravel()
 

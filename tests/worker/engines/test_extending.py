@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from shardctl.shared.checkpoint.encodings import encodings
 from shardctl.shared.checkpoint.encodings.base import Encoding
@@ -39,6 +40,18 @@ def test_layers_of_one_shard_may_differ_in_kind_and_size(engine, tmp_path):
     halves = ShardSpec(dense, 0, 2), ShardSpec(sparse, 2, 4)
     assert ShardSpec(joined, 0, 4).weight_bytes == sum(half.weight_bytes for half in halves)
     assert ShardSpec(joined, 0, 4).kv_bytes == sum(half.kv_bytes for half in halves)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_scale_of_the_residual_with_and_without_output_norms(family):
+    """RMS norms cancel a scale of the whole hidden state, when they have no epsilon."""
+    model = describe(REFERENCE / "tiny" / family, "f32")
+    plain = model.architecture
+    model = with_layers(model, plain.layers, norm_eps=0.0)
+    halved = [replace(layer, residual_scale=0.5) for layer in plain.layers]
+    scaled = with_layers(model, halved, embedding_scale=plain.embedding_scale / 2)
+    with Pipeline(model) as first, Pipeline(scaled) as second:
+        np.testing.assert_allclose(second.feed(0, some_tokens(20)), first.feed(0, some_tokens(20)), atol=0.01)
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,9 @@ class CpuModel:
         yield _product(head, inputs, self.logits, batch.logit_count)
 
     def _layer(self, index: int, layer: Layer, weights: MappedWeights) -> Phases:
-        """Each block adds its output to the hidden state. One that has to pass a norm first takes a detour."""
-        outputs = self._floats("outputs", self._architecture.hidden) if layer.output_norms else self.hidden
+        """Each block adds its output to the hidden state, unless that has to be normalised or scaled first."""
+        is_direct = not layer.output_norms and layer.residual_scale == 1
+        outputs = self.hidden if is_direct else self._floats("outputs", self._architecture.hidden)
         for half, block in (("mixer", layer.mixer), ("feed_forward", layer.feed_forward)):
             gain = weights.vector(f"{half}_norm")
             match block:
@@ -93,9 +94,18 @@ class CpuModel:
                     yield from self._experts(block, weights, gain, outputs)
                 case _:
                     assert_never(block)
-            if layer.output_norms:
-                norm = self._norm(weights.vector(f"{half}_output_norm"), outputs, self.hidden, self.batch.every_row)
-                yield Phase(add_normalised, norm, self.batch.rows)
+            if not is_direct:
+                output_gain = weights.vector(f"{half}_output_norm") if layer.output_norms else None
+                yield from self._add_residual(outputs, output_gain, layer.residual_scale)
+
+    def _add_residual(self, outputs: Rows, gain: Pointer | None, scale: float) -> Phases:
+        batch = self.batch
+        if gain and scale == 1:
+            yield Phase(add_normalised, self._norm(gain, outputs, self.hidden, batch.every_row), batch.rows)
+            return
+        if gain:
+            yield Phase(normalise, self._norm(gain, outputs, outputs, batch.every_row), batch.rows)
+        yield Phase(add_scaled, ResidualJob(outputs, self.hidden, self._architecture.hidden, float(scale)), batch.rows)
 
     def _attention(self, block: Attention, weights: MappedWeights, gain: Pointer, outputs: Rows, layer: int) -> Phases:
         batch, tiling = self.batch, self.batch.tiling(block)

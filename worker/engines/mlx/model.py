@@ -85,7 +85,7 @@ def _scales(model: Model, arguments: Any) -> tuple[float, float]:
             return arguments.embedding_multiplier, 1 / arguments.logits_scaling
         case "cohere" | "cohere2":
             return 1, arguments.logit_scale
-    return model.architecture.embedding_scale, 1
+    return model.architecture.embedding_scale, model.architecture.logit_scale
 
 
 def _scaled(values: mx.array, scale: float) -> mx.array:

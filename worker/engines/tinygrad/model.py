@@ -12,7 +12,7 @@ from shardctl.worker.engines.tinygrad.batch import DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.attention import attend, store_kv
 from shardctl.worker.engines.tinygrad.kernels.experts import combine, route
 from shardctl.worker.engines.tinygrad.kernels.matrices import embed, multiply, multiply_chosen
-from shardctl.worker.engines.tinygrad.kernels.rowwise import activate, add, add_bias, normalise, rotate
+from shardctl.worker.engines.tinygrad.kernels.rowwise import activate, add_bias, add_scaled, normalise, rotate
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
 from shardctl.worker.weights.layout import head_group
 
@@ -55,7 +55,7 @@ class TinygradModel:
                     assert_never(block)
             if layer.output_norms:
                 outputs = self._norm(outputs, weights, f"{half}_output_norm")
-            x = add(x, outputs)
+            x = add_scaled(x, outputs, layer.residual_scale)
         return x
 
     def _attention(

@@ -86,6 +86,22 @@ def add_bias(job: BiasJob, row: int, thread: int) -> None:
         store(target, column, load(target, column) + load(job.bias, column))
 
 
+class ResidualJob(NamedTuple):
+    """The job of adding `source`, scaled, to `target`."""
+
+    source: Rows
+    target: Rows
+    width: int
+    scale: float
+
+
+def add_scaled(job: ResidualJob, row: int, thread: int) -> None:
+    source = job.source.data + row * job.source.stride
+    target = job.target.data + row * job.target.stride
+    for column in range(0, job.width, LANES):
+        store(target, column, fma(load(source, column), job.scale, load(target, column)))
+
+
 @inline
 def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, end: int, scale: float) -> None:
     """Turn whole vectors of scores into weights, and leave the weights' sum at `end`.

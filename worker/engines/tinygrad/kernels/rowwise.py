@@ -7,13 +7,14 @@ from tinygrad import Tensor, UOp
 from shardctl.worker.engines.tinygrad.kernels.loops import Loops, launch, result_for, rows_in
 
 
-def add(x: Tensor, y: Tensor) -> Tensor:
-    return launch(_add, result_for(x), x, y)
+def add_scaled(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    """`x + y * scale`."""
+    return launch(_add_scaled, result_for(x), x, y, scale=scale)
 
 
-def _add(loops: Loops, out: UOp, x: UOp, y: UOp) -> UOp:
+def _add_scaled(loops: Loops, out: UOp, x: UOp, y: UOp, scale: float) -> UOp:
     row, column = loops.each(rows_in(out), out.shape[1])
-    return out[row, column].store(x[row, column] + y[row, column])
+    return out[row, column].store(x[row, column] + y[row, column] * scale)
 
 
 def add_bias(x: Tensor, bias: Tensor) -> Tensor:
