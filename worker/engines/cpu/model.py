@@ -25,8 +25,10 @@ from shardctl.worker.engines.cpu.kernels.rowwise import (
     ActivationJob,
     BiasJob,
     EncodeJob,
+    ResidualJob,
     activate,
     add_bias,
+    add_scaled,
     encode,
 )
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
