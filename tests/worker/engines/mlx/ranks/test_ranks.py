@@ -13,10 +13,11 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
-from tests.models import REFERENCE, TINY, TOLERANCE, describe, tiny_case
+from tests.models import FAMILIES, REFERENCE, TINY, TOLERANCE, describe, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 from tests.worker.engines.ranks import Ranks, at_once, linked
 
+DENSE = [family for family in FAMILIES if family not in ("mixtral", "qwen3_moe")]
 ONE_TOKEN = [Span(0, 0, 1)], np.zeros(1, np.int32), [0]
 
 
@@ -42,7 +43,7 @@ def load_ranks(model, meshes, on_progress=lambda _: None):
     return at_once(load, range(len(meshes)))
 
 
-@pytest.mark.parametrize("family", ["llama", "llama_biased", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text"])
+@pytest.mark.parametrize("family", [*DENSE, "llama_biased"])
 def test_two_ranks_of_each_dense_family(family):
     cuts = (1,) if family == "qwen2" else ()
     with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2, engine="mlx") as pipeline:
