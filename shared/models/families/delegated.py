@@ -17,7 +17,7 @@ class Delegated(Family):
     """
 
     model_types = (
-        "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "glm4", "granite", "helium", "internlm3", "mimo",
+        "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "glm4", "helium", "internlm3", "mimo",
         "nemotron", "olmo2", "olmo3", "seed_oss", "smollm3", "stablelm", "starcoder2",
     )  # fmt: skip
     delegated_to = "mlx"

@@ -81,8 +81,6 @@ def _scales(model: Model, arguments: Any) -> tuple[float, float]:
     match model.architecture.family:
         case "gemma":
             return math.sqrt(arguments.hidden_size), 1
-        case "granite":
-            return arguments.embedding_multiplier, 1 / arguments.logits_scaling
         case "cohere" | "cohere2":
             return 1, arguments.logit_scale
     return model.architecture.embedding_scale, model.architecture.logit_scale

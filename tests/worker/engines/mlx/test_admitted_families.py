@@ -26,10 +26,6 @@ OWN = {
     "exaone4": {"sliding_window": 7, "sliding_window_pattern": "LLLG", "tie_word_embeddings": True},
     "gemma": {"head_dim": 32, "hidden_act": "gelu"},
     "glm4": {"partial_rotary_factor": 0.5, "attention_bias": True},
-    "granite": {
-        **{"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 2.0},
-        "tie_word_embeddings": True,
-    },
     "helium": {"tie_word_embeddings": False},
     "nemotron": {"hidden_act": "relu2", "norm_eps": 1e-5, "partial_rotary_factor": 0.5},
     "olmo2": {"tie_word_embeddings": False},
@@ -123,8 +119,8 @@ def test_a_rope_for_each_kind_of_layer(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("granite", {"hidden_act": "gelu"}, "hidden_act"),
-        ("granite", {"head_dim": 32}, "head_dim"),
+        ("olmo2", {"hidden_act": "gelu"}, "hidden_act"),
+        ("stablelm", {"head_dim": 32}, "head_dim"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("olmo2", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("olmo2", {"rope_scaling": YARN | {"attention_factor": 2.0}}, "attention_factor"),
