@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.501
 _GREETING_POLL_SECONDS = 0.021
 
 
-class WatchedTranscript(Generation):
+class WatchedGeneration(Generation):
     """Checks each token as it comes, and notes when that was."""
 
     def __init__(self, id, prompt, options, client, context):
@@ -57,9 +57,9 @@ class ClientNode(Process):
 
     def ask(self, prompt, timeout=math.inf, **options):
         prompt = prompt if isinstance(prompt, str) else tuple(prompt)
-        transcript = WatchedTranscript(next(self._ids), prompt, Options(**options), self, self._cluster.model.context)
-        self._cluster.transcripts.append(transcript)
-        return self._begin(transcript, timeout)
+        generation = WatchedGeneration(next(self._ids), prompt, Options(**options), self, self._cluster.model.context)
+        self._cluster.generations.append(generation)
+        return self._begin(generation, timeout)
 
     def status(self):
         return self._begin(ControlRequest(GetStatus(next(self._ids))))
@@ -67,8 +67,8 @@ class ClientNode(Process):
     def drain(self, worker):
         return self._begin(ControlRequest(Drain(next(self._ids), worker)))
 
-    def cancel(self, transcript):
-        self.session.cancel(transcript)
+    def cancel(self, generation):
+        self.session.cancel(generation)
         self._turn()
 
     def stop_acknowledging(self):

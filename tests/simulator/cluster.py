@@ -52,7 +52,7 @@ class Cluster:
         self.clock = Clock(trace)
         self.network = Network(self.clock, self.random, setup.latency)
         self.on_broker_event = lambda: None
-        self.transcripts = []
+        self.generations = []
         self.brokers = []
         self.clients = []
         self.workers = {}  # the latest process of each name

@@ -45,20 +45,20 @@ def generate(client, tokens, prompt_ids=(1, 2, 3), **options):
     return client.ask(prompt_ids, max_tokens=tokens, ignore_eos=True, **options)
 
 
-def reach(cluster, tokens, *transcripts):
-    cluster.run_until(lambda: all(len(transcript.tokens) >= tokens for transcript in transcripts), what="tokens")
+def reach(cluster, tokens, *generations):
+    cluster.run_until(lambda: all(len(generation.tokens) >= tokens for generation in generations), what="tokens")
 
 
-def complete(cluster, *transcripts, within=120.0):
+def complete(cluster, *generations, within=120.0):
     """Wait for the answers, and require that they are right."""
-    cluster.finish(*transcripts, within=within)
-    for transcript in transcripts:
-        check_answer(transcript)
+    cluster.finish(*generations, within=within)
+    for generation in generations:
+        check_answer(generation)
 
 
-def longest_pause(transcript):
-    return max(later - earlier for earlier, later in pairwise(transcript.times))
+def longest_pause(generation):
+    return max(later - earlier for earlier, later in pairwise(generation.times))
 
 
-def seconds_taken(transcript):
-    return transcript.ended_at - transcript.asked_at
+def seconds_taken(generation):
+    return generation.ended_at - generation.asked_at

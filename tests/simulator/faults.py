@@ -239,15 +239,15 @@ class Faults:
 
     @fault("client")
     def cancel(self, client):
-        transcripts = [
-            transcript for transcript in self._cluster.transcripts if transcript.id in client.session.pending
+        generations = [
+            generation for generation in self._cluster.generations if generation.id in client.session.pending
         ]
-        if transcripts:
-            transcript = self._random.choice(transcripts)
-            self.cancelled.add(transcript.id)
-            client.do(client.cancel, transcript)
+        if generations:
+            generation = self._random.choice(generations)
+            self.cancelled.add(generation.id)
+            client.do(client.cancel, generation)
             running = self._cluster.running
-            self.hits.update({("cancel", _phase(r)) for r in running if r.stream.id == transcript.id})
+            self.hits.update({("cancel", _phase(r)) for r in running if r.stream.id == generation.id})
         return _LATER
 
     def _partition(self, process):

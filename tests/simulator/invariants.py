@@ -1,4 +1,4 @@
-"""What must hold in the broker after every event. Engines and transcripts check their own."""
+"""What must hold in the broker after every event. Engines and generations check their own."""
 
 import math
 from itertools import pairwise

@@ -48,13 +48,13 @@ def _run(setup, asks, random, fault_count, trace):
     errors = judge.check()
 
     answers = {
-        index: replace(transcript.reply(), usage=None)  # a cache hit may come or go
-        for index, transcript in users.transcripts.items()
-        if transcript.finished and transcript.finished.reason != "cancelled"
+        index: replace(generation.reply(), usage=None)  # a cache hit may come or go
+        for index, generation in users.generations.items()
+        if generation.finished and generation.finished.reason != "cancelled"
     }
     counts = faults.hits + Counter(("failed", error.code) for error in errors)
-    counts["requests"] = len(cluster.transcripts)
-    counts["cache hits"] = sum(bool(t.finished and t.finished.cached_tokens) for t in cluster.transcripts)
+    counts["requests"] = len(cluster.generations)
+    counts["cache hits"] = sum(bool(g.finished and g.finished.cached_tokens) for g in cluster.generations)
     counts["preemptions"] = sum(broker.core.totals.preemptions for broker in cluster.brokers)
     counts["failovers"] = sum(broker.core.totals.failovers for broker in cluster.brokers)
     return answers, counts
@@ -64,7 +64,7 @@ class _Users:
     """Makes each ask when its time has come."""
 
     def __init__(self, cluster, asks):
-        self.transcripts = {}  # by index into `asks`
+        self.generations = {}  # by index into `asks`
         self.are_done = False
         self._clock = cluster.clock
         self._asks = asks
@@ -81,12 +81,12 @@ class _Users:
     def _is_settled(self, index):
         ask = self._asks[index]
         client = self._clients[ask.client]
-        if index not in self.transcripts and client.is_alive and not client.is_frozen:
-            first = self.transcripts.get(ask.follows)
+        if index not in self.generations and client.is_alive and not client.is_frozen:
+            first = self.generations.get(ask.follows)
             since = 0.0 if ask.follows is None else first and first.ended_at
             if since is not None and self._clock.now >= since + ask.after:
-                self.transcripts[index] = client.ask(ask.prompt, **ask.options)
-        return not client.is_alive or (index in self.transcripts and self.transcripts[index].is_over)
+                self.generations[index] = client.ask(ask.prompt, **ask.options)
+        return not client.is_alive or (index in self.generations and self.generations[index].is_over)
 
 
 @contextmanager

@@ -12,17 +12,17 @@ _RECOVERY_SECONDS = SILENCE_SECONDS + 2
 _LAST_HEARD_SECONDS = 2.0
 
 
-def check_answer(transcript):
+def check_answer(generation):
     """Its tokens were checked as they came."""
-    expected, finished = transcript.expected, transcript.finished
-    assert finished, f"{transcript.id} did not finish: {transcript.error!r}"
-    reply = transcript.reply()
+    expected, finished = generation.expected, generation.finished
+    assert finished, f"{generation.id} did not finish: {generation.error!r}"
+    reply = generation.reply()
     got = len(reply.tokens), reply.text, finished.reason, finished.stop
     wanted = len(expected.tokens), expected.text, expected.reason, expected.stop
-    assert got == wanted, f"{transcript.id} ended with {got} in place of {wanted}"
-    assert 0 <= finished.cached_tokens <= len(reply.prompt_ids), f"{transcript.id}: {finished}"
-    if not (transcript.options.prefix_cache and transcript.options.kv_cache):
-        assert finished.cached_tokens == 0, f"{transcript.id} used the prefix cache"
+    assert got == wanted, f"{generation.id} ended with {got} in place of {wanted}"
+    assert 0 <= finished.cached_tokens <= len(reply.prompt_ids), f"{generation.id}: {finished}"
+    if not (generation.options.prefix_cache and generation.options.kv_cache):
+        assert finished.cached_tokens == 0, f"{generation.id} used the prefix cache"
 
 
 def check_nothing_is_left(cluster):
@@ -66,32 +66,32 @@ class Judge:
     def check(self):
         """Return the errors that requests failed with."""
         cluster, errors = self._cluster, []
-        for transcript in cluster.transcripts:
-            if isinstance(transcript.error, ContextLengthError):
-                assert transcript.expected is None, f"{transcript.id} fits, but was refused"
-            elif transcript.error:
-                assert self._had_to_fail(transcript), f"{transcript.id} had no need to fail: {transcript.error!r}"
-                errors.append(transcript.error)
-            elif transcript.finished and transcript.finished.reason != "cancelled":
-                check_answer(transcript)
+        for generation in cluster.generations:
+            if isinstance(generation.error, ContextLengthError):
+                assert generation.expected is None, f"{generation.id} fits, but was refused"
+            elif generation.error:
+                assert self._had_to_fail(generation), f"{generation.id} had no need to fail: {generation.error!r}"
+                errors.append(generation.error)
+            elif generation.finished and generation.finished.reason != "cancelled":
+                check_answer(generation)
             else:
-                assert transcript.id in self._faults.cancelled or not transcript.client.is_alive
-                text = transcript.reply().text
-                assert not text or transcript.expected.text.startswith(text), f"{transcript.id} has the text {text!r}"
+                assert generation.id in self._faults.cancelled or not generation.client.is_alive
+                text = generation.reply().text
+                assert not text or generation.expected.text.startswith(text), f"{generation.id} has the text {text!r}"
         failovers = sum(broker.core.totals.failovers for broker in cluster.brokers)
         assert failovers <= self._faults.injuries, f"{failovers} failovers for {self._faults.injuries} faults"
         return errors
 
-    def _had_to_fail(self, transcript):
-        cluster, error, end = self._cluster, transcript.error, transcript.ended_at
-        during = [sample for sample in self._samples if transcript.asked_at <= sample[0] <= end]
+    def _had_to_fail(self, generation):
+        cluster, error, end = self._cluster, generation.error, generation.ended_at
+        during = [sample for sample in self._samples if generation.asked_at <= sample[0] <= end]
         if isinstance(error, BrokerError):
             # The timeout is the connection's, so an outage counts from before this request was made.
-            since = min(transcript.asked_at, end - cluster.setup.reconnect_timeout)
-            away = [t for t, _, cut_off in self._samples if since <= t <= end and transcript.client.name in cut_off]
+            since = min(generation.asked_at, end - cluster.setup.reconnect_timeout)
+            away = [t for t, _, cut_off in self._samples if since <= t <= end and generation.client.name in cut_off]
             return _seconds_suffered(away, end) >= cluster.setup.reconnect_timeout - _LAST_HEARD_SECONDS
         if isinstance(error, WorkerError) and "in a row" in str(error):
-            records = (broker.watch.interruptions.get(transcript.id, ()) for broker in cluster.brokers)
+            records = (broker.watch.interruptions.get(generation.id, ()) for broker in cluster.brokers)
             return any(first == second for positions in records for first, second in pairwise(positions))
         if isinstance(error, WorkerError) and "Loading" in str(error):
             if any(broker.watch.first_ready > end >= broker.booted for broker in cluster.brokers):

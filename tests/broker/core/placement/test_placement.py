@@ -13,9 +13,9 @@ def steps(cluster):
 
 def served_by(cluster, *arguments, **options):
     before = steps(cluster)
-    transcript = generate(cluster.clients[0], *arguments, **options)
-    complete(cluster, transcript)
-    return {name for name, count in steps(cluster).items() if count > before[name] + 1}, transcript
+    generation = generate(cluster.clients[0], *arguments, **options)
+    complete(cluster, generation)
+    return {name for name, count in steps(cluster).items() if count > before[name] + 1}, generation
 
 
 def test_a_lone_stream_goes_to_the_fastest_replica_and_a_crowd_to_all():
@@ -48,8 +48,8 @@ def test_a_conversation_returns_to_the_replica_that_has_it_cached():
     complete(cluster, *(generate(client, 5, prompt(300, n)) for n in range(3)))
     homes = []
     for n in range(3):
-        workers, transcript = served_by(cluster, 5, (*prompt(300, n), 1, 2))
-        assert transcript.reply().usage.cached_tokens == 300
+        workers, generation = served_by(cluster, 5, (*prompt(300, n), 1, 2))
+        assert generation.reply().usage.cached_tokens == 300
         homes += workers
     assert sorted(homes) == ["w0", "w1", "w2"]
 

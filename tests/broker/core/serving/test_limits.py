@@ -13,9 +13,9 @@ def bystander(cluster):
     return stream
 
 
-def check_refused(cluster, transcript, kind, words):
-    cluster.finish(transcript, within=0.1)
-    assert isinstance(transcript.error, kind) and words in str(transcript.error)
+def check_refused(cluster, generation, kind, words):
+    cluster.finish(generation, within=0.1)
+    assert isinstance(generation.error, kind) and words in str(generation.error)
 
 
 def check_unharmed(cluster, stream):

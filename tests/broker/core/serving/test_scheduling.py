@@ -19,9 +19,9 @@ def computed_tokens(worker):
 
 
 def cached_tokens(cluster, client, prompt_ids, tokens=2, **options):
-    transcript = generate(client, tokens, prompt_ids, **options)
-    complete(cluster, transcript)
-    return transcript.reply().usage.cached_tokens
+    generation = generate(client, tokens, prompt_ids, **options)
+    complete(cluster, generation)
+    return generation.reply().usage.cached_tokens
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -68,7 +68,7 @@ def test_a_newcomer_is_admitted_ahead_of_another_clients_queue(kv_tokens):
     assert cluster.status().requests.queued
     modest = generate(cluster.start_client(), 5, prompt(20, 99))
     complete(cluster, modest)
-    assert not any(transcript.is_over for transcript in crowd)
+    assert not any(generation.is_over for generation in crowd)
     complete(cluster, *crowd)
 
 
