@@ -3,7 +3,10 @@
 VENV ?= .venv
 # Add mlx and tinygrad to test those engines too: make test EXTRAS=dev,mlx,tinygrad
 EXTRAS ?= dev
-PYTEST_ARGS ?= --numprocesses 2 --dist loadfile
+# Each process takes a run of neighbouring tests, which share clusters and kernels, and then helps the other.
+PYTEST_ARGS ?= --numprocesses 2 --dist worksteal
+# Narrows test-all. To run only what `make test` leaves out: make test-all MARKERS=exhaustive
+MARKERS ?=
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
@@ -12,13 +15,16 @@ PYTHON ?= $(or $(shell for name in python3 python3.14 python3.13 python3.12 pyth
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.installed
 	$(BIN)/shardctl run "$(PROMPT)" --workers 2 --max-tokens 128
 
 test: $(VENV)/.installed-$(EXTRAS)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "not exhaustive" $(PYTEST_ARGS)
+
+test-all: $(VENV)/.installed-$(EXTRAS)
+	$(BIN)/python -m pytest -m "$(MARKERS)" $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff check .

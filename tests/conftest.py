@@ -3,7 +3,7 @@ import os
 import pytest
 
 from shardctl import Client, LocalCluster
-from tests.models import TINY
+from tests.models import SMOL, TINY
 from tests.processes import READY_SECONDS, Processes
 
 
@@ -12,6 +12,8 @@ def pytest_configure(config):
     os.environ["SHARDCTL_HOME"] = str(config.cache.mkdir("shardctl-home"))
     for name in ("SHARDCTL_BROKER", "SHARDCTL_KEY", "SHARDCTL_KEY_FILE"):
         os.environ.pop(name, None)
+    # Or each of the hundreds of processes that the tests start would compile the package's source again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture
@@ -24,6 +26,14 @@ def processes(tmp_path):
 def tiny_cluster():
     """Two workers that no test may harm."""
     with LocalCluster(TINY, workers=2, kv_tokens=4096, http=True) as cluster, Client(cluster.address) as client:
+        client.wait_ready(READY_SECONDS)
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def smol_cluster():
+    """A real model on two workers that no test may harm."""
+    with LocalCluster(SMOL, workers=2, http=True) as cluster, Client(cluster.address) as client:
         client.wait_ready(READY_SECONDS)
         yield cluster
 

@@ -35,6 +35,14 @@ def free_port():
     raise AssertionError("no free port")
 
 
+def share_kernels(home):
+    """Make `home` a SHARDCTL_HOME that has none of the tests' weights, but all of their compiled kernels."""
+    kernels = Path(os.environ["SHARDCTL_HOME"], "cache", "kernels")
+    kernels.mkdir(parents=True, exist_ok=True)
+    (home / "cache").mkdir(parents=True)
+    (home / "cache" / "kernels").symlink_to(kernels)
+
+
 class Processes:
     """One cluster's processes, with their own state folder and the shared cache. All are killed at the end."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import READY_SECONDS, Processes, wait_until
 
@@ -78,6 +79,7 @@ def test_answers_over_both_workers_with_no_manual_step(stack):
     assert all(worker["threads"] <= max(os.cpu_count() // 2, 1) for worker in status["workers"])
 
 
+@exhaustive
 def test_refuses_a_client_without_a_key_and_admits_one_with_the_client_key(stack):
     refused = answer(stack["broker"], SHARDCTL_KEY_FILE="")
     assert (refused.returncode, refused.stdout) == (1, "")
@@ -98,6 +100,7 @@ def test_workers_get_the_cluster_key_and_no_other_secret(stack):
     assert not any(key in logs for key in keys.values())
 
 
+@exhaustive
 def test_a_stopped_worker_leaves_cleanly_and_fails_its_health_check(stack):
     before = json.loads(answer(stack["broker"]).stdout)["tokens"]
     stopped = stack["worker-2"]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 
 ROOT = Path(__file__).parents[1]
@@ -75,10 +76,12 @@ def test_the_source_distribution_holds_the_four_folders(wheel, source):
         assert modules_in(source) <= {name.partition("/")[2] for name in archive.getnames()}
 
 
+@exhaustive
 def test_run_answers_when_installed_from_the_wheel(wheel, tmp_path, client):
     check_installs_and_answers(wheel, tmp_path, client)
 
 
+@exhaustive
 def test_run_answers_when_installed_from_a_git_url(source, tmp_path, client):
     repository = shutil.copytree(source, tmp_path / "repository", symlinks=True)
     git = ("git", "-C", repository, "-c", "user.name=Test", "-c", "user.email=test@example.com")

@@ -6,6 +6,7 @@ import pytest
 
 import shardctl
 from tests.cli.outcomes import assert_fails
+from tests.exhaustive import exhaustive, matrix
 from tests.models import TINY
 
 
@@ -26,7 +27,7 @@ def test_help_and_version_import_nothing_heavy(processes, arguments, expected):
     assert not imported & {"numba", "numpy", "transformers"}
 
 
-@pytest.mark.parametrize(
+@matrix(
     ("arguments", "cause"),
     [
         (["run", "Hi", "--temperature=-1"], "temperature must be between 0 and 100"),
@@ -60,12 +61,13 @@ def test_an_option_that_does_not_parse(processes, option, cause):
     assert cause in result.stderr
 
 
+@exhaustive
 def test_no_broker(processes):
     assert_fails(processes.run("generate", "Hi", "--broker", processes.address), 1, processes.address, "broker")
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-@pytest.mark.parametrize("command", ["broker", "up"])
+@matrix("offset", [0, 1])
+@matrix("command", ["broker", "up"])
 def test_a_port_in_use(processes, command, offset):
     taken = processes.port + offset
     with socket.create_server(("127.0.0.1", taken)):

@@ -8,6 +8,7 @@ from shardctl import Client, InvalidRequestError, LocalCluster
 from tests.checkpoints import edit_json, make_variant
 from tests.cluster.streams import stages, totals, wait_for_stages
 from tests.engines import ENGINES, need
+from tests.exhaustive import exhaustive, matrix
 from tests.models import TINY
 from tests.processes import READY_SECONDS
 
@@ -26,7 +27,7 @@ def assert_fits(text):
     assert value["sign"] in ("你好🦙", "-")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@matrix("engine", ENGINES)
 def test_a_schema_is_enforced_on_every_engine(engine):
     with LocalCluster(TINY, 1, engine=need(engine), dtype="f32") as cluster, Client(cluster.address) as client:
         client.wait_ready(READY_SECONDS)
@@ -52,6 +53,7 @@ def test_bad_forms(client, keywords, cause):
         client.generate(HI, **keywords)
 
 
+@exhaustive
 def test_a_call_goes_on_through_the_loss_of_a_worker_and_of_the_broker(rig, tmp_path):
     folder = make_variant("llama-2", tmp_path / "model")
     edit_json(folder / "config.json", max_position_embeddings=1024)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from shardctl import Client, LocalCluster
+from tests.exhaustive import exhaustive, matrix
 from tests.models import SMOL, TOLERANCE, smol_cases, tiny_case
 from tests.processes import READY_SECONDS
 
@@ -32,8 +33,8 @@ def all_at_once(client, **more):
 
 
 @pytest.fixture(scope="module")
-def smol():
-    with serving(workers=2) as client:
+def smol(smol_cluster):
+    with Client(smol_cluster.address) as client:
         yield client
 
 
@@ -41,6 +42,11 @@ def smol():
 def undivided():
     with serving(workers=1, threads=1) as client:
         return [bits(client, *request) for request in REQUESTS]
+
+
+@pytest.fixture(scope="module")
+def roomy(smol):
+    return all_at_once(smol, max_tokens=40)
 
 
 def assert_matches(reply, case):
@@ -54,7 +60,7 @@ def assert_matches(reply, case):
     assert reply.text == case.get("text", reply.text)
 
 
-@pytest.mark.parametrize("case", smol_cases(), ids=lambda case: str(len(case["prompt_ids"])))
+@matrix("case", smol_cases(), ids=lambda case: str(len(case["prompt_ids"])))
 def test_smollm2_answers_as_transformers_does(smol, case):
     reply = smol.generate(case["prompt"], temperature=0, max_tokens=24, logprobs=True)
     assert reply.prompt_ids == case["prompt_ids"]
@@ -66,6 +72,7 @@ def test_tiny_llama_answers_as_transformers_does(client):
     assert_matches(client.generate(case["prompt_ids"], temperature=0, max_tokens=16), case)
 
 
+@exhaustive
 @pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_no_split_or_load_changes_a_bit(undivided, workers, threads):
@@ -76,6 +83,7 @@ def test_no_split_or_load_changes_a_bit(undivided, workers, threads):
     assert undivided[2] != undivided[3], "the seeded request should not be the greedy one"
 
 
+@exhaustive
 def test_a_cache_hit_changes_no_bit(smol, undivided):
     prompt, options = REQUESTS[5]
     smol.generate(prompt, max_tokens=1)
@@ -95,13 +103,14 @@ def test_a_second_turn_reuses_the_first_and_its_answer(smol):
     assert (second.tokens, second.logprobs) == (cold.tokens, cold.logprobs)
 
 
+@exhaustive
 def test_recomputing_every_step_changes_no_bit(smol, undivided):
     assert bits(smol, *REQUESTS[7], kv_cache=False) == undivided[7]
 
 
+@exhaustive
 @pytest.mark.parametrize("prefix_cache", [False, True])
-def test_preemption_changes_no_bit(smol, prefix_cache):
-    roomy = all_at_once(smol, max_tokens=40)
+def test_preemption_changes_no_bit(roomy, prefix_cache):
     with serving(workers=2, context=128, kv_tokens=160) as client:
         assert all_at_once(client, max_tokens=40, prefix_cache=prefix_cache) == roomy
         assert client.status()["totals"]["preemptions"] > 0

@@ -4,6 +4,7 @@ from shardctl import Client
 from shardctl.shared.protocol.codec import MAX_FRAME_BYTES
 from shardctl.worker.engines import ENGINES, support_of
 from tests.cluster.in_process import broker_thread
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import READY_SECONDS
 
@@ -37,6 +38,7 @@ def test_the_size_of_prefill_chunks_changes_no_bit(processes):
     assert steps == sorted(set(steps), reverse=True), "each size should have taken fewer steps than the last"
 
 
+@exhaustive
 def test_a_prompt_whose_activations_pass_the_frame_limit_goes_in_chunks(processes, monkeypatch):
     limit = 16_000
     assert len(PROMPT) * 64 * 4 > 3 * limit

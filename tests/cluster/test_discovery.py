@@ -8,6 +8,7 @@ import pytest
 
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.cluster.hosts import HUB
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import SHARDCTL, Processes, wait_until
 
@@ -28,6 +29,7 @@ def start_broker(processes, host, port, *options):
     return broker
 
 
+@exhaustive
 def test_a_key_alone_finds_its_own_broker_and_finds_it_again_when_it_moves(hosts, processes, tmp_path):
     (tmp_path / "neighbour").mkdir()
     with Processes(tmp_path / "neighbour") as neighbour:

@@ -6,9 +6,11 @@ from shardctl import CapacityError, Client
 from tests.checkpoints import edit_json, make_variant
 from tests.cluster.streams import wait_for_stages
 from tests.engines import ENGINES, need
+from tests.exhaustive import exhaustive
 from tests.models import DELEGATED_FAMILIES, SMOL, TOLERANCE, smol_cases
 
 
+@exhaustive
 def test_one_worker_of_each_engine_answer_together(processes):
     for engine in map(need, ENGINES):
         processes.worker(engine, "--engine", engine)

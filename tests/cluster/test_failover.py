@@ -7,6 +7,7 @@ import pytest
 
 from shardctl import Client
 from tests.cluster.streams import STREAMS, TOKENS, answer, is_empty, stages, totals, wait_for_stages
+from tests.exhaustive import exhaustive, matrix
 from tests.models import SMOL
 from tests.processes import Processes, wait_until
 
@@ -53,7 +54,7 @@ def trio(started):
     return started
 
 
-@pytest.mark.parametrize("index", [0, 1, 2], ids=["first", "middle", "last"])
+@matrix("index", [0, 1, 2], quick=[1], ids=["first", "middle", "last"])
 def test_a_killed_worker(trio, index):
     victim, failovers = trio.stage(index), totals(trio.client)["failovers"]
     trio.survives(victim.kill)
@@ -64,6 +65,7 @@ def test_a_killed_worker(trio, index):
     assert [worker["steps"] for worker in trio.client.status()["workers"]] == steps, "survivors should be idle"
 
 
+@exhaustive
 def test_a_frozen_worker_is_given_up_and_joins_again_when_thawed(trio):
     victim = trio.stage(1)
     try:
@@ -90,12 +92,14 @@ def test_a_restarted_broker_remembers_the_model_and_workers_keep_their_shards(tr
     assert 0 < totals(trio.client)["generated_tokens"] <= STREAMS * TOKENS - 10, "it should resume, not start again"
 
 
+@exhaustive
 def test_sigterm_hands_over(trio):
     victim, failovers = trio.stage(1), totals(trio.client)["failovers"]
     trio.survives(victim.terminate)
     assert (victim.wait(30), totals(trio.client)["failovers"]) == (0, failovers)
 
 
+@exhaustive
 def test_drain_hands_over(trio):
     name, failovers = stages(trio.client)[2], totals(trio.client)["failovers"]
     trio.survives(lambda: trio.client.drain(name))

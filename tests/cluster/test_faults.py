@@ -10,6 +10,7 @@ from shardctl import BrokerError, CapacityError, Client, WorkerError
 from shardctl.shared.net.heartbeat import SILENCE_SECONDS
 from tests.cluster.proxy import Proxy
 from tests.cluster.streams import STREAMS, answer, is_empty, stages, totals, wait_for_stages
+from tests.exhaustive import exhaustive, matrix
 from tests.models import TINY
 from tests.processes import READY_SECONDS, wait_until
 
@@ -34,13 +35,14 @@ def watch_past_the_silence_limit(condition):
     wait_until(has_held_long_enough)
 
 
-@pytest.mark.parametrize("kind", ["raise", "hang"])
+@matrix("kind", ["raise", "hang"])
 def test_an_engine_that_fails_while_heartbeats_go_on_is_routed_around(rig, undisturbed, kind):
     rig.start("ab", "--step-timeout", 1)
     assert rig.answer_despite(lambda: rig.set_fault("b", kind)) == undisturbed
     assert (stages(rig.client), names(rig.client)) == (["a"], ["a", "b"])
 
 
+@exhaustive
 def test_a_worker_killed_in_prefill(rig, client):
     rig.start("abc", "--step-timeout", 100)
     prompt, options = list(range(200)), {"seed": 1, "max_tokens": 8, "ignore_eos": True}
@@ -54,6 +56,7 @@ def test_a_worker_killed_in_prefill(rig, client):
     assert rig.client.result(id).logprobs == client.generate(prompt, **options).logprobs
 
 
+@exhaustive
 def test_with_no_other_worker_the_engines_error_is_reported_and_the_next_request_works(rig, undisturbed):
     rig.start("a")
     rig.set_fault("a", "raise")
@@ -63,6 +66,7 @@ def test_with_no_other_worker_the_engines_error_is_reported_and_the_next_request
     assert answer(rig.client) == undisturbed
 
 
+@exhaustive
 def test_a_link_that_resets_in_the_middle_of_a_tensor(rig, undisturbed):
     rig.broker = rig.processes.broker("--model", TINY, "--min-workers", 2, "--stages", 2)
     with Proxy(rig.processes.port) as proxy:
@@ -75,6 +79,7 @@ def test_a_link_that_resets_in_the_middle_of_a_tensor(rig, undisturbed):
         wait_for_stages(rig.client, 2)
 
 
+@exhaustive
 def test_a_clients_link_that_resets_is_resumed(rig, undisturbed):
     rig.start("a")
     with Proxy(rig.processes.port) as proxy, Client(proxy.address) as client:
@@ -82,6 +87,7 @@ def test_a_clients_link_that_resets_is_resumed(rig, undisturbed):
     assert totals(rig.client)["requests"] > STREAMS, "they should have been submitted again"
 
 
+@exhaustive
 def test_a_worker_that_joins_in_the_middle_changes_nothing_and_is_used_afterwards(rig, undisturbed):
     rig.start("a", "--stages", 2, "--step-timeout", 100)
 
@@ -97,6 +103,7 @@ def test_a_worker_that_joins_in_the_middle_changes_nothing_and_is_used_afterward
     assert answer(rig.client) == undisturbed
 
 
+@exhaustive
 def test_a_worker_that_restarts_before_it_is_missed_is_listed_once(rig, undisturbed):
     rig.start("a")
     earlier = rig.workers["a"]
@@ -107,6 +114,7 @@ def test_a_worker_that_restarts_before_it_is_missed_is_listed_once(rig, undistur
     assert answer(rig.client) == undisturbed
 
 
+@exhaustive
 def test_a_load_or_a_step_that_outlasts_the_heartbeat_timeout_loses_nobody(rig, undisturbed):
     rig.set_fault("a", "slow load")
     rig.processes.broker("--model", TINY, "--step-timeout", 100)
@@ -125,6 +133,7 @@ def test_a_load_or_a_step_that_outlasts_the_heartbeat_timeout_loses_nobody(rig, 
     assert totals(rig.client)["failovers"] == 0
 
 
+@exhaustive
 def test_without_capacity_requests_wait_and_then_fail_with_the_shortfall(rig, undisturbed):
     rig.broker = rig.processes.broker("--model", TINY, "--min-workers", 2, "--stages", 2, "--capacity-wait", 1)
     for name in "ab":
@@ -137,11 +146,13 @@ def test_without_capacity_requests_wait_and_then_fail_with_the_shortfall(rig, un
     assert answer(rig.client) == undisturbed
 
 
+@exhaustive
 def test_a_replacement_that_comes_in_time_carries_on(rig, undisturbed):
     rig.start("a", "--capacity-wait", READY_SECONDS)
     assert rig.answer_despite(lambda: (rig.workers["a"].kill(), rig.add("b"))) == undisturbed
 
 
+@exhaustive
 def test_start_order_does_not_matter(rig, undisturbed):
     rig.add("a")
     wait_until(lambda: "looking for the broker" in rig.workers["a"].log.read_text())
@@ -153,6 +164,7 @@ def test_start_order_does_not_matter(rig, undisturbed):
     assert "early-bird" in broker.log.read_text()
 
 
+@exhaustive
 def test_a_broker_that_stays_away_is_reported(rig):
     rig.start("a")
     with Client(rig.processes.address, reconnect_timeout=0.5) as client, pytest.raises(BrokerError, match="was lost"):
@@ -167,6 +179,7 @@ def test_the_only_worker_is_drained_after_its_answers_end(rig, undisturbed):
     assert (refused.returncode, "no worker 'a'" in refused.stderr) == (2, True)
 
 
+@exhaustive
 def test_a_client_that_leaves_while_queued_in_prefill_and_in_decode_is_freed_everywhere(rig):
     rig.start("ab", "--kv-tokens", 256, "--step-timeout", 100)
     last = stages(rig.client)[1]
@@ -186,6 +199,7 @@ def test_a_client_that_leaves_while_queued_in_prefill_and_in_decode_is_freed_eve
     assert totals(rig.client)["generated_tokens"] == made
 
 
+@exhaustive
 def test_hundreds_of_requests_a_third_cancelled_leave_nothing_behind(processes):
     members = [
         processes.broker("--model", TINY, "--min-workers", 2, "--stages", 2),

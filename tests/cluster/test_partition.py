@@ -10,6 +10,7 @@ from shardctl.shared.checkpoint.sources import open_repository
 from shardctl.shared.protocol.options import ServeOptions
 from tests.cli.outcomes import reply_of
 from tests.cluster.hosts import HUB
+from tests.exhaustive import exhaustive
 from tests.models import SMOL, TINY
 from tests.processes import READY_SECONDS, SHARDCTL
 
@@ -33,6 +34,7 @@ with Client(sys.argv[1], sys.argv[2]) as client:
 """
 
 
+@exhaustive
 def test_answers_survive_a_partition_and_its_healing(hosts, processes, pytestconfig):
     resolver = CheckpointResolver()
     model = resolver.describe(ServeOptions(SMOL))
@@ -53,6 +55,7 @@ def test_answers_survive_a_partition_and_its_healing(hosts, processes, pytestcon
     assert (seen["stages while cut"], seen["failovers"]) == (["a"], 1)
 
 
+@exhaustive
 def test_ranks_that_cannot_reach_each_other_say_so_and_make_a_pipeline(hosts, processes):
     for port in ("to-a", "to-b"):
         subprocess.run([*hosts["hub"], "ip", "link", "set", port, "type", "bridge_slave", "isolated", "on"], check=True)

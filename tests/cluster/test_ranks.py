@@ -8,6 +8,7 @@ from shardctl import Client, LocalCluster
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.cluster.streams import TOKENS, answer, totals
 from tests.engines import need
+from tests.exhaustive import exhaustive
 from tests.models import SMOL, TINY, TOLERANCE, smol_cases, tiny_case
 from tests.processes import READY_SECONDS, wait_until
 
@@ -25,6 +26,7 @@ def test_run_with_two_ranks_gives_the_reference_answer(processes):
     assert "rank 1" in result.stderr
 
 
+@exhaustive
 @pytest.mark.parametrize(("engine", "stages"), [("cpu", 2), ("mlx", 1)])
 def test_ranks_and_stages_together_match_the_reference(engine, stages):
     options = {"dtype": "f32", "tensor_parallel": 2, "engine": need(engine), "mlx_distributed": engine == "mlx"}
@@ -44,6 +46,7 @@ def test_more_ranks_than_key_value_heads_or_workers_are_refused(processes):
     )
 
 
+@exhaustive
 @pytest.mark.parametrize(("harm", "rank"), [(signal.SIGKILL, 0), (signal.SIGSTOP, 1)], ids=["kill", "freeze"])
 def test_a_lost_rank_is_replaced_and_the_answers_go_on_unchanged(rig, harm, rank):
     rig.processes.broker("--model", TINY, "--min-workers", 3, "--tensor-parallel", 2)

@@ -21,6 +21,7 @@ from shardctl.shared.protocol.messages import TOPIC_BYTES, Body, GetStatus, Hell
 from shardctl.shared.protocol.options import Options
 from tests.cluster.proxy import Proxy
 from tests.cluster.streams import is_empty, totals
+from tests.exhaustive import exhaustive, matrix
 from tests.models import TINY
 from tests.processes import READY_SECONDS, Processes, wait_until
 
@@ -64,7 +65,7 @@ def wrong_keys(locked, tmp_path):
     }
 
 
-@pytest.mark.parametrize("kind", ["none", "another cluster's", "made up", "mistyped"])
+@matrix("kind", ["none", "another cluster's", "made up", "mistyped"])
 def test_no_key_or_a_wrong_one_is_refused_and_told_so(locked, tmp_path, kind):
     key = wrong_keys(locked, tmp_path)[kind]
     with pytest.raises(AuthenticationError, match="key"), Client(locked.address, key, connect_timeout=60) as client:
@@ -79,6 +80,7 @@ def test_a_key_is_not_taken_by_a_broker_that_cannot_prove_itself(locked, tiny_cl
         client.status()
 
 
+@exhaustive
 def test_a_tunnel_whose_broker_is_not_up_yet_is_not_taken_for_a_refusal(processes):
     key = processes.keys()["cluster"]
     with Proxy(processes.port) as tunnel, Client(tunnel.address, key, connect_timeout=None) as client:
@@ -140,6 +142,7 @@ def test_nothing_leaves_loopback_without_keys():
         Dialer(Address("192.0.2.1", 7700), None)  # refused before any socket exists
 
 
+@exhaustive
 def test_a_local_cluster_can_ask_for_keys(monkeypatch, processes):
     monkeypatch.setenv("SHARDCTL_HOME", str(processes.home))
     with LocalCluster(TINY, workers=1, require_key=True) as cluster, Client(cluster.address, cluster.key) as client:
@@ -210,6 +213,7 @@ def test_another_protocol_version_is_told_so(tiny_cluster, raw):
     assert "same version of shardctl" in decode_for_client(dealer.recv()).failure.message
 
 
+@exhaustive
 def test_a_client_that_reads_nothing_holds_up_nobody(processes, raw):
     processes.broker("--model", TINY)
     processes.worker("a")

@@ -1,9 +1,7 @@
 """Workers with caches of their own, and where each gets its weights from."""
 
-import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import zmq
@@ -18,18 +16,17 @@ from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Fetch, Fetched
 from tests.checkpoints import read_tensors
 from tests.cluster.streams import wait_for_stages
+from tests.exhaustive import exhaustive
 from tests.hub import GATED, OPEN, STALLING, TOKEN, Hub
 from tests.models import REFERENCE, TINY, tiny_case
-from tests.processes import wait_until
+from tests.processes import share_kernels, wait_until
 
 
 def machine(processes, name, hub=None):
     """The environment of a machine that has no weights. Only compiled kernels are shared."""
-    home, kernels = processes.folder / f"machine-{name}", Path(os.environ["SHARDCTL_HOME"], "cache", "kernels")
+    home = processes.folder / f"machine-{name}"
     if not home.exists():
-        kernels.mkdir(exist_ok=True)
-        (home / "cache").mkdir(parents=True)
-        (home / "cache" / "kernels").symlink_to(kernels)
+        share_kernels(home)
     return (hub.env if hub else {}) | {"SHARDCTL_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
 
 
@@ -40,6 +37,7 @@ def assert_answers(client, stages, family="llama"):
     assert scores[-len(case["tokens"]) :] == pytest.approx(case["logprobs"], abs=0.05)
 
 
+@exhaustive
 def test_three_workers_fetch_about_one_model_and_nothing_after_a_restart(processes, tmp_path):
     tied = REFERENCE / "tiny" / "qwen2"
     model, embedding = (
@@ -69,6 +67,7 @@ def test_three_workers_fetch_about_one_model_and_nothing_after_a_restart(process
     serve(hub, HF_HUB_OFFLINE="1")
 
 
+@exhaustive
 def test_a_folder_that_only_the_broker_has(processes, tmp_path):
     """The worker is shown another folder at that path, as it would be on another machine."""
     folder = shutil.copytree(TINY, tmp_path / "model")
@@ -103,6 +102,7 @@ def test_workers_without_internet_or_a_token_are_served_by_the_broker(processes,
         assert_answers(client, 2)
 
 
+@exhaustive
 def test_a_pulled_model_serves_a_cluster_that_is_wholly_offline(processes, tmp_path):
     with Hub(tmp_path / "huggingface") as hub:
         pulled = processes.run("pull", OPEN, env=machine(processes, "broker", hub))
@@ -113,6 +113,7 @@ def test_a_pulled_model_serves_a_cluster_that_is_wholly_offline(processes, tmp_p
         assert_answers(client, 1)
 
 
+@exhaustive
 def test_status_shows_a_download_that_began_without_a_request(processes, tmp_path):
     with Hub(tmp_path / "huggingface") as hub, Client(processes.address) as client:
         processes.broker("--model", STALLING, env=hub.env)

@@ -12,7 +12,7 @@ from shardctl import Client
 from tests.compatibility.wire import COMMIT
 from tests.hub import GATED, OPEN, TOKEN, Hub
 from tests.models import REFERENCE
-from tests.processes import READY_SECONDS, Processes, wait_until
+from tests.processes import READY_SECONDS, Processes, share_kernels, wait_until
 
 _LONGROPE = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5, "logits_scaling": 2.0}
@@ -44,13 +44,13 @@ class Machine:
     def __init__(self, processes, hub):
         self.processes, self.hub = processes, hub
         self.models = processes.folder.resolve() / "models"
-        home, kernels = processes.folder / "own-home", Path(os.environ["SHARDCTL_HOME"], "cache", "kernels")
+        home = processes.folder / "own-home"
+        share_kernels(home)
         self.state, self.weights = home / "state", home / "cache" / "weights"
         self.state_file = self.state / f"broker-{processes.port}.json"
         self.keys = None
-        for folder in (self.state, self.weights, kernels):
-            folder.mkdir(parents=True, exist_ok=True)
-        (home / "cache" / "kernels").symlink_to(kernels)
+        for folder in (self.state, self.weights):
+            folder.mkdir()
         hub.commit = COMMIT
         processes.env |= hub.env | {"SHARDCTL_HOME": str(home), "HF_TOKEN": TOKEN}
         for name, (reference, config) in FOLDERS.items():

@@ -4,6 +4,7 @@ import pytest
 
 from tests.compatibility.answers import answer, cluster_without_a_model, serving_smol
 from tests.compatibility.recordings import cases, changes
+from tests.exhaustive import matrix
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +13,7 @@ def cluster(tmp_path_factory):
         yield processes
 
 
-@pytest.mark.parametrize(("release", "dtype"), cases("answers"), ids=str)
+@matrix(("release", "dtype"), cases("answers"), ids=str)
 def test_seeded_answers_of_smollm2(release, dtype, cluster):
     recorded = release.read("answers")[dtype]
     with serving_smol(cluster, dtype, recorded["revision"]) as client:

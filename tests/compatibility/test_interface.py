@@ -4,6 +4,7 @@ import pytest
 
 from tests.compatibility import interface
 from tests.compatibility.recordings import cases, changes, field_types, type_changes
+from tests.exhaustive import matrix
 
 
 def test_exported_names_and_signatures(release):
@@ -22,7 +23,7 @@ def test_commands_and_flags(release):
     assert changes(release.read("commands"), interface.describe_commands()) == []
 
 
-@pytest.mark.parametrize(("release", "command"), cases("json-output"), ids=str)
+@matrix(("release", "command"), cases("json-output"), ids=str)
 def test_json_output(release, command, processes, tiny_cluster):
     today = interface.describe_json_output(processes, tiny_cluster, command)
     assert type_changes(release.read("json-output")[command], today) == []

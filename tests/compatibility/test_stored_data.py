@@ -4,6 +4,7 @@ import pytest
 
 from tests.compatibility.machine import converted_digests, new_machine
 from tests.compatibility.recordings import changes
+from tests.exhaustive import exhaustive
 from tests.hub import GATED, OPEN
 from tests.processes import wait_until
 
@@ -30,6 +31,7 @@ def test_the_keys_are_spelt_the_same_and_admit(release, machine):
             assert client.status()["models"][0]["id"] == OPEN
 
 
+@exhaustive
 def test_every_model_gives_the_same_answer_from_the_same_converted_files(release, machine):
     recorded = release.read("converted")
     answers = {name: machine.answer(name) for name in recorded}
@@ -48,6 +50,7 @@ def test_nothing_is_downloaded_or_converted_again(release, machine):
             assert set(folder.rglob("*.bin")) <= set(machine.cached_files)
 
 
+@exhaustive
 def test_another_dtype_is_converted_from_the_cached_tensors(release, tmp_path):
     with new_machine(tmp_path) as machine:
         machine.restore(release)
@@ -58,6 +61,7 @@ def test_another_dtype_is_converted_from_the_cached_tensors(release, tmp_path):
         assert machine.hub.sent == []
 
 
+@exhaustive
 def test_the_same_models_are_served_after_each_restart_though_the_hub_has_moved_on(release, tmp_path):
     """The second start reads the file as today's broker writes it, and repeats the release's --model."""
     recorded = release.read("served")
@@ -75,6 +79,7 @@ def test_the_same_models_are_served_after_each_restart_though_the_hub_has_moved_
         assert changes([model for model in recorded["models"] if model["name"] != "mistral"], machine.served()) == []
 
 
+@exhaustive
 def test_another_default_model_replaces_the_old_one_and_no_loaded_one(release, tmp_path):
     _, replacement, *others = release.read("served")["models"]
     with new_machine(tmp_path) as machine:

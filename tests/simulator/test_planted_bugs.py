@@ -22,6 +22,7 @@ from shardctl.client.core.generation import Generation
 from shardctl.client.core.session import Session
 from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.slots import ShardSlots
+from tests.exhaustive import matrix
 from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS
 
@@ -76,7 +77,7 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@matrix("bug", BUGS, quick=list(BUGS)[::3])
 def test_the_simulator_catches(bug, monkeypatch):
     function, right, wrong = BUGS[bug]
     source, edited = inspect.getsource(function), {}

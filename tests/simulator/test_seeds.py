@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from tests.exhaustive import exhaustive
 from tests.simulator.faults import KINDS
 from tests.simulator.run import run_seed
 
@@ -16,16 +17,23 @@ def counts():
     return sum(map(run_seed, range(SEEDS)), Counter())
 
 
+def test_a_few_more_seeds_break_no_invariant():
+    assert all(run_seed(seed)["requests"] for seed in range(SEEDS, SEEDS + 30))
+
+
+@exhaustive
 def test_requests_seldom_fail(counts):
     failed = sum(count for key, count in counts.items() if key[0] == "failed")
     assert failed < counts["requests"] / 50
 
 
+@exhaustive
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_fault_hits_live_work(counts, kind):
     assert counts[kind, "prefill"] and counts[kind, "decode"]
 
 
+@exhaustive
 @pytest.mark.parametrize("event", ["cache hits", "preemptions", "failovers"])
 def test_the_workloads_bring_it_about(counts, event):
     assert counts[event] > SEEDS / 3

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.cli.outcomes import assert_fails, reply_of
+from tests.exhaustive import matrix
 from tests.models import TINY
 
 GREEDY = ("--temperature=0", "--max-tokens=12")
@@ -54,7 +55,7 @@ def test_stop_ends_the_answer_before_the_text(ask, greedy):
     assert (reply["text"], reply["finish_reason"]) == (whole.partition(stop)[0], "stop")
 
 
-@pytest.mark.parametrize("flag", ["--no-kv-cache", "--no-prefix-cache"])
+@matrix("flag", ["--no-kv-cache", "--no-prefix-cache"])
 def test_without_a_cache_the_answer_is_the_same(ask, greedy, flag):
     prompt = "A prompt that is long enough to be worth keeping. " * 3
     expected = greedy(prompt)

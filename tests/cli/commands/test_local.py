@@ -13,6 +13,7 @@ import pytest
 
 from tests.cli.checkpoints import make_endless
 from tests.cli.outcomes import reply_of
+from tests.exhaustive import exhaustive
 from tests.hub import STALLING
 from tests.models import TINY
 from tests.processes import READY_SECONDS, SHARDCTL, wait_until
@@ -99,6 +100,7 @@ def serving(start, processes):
     return serve
 
 
+@exhaustive
 def test_a_prompt_and_a_chat_run_side_by_side(processes, client):
     expected = client.generate(HI, temperature=0, max_tokens=12)
     options, utf8 = ("--model", TINY, *GREEDY), {"PYTHONIOENCODING": "utf-8"}
@@ -114,6 +116,7 @@ def test_a_prompt_and_a_chat_run_side_by_side(processes, client):
     assert not (processes.home / "state").exists()
 
 
+@exhaustive
 def test_ctrl_c_during_loading(start, hub):
     job = start("run", "Hi", "--model", STALLING, env=hub.env)
     job.wait_for(hub.has_stalled.is_set)
@@ -128,6 +131,7 @@ def test_ctrl_c_during_an_answer(answering):
     assert answering.errors() == []
 
 
+@exhaustive
 def test_on_a_terminal_ctrl_c_stops_the_answer_and_the_chat_goes_on(start, checkpoint):
     make_endless(checkpoint)
     keyboard, terminal = (os.fdopen(end, "r+b", buffering=0) for end in os.openpty())
@@ -144,11 +148,13 @@ def test_on_a_terminal_ctrl_c_stops_the_answer_and_the_chat_goes_on(start, check
         job.assert_ends(0)
 
 
+@exhaustive
 def test_killing_run_ends_its_processes(answering):
     answering.process.kill()
     answering.assert_ends(-signal.SIGKILL)
 
 
+@exhaustive
 def test_run_says_so_when_its_broker_dies(answering):
     answering.children["broker"].kill()
     answering.assert_ends(1)
@@ -156,6 +162,7 @@ def test_run_says_so_when_its_broker_dies(answering):
     assert "broker was killed by signal 9" in error
 
 
+@exhaustive
 def test_run_says_so_when_its_workers_die(answering):
     for name in ("worker-1", "worker-2"):
         answering.children[name].kill()
@@ -175,6 +182,7 @@ def test_up_serves_until_ctrl_c(serving, processes):
     assert job.stdout.read_bytes() == b""
 
 
+@exhaustive
 def test_up_with_keys_serves_until_sigterm_and_logs_no_key(serving, processes):
     job = serving("--require-key")
     keys = processes.keys()

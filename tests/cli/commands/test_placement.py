@@ -7,6 +7,7 @@ import pytest
 
 from shardctl import Client, ModelNotFoundError
 from tests.cli.outcomes import assert_fails, reply_of
+from tests.exhaustive import exhaustive, matrix
 from tests.models import REFERENCE, TINY, tiny_case
 from tests.processes import READY_SECONDS, wait_until
 
@@ -41,7 +42,7 @@ def test_a_plan_for_machines_in_a_file_says_who_is_in_and_why(plan):
     assert report["total_tokens_per_second"] > report["tokens_per_second"] > 0
 
 
-@pytest.mark.parametrize(
+@matrix(
     ("content", "status", "cause"),
     [
         ("[[machines]\n", 2, "line 1"),
@@ -72,6 +73,7 @@ def test_a_plan_for_a_live_cluster_has_measured_speeds_and_changes_nothing(ask, 
     assert "served with --kv-tokens 4096 --stages 2;" in reply_of(ask("plan", TINY, "--json"))["note"]
 
 
+@exhaustive
 def test_models_are_loaded_remembered_and_unloaded(processes):
     def run(*arguments):
         return processes.run(*arguments, "--broker", processes.address)

@@ -16,6 +16,7 @@ from shardctl.shared.errors import BrokerError
 from tests.cli.outcomes import assert_fails
 from tests.client.gateway.web.statuses import model, shard, status, worker
 from tests.cluster.streams import wait_for_stages
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import SHARDCTL, wait_until
 
@@ -95,6 +96,7 @@ def test_ctrl_c_leaves(watch_on_terminal, tiny_cluster):
     terminal.assert_ends_cleanly()
 
 
+@exhaustive
 def test_it_outlives_the_broker_and_q_leaves(processes, watch_on_terminal):
     broker = processes.broker("--model", TINY)
     processes.worker("a")

@@ -6,6 +6,7 @@ import sys
 from shardctl.shared.models.aliases import ALIASES, model_name
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.engines import ENGINES, need
+from tests.exhaustive import exhaustive
 from tests.hub import GATED, OPEN
 from tests.models import TINY
 
@@ -40,12 +41,14 @@ def test_an_alias_gives_way_to_a_folder(tmp_path, monkeypatch):
     assert model_name("qwen3-4b") == "qwen3-4b"
 
 
+@exhaustive
 def test_doctor_finds_every_engine(processes):
     report = reply_of(processes.run("doctor", "--json"))
     usable = {device["engine"] for device in report["devices"] if not device["problem"] and device["memory_bytes"]}
     assert usable == set(map(need, ENGINES))
 
 
+@exhaustive
 def test_doctor_and_a_worker_say_how_to_get_a_missing_engine(processes):
     without = "import sys; sys.modules['mlx'] = None; from shardctl.cli import main; main()"
     doctor = processes.start("doctor", "--json", program=[sys.executable, "-c", without])

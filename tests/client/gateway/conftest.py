@@ -1,17 +1,6 @@
 import httpx
 import pytest
 
-from shardctl import Client, LocalCluster
-from tests.models import SMOL
-from tests.processes import READY_SECONDS
-
-
-@pytest.fixture(scope="session")
-def smol_cluster():
-    with LocalCluster(SMOL, workers=2, http=True) as cluster, Client(cluster.address) as client:
-        client.wait_ready(READY_SECONDS)
-        yield cluster
-
 
 @pytest.fixture(scope="session")
 def base_url(smol_cluster):

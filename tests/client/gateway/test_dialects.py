@@ -12,6 +12,7 @@ from shardctl import Client, LocalCluster, Reply, ToolCall
 from shardctl.client.gateway.dialects.ollama import _tool_calls
 from tests.checkpoints import edit_json
 from tests.cli.outcomes import reply_of
+from tests.exhaustive import exhaustive, matrix
 from tests.models import SMOL, TINY
 from tests.processes import READY_SECONDS
 
@@ -68,7 +69,7 @@ ODD_TURNS = [
 ]
 
 
-@pytest.mark.parametrize("path", BODIES)
+@matrix("path", BODIES)
 def test_no_odd_value_is_a_server_error(tiny, path):
     tries = [{field: value} for field in FIELDS for value in ODD_VALUES]
     tries += [{"input" if path == RESPONSES else "messages": [*HI, turn]} for turn in ODD_TURNS]
@@ -192,6 +193,7 @@ def test_ollama_preloads_lists_and_takes_a_form(tiny, tiny_cluster):
     )
 
 
+@exhaustive
 def test_thinking_comes_apart_from_the_answer_everywhere(tmp_path, processes):
     """The template opens a thought and the tiny model rambles, so all that it writes is thinking."""
     folder = shutil.copytree(TINY, tmp_path / "model")

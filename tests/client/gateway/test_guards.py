@@ -13,6 +13,7 @@ from shardctl.client.gateway.settings import MAX_BODY_BYTES, GatewaySettings
 from shardctl.shared.net.address import Address
 from tests.cli.outcomes import assert_fails
 from tests.client.gateway.waiting import connect
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import wait_until
 
@@ -95,6 +96,7 @@ def test_with_keys_over_tls(processes, tmp_path):
     assert not any(each in broker.log.read_text() for each in (key, foreign, rotated))
 
 
+@exhaustive
 def test_bad_options_are_named(processes, tmp_path):
     (tmp_path / "cert.pem").write_text("no")
     assert_fails(processes.run("gateway", "--tls-cert", tmp_path / "cert.pem"), 2, "cert.pem", "PEM")

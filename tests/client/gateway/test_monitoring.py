@@ -12,6 +12,7 @@ from tests.client.gateway.waiting import connect
 from tests.cluster.conftest import Rig
 from tests.cluster.in_process import broker_thread
 from tests.cluster.streams import is_empty, totals
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import READY_SECONDS, wait_until
 
@@ -36,6 +37,7 @@ def slow(processes):
         yield rig
 
 
+@exhaustive
 def test_from_no_broker_to_ready_to_a_full_queue(processes):
     start_gateway(processes)
     with connect(processes.url) as http:
@@ -67,6 +69,7 @@ def test_a_client_that_leaves_stops_its_request(processes, slow):
     assert (totals(slow.client)["requests"], totals(slow.client)["generated_tokens"] < 200) == (2, True)
 
 
+@exhaustive
 def test_the_response_timeout(processes, slow):
     start_gateway(processes, "--response-timeout", 1)
     with connect(processes.url) as http:
@@ -77,6 +80,7 @@ def test_the_response_timeout(processes, slow):
     wait_until(lambda: is_empty(slow.client))
 
 
+@exhaustive
 def test_a_stream_outlives_a_worker_and_the_broker(processes, slow):
     start_gateway(processes)
     with connect(processes.url) as http, http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as reply:
@@ -92,6 +96,7 @@ def test_a_stream_outlives_a_worker_and_the_broker(processes, slow):
     assert text_of(seen) == slow.client.generate("Hi", max_tokens=200, ignore_eos=True, seed=1).text
 
 
+@exhaustive
 def test_a_brokers_own_gateway_is_started_again_and_ends_with_it(processes):
     broker = processes.broker("--http")
     with connect(processes.url):

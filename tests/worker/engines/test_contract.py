@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Span
+from tests.engines import ENGINES
 from tests.models import TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -16,6 +17,7 @@ def tiny(engine):
         yield pipeline
 
 
+@pytest.mark.parametrize("engine", ENGINES, indirect=True)
 def test_a_fork_and_its_parent_go_separate_ways(tiny):
     prefix, left, right = some_tokens(41), some_tokens(30, 1), some_tokens(30, 2)
     tiny.prefill(0, prefix + some_tokens(9, 3))

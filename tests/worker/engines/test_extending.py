@@ -15,11 +15,12 @@ from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import support_of
 from tests.checkpoints import edit_json, read_tensors, write_tensors
 from tests.engines import need
+from tests.exhaustive import matrix
 from tests.models import REFERENCE, TINY, describe, with_layers
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
 
-@pytest.mark.parametrize("engine", ["cpu", "tinygrad"])
+@matrix("engine", ["cpu", "tinygrad"])
 def test_layers_of_one_shard_may_differ_in_kind_and_size(engine, tmp_path):
     """Two dense layers with heads of 32, and then two of experts with heads of 16."""
     dense, sparse = (REFERENCE / "tiny" / family for family in ("qwen3", "qwen3_moe"))

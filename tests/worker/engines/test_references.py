@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from tests.checkpoints import VARIANTS, make_variant, with_a_vision_tower
+from tests.engines import ENGINES
+from tests.exhaustive import exhaustive, matrix
 from tests.models import FAMILIES, REFERENCE, SMOL, TINY, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
@@ -18,13 +20,13 @@ def worst(engine, model, case, cuts=()):
         return np.max(follow(pipeline, case))
 
 
-@pytest.mark.parametrize("cuts", [(), (1,), (2,), (3,), (1, 2, 3)], ids=str)
+@matrix("cuts", [(), (1,), (2,), (3,), (1, 2, 3)], quick=[(2,)], ids=str)
 @pytest.mark.parametrize("family", [*FAMILIES, "llama_biased"])
 def test_each_family(engine, family, cuts):
     assert worst(engine, describe(REFERENCE / "tiny" / family, "f32"), tiny_case(family), cuts) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@matrix("family", FAMILIES, quick=["llama"])
 def test_each_family_as_it_is_published(engine, family):
     tolerance = TOLERANCE if engine == "cpu" else ROUNDED_TOLERANCE
     assert worst(engine, describe(REFERENCE / "tiny" / family, "auto"), tiny_case(family), (2,)) < tolerance
@@ -49,13 +51,14 @@ def test_other_spellings_and_scalings(engine, name, tmp_path):
     assert worst(engine, describe(make_variant(name, tmp_path / name), "f32", case["context"]), case, (2,)) < TOLERANCE
 
 
+@pytest.mark.parametrize("engine", ENGINES, indirect=True)
 def test_the_text_model_of_a_checkpoint_in_several_files(engine, tmp_path):
     model = describe(with_a_vision_tower(tmp_path / "gemma"), "f32")
     assert worst(engine, model, tiny_case("gemma3_text"), (2,)) < TOLERANCE
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("auto", ROUNDED_TOLERANCE), ("f32", TOLERANCE)])
-@pytest.mark.parametrize("name", CONVERTED)
+@matrix("name", CONVERTED, quick=["llama-4bit"])
 def test_checkpoints_from_the_mlx_converter(engine, name, dtype, tolerance):
     folder = REFERENCE / "mlx" / name
     model = describe(folder, dtype)
@@ -63,11 +66,13 @@ def test_checkpoints_from_the_mlx_converter(engine, name, dtype, tolerance):
     assert worst(engine, model, json.loads((folder / "expected.json").read_text()), (2,)) < tolerance
 
 
+@exhaustive
 def test_a_real_model():
     with Pipeline(describe(SMOL, "bf16", 2048, 2048), threads=2) as pipeline:
         assert np.max(follow(pipeline, *smol_cases())) < TOLERANCE
 
 
+@exhaustive
 def test_a_real_model_in_8_bits_matches_on_average():
     with Pipeline(describe(SMOL, "q8", 2048, 2048), (11,), threads=2) as pipeline:
         errors, _ = follow(pipeline, *smol_cases())

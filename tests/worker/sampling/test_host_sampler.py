@@ -9,6 +9,7 @@ import pytest
 from shardctl.shared.protocol.steps import Sampling
 from shardctl.worker.core.shard import SampleTask
 from shardctl.worker.sampling.host_sampler import sample, warm_up
+from tests.exhaustive import exhaustive, matrix
 
 FILTERS = [
     {},
@@ -61,7 +62,7 @@ def assert_fits(tokens, probabilities):
     assert statistic < freedom * (1 - 2 / (9 * freedom) + 4 * math.sqrt(2 / (9 * freedom))) ** 3
 
 
-@pytest.mark.parametrize("filters", FILTERS, ids=str)
+@matrix("filters", FILTERS, quick=[FILTERS[0], FILTERS[-1]], ids=str)
 def test_draws_follow_the_filtered_distribution(filters):
     logits = random_logits(37, spread=0.8)
     assert_fits(tokens_drawn(logits, 12_000, seed=7, **filters), reference(logits, **filters))
@@ -226,6 +227,7 @@ def fingerprint():
     return repr([answer(logits, position, top_logprobs=2, **filters) for position, filters in enumerate(FILTERS)])
 
 
+@exhaustive
 def test_a_processor_without_vector_extensions_gives_the_same_bits(request):
     program = "from tests.worker.sampling.test_host_sampler import fingerprint; print(fingerprint())"
     generic = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from tests.exhaustive import exhaustive
 from tests.simulator.directed import complete, generate, longest_pause, placement, planned, prompt, reach, ready
 
 
@@ -151,6 +152,7 @@ def test_a_worker_that_cannot_load_disturbs_a_working_pipeline_ever_more_rarely(
     assert 3 <= len(cluster.workers["w0"].loaded) <= 11
 
 
+@exhaustive
 def test_a_thousand_workers_are_placed_while_a_stream_runs():
     cluster = planned(2, needed=2, is_watched=False)
     stream = generate(cluster.start_client(), 150)

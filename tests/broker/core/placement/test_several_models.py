@@ -7,6 +7,7 @@ import pytest
 
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelNotFoundError, WorkerError
 from shardctl.shared.protocol.options import ServeOptions
+from tests.exhaustive import matrix
 from tests.simulator.directed import (
     complete,
     generate,
@@ -201,7 +202,7 @@ def test_a_shortfall_is_reported_however_long_planning_takes():
     assert isinstance(refused.error, CapacityError)
 
 
-@pytest.mark.parametrize("seed", [*range(30), 42, 129])
+@matrix("seed", [*range(30), 42, 129], quick=[0, 42, 129])
 def test_after_any_upheaval_every_model_is_served_again_and_stays_put(seed):
     """Workers check that they are never given more than their memory."""
     random, names = Random(seed), ("toy", "second", "small")

@@ -20,6 +20,7 @@ from shardctl.shared.models.support import Limits, Slicing
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.engines import support_of
+from tests.exhaustive import matrix
 from tests.models import llama_shaped, with_layers
 
 GB = 10**9
@@ -99,7 +100,7 @@ def best_possible(model, machines, optimize):
 
 
 @pytest.mark.parametrize("optimize", SPEED)
-@pytest.mark.parametrize(("shape", "seeds"), [("equal", 100), ("unequal", 50), ("forbidden cuts", 50)])
+@matrix(("shape", "seeds"), [("equal", 100), ("unequal", 50), ("forbidden cuts", 50)])
 def test_the_plan_is_within_two_percent_of_an_exhaustive_search(optimize, shape, seeds):
     model, stages = SHAPES[shape], set()
     for seed in range(seeds):
@@ -111,7 +112,7 @@ def test_the_plan_is_within_two_percent_of_an_exhaustive_search(optimize, shape,
     assert stages >= ({1, 2, 3, 4} if shape == "equal" else {1, 2, 3})
 
 
-@pytest.mark.parametrize("options", [{}, {"optimize": "throughput"}, {"stages": 8}, {"tensor_parallel": 2}], ids=str)
+@matrix("options", [{}, {"optimize": "throughput"}, {"stages": 8}, {"tensor_parallel": 2}], ids=str)
 def test_many_unequal_layers_fit_many_machines_and_are_cut_only_where_allowed(options):
     forbidden = (1, 2, 9, 30, 31)
     model = with_layers(MODEL, MIXED_LAYERS * 4, forbidden_cuts=forbidden)
@@ -151,7 +152,7 @@ def test_ranks_follow_the_slicing_rule_that_their_engine_declares(ranks, feed_fo
     assert [spec.whole_tables for spec in first.specs(model)] == ([True] * ranks if is_sliced else [False])
 
 
-@pytest.mark.parametrize(
+@matrix(
     ("optimize", "ranks", "workers", "seeds"),
     [("latency", 1, 12, 40), ("throughput", 1, 10, 12), ("throughput", 1, 27, 1), ("latency", 2, 6, 40)],
 )
@@ -278,8 +279,8 @@ def test_a_shortfall_has_the_numbers_and_options_that_do_fit():
     assert "--" not in explain([machine("a", 1)]).problem
 
 
-@pytest.mark.parametrize("optimize", SPEED)
-@pytest.mark.parametrize("are_loaded", [False, True])
+@matrix("optimize", SPEED)
+@matrix("are_loaded", [False, True])
 def test_four_times_the_machines_take_about_four_times_the_work_to_plan(optimize, are_loaded):
     def calls(count):
         halves = itertools.cycle([ShardSpec(MODEL, 0, 16), ShardSpec(MODEL, 16, 32)] if are_loaded else [None])

@@ -8,6 +8,7 @@ from shardctl import Client
 from tests.client.gateway.web.visit import expect, wait_for_gateway
 from tests.cluster.conftest import Rig
 from tests.cluster.streams import stages, totals
+from tests.exhaustive import exhaustive
 from tests.processes import wait_until
 
 TOKENS = 120
@@ -50,6 +51,7 @@ def test_a_killed_worker_leaves_the_picture_and_the_answer_carries_on(rig, visit
     assert visit.text.inner_text() == rig.client.generate(question, seed=1, max_tokens=TOKENS, logit_bias=LETTERS).text
 
 
+@exhaustive
 def test_stop_cancels_the_request_and_keeps_the_text(rig, visit):
     visit.ask("Tell me a story.")
     expect(visit.figures).to_contain_text("tokens/s")
@@ -60,6 +62,7 @@ def test_stop_cancels_the_request_and_keeps_the_text(rig, visit):
     expect(visit.field).to_be_focused()
 
 
+@exhaustive
 def test_the_key_is_asked_for_once_and_stays_out_of_urls(processes, visit):
     processes.broker("--require-key", "--http")
     wait_for_gateway(processes.url)

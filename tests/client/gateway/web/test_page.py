@@ -7,6 +7,7 @@ import pytest
 from shardctl.shared.protocol.progress import Progress
 from tests.client.gateway.web.statuses import model, shard, status, worker
 from tests.client.gateway.web.visit import expect
+from tests.exhaustive import exhaustive
 
 ONE_WORKER = status([worker("a")], [model(shard("a", 0, 4))])
 
@@ -63,6 +64,7 @@ def test_a_hostile_answer_stays_text(visit, chat):
     expect(visit.answer.locator("a")).to_have_attribute("href", "https://x.test/%22onclick=%22alert(1)")
 
 
+@exhaustive
 def test_endless_nesting_and_unclosed_marks_do_not_break_the_page(visit, chat):
     chat("\n\n".join([*(marks * 10_000 + "x" for marks in ("> ", "- ", "**a ", "[", "`a", "_a ")), "The end."]))
     expect(visit.text.locator("> p").last).to_have_text("The end.")
@@ -80,6 +82,7 @@ def test_hostile_names_stay_text(visit, empty_gateway):
     expect(visit.page.locator("main").locator("img, script, a")).to_have_count(0)
 
 
+@exhaustive
 def test_thinking_is_folded_and_not_sent_again(visit, chat):
     chat({"reasoning_content": "Let me see."}, "Fo", "ur.")
     thoughts = visit.answer.get_by_text("Let me see.")
@@ -103,6 +106,7 @@ def test_a_broken_answer_says_so(visit, chat):
     assert len(visit.chats[-1]["messages"]) == 1
 
 
+@exhaustive
 def test_the_chosen_model_stays_chosen(visit, chat):
     picker = visit.page.get_by_label("Model")
     expect(visit.field).to_be_visible()
@@ -127,6 +131,7 @@ def test_replicas_ranks_downloads_and_idle_workers(visit, empty_gateway):
     expect(visit.page.locator(".idle strong")).to_have_text(["e"])
 
 
+@exhaustive
 def test_a_slow_failover_shows_as_recovering(visit, empty_gateway):
     visit.pretend_status(status([worker("a"), worker("b")], [model(shard("a", 0, 2), shard("b", 2, 4))]))
     visit.open(empty_gateway)
@@ -136,6 +141,7 @@ def test_a_slow_failover_shows_as_recovering(visit, empty_gateway):
     expect(visit.health).to_contain_text("recovering")
 
 
+@exhaustive
 def test_an_outage_comes_and_goes(visit, empty_gateway):
     visit.pretend_status({"error": {"message": "The broker was lost."}}, status=503)
     visit.open(empty_gateway)
@@ -146,6 +152,7 @@ def test_an_outage_comes_and_goes(visit, empty_gateway):
     expect(outage).to_be_hidden()
 
 
+@exhaustive
 def test_nothing_overflows_a_phone(visit, chat):
     long = "w" * 120
     sideways = """() => [...document.querySelectorAll("html, body > header, #cluster, #transcript, #composer")]

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardctl.shared.protocol.steps import Span
+from tests.exhaustive import exhaustive, quick_among
 from tests.models import REFERENCE, SMOL, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -18,9 +19,10 @@ MODELS += [
     ("mlx/qwen3_moe-4bit", "auto"),
     ("mlx/phi3-8bit", "auto"),
 ]
+QUICK = [("tiny/llama", "bf16"), ("tiny/llama", "q4"), ("tiny/mixtral", "f32")]
 
 
-@pytest.fixture(scope="module", params=MODELS, ids=str)
+@pytest.fixture(scope="module", params=quick_among(MODELS, QUICK), ids=str)
 def model(request):
     folder, dtype = request.param
     return describe(REFERENCE / folder, dtype, kv_tokens=2048)
@@ -88,6 +90,7 @@ def test_a_neighbour_that_is_not_finite_stays_alone(model):
     shard.close()
 
 
+@exhaustive
 def test_real_model():
     model, tokens = describe(SMOL, "q8"), some_tokens(70)
     with Pipeline(model) as whole, Pipeline(model, (7, 19), threads=2) as split:

@@ -7,6 +7,7 @@ import pytest
 
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.models.spec import ShardSpec
+from tests.exhaustive import exhaustive, matrix
 from tests.models import FAMILIES, REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
@@ -14,20 +15,21 @@ from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 SLICEABLE = [family for family in FAMILIES if family != "qwen3_moe"]
 
 
-@pytest.mark.parametrize("cuts", [(), (1, 3)], ids=str)
+@matrix("cuts", [(), (1, 3)], ids=str)
 @pytest.mark.parametrize("family", [*SLICEABLE, "llama_biased"])
 def test_two_ranks_of_each_family(family, cuts):
     with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2) as pipeline:
         assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["llama-4bit", "phi3-8bit", "mixtral-8bit"])
+@matrix("name", ["llama-4bit", "phi3-8bit", "mixtral-8bit"])
 def test_slices_of_mlx_checkpoints(name):
     folder = REFERENCE / "mlx" / name
     with Pipeline(describe(folder, "auto"), ranks=2) as pipeline:
         assert np.max(follow(pipeline, json.loads((folder / "expected.json").read_text()))) < 0.3
 
 
+@exhaustive
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_real_model_with_three_key_value_heads(ranks):
     model = describe(SMOL, "bf16", 2048, 2048)

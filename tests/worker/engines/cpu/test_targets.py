@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from shardctl.worker.engines.cpu.simd.target import FEATURES
+from tests.exhaustive import exhaustive
+from tests.processes import share_kernels
 from tests.worker.engines.cpu.on_target import digest, misrounded_halves
 
 # Changing any of these means raising CpuEngine.numerics.
@@ -37,6 +39,7 @@ MACHINE = {"AMD64": "x86_64", "arm64": "aarch64"}.get(platform.machine(), platfo
 
 
 def on_target(features, home, *arguments):
+    share_kernels(home)  # each target has a folder of its own among them
     settings = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "SHARDCTL_HOME": str(home)}
     command = [sys.executable, "-m", "tests.worker.engines.cpu.on_target", *arguments]
     done = subprocess.run(
@@ -56,17 +59,19 @@ def test_the_host_gives_the_recorded_bits():
     assert {dtype: digest(dtype) for dtype in DIGESTS} == DIGESTS
 
 
-@pytest.mark.parametrize("target", list(filter(runs_here, TARGETS)))
-def test_other_targets_give_the_same_bits(target, tmp_path):
-    """With a home of its own, the target also converts the weights itself."""
-    dtypes = ["f16", "bf16", "q8", "q4"]
-    output = on_target(TARGETS[target][1], tmp_path, "digest", *dtypes)
-    assert output.split() == ["0", *(DIGESTS[dtype] for dtype in dtypes)]
-
-
+@exhaustive
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_target_gets_its_own_instructions(target, tmp_path):
     machine, features, wanted, unwanted = TARGETS[target]
     assembly = on_target(features, tmp_path, "emit", machine)
     assert [pattern for pattern in wanted if not re.search(pattern, assembly)] == []
     assert not re.search(unwanted, assembly)
+
+
+@exhaustive
+@pytest.mark.parametrize("target", list(filter(runs_here, TARGETS)))
+def test_other_targets_give_the_same_bits(target, tmp_path):
+    """With a home of its own, the target also converts the weights itself."""
+    dtypes = ["f16", "bf16", "q8", "q4"]
+    output = on_target(TARGETS[target][1], tmp_path, "digest", *dtypes)
+    assert output.split() == ["0", *(DIGESTS[dtype] for dtype in dtypes)]

@@ -9,6 +9,7 @@ from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import edit_json, read_tensors, write_tensors
+from tests.exhaustive import matrix
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -32,7 +33,7 @@ def test_a_shard_fetches_its_own_tensors_in_one_call(family, start, end, ends, m
     assert calls == [sorted(name for name in read_tensors(folder) if name.startswith(own))]
 
 
-@pytest.mark.parametrize(
+@matrix(
     ("folder", "dtype"),
     [
         ("tiny/llama", "f32"),

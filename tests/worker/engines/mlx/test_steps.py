@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from shardctl.shared.models.spec import MAX_PAGE_TOKENS
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Span
+from tests.exhaustive import exhaustive
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -25,6 +26,7 @@ def test_a_ragged_step_is_one_pass_and_only_sampled_rows_meet_the_head(monkeypat
     assert rows == [12] * 4 * 7 + [2]
 
 
+@exhaustive
 def test_the_cache_takes_16_bits_and_gives_back_unused_pages(active_bytes):
     with Pipeline(describe(TINY, "f32"), engine="mlx") as pipeline:
         empty = active_bytes()

@@ -9,6 +9,7 @@ from shardctl import ModelError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.paths import cache_folder
 from shardctl.shared.protocol.steps import Span
+from tests.exhaustive import exhaustive
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -34,11 +35,13 @@ def assert_agrees_with_cpu(model):
         np.testing.assert_allclose(ragged_steps(own), ragged_steps(other), atol=0.02)
 
 
+@exhaustive
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def test_ragged_steps_agree_with_the_cpu_engine(family):
     assert_agrees_with_cpu(describe(REFERENCE / "tiny" / family, "f32"))
 
 
+@exhaustive
 def test_little_room_for_scores_and_weights_in_pieces_change_nothing(monkeypatch):
     monkeypatch.setattr(ShardSpec, "scratch_bytes", 20_000)
     monkeypatch.setattr("shardctl.worker.engines.tinygrad.weights._WEIGHTS_AT_ONCE", 1500)
@@ -60,6 +63,7 @@ def test_no_step_compiles_anything(monkeypatch):
         ragged_steps(pipeline)
 
 
+@exhaustive
 @pytest.mark.parametrize(("folder", "dtype"), [("tiny/llama", "q4"), ("mlx/qwen3_moe-4bit", "auto")])
 def test_a_shard_stays_within_its_budget_and_gives_it_back(folder, dtype):
     model, before = describe(REFERENCE / folder, dtype), bytes_held()
@@ -84,6 +88,7 @@ def test_a_load_that_is_given_up_leaves_nothing(raised, reported):
     assert bytes_held() <= before, kept
 
 
+@exhaustive
 def test_any_thread_may_compile():
     """Each odd size of cache needs kernels of its own."""
 
@@ -97,6 +102,7 @@ def test_any_thread_may_compile():
     assert (cache_folder() / "tinygrad" / "kernels.db").exists()
 
 
+@exhaustive
 def test_a_context_of_less_than_a_page():
     model, tokens = describe(TINY, "f32", context=8), some_tokens(8)
     with Pipeline(model, engine="tinygrad") as own, Pipeline(model) as other:

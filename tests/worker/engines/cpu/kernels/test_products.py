@@ -10,6 +10,7 @@ from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
 from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
 from shardctl.worker.engines.cpu.kernels.rowwise import EncodeJob, encode
 from shardctl.worker.engines.cpu.thread_pool import Phase
+from tests.exhaustive import matrix
 from tests.worker.engines.cpu.phases import packed, run
 
 BITS = {"q8": 8, "q4": 4}
@@ -69,7 +70,7 @@ def test_quantised_product(rng, dtype, rows):
     np.testing.assert_allclose(product(matrix, dtype, inputs), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("format", [Affine(4, 64, "f16"), Affine(8, 32, "bf16"), Affine(4, 128, "f32")], ids=str)
+@matrix("format", [Affine(4, 64, "f16"), Affine(8, 32, "bf16"), Affine(4, 128, "f32")], ids=str)
 def test_affine_product_and_embedding(rng, format):
     factors = rng.integers(-100, 100, (2, 75, 256 // format.group)).astype(np.float32) / 2**12
     rows = AffineRows(rng.integers(2**32, size=(75, 8 * format.bits), dtype=np.uint32), *factors)

@@ -13,6 +13,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
+from tests.exhaustive import exhaustive, matrix
 from tests.models import FAMILIES, REFERENCE, TINY, TOLERANCE, describe, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 from tests.worker.engines.ranks import Ranks, at_once, linked
@@ -43,19 +44,21 @@ def load_ranks(model, meshes, on_progress=lambda _: None):
     return at_once(load, range(len(meshes)))
 
 
-@pytest.mark.parametrize("family", [*DENSE, "llama_biased"])
+@matrix("family", [*DENSE, "llama_biased"])
 def test_two_ranks_of_each_dense_family(family):
     cuts = (1,) if family == "qwen2" else ()
     with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2, engine="mlx") as pipeline:
         assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE
 
 
+@exhaustive
 def test_a_quantised_checkpoint_whose_groups_are_cut_in_two():
     folder = REFERENCE / "mlx" / "llama-4bit"
     with Pipeline(describe(folder, "auto"), ranks=2, engine="mlx") as pipeline:
         assert np.max(follow(pipeline, json.loads((folder / "expected.json").read_text()))) < TOLERANCE
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("name", "ranks", "reason"),
     [
@@ -69,6 +72,7 @@ def test_what_cannot_be_sliced_is_left_to_a_pipeline(name, ranks, reason):
         Ranks(describe(REFERENCE / name, "auto"), 0, 4, ranks, "mlx")
 
 
+@exhaustive
 def test_a_damaged_checkpoint_is_not_blamed_on_the_link(tmp_path):
     folder = shutil.copytree(TINY, tmp_path / "model")
     content = (folder / "model.safetensors").read_bytes()
@@ -77,6 +81,7 @@ def test_a_damaged_checkpoint_is_not_blamed_on_the_link(tmp_path):
         Ranks(describe(folder, "f32"), 0, 4, 2, "mlx")
 
 
+@exhaustive
 def test_sequences_are_kept_until_a_peer_is_killed():
     with Pipeline(describe(TINY, "f32"), ranks=2, engine="mlx") as pipeline:
         (ranks,), tokens = pipeline.shards, some_tokens(9)
@@ -96,6 +101,7 @@ def test_sequences_are_kept_until_a_peer_is_killed():
         assert not any(psutil.pid_exists(shard._process.pid) for shard in ranks.shards)
 
 
+@exhaustive
 def test_a_rank_that_waits_on_the_ring_ends_when_its_group_is_given_up():
     given_up, progress = threading.Event(), []
     shards = load_ranks(describe(TINY, "f32"), linked(2, lambda: not given_up.is_set()), progress.append)
@@ -107,6 +113,7 @@ def test_a_rank_that_waits_on_the_ring_ends_when_its_group_is_given_up():
     at_once(lambda shard: shard.close(), shards)
 
 
+@exhaustive
 def test_a_rank_that_waits_on_the_ring_ends_with_its_worker():
     def die():
         """What the end of a worker does to the pipe. It is called only while a step waits."""

@@ -1,12 +1,12 @@
 """Products as a processor arranges them, and as a GPU does: tinygrad's PYTHON device emulates groups of threads."""
 
 import numpy as np
-import pytest
 
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
+from tests.exhaustive import matrix
 
 
-@pytest.mark.parametrize(("device", "bits"), [("CPU", 4), ("PYTHON", 8)])
+@matrix(("device", "bits"), [("CPU", 4), ("PYTHON", 8)])
 def test_a_packed_product_is_that_of_the_unpacked_weights(device, bits):
     from shardctl.worker.engines.tinygrad import backend, formats
     from shardctl.worker.engines.tinygrad.kernels import loops, matrices
