@@ -8,6 +8,7 @@ import pytest
 
 from shardctl import CapacityError, Client
 from tests.compatibility.tap import Tap
+from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import free_port
 
@@ -63,6 +64,7 @@ def test_the_raw_client_reports_a_failed_request(processes):
     assert_fails_in_one_line(ask(processes.address, "raw_client.py"), failure.value)
 
 
+@exhaustive
 def test_the_raw_client_reports_a_missing_broker():
     assert_fails_in_one_line(ask(f"127.0.0.1:{free_port()}", "raw_client.py"), "The broker does not answer.")
 

@@ -99,7 +99,6 @@ def test_sigterm_hands_over(trio):
     assert (victim.wait(30), totals(trio.client)["failovers"]) == (0, failovers)
 
 
-@exhaustive
 def test_drain_hands_over(trio):
     name, failovers = stages(trio.client)[2], totals(trio.client)["failovers"]
     trio.survives(lambda: trio.client.drain(name))

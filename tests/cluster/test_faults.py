@@ -171,6 +171,7 @@ def test_a_broker_that_stays_away_is_reported(rig):
         rig.answer_despite(rig.broker.kill, client)
 
 
+@exhaustive
 def test_the_only_worker_is_drained_after_its_answers_end(rig, undisturbed):
     rig.start("a")
     assert rig.answer_despite(lambda: rig.client.drain("a")) == undisturbed

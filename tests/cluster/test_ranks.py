@@ -38,6 +38,7 @@ def test_ranks_and_stages_together_match_the_reference(engine, stages):
         assert reply.logprobs == pytest.approx(case["logprobs"], abs=TOLERANCE)
 
 
+@exhaustive
 def test_more_ranks_than_key_value_heads_or_workers_are_refused(processes):
     run = ("run", "Hi", "--model", TINY)
     assert_fails(processes.run(*run, "--workers=2", "--tensor-parallel=3"), 2, "need 3 workers")

@@ -122,6 +122,7 @@ def test_keys_are_private_on_disk_and_in_no_log_or_status(locked):
     assert not any(key[-40:] in shown for key in locked.secrets.values())
 
 
+@exhaustive
 def test_a_rotated_key_stops_working_even_on_an_open_connection(processes):
     processes.broker("--require-key")
     old = processes.keys()

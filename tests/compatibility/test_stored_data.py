@@ -24,6 +24,7 @@ def machine(release, tmp_path_factory):
         yield restored
 
 
+@exhaustive
 def test_the_keys_are_spelt_the_same_and_admit(release, machine):
     assert changes(release.read("keys"), machine.processes.keys()) == []
     for role in ("client", "cluster"):
@@ -40,6 +41,7 @@ def test_every_model_gives_the_same_answer_from_the_same_converted_files(release
     assert changes(recorded, today) == []
 
 
+@exhaustive
 def test_nothing_is_downloaded_or_converted_again(release, machine):
     for name in (OPEN, GATED):
         assert machine.answer(name) == release.read("converted")[name]["answer"]
@@ -50,7 +52,6 @@ def test_nothing_is_downloaded_or_converted_again(release, machine):
             assert set(folder.rglob("*.bin")) <= set(machine.cached_files)
 
 
-@exhaustive
 def test_another_dtype_is_converted_from_the_cached_tensors(release, tmp_path):
     with new_machine(tmp_path) as machine:
         machine.restore(release)
@@ -79,7 +80,6 @@ def test_the_same_models_are_served_after_each_restart_though_the_hub_has_moved_
         assert changes([model for model in recorded["models"] if model["name"] != "mistral"], machine.served()) == []
 
 
-@exhaustive
 def test_another_default_model_replaces_the_old_one_and_no_loaded_one(release, tmp_path):
     _, replacement, *others = release.read("served")["models"]
     with new_machine(tmp_path) as machine:

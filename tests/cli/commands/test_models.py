@@ -50,6 +50,7 @@ def test_offline_a_model_answers_only_once_it_has_been_downloaded(run, serve, hu
     assert reply_of(run(GATED, env=offline))["tokens"] == downloaded["tokens"] != []
 
 
+@exhaustive
 def test_a_folder_that_does_not_exist(serve, tmp_path):
     assert_fails(serve(tmp_path / "absent"), 1, tmp_path / "absent", "does not exist")
 

@@ -33,7 +33,7 @@ def spoil(tensors, name):
 
 
 @pytest.mark.parametrize(("edit", "cause"), [(dict.pop, "no tensor"), (transpose, "shape"), (spoil, "not finite")])
-@pytest.mark.parametrize(("original", "tensor"), [("tiny/llama", "weight"), ("mlx/llama-8bit", "scales")])
+@matrix(("original", "tensor"), [("tiny/llama", "weight"), ("mlx/llama-8bit", "scales")])
 def test_a_bad_tensor_is_named(engine, tmp_path, original, tensor, edit, cause):
     model = describe(altered(tmp_path, original, lambda tensors: edit(tensors, f"{MODULE}.{tensor}")), "auto")
     with pytest.raises(ModelError, match=f"(?=.*{MODULE})(?=.*{cause})"):

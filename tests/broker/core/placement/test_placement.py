@@ -119,6 +119,7 @@ def test_speeds_that_wobble_move_no_weights():
     assert sum(len(worker.loaded) for worker in cluster.workers.values()) == 1
 
 
+@exhaustive
 def test_a_cluster_where_whoever_works_slows_down_moves_ever_more_rarely():
     cluster = ready(8, stages=None)
     client, moves = cluster.start_client(), []

@@ -7,7 +7,7 @@ import pytest
 
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelNotFoundError, WorkerError
 from shardctl.shared.protocol.options import ServeOptions
-from tests.exhaustive import matrix
+from tests.exhaustive import exhaustive, matrix
 from tests.simulator.directed import (
     complete,
     generate,
@@ -165,6 +165,7 @@ def test_waiting_behind_another_models_long_step_is_no_fault_but_a_hang_still_is
     cluster.run_until(lambda: cluster.status().totals.failovers == 2)
 
 
+@exhaustive
 def test_a_model_that_never_loads_evicts_others_ever_more_rarely_and_says_why():
     cluster = planned(2)
     for worker in cluster.workers.values():

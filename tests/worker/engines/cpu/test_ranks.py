@@ -22,7 +22,8 @@ def test_two_ranks_of_each_family(family, cuts):
         assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE
 
 
-@matrix("name", ["llama-4bit", "phi3-8bit", "mixtral-8bit"])
+@exhaustive
+@pytest.mark.parametrize("name", ["llama-4bit", "phi3-8bit", "mixtral-8bit"])
 def test_slices_of_mlx_checkpoints(name):
     folder = REFERENCE / "mlx" / name
     with Pipeline(describe(folder, "auto"), ranks=2) as pipeline:
@@ -43,6 +44,7 @@ def test_a_real_model_with_three_key_value_heads(ranks):
     assert sum(sizes) == pytest.approx(ShardSpec(model, 0, 30).weight_bytes, rel=0.01)
 
 
+@exhaustive
 def test_with_the_same_ranks_chunks_and_threads_change_no_bit():
     model, tokens = describe(REFERENCE / "tiny" / "mixtral", "q8"), some_tokens(50)
     with Pipeline(model, ranks=2) as one, Pipeline(model, (2,), ranks=2, threads=2) as other:
