@@ -13,7 +13,6 @@ from rich.console import Console
 from shardctl.cli.options import JsonFlag
 from shardctl.cli.terminal import plain_table, say
 from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.checkpoint.tensor_cache import read_manifest, weights_folder
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.models.aliases import model_name
 
@@ -41,6 +40,8 @@ def list_cache(as_json: JsonFlag = False) -> None:
         ]
         Console(highlight=False).print(plain_table(("model", "version", "fetched", "converted"), rows))
     else:
+        from shardctl.shared.checkpoint.tensor_cache import weights_folder  # imports NumPy, which `--help` should not
+
         say(f"There are no weights in {weights_folder()}.")
 
 
@@ -77,6 +78,8 @@ class CacheEntry:
 
 
 def cache_entries() -> list[CacheEntry]:
+    from shardctl.shared.checkpoint.tensor_cache import read_manifest, weights_folder
+
     entries = []
     for folder in sorted(path for path in weights_folder().glob("*") if path.is_dir()):
         manifest = read_manifest(folder)
