@@ -12,8 +12,8 @@ from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.parallel.tcp_mesh import TcpMesh
 from shardctl.worker.sampling import host_sampler
+from shardctl.worker.weights.broker_origin import Relay
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.relay import Relay
 
 _POLL_SECONDS = 0.01
 

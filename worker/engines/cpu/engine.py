@@ -20,7 +20,7 @@ from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.model import CpuModel, Phases
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.simd.groups import GROUP
-from shardctl.worker.engines.cpu.simd.words import LANES
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights

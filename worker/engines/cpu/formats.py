@@ -14,7 +14,7 @@ from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
 from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate
 from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, block_bytes, group_bytes
-from shardctl.worker.engines.cpu.simd.words import LANES
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 
 _ELEMENTS: dict[Dtype, tuple[str, type[np.generic]]] = {
     "f32": ("float32", np.float32),

@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardctl.worker.engines.cpu.compiler import INLINE_OPTIONS, Function, compile_callback
 from shardctl.worker.engines.cpu.simd.groups import BITS
-from shardctl.worker.engines.cpu.simd.words import Address, Builder, PointerType, Value
+from shardctl.worker.engines.cpu.simd.intrinsics import Address, Builder, PointerType, Value
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 Task = Callable[[Job, int, int], None]

@@ -33,8 +33,8 @@ from shardctl.worker.engines.cpu.kernels.rowwise import (
 )
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.ranks import AllReduce
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
-from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase
 from shardctl.worker.engines.cpu.weights import MappedWeights
 from shardctl.worker.weights.layout import head_group

@@ -8,7 +8,7 @@ from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.jobs import PackedJob
 from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.simd.groups import GROUP
-from shardctl.worker.engines.cpu.simd.words import LANES
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.weights import MappedWeights, packing_phase
 from shardctl.worker.weights.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.formats import PanelMatrix, matrix_bytes, matrix_in, packed_panels, panel_count
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
 from shardctl.worker.engines.cpu.kernels.packing import STAGING, PackJob, pack
-from shardctl.worker.engines.cpu.simd.words import LANES
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights

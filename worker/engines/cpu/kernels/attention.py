@@ -13,9 +13,9 @@ from shardctl.worker.engines.cpu.kernels.products import add_products
 from shardctl.worker.engines.cpu.kernels.rope import Angles, rotate
 from shardctl.worker.engines.cpu.kernels.rowwise import softmax
 from shardctl.worker.engines.cpu.simd.elementary import clamp
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import load, load_tile, scatter_halves, store, store_tile
 from shardctl.worker.engines.cpu.simd.vectors import zeros
-from shardctl.worker.engines.cpu.simd.words import LANES
 from shardctl.worker.weights.stacked import LARGEST_FLOAT16
 
 PAGE_TOKENS = 2 * LANES

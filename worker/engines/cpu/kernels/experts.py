@@ -6,10 +6,10 @@ from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.products import Band, ProductJob, multiply_band
 from shardctl.worker.engines.cpu.kernels.rowwise import encode_row, softmax
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.simd.vectors import fma, splat
-from shardctl.worker.engines.cpu.simd.words import LANES
 
 
 class Routing(NamedTuple):

@@ -8,9 +8,9 @@ from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
 from shardctl.worker.engines.cpu.simd.elementary import clamp, nearest
 from shardctl.worker.engines.cpu.simd.groups import GROUP, block_columns, block_size, quads_of, scales_of, weight_bits
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import gather, load, store
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, lane, select, splat, to_floats, to_ints
-from shardctl.worker.engines.cpu.simd.words import LANES
 
 # The floats that each thread needs: one group of columns of one panel.
 STAGING = GROUP * LANES

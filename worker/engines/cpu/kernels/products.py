@@ -17,10 +17,10 @@ from shardctl.worker.engines.cpu.simd.groups import (
     scales_of,
     weight_bits,
 )
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile, prefetch, splat_column, store_tile
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zeros
-from shardctl.worker.engines.cpu.simd.words import LANES
 
 _HALF_HEIGHT = TILE_HEIGHT // 2
 # How far ahead a single pass over the weights prefetches, in elements.

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shardctl.worker.engines.cpu.compiler import inline, kernel
 from shardctl.worker.engines.cpu.simd.elementary import exp, log
+from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.simd.vectors import (
     Floats,
@@ -22,7 +23,6 @@ from shardctl.worker.engines.cpu.simd.vectors import (
     sum_of,
     to_floats,
 )
-from shardctl.worker.engines.cpu.simd.words import LANES
 
 # Float32 would lose small weights in a longer sum.
 _SUM_BLOCK = 32 * LANES

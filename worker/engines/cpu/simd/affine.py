@@ -4,7 +4,7 @@ The element type names the block, as in `q4/64/bfloat16`: its levels, its column
 """
 
 from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, block_bytes, block_shape
-from shardctl.worker.engines.cpu.simd.words import I64, LANES, Address, Builder, Value, word
+from shardctl.worker.engines.cpu.simd.intrinsics import I64, LANES, Address, Builder, Value, word
 
 
 @word

@@ -12,10 +12,7 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from shardctl.worker.engines.cpu.simd.memory import rows_of
-from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI, X86
-from shardctl.worker.engines.cpu.simd.vectors import fold
-from shardctl.worker.engines.cpu.simd.words import (
+from shardctl.worker.engines.cpu.simd.intrinsics import (
     F32,
     I8,
     I16,
@@ -34,6 +31,9 @@ from shardctl.worker.engines.cpu.simd.words import (
     vector_of,
     word,
 )
+from shardctl.worker.engines.cpu.simd.memory import rows_of
+from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI, X86
+from shardctl.worker.engines.cpu.simd.vectors import fold
 
 GROUP = 32
 BITS = {"q8": 8, "q4": 4}

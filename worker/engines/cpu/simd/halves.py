@@ -2,8 +2,19 @@
 
 from llvmlite import ir
 
+from shardctl.worker.engines.cpu.simd.intrinsics import (
+    F32,
+    I16,
+    I32,
+    LANES,
+    Builder,
+    Value,
+    filled,
+    join,
+    pick,
+    vector_of,
+)
 from shardctl.worker.engines.cpu.simd.target import CONVERTS_HALVES
-from shardctl.worker.engines.cpu.simd.words import F32, I16, I32, LANES, Builder, Value, filled, join, pick, vector_of
 
 _FLOATS, _INTS, _SHORTS, _HALVES = vector_of(F32), vector_of(I32), vector_of(I16), vector_of(ir.HalfType())
 _PAIRS = vector_of(I32, LANES // 2)

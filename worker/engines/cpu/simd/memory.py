@@ -9,7 +9,7 @@ import operator
 from numba import types
 
 from shardctl.worker.engines.cpu.simd.halves import narrow_bfloat16, narrow_float16, widen_bfloat16, widen_float16
-from shardctl.worker.engines.cpu.simd.words import (
+from shardctl.worker.engines.cpu.simd.intrinsics import (
     I32,
     I64,
     LANES,

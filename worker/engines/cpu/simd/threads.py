@@ -2,8 +2,8 @@
 
 from llvmlite import ir
 
+from shardctl.worker.engines.cpu.simd.intrinsics import I8, I32, I64, VOID, Address, Builder, Value, call, word
 from shardctl.worker.engines.cpu.simd.target import NEON, X86
-from shardctl.worker.engines.cpu.simd.words import I8, I32, I64, VOID, Address, Builder, Value, call, word
 
 _ORDER = "seq_cst"
 _RAW_POINTER = I8.as_pointer()

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from numba import types
 
-from shardctl.worker.engines.cpu.simd.words import (
+from shardctl.worker.engines.cpu.simd.intrinsics import (
     F32,
     I1,
     I32,
