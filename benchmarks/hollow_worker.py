@@ -11,13 +11,15 @@ from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Sample
 from shardctl.worker.core.shard import StepInputs, StepOutputs
-from shardctl.worker.server import Offer, WorkerServer
+from shardctl.worker.server import WorkerServer, WorkerSettings
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 _SAMPLE = Sample(token=1000, logprob=-1.0)
 
 
 class HollowShard:
+    """A `Shard` that answers every step at once, with zeros or with one fixed token."""
+
     def __init__(self, spec: ShardSpec) -> None:
         self._is_last = spec.is_last
         self._hidden = np.zeros((spec.limits.step_tokens, spec.model.architecture.hidden), np.float32)
@@ -40,6 +42,8 @@ class HollowShard:
 
 
 class HollowEngine:
+    """An `Engine` that loads no weights."""
+
     name = "hollow"
     device = "none"
     support = Support(blocks=frozenset({"attention", "mlp"}), encodings=frozenset({"bf16"}))
@@ -50,10 +54,14 @@ class HollowEngine:
     def measure(self) -> Speeds:
         return Speeds()
 
-    def load(self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: object) -> HollowShard:
+    def load(
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: object
+    ) -> HollowShard:
         return HollowShard(spec)
 
 
 if __name__ == "__main__":
     address, name = sys.argv[1:]
-    WorkerServer(Address.parse(address), None, HollowEngine(), Offer(name, 1, 10**10)).run()
+    WorkerServer(
+        Address.parse(address), None, HollowEngine(), WorkerSettings(name, threads=1, memory_bytes=10**10)
+    ).run()

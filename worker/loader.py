@@ -12,33 +12,41 @@ from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.parallel.tcp_mesh import TcpMesh
 from shardctl.worker.sampling import host_sampler
-from shardctl.worker.weights.broker_origin import Relay
+from shardctl.worker.weights.broker_origin import BrokerOrigin
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 _POLL_SECONDS = 0.01
 
 
 def load_shard(
-    engine: Engine, dialer: Dialer, wanted: Callable[[], Assign], slot: ShardSlot, on_progress: OnProgress
+    engine: Engine, dialer: Dialer, assignment: Callable[[], Assign], slot: ShardSlot, on_progress: OnProgress
 ) -> Shard:
-    """`wanted` gives the broker's latest word. Ranks meet first, so that no weights are fetched in vain."""
+    """`assignment` returns the broker's latest. Ranks connect first, so that no weights are fetched in vain."""
     spec = slot.spec
-    relay = Relay(dialer, spec.model.source, lambda: on_progress(slot.progress or Progress("downloading", 0, 0)))
-    with closing(relay), ExitStack() as unless_loaded:
+
+    def repeat_progress() -> None:
+        on_progress(slot.progress or Progress("downloading", 0, 0))
+
+    broker = BrokerOrigin(dialer, spec.model.source, while_waiting=repeat_progress)
+    with closing(broker), ExitStack() as on_failure:
         mesh = None
         if spec.ranks > 1:
-            mesh = TcpMesh(dialer.address.own_host(), spec.rank, lambda: slot.epoch in wanted().shards)
-            unless_loaded.callback(mesh.close)
-            _meet(mesh, wanted, slot, lambda: on_progress(Progress("linking", 0, spec.ranks)))
+            mesh = TcpMesh(dialer.address.own_host(), spec.rank, is_wanted=lambda: slot.epoch in assignment().shards)
+            on_failure.callback(mesh.close)
+            _connect_ranks(mesh, assignment, slot, lambda: on_progress(Progress("linking", 0, spec.ranks)))
         host_sampler.warm_up()  # on every stage, so that taking over the last one is quick
-        shard = engine.load(spec, Checkpoint(spec.model.source, on_progress, relay), on_progress, mesh)
-        unless_loaded.pop_all()
+        checkpoint = Checkpoint(spec.model.source, on_progress, broker)
+        shard = engine.load(spec, checkpoint, on_progress, mesh)
+        on_failure.pop_all()
     return shard
 
 
-def _meet(mesh: TcpMesh, wanted: Callable[[], Assign], slot: ShardSlot, while_waiting: Callable[[], None]) -> None:
+def _connect_ranks(
+    mesh: TcpMesh, assignment: Callable[[], Assign], slot: ShardSlot, while_waiting: Callable[[], None]
+) -> None:
+    """The broker sends the rendezvous once every rank has announced its address."""
     slot.announce(mesh.address)
-    while (meeting := wanted().rendezvous.get(slot.epoch)) is None:
+    while (rendezvous := assignment().rendezvous.get(slot.epoch)) is None:
         while_waiting()
         time.sleep(_POLL_SECONDS)
-    mesh.meet(meeting, while_waiting)
+    mesh.connect(rendezvous, while_waiting)

@@ -19,7 +19,9 @@ def usable_cores(root: Path = Path("/")) -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
     for group in _cgroups(root, "cpu"):
-        quota = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        quota = _read_words(group / "cpu.max")  # a quota and its period, which version 1 keeps in two files
+        if not quota:
+            quota = _read_words(group / "cpu.cfs_quota_us") + _read_words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))
     return max(cores, 1)
@@ -29,28 +31,31 @@ def usable_memory(root: Path = Path("/")) -> int:
     """What is free or can be reclaimed, within any cgroup limit."""
     memory = psutil.virtual_memory().available
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = _read_words(group / "memory.max") or _read_words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
-            words = _read(group / "memory.stat")
+            words = _read_words(group / "memory.stat")
             statistics = dict(zip(words[::2], words[1::2], strict=False))
-            memory = min(memory, int(limit[0]) - int(statistics.get("anon") or statistics.get("total_rss") or 0))
+            used = int(statistics.get("anon") or statistics.get("total_rss") or 0)
+            memory = min(memory, int(limit[0]) - used)
     return max(memory - _RESERVED_BYTES, 0)
 
 
 def memory_of(engine: Engine) -> int:
+    """What the engine's device can hold, or the machine if it computes in main memory."""
     return usable_memory() if engine.memory_bytes is None else engine.memory_bytes
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, in version 2 or 1."""
-    for line in _read(root / "proc/self/cgroup"):
+    for line in _read_words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (root / "sys/fs/cgroup" / controllers / group for group in (own, *own.parents))
 
 
-def _read(path: Path) -> list[str]:
+def _read_words(path: Path) -> list[str]:
+    """The words of a file, or none if it cannot be read."""
     try:
         return path.read_text().split()
     except OSError:

@@ -1,4 +1,4 @@
-"""The worker's process. This thread keeps in touch with the broker, however long the other one computes."""
+"""The worker's process. Its control thread keeps in touch with the broker, however long a step takes on the other."""
 
 import logging
 import math
@@ -7,6 +7,8 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import zmq
@@ -18,7 +20,15 @@ from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.net.keys import Key
 from shardctl.shared.net.transport import BrokerLink, Dialer, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_worker
-from shardctl.shared.protocol.messages import MAX_NAME_LENGTH, Assign, Capabilities, Dismissed, Heartbeat, Refused
+from shardctl.shared.protocol.messages import (
+    MAX_NAME_LENGTH,
+    Assign,
+    Capabilities,
+    Dismissed,
+    Heartbeat,
+    Refused,
+    ShardReport,
+)
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.link_meter import LinkMeter
 from shardctl.worker.core.shard import Shard
@@ -35,116 +45,131 @@ _HANDOVER_SECONDS = 8.0
 
 
 @dataclass(frozen=True)
-class Offer:
-    name: str | None
+class WorkerSettings:
+    """What the user has chosen for a worker."""
+
+    name: str | None  # None stands for the host's name and the process id
     threads: int
-    memory_bytes: int
-    is_unencrypted_allowed: bool = False
+    memory_bytes: int  # what the broker may fill with shards
+    is_unencrypted_allowed: bool = False  # whether it may be a rank on an engine whose ranks talk in the clear
 
 
 class WorkerServer:
-    """Needs a process of its own: a step cannot be interrupted, so the compute thread ends with the process."""
+    """A worker's connection to its broker, and the thread that computes its steps.
 
-    def __init__(self, broker: Address | None, key: Key | None, engine: Engine, offer: Offer) -> None:
+    It needs a process of its own: a step cannot be interrupted, so the compute thread ends with the process.
+    """
+
+    def __init__(self, broker: Address | None, key: Key | None, engine: Engine, settings: WorkerSettings) -> None:
         """Without `broker`, it looks for the one that the key belongs to."""
-        name = f"{socket.gethostname()[:64]}-{os.getpid()}" if offer.name is None else offer.name
+        name = f"{socket.gethostname()[:64]}-{os.getpid()}" if settings.name is None else settings.name
         if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"A worker's name has 1 to {MAX_NAME_LENGTH} printable characters.")
         support = engine.support
-        if engine.has_unencrypted_ranks and not offer.is_unencrypted_allowed:
+        if engine.has_unencrypted_ranks and not settings.is_unencrypted_allowed:
             support = replace(support, slicing=None)
         self.capabilities = Capabilities(
             name=name,
             instance=secrets.token_hex(8),
             engine=engine.name,
             device=engine.device,
-            threads=offer.threads,
+            threads=settings.threads,
             support=support,
             numerics=engine.numerics,
-            memory_bytes=offer.memory_bytes,
+            memory_bytes=settings.memory_bytes,
             speeds=engine.measure(),
         )
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
-        self._searching_key, self._has_complained = None if broker else key, False
+        self._discovery_key = None if broker else key  # set if the broker is to be found on the network
         self._last_found: Address | None = None
+        self._has_warned = False  # that the broker cannot be reached
         self._wakeup = Wakeup()
-        self._compute = StepLoop(self._dialer, self._load, self._wakeup.set)
-        self._leave_by = math.inf
-        self._crash: BaseException | None = None
+        self._step_loop = StepLoop(self._dialer, self._load, on_change=self._wakeup.set)
+        self._exit_deadline = math.inf  # on the monotonic clock
+        self._crash: BaseException | None = None  # what ended the compute thread
 
     def run(self) -> None:
         """Serve until drained or stopped. A broker that is not there is waited for."""
-        threading.Thread(target=self._run_compute, name="compute", daemon=True).start()
-        where = "on this network" if self._searching_key else f"at {self._dialer.address}"
+        threading.Thread(target=self._run_step_loop, name="compute", daemon=True).start()
+        where = "on this network" if self._discovery_key else f"at {self._dialer.address}"
         log.info("worker %r is looking for the broker %s", self.capabilities.name, where)
-        while not self._is_done:
-            if not self._find_broker():
-                if self._leave_by < math.inf:  # there is nobody to hand over to
-                    self.stop()
-                continue
-            line = BrokerLink(self._dialer)
-            try:
-                self._converse(line)
-            finally:
-                line.close()
+        while not self._must_exit:
+            if self._find_broker():
+                with closing(BrokerLink(self._dialer)) as link:
+                    self._serve_connection(link)
+            elif self._is_draining:  # there is nobody to hand over to
+                self.stop()
         if self._crash:
-            raise WorkerError(f"The {self._engine.name} engine broke down: {self._crash!r}")
+            raise WorkerError(f"The {self._engine.name} engine crashed: {self._crash!r}")
 
     def drain(self) -> None:
         """Hand the shards over, then stop. Like `stop`, safe from any thread and from a signal handler."""
-        self._leave_by = min(self._leave_by, time.monotonic() + _HANDOVER_SECONDS)
+        self._exit_deadline = min(self._exit_deadline, time.monotonic() + _HANDOVER_SECONDS)
         self._wakeup.set()
 
     def stop(self) -> None:
-        self._leave_by = -math.inf
+        self._exit_deadline = -math.inf
         self._wakeup.set()
 
     @property
-    def _is_done(self) -> bool:
-        return time.monotonic() >= self._leave_by
+    def _is_draining(self) -> bool:
+        return self._exit_deadline < math.inf
 
-    def _converse(self, line: BrokerLink) -> None:
-        """Return when this connection is of no more use."""
+    @property
+    def _must_exit(self) -> bool:
+        return time.monotonic() >= self._exit_deadline
+
+    def _serve_connection(self, link: BrokerLink) -> None:
+        """Measure the link, join, and then exchange heartbeats for assignments, until the connection is lost."""
         poller = zmq.Poller()
-        for source in (line.socket, line.monitor.socket, self._wakeup.fileno()):
+        for source in (link.socket, link.monitor.socket, self._wakeup.fileno()):
             poller.register(source, zmq.POLLIN)
-        pulse, meter, has_joined = HeartbeatTimer(time.monotonic()), LinkMeter(), False
-        while not self._is_done:
-            has_news = self._wakeup.fileno() in dict(poller.poll(int(_PROGRESS_SECONDS * 1000)))
+        heartbeats = HeartbeatTimer(time.monotonic())
+        meter = LinkMeter()
+        has_joined = False
+        while not self._must_exit:
+            ready = dict(poller.poll(int(_PROGRESS_SECONDS * 1000)))
+            has_news = self._wakeup.fileno() in ready
             if has_news:
                 self._wakeup.clear()
             now = time.monotonic()
-            for header, *_ in receive(line.socket):
-                pulse.heard(now)
-                self._obey(header)
+            for header, *_ in receive(link.socket):
+                heartbeats.heard(now)
+                self._handle_message(header)
                 meter.answered(time.perf_counter())
                 if meter.is_done and not has_joined:
-                    has_joined = has_news = True
-                    speeds = replace(self.capabilities.speeds, **meter.figures())
-                    self.capabilities = replace(self.capabilities, speeds=speeds, host=self._dialer.address.own_host())
-                    log.info("joined the broker at %s", self._dialer.address)
-                    self._has_complained = True  # losing it has a message of its own
-            is_draining = self._leave_by < math.inf
+                    self._join(meter)
+                    has_joined = True
+                    has_news = True
+            is_draining = self._is_draining
             if is_draining and not has_joined:
                 self.stop()
-            if line.poll_disconnected() or pulse.is_lost(now):
-                if has_joined:
-                    log.warning("lost the broker at %s; keeping the shards until it is back", self._dialer.address)
-                elif not line.is_up:
-                    self._complain(f"no broker answers at {self._dialer.address}. Check --broker and --key")
-                else:  # whatever hung up may do so again at once
-                    time.sleep(_PROGRESS_SECONDS)
+            if link.poll_disconnected() or heartbeats.is_lost(now):
+                self._on_connection_lost(link, has_joined)
                 return
-            shards = self._compute.slots.reports()
-            is_loading = any(shard.state == "loading" for shard in shards)
-            interval = 0 if has_news else _PROGRESS_SECONDS if is_loading else HEARTBEAT_SECONDS
-            if line.is_up and (ping := meter.ping(time.perf_counter())):
-                send(line.socket, ping)
-            if has_joined and pulse.beat(now, interval):
-                send(line.socket, Heartbeat(self.capabilities, shards, is_draining))
+            shards = self._step_loop.slots.reports()
+            if link.is_up and (ping := meter.ping(time.perf_counter())):
+                send(link.socket, ping)
+            if has_joined and heartbeats.beat(now, _heartbeat_interval(shards, has_news)):
+                send(link.socket, Heartbeat(self.capabilities, shards, is_draining))
 
-    def _obey(self, header: bytes) -> None:
+    def _join(self, meter: LinkMeter) -> None:
+        """Complete the capabilities, which the first heartbeat then registers."""
+        speeds = replace(self.capabilities.speeds, **meter.speeds())
+        self.capabilities = replace(self.capabilities, speeds=speeds, host=self._dialer.address.own_host())
+        log.info("joined the broker at %s", self._dialer.address)
+        self._has_warned = True  # losing it has a message of its own
+
+    def _on_connection_lost(self, link: BrokerLink, has_joined: bool) -> None:
+        if has_joined:
+            log.warning("lost the broker at %s; keeping the shards until it is back", self._dialer.address)
+        elif not link.is_up:
+            self._warn_once(f"no broker answers at {self._dialer.address}. Check --broker and --key")
+        else:  # whatever closed the connection may do so again at once
+            time.sleep(_PROGRESS_SECONDS)
+
+    def _handle_message(self, header: bytes) -> None:
         try:
             message = decode_for_worker(header)
         except VersionError:
@@ -154,7 +179,7 @@ class WorkerServer:
             return
         match message:
             case Assign():
-                self._compute.want(message)
+                self._step_loop.assign(message)
             case Refused(failure) | Dismissed(failure) if failure:
                 raise failure.error()
             case Dismissed():
@@ -162,28 +187,39 @@ class WorkerServer:
                 self.stop()
 
     def _load(self, slot: ShardSlot, on_progress: OnProgress) -> Shard:
-        return load_shard(self._engine, self._dialer, lambda: self._compute.wanted, slot, on_progress)
+        return load_shard(self._engine, self._dialer, lambda: self._step_loop.assignment, slot, on_progress)
 
     def _find_broker(self) -> bool:
-        if self._searching_key is None:
+        """Point the dialer at the broker, and return whether its address is known."""
+        if self._discovery_key is None:
             return True
         from shardctl.shared.net.discovery import find_broker
 
-        if found := find_broker(self._searching_key, self._last_found):
-            self._dialer.address = self._last_found = found
-        else:
-            self._complain("no broker announces itself for this key. If the key is right, add --broker HOST:PORT")
-        return bool(found)
+        found = find_broker(self._discovery_key, self._last_found)
+        if not found:
+            self._warn_once("no broker with this key was found on the network. Check --key, or add --broker HOST:PORT")
+            return False
+        self._last_found = found
+        self._dialer.address = found
+        return True
 
-    def _complain(self, message: str) -> None:
-        if not self._has_complained:
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
             log.warning("%s. Still trying", message)
-        self._has_complained = True
+        self._has_warned = True
 
-    def _run_compute(self) -> None:
+    def _run_step_loop(self) -> None:
         try:
-            self._compute.run()
+            self._step_loop.run()
         except BaseException as error:
             log.debug("the compute thread ended", exc_info=True)
             self._crash = error
             self.stop()
+
+
+def _heartbeat_interval(shards: Sequence[ShardReport], has_news: bool) -> float:
+    if has_news:
+        return 0
+    if any(shard.state == "loading" for shard in shards):
+        return _PROGRESS_SECONDS
+    return HEARTBEAT_SECONDS

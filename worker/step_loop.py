@@ -17,7 +17,7 @@ _LONGEST_TURN_SECONDS = 1.0
 
 
 class StepLoop:
-    """`on_change` is called when the broker should hear of the slots without waiting for a heartbeat."""
+    """The compute thread's loop: it applies the broker's assignments, loads shards, and answers steps."""
 
     def __init__(
         self,
@@ -27,51 +27,53 @@ class StepLoop:
     ) -> None:
         self.slots = ShardSlots(load, time.perf_counter)
         self._dialer = dialer
-        self._on_change = on_change
-        self._wanted = self._applied = Assign("", {})
+        self._on_change = on_change  # tells the broker of the slots, without waiting for a heartbeat
+        self._assignment = Assign("", {})  # the latest, which the control thread sets
+        self._applied = self._assignment
         self._wakeup = Wakeup()
         self._poller = zmq.Poller()
         self._poller.register(self._wakeup.fileno(), zmq.POLLIN)
-        self._link = ""
-        self._loading_since = 0.0
+        self._link = ""  # the name under which the data socket is attached
         self._data: Socket | None = None
+        self._loading_since = 0.0  # when a load last got the thread back
 
-    def want(self, assignment: Assign) -> None:
-        """For the control thread."""
-        if assignment != self._wanted:
-            self._wanted = assignment
+    def assign(self, assignment: Assign) -> None:
+        """Called by the control thread."""
+        if assignment != self._assignment:
+            self._assignment = assignment
             self._wakeup.set()
 
     @property
-    def wanted(self) -> Assign:
-        return self._wanted
+    def assignment(self) -> Assign:
+        return self._assignment
 
     def run(self) -> None:
         while True:
-            self._apply()
-            if self.slots.load_next(self.while_loading):
+            self._apply_assignment()
+            if self.slots.load_next(self._while_loading):
                 self._on_change()
                 continue
-            while self._applied is self._wanted:
+            while self._applied is self._assignment:
                 if self._data in dict(self._poller.poll()):
                     self._serve_step()
                 else:
                     self._wakeup.clear()
 
-    def while_loading(self, slot: ShardSlot) -> None:
-        """Keep up with the broker, and raise if this shard is no longer wanted. Others get up to half of the time."""
-        self._apply()
+    def _while_loading(self, slot: ShardSlot) -> None:
+        """Raise if this shard is no longer wanted, and give the steps of other shards up to half of the time."""
+        self._apply_assignment()
         self.slots.check_wanted(slot)
-        now, patience = time.monotonic(), 0.0
-        until = now + min(now - self._loading_since, _LONGEST_TURN_SECONDS)
-        while patience >= 0 and self._data is not None and self._data.poll(int(1000 * patience)):
+        now = time.monotonic()
+        turn_ends = now + min(now - self._loading_since, _LONGEST_TURN_SECONDS)
+        timeout = 0.0  # the first step is not waited for
+        while timeout >= 0 and self._data is not None and self._data.poll(int(1000 * timeout)):
             self._serve_step()
-            patience = until - time.monotonic()
+            timeout = turn_ends - time.monotonic()
         self._loading_since = time.monotonic()
 
-    def _apply(self) -> None:
-        if self._applied is not self._wanted:
-            self._applied = self._wanted
+    def _apply_assignment(self) -> None:
+        if self._applied is not self._assignment:
+            self._applied = self._assignment
             self._attach()
             self.slots.assign(self._applied)
             self._on_change()
@@ -84,8 +86,11 @@ class StepLoop:
                 step = decode_for_worker(header)
             except ProtocolError:
                 continue  # the control socket reports another version; a lost step is noticed by its deadline
-            if isinstance(step, Step) and payloads and (answer := self.slots.run(step, payloads[0])):
-                send(self._data, *answer)
+            if not isinstance(step, Step) or not payloads:
+                continue
+            reply = self.slots.run(step, payloads[0])
+            if reply:
+                send(self._data, reply.message, reply.payload)
 
     def _attach(self) -> None:
         """Open a new data socket whenever the broker names a new link."""
@@ -95,7 +100,8 @@ class StepLoop:
         if self._data is not None:
             self._poller.unregister(self._data)
             self._data.close()
-        self._link, self._data = link, self._dialer.open(zmq.DEALER)
+        self._link = link
+        self._data = self._dialer.open(zmq.DEALER)
         self._data.connect(self._dialer.address.endpoint)
         self._poller.register(self._data, zmq.POLLIN)
         send(self._data, Attach(link))

@@ -17,7 +17,10 @@ from shardctl.shared.protocol.progress import OnProgress, Progress
 def download(
     cache: TensorCache, origins: OriginChain, tensors: Mapping[str, TensorInfo], on_progress: OnProgress
 ) -> None:
-    """What another process is fetching is left for last, and fetched here too only if it has not arrived by then."""
+    """Fetch these tensors into the cache.
+
+    What another process is fetching is left for last, and fetched here too only if it has not arrived by then.
+    """
     total = sum(info.size for info in tensors.values())
     done = 0
 
@@ -71,32 +74,35 @@ def _fetch(
 
 
 class _RangeReader:
-    """Tensors that lie side by side come in one request, since the Hub limits the number of those."""
+    """A reader that gets neighbouring tensors in one request, since the Hub limits the number of those."""
 
     def __init__(self, origins: OriginChain, in_order: list[TensorInfo]) -> None:
         self._origins = origins
         # For the end of each tensor, the end of the last that follows it without a gap.
-        self._reach: dict[tuple[str, int], int] = {}
-        reach_from: dict[tuple[str, int], int] = {}
+        self._run_ends: dict[tuple[str, int], int] = {}
+        run_end_from: dict[tuple[str, int], int] = {}
         for info in reversed(in_order):
-            reach = self._reach[info.file, info.end] = reach_from.get((info.file, info.end), info.end)
-            reach_from[info.file, info.start] = reach
-        self._pieces: Generator[bytes, None, None] | None = None
-        self._place = "", 0
-        self._rest = memoryview(b"")
+            run_end = run_end_from.get((info.file, info.end), info.end)
+            self._run_ends[info.file, info.end] = run_end
+            run_end_from[info.file, info.start] = run_end
+        self._pieces: Generator[bytes, None, None] | None = None  # the open request
+        self._position = "", 0  # the file and the offset at which it stands
+        self._rest = memoryview(b"")  # what has arrived beyond that
 
     def read(self, file: str, start: int, end: int) -> Iterator[memoryview]:
-        if self._pieces is None or self._place != (file, start):
+        if self._pieces is None or self._position != (file, start):
             self.close()
-            self._pieces = self._origins.stream(file, start, self._reach[file, end])
+            self._pieces = self._origins.stream(file, start, self._run_ends[file, end])
         while start < end:
             arrived = self._rest or memoryview(next(self._pieces))
-            piece, self._rest = arrived[: end - start], arrived[end - start :]
+            piece = arrived[: end - start]
+            self._rest = arrived[end - start :]
             start += len(piece)
             yield piece
-        self._place = file, end
+        self._position = file, end
 
     def close(self) -> None:
         if self._pieces:
             self._pieces.close()
-        self._pieces, self._rest = None, memoryview(b"")
+        self._pieces = None
+        self._rest = memoryview(b"")

@@ -16,7 +16,7 @@ _ATTEMPTS = 5
 _FIRST_WAIT_SECONDS = 0.5
 # The Hub counts requests over five minutes.
 _LONGEST_WAIT_SECONDS = 300.0
-_NAP_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class Origin(Protocol):
@@ -33,8 +33,8 @@ class OriginChain:
 
     def __init__(self, origins: Sequence[Origin]) -> None:
         self._origins = origins
-        self._given_up: list[ModelError] = []
-        self._failures = 0
+        self._given_up: list[ModelError] = []  # the last error of each origin before the current one
+        self._failures = 0  # of the current origin, since it last gave any bytes
 
     def manifest(self, while_waiting: Callable[[], None] = lambda: None) -> Manifest:
         while True:
@@ -62,13 +62,15 @@ class OriginChain:
         return self._origins[len(self._given_up)]
 
     def _recover(self, error: ModelError) -> Generator[bytes, None, None]:
+        """Wait for a retry, yielding empty pieces meanwhile, or go on to the next origin. Raise if none is left."""
         self._failures += 1
         if isinstance(error, TransientError) and self._failures < _ATTEMPTS:
-            seconds = _FIRST_WAIT_SECONDS * 2 ** (self._failures - 1) if error.seconds is None else error.seconds
+            backoff = _FIRST_WAIT_SECONDS * 2 ** (self._failures - 1)
+            seconds = backoff if error.seconds is None else error.seconds
             log.info("%s Waiting %g s.", error, seconds)
             until = time.monotonic() + min(seconds, _LONGEST_WAIT_SECONDS)
             while time.monotonic() < until:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_POLL_SECONDS)
                 yield b""
             return
         self._given_up.append(error)

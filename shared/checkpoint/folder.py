@@ -9,7 +9,8 @@ from shardctl.shared.checkpoint.repository import Repository, read_range, stream
 from shardctl.shared.errors import ModelError, ModelNotFoundError
 from shardctl.shared.models.spec import Source
 
-_SAMPLES = 256
+_SAMPLES = 256  # of each file
+_SAMPLE_BYTES = 256
 
 
 def pin_folder(folder: Path) -> Source:
@@ -54,17 +55,18 @@ def _list_files(folder: Path) -> list[Path]:
 
 
 def _stamp(folder: Path) -> str:
-    """Changes whenever a file is saved."""
+    """A hash of the files' sizes and times, which changes whenever one is saved."""
     files = [file for file in _list_files(folder) if file.suffix in (".safetensors", ".json", ".jinja")]
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
 
 
 def _sample_weights(folder: Path) -> str:
-    """The same for every copy. Tells two checkpoints of one shape apart without reading gigabytes."""
+    """A hash that every copy shares. It tells two checkpoints of one shape apart without reading gigabytes."""
     digest = hashlib.sha256()
-    for file in (file for file in _list_files(folder) if file.suffix == ".safetensors"):
+    weight_files = [file for file in _list_files(folder) if file.suffix == ".safetensors"]
+    for file in weight_files:
         size = file.stat().st_size
         for start in range(0, size, size // _SAMPLES + 1):
-            digest.update(read_range(file, start, min(start + 256, size)))
+            digest.update(read_range(file, start, min(start + _SAMPLE_BYTES, size)))
     return digest.hexdigest()[:20]

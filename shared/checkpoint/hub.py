@@ -21,18 +21,18 @@ from shardctl.shared.models.spec import Source
 _TIMEOUT_SECONDS = 30
 
 
-def _limit_wait(request: httpx2.Request) -> None:
+def _set_timeout(request: httpx2.Request) -> None:
     """The library's own calls would otherwise wait for ever on a server that says nothing."""
     limits = request.extensions.get("timeout", {})
     request.extensions["timeout"] = {phase: seconds or _TIMEOUT_SECONDS for phase, seconds in limits.items()}
 
 
 @contextmanager
-def _asking_hub(model: str) -> Iterator[None]:
+def _hub_errors(model: str) -> Iterator[None]:
     """Turn whatever the Hub, the network or the disk says into one clear error."""
     hooks = hub.get_session().event_hooks["request"]
-    if _limit_wait not in hooks:
-        hooks.append(_limit_wait)
+    if _set_timeout not in hooks:
+        hooks.append(_set_timeout)
     try:
         yield
     except errors.GatedRepoError:
@@ -50,7 +50,7 @@ def _asking_hub(model: str) -> Iterator[None]:
         status = error.response.status_code
         answer = f"The Hugging Face Hub answered HTTP {status} for {model}."
         if status in (408, 429) or status >= 500:
-            raise TransientError(f"{answer} Try again later.", _stated_wait(error.response)) from None
+            raise TransientError(f"{answer} Try again later.", _retry_after(error.response)) from None
         raise ModelError(f"{answer} Check the name and HF_TOKEN.") from None
     except (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError):
         raise TransientError(f"The download of {model} was cut off. Try again later.") from None
@@ -62,7 +62,7 @@ def _asking_hub(model: str) -> Iterator[None]:
 
 
 def pin_commit(model: str, revision: str | None) -> Source:
-    with _asking_hub(model):
+    with _hub_errors(model):
         return Source(model, hub.HfApi().resolve_revision(model, revision=revision).resolved)
 
 
@@ -71,8 +71,9 @@ class HubRepository(Repository):
 
     @cached_property
     def files(self) -> dict[str, int]:
-        model, commit = self.source.location, self.source.version
-        with _asking_hub(model):
+        model = self.source.location
+        commit = self.source.version
+        with _hub_errors(model):
             try:
                 return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
             except errors.CachedRepoTreeNotFoundError:
@@ -86,8 +87,9 @@ class HubRepository(Repository):
                 return {file.name: file.stat().st_size for file in Path(snapshot).iterdir()}
 
     def fetch(self, name: str) -> Path:
-        model, commit = self.source.location, self.source.version
-        with _asking_hub(model):
+        model = self.source.location
+        commit = self.source.version
+        with _hub_errors(model):
             return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_SilentBar))
 
     def find(self, name: str) -> Path | None:
@@ -95,17 +97,18 @@ class HubRepository(Repository):
         return Path(cached) if isinstance(cached, str) else None
 
     def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
-        model, commit = self.source.location, self.source.version
+        model = self.source.location
+        commit = self.source.version
         if cached := self.find(name):
             yield from stream_file(cached, start, end)
             return
         url = hub.hf_hub_url(model, name, revision=commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        with _asking_hub(model), hub.get_session().stream("GET", url, headers=headers) as response:
+        with _hub_errors(model), hub.get_session().stream("GET", url, headers=headers) as response:
             hf_raise_for_status(response)
             at = _first_byte(response)
             if not 0 <= at <= start:
-                raise TransientError(f"The Hugging Face Hub sent another part of {name} of {model} than was asked for.")
+                raise TransientError(f"The Hugging Face Hub sent the wrong byte range of {name} of {model}.")
             for piece in response.iter_bytes():  # a server that ignores ranges starts from the beginning
                 yield piece[max(start - at, 0) : end - at]
                 at += len(piece)
@@ -116,18 +119,21 @@ class HubRepository(Repository):
 
 
 def _first_byte(response: httpx2.Response) -> int:
+    """The offset in the file at which a response begins, or -1 if it does not say."""
     if response.status_code != 206:
         return 0
     stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
     return int(stated[1]) if stated else -1
 
 
-def _stated_wait(response: httpx2.Response) -> float | None:
-    headers = response.headers
-    stated = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", headers.get("RateLimit", "")
-    )
-    return float(stated[1]) if stated and response.status_code == 429 else None
+def _retry_after(response: httpx2.Response) -> float | None:
+    """The seconds that a rate limit says to wait, if it does."""
+    if response.status_code != 429:
+        return None
+    stated = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", ""))
+    if not stated:
+        stated = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+    return float(stated[1]) if stated else None
 
 
 class _SilentBar(tqdm):

@@ -58,7 +58,8 @@ class SafetensorsContainer(Container):
         return TokenizerFiles(paths[0].parent, frozenset(end_tokens))
 
     def _weight_files(self) -> list[str]:
-        files, location = self.repository.files, self.repository.source.location
+        files = self.repository.files
+        location = self.repository.source.location
         weight_map = self.repository.json(_INDEX).get("weight_map", {})
         if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
             raise ModelError(f"{_INDEX} of {location} does not map tensors to files. Download it again.")
@@ -101,7 +102,7 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         has_right_size = bits is None or 8 * (end - start) == int(bits[1]) * math.prod(entry.shape)
         if not data_start <= start <= end or not has_right_size:
             raise ModelError(f"{file} has a corrupt header: the size of {name} does not match its shape.")
-        tensors[name] = TensorInfo(file, entry.dtype, entry.shape, start, end)
+        tensors[name] = TensorInfo(file=file, dtype=entry.dtype, shape=entry.shape, start=start, end=end)
     return tensors
 
 

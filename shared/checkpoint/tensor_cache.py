@@ -65,6 +65,7 @@ class TensorCache:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn a failure to write into an error that says what to do."""
         try:
             yield
         except OSError as error:
@@ -87,6 +88,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def checksum(path: Path, size: int) -> int:
+    """The CRC-32 of a file's first `size` bytes."""
     crc = 0
     for piece in stream_file(path, 0, size):
         crc = zlib.crc32(piece, crc)
@@ -99,4 +101,6 @@ def trailer(crc: int) -> bytes:
 
 def _file_name(label: str, identity: object) -> str:
     """Names come from the network, so only the hash is relied on."""
-    return f"{re.sub(r'[^A-Za-z0-9._-]', '_', label)[:64]}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
+    readable = re.sub(r"[^A-Za-z0-9._-]", "_", label)[:64]
+    digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
+    return f"{readable}-{digest}"

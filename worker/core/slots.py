@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 LoadShard = Callable[["ShardSlot", OnProgress], Shard]
 
 
-class AbandonedError(BaseException):
+class LoadCancelledError(BaseException):
     """The end of a load that is no longer wanted. It is no Exception, so that no library retries after it."""
 
 
@@ -56,6 +56,7 @@ class ShardSlot:
         return ShardReport(self.epoch, self.spec, "loading", self.progress, address=self._address)
 
     def announce(self, address: str) -> None:
+        """Tell the other ranks, through the next report, where this one listens."""
         self._address = address
 
     def load(self, load_shard: LoadShard, on_progress: Callable[["ShardSlot"], None]) -> None:
@@ -67,7 +68,7 @@ class ShardSlot:
         try:
             self._shard = load_shard(self, report)
             log.info("holding %s", layers)
-        except AbandonedError:
+        except LoadCancelledError:
             log.info("stopped loading %s", layers)
         except Exception as error:
             log.debug("loading failed", exc_info=True)
@@ -134,7 +135,7 @@ class ShardSlots:
 
     def check_wanted(self, slot: ShardSlot) -> None:
         if self._by_spec.get(slot.spec) is not slot:
-            raise AbandonedError
+            raise LoadCancelledError
 
     def load_next(self, on_progress: Callable[[ShardSlot], None]) -> bool:
         """Load one missing shard, and say whether there was one. `on_progress` may call any other method."""

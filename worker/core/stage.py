@@ -13,7 +13,7 @@ from shardctl.worker.core.shard import SampleTask, Shard, StepInputs, StepOutput
 def run_step(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payload: Frame) -> StepOutputs:
     """`payload` holds the hidden states from the stage before. Only the first rank of a stage has outputs."""
     for operation in step.operations:
-        _apply(operation, shard)
+        apply_operation(operation, shard)
     tasks = _sample_tasks(log, step) if spec.is_last else []
     if not step.spans:
         return StepOutputs()
@@ -23,7 +23,7 @@ def run_step(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payloa
     return outputs if spec.rank == 0 else StepOutputs()
 
 
-def _apply(operation: CacheOperation, shard: Shard) -> None:
+def apply_operation(operation: CacheOperation, shard: Shard) -> None:
     match operation:
         case Fork(handle, parent, length):
             shard.fork(handle, parent, length)

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import math
 from collections.abc import Iterator
 from types import ModuleType
 
@@ -28,30 +29,37 @@ def devices_of(engine: str) -> list[Device]:
     return found
 
 
-def create_engine(name: str, device: str | None, threads: int, slot: int = 0) -> Engine:
-    """Without `device`, the workers of a machine take turns at its accelerators by their `slot`."""
+def create_engine(name: str, device: str | None, threads: int, worker_index: int = 0) -> Engine:
+    """Create the engine of that name, or the best that works for "auto".
+
+    Without `device`, the workers of a machine are dealt out over its accelerators by their `worker_index`.
+    """
     if name != "auto":
         if name not in ENGINES:
             raise InvalidRequestError(f"There is no engine {name!r}. Choose auto, {', '.join(ENGINES)}.")
-        engine: Engine = _package(name).create(device or _in_turn(devices_of(name), slot).name, threads)
+        engine: Engine = _package(name).create(device or _round_robin(devices_of(name), worker_index).name, threads)
         return engine
-    for candidate in _candidates(device, slot):
+    for candidate in _candidates(device, worker_index):
         try:
             return create_engine(candidate.engine, candidate.name, threads)
         except ShardctlError as error:
             if device or candidate.engine == "cpu":
                 raise
-            log.warning("passing over %s on %s: %s", candidate.engine, candidate.name, error)
+            log.warning(
+                "cannot use the %s engine on %s, so trying the next: %s", candidate.engine, candidate.name, error
+            )
     raise InvalidRequestError(f"No engine has the device {device!r}. `shardctl doctor` lists them.")
 
 
-def sharing(engine: Engine, workers: int, is_device_given: bool) -> int:
+def workers_per_device(engine: Engine, workers: int, is_device_given: bool) -> int:
     """How many of a machine's workers are on this one's device."""
-    accelerators = 1 if is_device_given else sum(device.is_accelerator for device in devices_of(engine.name))
-    return -(-workers // max(accelerators, 1))
+    if is_device_given:
+        return workers
+    accelerators = [device for device in devices_of(engine.name) if device.is_accelerator]
+    return math.ceil(workers / max(len(accelerators), 1))
 
 
-def _candidates(wanted: str | None, slot: int) -> Iterator[Device]:
+def _candidates(wanted: str | None, worker_index: int) -> Iterator[Device]:
     """On a processor the other engines are many times slower than `cpu`, so only their accelerators count."""
     for engine in ENGINES:
         try:
@@ -61,12 +69,13 @@ def _candidates(wanted: str | None, slot: int) -> Iterator[Device]:
         if wanted:
             yield from (device for device in devices if device.name.lower() == wanted.lower())
         elif devices:
-            yield _in_turn(devices, slot)
+            yield _round_robin(devices, worker_index)
 
 
-def _in_turn(devices: list[Device], slot: int) -> Device:
+def _round_robin(devices: list[Device], worker_index: int) -> Device:
+    """One of the accelerators, or of the other devices if there is none."""
     best = [device for device in devices if device.is_accelerator == devices[0].is_accelerator]
-    return best[slot % len(best)]
+    return best[worker_index % len(best)]
 
 
 def _package(engine: str) -> ModuleType:

@@ -42,11 +42,11 @@ class Engine(Protocol):
         """Its memory bandwidth and its arithmetic, within a second or so."""
 
     def load(
-        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: Communicator | None
     ) -> Shard:
         """Return a shard that is compiled and ready. `on_progress` may raise, to abandon the load.
 
-        A spec with several ranks comes with their group, which the shard closes. Only rank 0's results are used.
+        A spec with several ranks comes with their communicator, which the shard closes. Only rank 0's results are used.
         """
 
 

@@ -25,7 +25,7 @@ _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 def sample(logits: Logits, tasks: Sequence[SampleTask]) -> list[Sample]:
     """Answer each task from its row of `logits`, in order. Raises ValueError if a row is no distribution."""
     rows = np.require(logits, np.float32, ["C_CONTIGUOUS", "ALIGNED"])
-    return [_answer(row, task) for row, task in zip(rows, tasks, strict=True)]
+    return [_sample_row(row, task) for row, task in zip(rows, tasks, strict=True)]
 
 
 def warm_up() -> None:
@@ -33,11 +33,13 @@ def warm_up() -> None:
     sample(np.zeros((1, 2), np.float32), [SampleTask(0, 0, Sampling(top_p=0.5))])
 
 
-def _answer(logits: Logits, task: SampleTask) -> Sample:
+def _sample_row(logits: Logits, task: SampleTask) -> Sample:
     best = int(logits.argmax())  # the first NaN, if there is one
     peak = float(logits[best])
-    if not math.isfinite(peak):
-        fault = "are all -inf" if peak < 0 else "contain +inf" if peak > 0 else "contain NaN"
+    if math.isnan(peak):
+        raise ValueError(f"The logits for position {task.position} contain NaN.")
+    if math.isinf(peak):
+        fault = "are all -inf" if peak < 0 else "contain +inf"
         raise ValueError(f"The logits for position {task.position} {fault}.")
     log_total = sampler.logarithm(sampler.total(_weights(logits, peak, temperature=1.0)))
 
@@ -47,9 +49,9 @@ def _answer(logits: Logits, task: SampleTask) -> Sample:
     token = _choose(logits, best, task) if task.given is None else _in_vocabulary(task.given, logits)
     if not task.top_logprobs:
         return Sample(token, logprob(token))
-    leaders = _highest(logits, task.top_logprobs)
-    ranked = leaders[np.argsort(-logits[leaders], kind="stable")].tolist()
-    return Sample(token, logprob(token), tuple((leader, logprob(leader)) for leader in ranked))
+    top = _highest(logits, task.top_logprobs)
+    ranked = top[np.argsort(-logits[top], kind="stable")].tolist()
+    return Sample(token, logprob(token), top=tuple((each, logprob(each)) for each in ranked))
 
 
 def _choose(logits: Logits, best: int, task: SampleTask) -> int:
@@ -62,15 +64,16 @@ def _choose(logits: Logits, best: int, task: SampleTask) -> int:
     if sampling.temperature == 0:
         return best
     if 0 < sampling.top_k < len(logits):
-        leaders = _highest(logits, sampling.top_k)
+        top = _highest(logits, sampling.top_k)
         masked = np.full_like(logits, -math.inf)
-        masked[leaders] = logits[leaders]
+        masked[top] = logits[top]
         logits = masked
     weights = _weights(logits, float(logits[best]), sampling.temperature)
     nucleus = sampling.top_p * sampler.total(weights) if sampling.top_p < 1 else math.inf
     if sampling.min_p > 0:
-        weights *= weights >= min(sampling.min_p, 1)
-    return _winner(weights, nucleus, _noise_keys(sampling.seed, task.position))
+        is_likely = weights >= min(sampling.min_p, 1)
+        np.multiply(weights, is_likely, out=weights)  # a mask; several times faster than assigning through it
+    return _sample_nucleus(weights, nucleus, _noise_keys(sampling.seed, task.position))
 
 
 def _weights(logits: Logits, peak: float, temperature: float) -> NDArray[np.float32]:
@@ -85,7 +88,7 @@ def _noise_keys(seed: int, position: int) -> tuple[int, ...]:
     return struct.unpack("<ii", hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest())
 
 
-def _winner(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...]) -> int:
+def _sample_nucleus(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...]) -> int:
     """Gumbel-max over the fewest heaviest tokens that weigh `nucleus` together, without finding out which they are.
 
     If the winner among all is one of them, it is their winner too. If not, no lighter token is one of them either, and
@@ -106,9 +109,8 @@ def _adjusted(logits: Logits, task: SampleTask) -> Logits:
     sampling = task.sampling
     adjusted = logits.copy()
     if task.mask:
-        adjusted[
-            np.unpackbits(np.frombuffer(task.mask, np.uint8), count=len(logits), bitorder="little") == 0
-        ] = -math.inf
+        allowed = np.unpackbits(np.frombuffer(task.mask, np.uint8), count=len(logits), bitorder="little")
+        adjusted[allowed == 0] = -math.inf
 
     def store(tokens: NDArray[np.int32], values: NDArray[np.floating]) -> None:
         """Saturate, so that only what was ruled out is infinite."""
@@ -134,7 +136,8 @@ def _highest(logits: Logits, count: int) -> NDArray[np.int32]:
     cut = max(len(logits) - count, 0)
     threshold = np.partition(logits, cut)[cut]
     chosen = logits > threshold
-    chosen[np.flatnonzero(logits == threshold)[: count - np.count_nonzero(chosen)]] = True
+    ties = np.flatnonzero(logits == threshold)
+    chosen[ties[: count - np.count_nonzero(chosen)]] = True
     return np.flatnonzero(chosen).astype(np.int32)
 
 

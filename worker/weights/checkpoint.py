@@ -18,16 +18,16 @@ class Checkpoint:
     """A checkpoint as an engine reads it: a manifest, and tensors that are fetched on request.
 
     A tensor comes from the model's folder or the Hugging Face cache, then the tensor cache, then the Hub, and then
-    `relay`. What has been fetched once needs no network again.
+    the broker. What has been fetched once needs no network again.
     """
 
-    def __init__(self, source: Source, on_progress: OnProgress, relay: Origin | None = None) -> None:
+    def __init__(self, source: Source, on_progress: OnProgress, broker: Origin | None = None) -> None:
         self._on_progress = on_progress
         self._cache = TensorCache(source)
         self._container = open_container(source)
-        self._origins = OriginChain([self._container, relay] if relay else [self._container])
+        self._origins = OriginChain([self._container, broker] if broker else [self._container])
         self._fetched: dict[str, StoredTensor] = {}
-        nearest = OriginChain([relay or self._container])  # the broker has read the headers already
+        nearest = OriginChain([broker or self._container])  # the broker has read the headers already
         self.manifest = self._cache.manifest(nearest, lambda: on_progress(Progress("downloading", 0, 0)))
 
     def fetch(self, names: Iterable[str]) -> None:

@@ -59,7 +59,7 @@ class ConvertedWeights:
             contents = np.frombuffer(self._open(name, size), np.uint8)
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read the converted weights {self._path(name)}: {error}.") from None
-        contents[:: mmap.PAGESIZE].max()
+        contents[:: mmap.PAGESIZE].max()  # touches every page
         return contents[_HEADER.size :]
 
     def _open(self, name: str, size: int) -> mmap.mmap:

@@ -57,7 +57,9 @@ class Weight:
         first = slices[0]
         self.name = first.tensor  # for messages
         self.is_matrix = len(first.shape) > 1
-        self._columns = (first.columns or range(first.shape[-1])) if self.is_matrix else range(1)
+        self._columns = range(1)  # a vector has rows of one value
+        if self.is_matrix:
+            self._columns = first.columns or range(first.shape[-1])
         self.rows = sum(len(each.rows) for each in slices)
         self.columns = len(self._columns)
         self._checkpoint = checkpoint

@@ -18,7 +18,7 @@ def at_once(work, items):
 def linked(ranks, is_wanted=lambda: True):
     meshes = [TcpMesh("127.0.0.1", rank, is_wanted) for rank in range(ranks)]
     meeting = Rendezvous(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
-    at_once(lambda mesh: mesh.meet(meeting, lambda: None), meshes)
+    at_once(lambda mesh: mesh.connect(meeting, lambda: None), meshes)
     return meshes
 
 

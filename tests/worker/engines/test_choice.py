@@ -61,4 +61,4 @@ def test_workers_take_turns_at_the_gpus(machine):
     machine(tinygrad={"CUDA:0": 12 * GB, "CUDA:1": 8 * GB, "CPU": None})
     assert [chosen(slot=slot)[1] for slot in range(3)] == ["CUDA:0", "CUDA:1", "CUDA:0"]
     engine = engines.create_engine("auto", None, 1)
-    assert [engines.sharing(engine, 2, is_device_given) for is_device_given in (False, True)] == [1, 2]
+    assert [engines.workers_per_device(engine, 2, is_device_given) for is_device_given in (False, True)] == [1, 2]

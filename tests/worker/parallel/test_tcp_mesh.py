@@ -26,7 +26,7 @@ def test_strangers_are_hung_up_on_and_hold_nobody_up():
     with socket.create_connection(where) as silent, socket.create_connection(where) as posing:
         posing.sendall(b"\1\0" + bytes(16))
         meeting = Rendezvous(tuple(mesh.address for mesh in meshes), secrets.token_bytes(32))
-        at_once(lambda mesh: mesh.meet(meeting, lambda: None), meshes)
+        at_once(lambda mesh: mesh.connect(meeting, lambda: None), meshes)
         assert (silent.recv(1), posing.recv(1)) == (b"", b"")
     assert at_once(lambda mesh: mesh.exchange(b"x"), meshes) == [[b"x", b"x"]] * 2
     with pytest.raises(ConnectionRefusedError):
@@ -41,7 +41,7 @@ def test_a_rank_that_is_busy_for_long_is_not_taken_for_unreachable(monkeypatch, 
 
     def meet(rank):
         time.sleep(0.4 * (rank == busy))
-        meshes[rank].meet(meeting, lambda: time.sleep(0.2 * (rank == busy)))
+        meshes[rank].connect(meeting, lambda: time.sleep(0.2 * (rank == busy)))
         return meshes[rank].exchange(b"x")
 
     assert at_once(meet, range(2)) == [[b"x", b"x"]] * 2
@@ -54,7 +54,7 @@ def test_another_key_makes_no_link(monkeypatch):
 
     def meet(mesh):
         with pytest.raises(LinkError, match="has no link to 127"):
-            mesh.meet(Rendezvous(tuple(each.address for each in meshes), secrets.token_bytes(32)), lambda: None)
+            mesh.connect(Rendezvous(tuple(each.address for each in meshes), secrets.token_bytes(32)), lambda: None)
 
     at_once(meet, meshes)
 
@@ -63,7 +63,7 @@ def test_another_key_makes_no_link(monkeypatch):
 def test_what_crosses_can_be_neither_read_nor_altered_nor_repeated(tamper):
     first, second = linked(2)
     link = second._links[0]
-    link.post(b"activations")
+    link.enqueue(b"activations")
     assert b"activations" not in bytes(link.unsent)
     link.socket.sendall(tamper(bytes(link.unsent)))
     with pytest.raises(LinkError, match="altered"):

@@ -17,37 +17,40 @@ def check_layers(spec: ShardSpec) -> None:
 
 
 def check_step(spec: ShardSpec, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> None:
-    architecture, limits = spec.model.architecture, spec.limits
+    architecture = spec.model.architecture
+    limits = spec.limits
     rows = sum(span.count for span in spans)
     if rows > limits.step_tokens:
         raise ValueError(f"A step may have {limits.step_tokens} tokens, not {rows}.")
     if len(logit_rows) > limits.sampled_rows:
         raise ValueError(f"A step may sample {limits.sampled_rows} rows, not {len(logit_rows)}.")
-    dtype, shape = (np.int32, (rows,)) if spec.is_first else (np.float32, (rows, architecture.hidden))
+    dtype = np.int32 if spec.is_first else np.float32
+    shape = (rows,) if spec.is_first else (rows, architecture.hidden)
     if inputs.dtype != dtype or inputs.shape != shape:
         raise ValueError(f"The step needs {dtype.__name__} inputs of shape {shape}, not {inputs.dtype} {inputs.shape}.")
     if spec.is_first and not all(0 <= token < architecture.vocabulary for token in inputs.tolist()):
         raise ValueError(f"A token id is outside the vocabulary of {architecture.vocabulary}.")
     if not all(0 <= row < rows for row in logit_rows):
-        raise ValueError(f"Logits are wanted for a row that the step, with its {rows} rows, does not have.")
+        raise ValueError(f"The step has {rows} rows, but logits are wanted for a row outside them.")
 
 
 def check_spans(spec: ShardSpec, spans: Sequence[Span], lengths: Mapping[int, int]) -> None:
-    """That each continues its sequence, given the length of each that the shard holds."""
+    """Raise unless each span continues its sequence. `lengths` are those of the sequences that the shard holds."""
     handles = {span.handle for span in spans}
     if len(handles) < len(spans):
         raise ValueError("A step has two spans of one sequence.")
     if len(handles | lengths.keys()) > spec.limits.sequences:
         raise ValueError(f"The KV cache is full: it holds {spec.limits.sequences} sequences.")
     for span in spans:
-        if span.start != (length := lengths.get(span.handle, 0)) or span.count < 0:
+        length = lengths.get(span.handle, 0)
+        if span.start != length or span.count < 0:
             raise ValueError(f"{span} does not continue its sequence, which has {length} tokens.")
         if span.start + span.count > spec.model.context:
             raise ValueError(f"{span} runs past the context of {spec.model.context} tokens.")
 
 
 def check_prefix(handle: int, length: int, lengths: Mapping[int, int]) -> None:
-    """That the sequence exists, and has that many tokens to fork or to keep."""
+    """Raise unless the sequence exists, and has that many tokens to fork or to keep."""
     if handle not in lengths:
         raise ValueError(f"There is no sequence {handle}.")
     if not 0 <= length <= lengths[handle]:

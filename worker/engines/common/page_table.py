@@ -20,14 +20,14 @@ def pool_pages(spec: ShardSpec) -> int:
 
 
 class PageTable:
-    """The engine owns the memory, and `copy(source, target)` copies a page of it."""
+    """The pages that each sequence holds in a paged KV cache, shared copy-on-write. The engine owns their memory."""
 
-    def __init__(self, spec: ShardSpec, copy: Callable[[int, int], None]) -> None:
-        self.lengths: dict[int, int] = {}
-        self.pages: dict[int, list[int]] = {}
+    def __init__(self, spec: ShardSpec, copy_page: Callable[[int, int], None]) -> None:
+        self.lengths: dict[int, int] = {}  # in tokens, by handle
+        self.pages: dict[int, list[int]] = {}  # in order, by handle
         self._spec = spec
-        self._copy = copy
-        self._holders = [0] * pool_pages(spec)
+        self._copy_page = copy_page  # takes a source and a target
+        self._ref_counts = [0] * pool_pages(spec)  # for each page, the number of sequences that hold it
         # Lowest first, so that memory is touched only as far as the cache has ever been full.
         self._free = list(range(pool_pages(spec)))
 
@@ -38,29 +38,31 @@ class PageTable:
         for span in spans:
             pages = self.pages.setdefault(span.handle, [])
             if self._writes_to_shared_page(span):
-                shared, own = pages[-1], self._take()
-                self._copy(shared, own)
-                self._holders[shared] -= 1
+                shared = pages[-1]
+                own = self._allocate_page()
+                self._copy_page(shared, own)
+                self._ref_counts[shared] -= 1
                 pages[-1] = own
             self.lengths[span.handle] = span.start + span.count
             while len(pages) < pages_for(span.start + span.count):
-                pages.append(self._take())
+                pages.append(self._allocate_page())
 
     def fork(self, handle: int, parent: int, length: int) -> None:
         if handle in self.lengths:
             raise ValueError(f"The sequence {handle} exists already.")
         check_prefix(parent, length, self.lengths)
-        self.lengths[handle], self.pages[handle] = length, self.pages[parent][: pages_for(length)]
+        self.lengths[handle] = length
+        self.pages[handle] = self.pages[parent][: pages_for(length)]
         for page in self.pages[handle]:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
 
     def truncate(self, handle: int, length: int) -> None:
         check_prefix(handle, length, self.lengths)
         self.lengths[handle] = length
         while len(self.pages[handle]) > pages_for(length):
             page = self.pages[handle].pop()
-            self._holders[page] -= 1
-            if not self._holders[page]:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
                 heappush(self._free, page)
 
     def free(self, handle: int) -> None:
@@ -71,14 +73,15 @@ class PageTable:
         needed = sum(pages_for(span.start + span.count) - pages_for(span.start) for span in spans)
         copies = Counter(self.pages[span.handle][-1] for span in spans if self._writes_to_shared_page(span))
         # The last holder of a page keeps it.
-        needed += sum(min(count, self._holders[page] - 1) for page, count in copies.items())
+        needed += sum(min(count, self._ref_counts[page] - 1) for page, count in copies.items())
         if needed > len(self._free):
             raise ValueError(f"The KV cache is full: a step needs {needed} more pages, and {len(self._free)} are free.")
 
     def _writes_to_shared_page(self, span: Span) -> bool:
-        return span.count > 0 and span.start % PAGE_TOKENS > 0 and self._holders[self.pages[span.handle][-1]] > 1
+        appends_to_last_page = span.count > 0 and span.start % PAGE_TOKENS > 0
+        return appends_to_last_page and self._ref_counts[self.pages[span.handle][-1]] > 1
 
-    def _take(self) -> int:
+    def _allocate_page(self) -> int:
         page = heappop(self._free)
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page

@@ -33,4 +33,5 @@ def frequencies(rope: Rope, head_dim: int, context: int) -> NDArray[np.float32]:
 
 
 def _pair_that_turns(turns: float, rope: Rope, pairs: int) -> float:
+    """The pair, as a fraction, that makes so many full turns over the original context."""
     return pairs * float(_EXACT.ln(Decimal(rope.original_context / turns / _TURN)) / _EXACT.ln(Decimal(rope.theta)))

@@ -9,7 +9,7 @@ from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.page_table import pages_for
-from shardctl.worker.engines.cpu.jobs import Pointer, cell, integers
+from shardctl.worker.engines.cpu.jobs import Pointer, integers, scalar
 from shardctl.worker.engines.cpu.kernels.attention import QUERY_TILE, BatchTables
 
 
@@ -18,12 +18,12 @@ class StepBatch:
 
     def __init__(self, spec: ShardSpec) -> None:
         self._max_rows = spec.limits.step_tokens
-        self.rows = cell()
+        self.rows = scalar()
         self.tokens = integers(self._max_rows)
         self.positions = integers(self._max_rows)
         self.every_row = Pointer(np.arange(self._max_rows))
         self.logit_rows = integers(self._max_rows)
-        self.logit_count = cell()
+        self.logit_count = scalar()
         self._table_starts = integers(self._max_rows)
         self._page_tables = integers(self._max_rows * pages_for(spec.model.context))
         self._row_multiples: dict[int, Pointer] = {}
@@ -31,7 +31,7 @@ class StepBatch:
 
     def rows_times(self, factor: int) -> Pointer:
         """The number of chunks of a phase that has so many for each row."""
-        return self._row_multiples.setdefault(factor, cell())
+        return self._row_multiples.setdefault(factor, scalar())
 
     def tiling(self, attention: Attention) -> "QueryTiling":
         shape = attention.kv_heads, attention.group
@@ -41,10 +41,10 @@ class StepBatch:
                 positions=self.positions,
                 table_starts=self._table_starts,
                 page_tables=self._page_tables,
-                tiles=cell(),
+                tiles=scalar(),
                 tile_starts=integers(self._max_rows * attention.group + 1),
             )
-            self._tilings[shape] = QueryTiling(tables, chunks=cell())
+            self._tilings[shape] = QueryTiling(tables, chunks=scalar())
         return self._tilings[shape]
 
     def prepare(self, spans: Sequence[Span], pages: Mapping[int, list[int]], logit_rows: Sequence[int]) -> None:

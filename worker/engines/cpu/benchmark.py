@@ -13,11 +13,13 @@ _STREAMED_BYTES = 128 << 20
 # What whole steps reach of a bare read, since they also normalise, attend, sample and wait for each other.
 _SHARE_OF_BANDWIDTH = 0.8
 # Products this small stay on the thread that asks for them.
-_SIDE, _PRODUCTS = 64, 400
+_SIDE = 64
+_PRODUCTS = 400
 
 
 def measure(threads: int) -> Speeds:
-    data, squares = np.ones(_STREAMED_BYTES // 4, np.int32), np.ones((8, _SIDE, _SIDE), np.float32)
+    data = np.ones(_STREAMED_BYTES // 4, np.int32)
+    squares = np.ones((8, _SIDE, _SIDE), np.float32)
     shares = np.array_split(data, threads)
 
     def multiply(_: int) -> None:
@@ -27,8 +29,9 @@ def measure(threads: int) -> Speeds:
 
     with ThreadPoolExecutor(threads) as pool:
 
-        def together(work: Callable[[int], object]) -> Callable[[], object]:
+        def on_all_threads(work: Callable[[int], object]) -> Callable[[], object]:
             return lambda: list(pool.map(work, range(threads)))
 
-        bandwidth = rate(together(lambda thread: shares[thread].max()), _SHARE_OF_BANDWIDTH * data.nbytes)
-        return Speeds(bandwidth, rate(together(multiply), threads * _PRODUCTS * _SIDE**3))
+        bandwidth = rate(on_all_threads(lambda thread: shares[thread].max()), _SHARE_OF_BANDWIDTH * data.nbytes)
+        multiply_adds = rate(on_all_threads(multiply), threads * _PRODUCTS * _SIDE**3)
+    return Speeds(bandwidth, multiply_adds)

@@ -48,16 +48,18 @@ def compile_callback(function: Callable[..., None], *arguments: Any) -> Any:
 @cache
 def _build_name() -> str:
     """Numba's own cache misses an edit to a file that a kernel calls into, so name the build by every source."""
-    digest = hashlib.sha256(
-        repr((CPU, sorted(FEATURES), numba.__version__, llvmlite.__version__, sys.version)).encode()
-    )
+    toolchain = (CPU, sorted(FEATURES), numba.__version__, llvmlite.__version__, sys.version)
+    digest = hashlib.sha256(repr(toolchain).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
 class _DiskCache(caching.NullCache):  # type: ignore[misc]
-    """One file for each signature and no index, so processes that compile at once have nothing to disagree on."""
+    """Numba's cache of machine code, as one file for each signature.
+
+    There is no index, so processes that compile at once have nothing to disagree on.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -69,7 +71,8 @@ class _DiskCache(caching.NullCache):  # type: ignore[misc]
             content = self._path(signature).read_bytes()
         except OSError:
             return None
-        checksum, payload = content[:32], content[32:]
+        checksum = content[:32]
+        payload = content[32:]
         if hashlib.sha256(payload).digest() != checksum:
             return None
         return CompileResult._rebuild(context, *serialize.loads(payload))

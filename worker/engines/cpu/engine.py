@@ -46,7 +46,7 @@ class CpuEngine:
         return benchmark.measure(self.threads)
 
     def load(
-        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: Communicator | None
     ) -> "CpuShard":
         check_layers(spec)
         _check_sizes(spec)
@@ -58,7 +58,7 @@ class CpuEngine:
         except BaseException:
             pool.close()
             raise
-        return CpuShard(spec, _Loaded(model, programs), pool, group)
+        return CpuShard(spec, _Loaded(model, programs), pool, communicator)
 
 
 class _Loaded(NamedTuple):
@@ -74,35 +74,37 @@ class _Loaded(NamedTuple):
 class CpuShard(BaseShard[_Loaded]):
     """A shard whose step is a compiled list of phases."""
 
-    def __init__(self, spec: ShardSpec, loaded: _Loaded, pool: ThreadPool, group: Communicator | None) -> None:
+    def __init__(self, spec: ShardSpec, loaded: _Loaded, pool: ThreadPool, communicator: Communicator | None) -> None:
         super().__init__(spec, loaded)
         self._pool = pool
-        self._group = group
+        self._communicator = communicator
         self._vocabulary = spec.vocabulary
 
     def _compute(
         self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
     ) -> NDArray[np.float32]:
-        model, group, rows = loaded.model, self._group, len(inputs)
+        model = loaded.model
+        communicator = self._communicator
+        rows = len(inputs)
         model.batch.prepare(spans, model.cache.pages, logit_rows)
         if self.spec.is_first:
-            model.batch.tokens.array[:rows] = self._rows_of_own_embedding(inputs) if group else inputs
+            model.batch.tokens.array[:rows] = self._rows_of_own_embedding(inputs) if communicator else inputs
         else:
             model.hidden.data.array[:rows] = inputs
         for program in loaded.programs:
             if isinstance(program, Program):
                 self._pool.run(program)
-            elif group:
-                program.run(group, rows)
+            elif communicator:
+                program.run(communicator, rows)
         if not self.spec.is_last:
             return model.hidden.data.array[:rows]
         logits = np.ascontiguousarray(model.logits.data.array[: len(logit_rows), : len(self._vocabulary)])
-        return gather_logits(group, logits) if group and len(logit_rows) else logits
+        return gather_logits(communicator, logits) if communicator and len(logit_rows) else logits
 
     def _release(self) -> None:
         self._pool.close()
-        if self._group:
-            self._group.close()
+        if self._communicator:
+            self._communicator.close()
 
     def _rows_of_own_embedding(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
         """-1 for the tokens that another rank holds."""

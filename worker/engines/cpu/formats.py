@@ -26,6 +26,8 @@ _ELEMENTS: dict[Dtype, tuple[str, type[np.generic]]] = {
 
 
 class PanelMatrix(NamedTuple):
+    """A matrix of weights, as a run of panels."""
+
     data: Pointer
     panels: int
     panel_size: int  # in elements of `data`
@@ -33,10 +35,10 @@ class PanelMatrix(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A row for each token of a step."""
+    """A buffer of activations, usually with a row for each token of a step."""
 
     data: Pointer
-    stride: int
+    stride: int  # from one row to the next, in elements of `data`
 
 
 def panel_count(rows: int) -> int:
@@ -50,10 +52,14 @@ def matrix_bytes(format: Format, rows: int, columns: int) -> int:
 
 
 def matrix_in(memory: NDArray[np.uint8], format: Format, rows: int, columns: int) -> PanelMatrix:
+    """View the start of `memory` as a matrix."""
     element, storage = _element(format)
     data: NDArray[Any] = memory[: matrix_bytes(format, rows, columns)].view(storage)
     return PanelMatrix(
-        Pointer(data, element), panel_count(rows), matrix_bytes(format, 1, columns) // data.itemsize, columns
+        data=Pointer(data, element),
+        panels=panel_count(rows),
+        panel_size=matrix_bytes(format, 1, columns) // data.itemsize,
+        columns=columns,
     )
 
 
@@ -80,20 +86,24 @@ def packed_panels(rows: tuple[NDArray[Any], ...], encoding: PackedEncoding) -> N
 
 def _affine_panels(rows: AffineRows, format: Affine) -> NDArray[np.uint8]:
     padding = (0, -len(rows.words) % LANES), (0, 0)
-    words, scales, biases = np.pad(rows.words, padding), np.pad(rows.scales, padding), np.pad(rows.biases, padding)
+    words = np.pad(rows.words, padding)
+    scales = np.pad(rows.scales, padding)
+    biases = np.pad(rows.biases, padding)
     if format.bits == 8:
         words ^= 0x8000_8000
     else:  # from the nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7
         for mask, shift in ((0x0000_FF00, 8), (0x00F0_00F0, 4)):
             differing = (words ^ words >> shift) & mask
             words ^= differing | differing << shift
-    panels, blocks = len(words) // LANES, scales.shape[1]
+    panels = len(words) // LANES
+    blocks = scales.shape[1]
     quads = words.reshape(panels, LANES, blocks, -1).transpose(0, 2, 3, 1)
     factors: NDArray[Any] = np.stack([scales, biases], axis=-1).reshape(panels, LANES, blocks, 2).transpose(0, 2, 3, 1)
     if format.scales == "f16":
         factors = factors.astype(np.float16)
     elif format.scales == "bf16":
-        factors = (factors.view(np.uint32) >> 16).astype(np.uint16)[..., np.arange(LANES).reshape(2, -1).T.ravel()]
+        interleaved = np.arange(LANES).reshape(2, -1).T.ravel()  # 0 8 1 9 and so on, as `widen_bfloat16` expects
+        factors = (factors.view(np.uint32) >> 16).astype(np.uint16)[..., interleaved]
     runs = [np.ascontiguousarray(run).reshape(panels, blocks, -1).view(np.uint8) for run in (quads, factors)]
     return np.concatenate(runs, axis=-1).ravel()
 

@@ -19,18 +19,18 @@ from numpy.typing import DTypeLike, NDArray
 
 from shardctl.worker.engines.cpu.compiler import INLINE_OPTIONS, Function, compile_callback
 from shardctl.worker.engines.cpu.simd.groups import BITS
-from shardctl.worker.engines.cpu.simd.intrinsics import Address, Builder, PointerType, Value
+from shardctl.worker.engines.cpu.simd.intrinsics import Builder, IrPointer, PointerType, Value
 
-Job = TypeVar("Job", bound=tuple[Any, ...])
-Task = Callable[[Job, int, int], None]
+_Job = TypeVar("_Job", bound=tuple[Any, ...])
+Task = Callable[[_Job, int, int], None]
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """The start of an array. `element` names what it holds where NumPy has no dtype for that."""
+    """The start of an array, as a field of a job. Compiled code can index it and add to it, and so can Python."""
 
     array: NDArray[Any]
-    element: str = ""
+    element: str = ""  # what it holds, where NumPy has no dtype for that
 
     def __add__(self, offset: int) -> "Pointer":
         return Pointer(self.array.reshape(-1)[offset:], self.element)
@@ -49,7 +49,7 @@ def allocate(dtype: DTypeLike, *shape: int) -> NDArray[Any]:
     return np.frombuffer(memory, dtype, size).reshape(shape)
 
 
-def cell(value: int = 0) -> Pointer:
+def scalar(value: int = 0) -> Pointer:
     """A number that Python can change between steps."""
     return Pointer(np.array([value], np.int64))
 
@@ -76,20 +76,21 @@ class PackedJob:
 def by_format(for_floats: Function, for_quantised: Function, for_affine: Function | None = None) -> Function:
     """An inline function that is one of these, depending on what its first argument points to."""
 
-    def name(*_: Any) -> Any:
+    def placeholder(*_: Any) -> Any:
         raise TypeError("Only a kernel can call this.")
 
     def choose(pointer: PointerType, *_: Any) -> Function:
-        if "/" in pointer.element:
+        if "/" in pointer.element:  # as in q4/64/bfloat16; see simd/affine.py
             return for_affine or for_quantised
         return for_quantised if pointer.element in BITS else for_floats
 
     choose.__signature__ = inspect.signature(for_floats)  # type: ignore[attr-defined]
-    overload(name, jit_options=INLINE_OPTIONS, prefer_literal=True, strict=False)(choose)
-    return cast(Function, name)
+    overload(placeholder, jit_options=INLINE_OPTIONS, prefer_literal=True, strict=False)(choose)
+    return cast(Function, placeholder)
 
 
 def _pack_field(field: PackedJob | Pointer | float) -> tuple[Any, int]:
+    """Its Numba type, and its eight bytes."""
     if isinstance(field, PackedJob):
         return field.kind, field.address
     if isinstance(field, Pointer):
@@ -100,6 +101,8 @@ def _pack_field(field: PackedJob | Pointer | float) -> tuple[Any, int]:
 
 
 class _JobType(types.Type):  # type: ignore[misc]
+    """The Numba type of a `PackedJob`."""
+
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
         super().__init__(f"Job({', '.join(f'{name}: {kind}' for name, kind in fields.items())})")
@@ -117,7 +120,7 @@ class _JobFields(AttributeTemplate):  # type: ignore[misc]
 
 
 def _read_field(context: Any, b: Builder, kind: _JobType, job: Value, name: str) -> Value:
-    field = Address(job, "int64").plus(b, list(kind.fields).index(name))
+    field = IrPointer(job, "int64").plus(b, list(kind.fields).index(name))
     value = field.read(b, context.get_value_type(kind.fields[name]))
     value.set_metadata("invariant.load", b.module.add_metadata([]))
     return value

@@ -13,15 +13,15 @@ from shardctl.worker.engines.common.page_table import pages_for
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.batch import StepBatch
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, float_rows, input_rows, panel_count
-from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell, integers
+from shardctl.worker.engines.cpu.jobs import Pointer, allocate, integers, scalar
 from shardctl.worker.engines.cpu.kernels import experts
 from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE, AttentionJob, attend, store_kv
 from shardctl.worker.engines.cpu.kernels.norms import HeadNormJob, NormJob, add_normalised, normalise, normalise_heads
 from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
 from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
-from shardctl.worker.engines.cpu.kernels.rope import Angles, tabulate
+from shardctl.worker.engines.cpu.kernels.rope import RopeTable, tabulate
 from shardctl.worker.engines.cpu.kernels.rowwise import (
-    CURVES,
+    ACTIVATION_COEFFICIENTS,
     ActivationJob,
     BiasJob,
     EncodeJob,
@@ -59,7 +59,7 @@ class CpuModel:
         logit_rows = spec.limits.sampled_rows if spec.is_last else 0
         self.logits = float_rows(logit_rows, LANES * panel_count(len(spec.vocabulary)))
         self._buffers: dict[tuple[str, int, int], Rows] = {}
-        self._angles: dict[tuple[Rope, int], Angles] = {}
+        self._rope_tables: dict[tuple[Rope, int], RopeTable] = {}
 
     def phases(self, weights: Mapping[str, MappedWeights]) -> Phases:
         if self.spec.is_first:
@@ -77,7 +77,8 @@ class CpuModel:
             yield AllReduce(self.hidden, self.hidden, accumulate=False)
 
     def _head(self, gain: Pointer, head: PanelMatrix) -> Phases:
-        batch, inputs = self.batch, self._inputs(head)
+        batch = self.batch
+        inputs = self._inputs(head)
         yield Phase(normalise, self._norm(gain, self.hidden, inputs, batch.logit_rows), batch.logit_count)
         yield _product(head, inputs, self.logits, batch.logit_count)
 
@@ -110,10 +111,11 @@ class CpuModel:
         yield Phase(add_scaled, ResidualJob(outputs, self.hidden, self._architecture.hidden, float(scale)), batch.rows)
 
     def _attention(self, block: Attention, weights: MappedWeights, gain: Pointer, outputs: Rows, layer: int) -> Phases:
-        batch, tiling = self.batch, self.batch.tiling(block)
+        batch = self.batch
+        tiling = self.batch.tiling(block)
         projected = self._floats("qkv", (block.heads + 2 * block.kv_heads) * block.head_dim)
         attended = self._floats("attended", block.heads * block.head_dim)
-        yield from self._tabulate_angles(block)
+        yield from self._tabulate_rope(block)
         yield from self._project_in(weights, "qkv", gain, projected)
         if block.qk_norm:
             norm = HeadNormJob(
@@ -136,7 +138,7 @@ class CpuModel:
             window=block.window or self._architecture.max_context,
             scale=float(block.scale),
             projected=projected,
-            angles=self._angles[block.rope, block.head_dim],
+            rope_table=self._rope_tables[block.rope, block.head_dim],
             queries=self._floats(
                 "queries", (self._max_rows * block.group + QUERY_TILE) * block.head_dim, block.kv_heads
             ),
@@ -152,31 +154,33 @@ class CpuModel:
         yield Phase(encode, EncodeJob(attended, self._inputs(output), output.columns), batch.rows)
         yield from self._project_out(weights, "output", outputs)
 
-    def _tabulate_angles(self, block: Attention) -> Phases:
+    def _tabulate_rope(self, block: Attention) -> Phases:
         """Only for the first layer that has this rope."""
-        if (block.rope, block.head_dim) in self._angles:
+        if (block.rope, block.head_dim) in self._rope_tables:
             return
-        speeds = frequencies(block.rope, block.head_dim, self.spec.model.context)
-        angles = self._angles[block.rope, block.head_dim] = Angles(
+        radians = frequencies(block.rope, block.head_dim, self.spec.model.context)
+        rope_table = RopeTable(
             positions=self.batch.positions,
-            frequencies=Pointer(speeds),
-            pairs=len(speeds),
+            frequencies=Pointer(radians),
+            pairs=len(radians),
             magnitude=float(block.rope.magnitude),
-            table=float_rows(self._max_rows, 2 * len(speeds)),
+            table=float_rows(self._max_rows, 2 * len(radians)),
         )
-        yield Phase(tabulate, angles, self.batch.rows)
+        self._rope_tables[block.rope, block.head_dim] = rope_table
+        yield Phase(tabulate, rope_table, self.batch.rows)
 
     def _mlp(self, block: Mlp, weights: MappedWeights, gain: Pointer, outputs: Rows) -> Phases:
         gates = self._floats("gates", 2 * block.width)
         activated = self._inputs(weights.matrix("down"))
         yield from self._project_in(weights, "gate_up", gain, gates)
-        activation = ActivationJob(gates, activated, block.width, self.batch.every_row, *CURVES[block.activation])
-        yield Phase(activate, activation, self.batch.rows)
+        yield Phase(activate, _activation(block, gates, activated, self.batch.every_row), self.batch.rows)
         yield from self._project_out(weights, "down", outputs)
 
     def _experts(self, block: Experts, weights: MappedWeights, gain: Pointer, outputs: Rows) -> Phases:
         """Between dispatching and combining, the buffers have a row for each choice of each token: its slot."""
-        hidden, rows, choices = self._architecture.hidden, self.batch.rows, self.batch.rows_times(block.active)
+        hidden = self._architecture.hidden
+        rows = self.batch.rows
+        choices = self.batch.rows_times(block.active)
         router, gate_up, down = map(weights.matrix, ("router", "gate_up", "down"))
         slots = self._max_rows * block.active + block.count * TILE_HEIGHT
         dispatched = self._inputs(gate_up, slots)
@@ -191,20 +195,19 @@ class CpuModel:
 
         yield from self._project_in(weights, "router", gain, routing.scores)
         yield Phase(experts.route, routing, rows)
-        yield Phase(experts.assign_slots, routing, cell(1))
+        yield Phase(experts.assign_slots, routing, scalar(1))
         yield Phase(experts.dispatch, experts.DispatchJob(routing, self._inputs(router), dispatched, hidden), choices)
         yield product(0, gate_up, dispatched, gates)
-        activation = ActivationJob(gates, activated, block.width, routing.slots, *CURVES[block.activation])
-        yield Phase(activate, activation, choices)
+        yield Phase(activate, _activation(block, gates, activated, routing.slots), choices)
         yield product(1, down, activated, results)
         target = self._own_share_of(outputs)
         combination = experts.CombineJob(routing, results, target, hidden, accumulate=target is self.hidden)
         yield Phase(experts.combine, combination, rows)
         yield from self._add_up_ranks(target, outputs)
 
-    def _routing(self, block: Experts, router: PanelMatrix, *products: PanelMatrix) -> experts.Routing:
+    def _routing(self, block: Experts, router: PanelMatrix, *products: PanelMatrix) -> experts.ExpertRouting:
         choices = self._max_rows * block.active
-        return experts.Routing(
+        return experts.ExpertRouting(
             rows=self.batch.rows,
             experts=block.count,
             active=block.active,
@@ -230,7 +233,8 @@ class CpuModel:
 
     def _project_out(self, weights: MappedWeights, name: str, outputs: Rows) -> Phases:
         """A block's last product. If `outputs` is the hidden state it is added to that, and otherwise stored."""
-        matrix, target = weights.matrix(name), self._own_share_of(outputs)
+        matrix = weights.matrix(name)
+        target = self._own_share_of(outputs)
         yield _product(matrix, self._inputs(matrix), target, self.batch.rows, accumulate=target is self.hidden)
         yield from self._add_up_ranks(target, outputs)
         yield from self._bias(weights, name, outputs)
@@ -267,5 +271,10 @@ class CpuModel:
         return self._buffers[key]
 
 
+def _activation(block: Mlp | Experts, gates: Rows, target: Rows, rows: Pointer) -> ActivationJob:
+    linear, cubic = ACTIVATION_COEFFICIENTS[block.activation]
+    return ActivationJob(source=gates, target=target, width=block.width, rows=rows, linear=linear, cubic=cubic)
+
+
 def _product(weights: PanelMatrix, inputs: Rows, outputs: Rows, rows: Pointer, accumulate: bool = False) -> Phase:
-    return Phase(multiply, ProductJob(weights, inputs, outputs, rows, accumulate), cell((weights.panels + 1) // 2))
+    return Phase(multiply, ProductJob(weights, inputs, outputs, rows, accumulate), scalar((weights.panels + 1) // 2))

@@ -10,15 +10,20 @@ from shardctl.worker.engines.cpu.formats import Rows
 
 
 class AllReduce(NamedTuple):
-    """Ranks are added in their order, so that every one of them has the same bits."""
+    """The point in a step at which every rank's rows are added up.
 
-    source: Rows
+    They are added in the order of the ranks, so that every one of them has the same bits.
+    """
+
+    source: Rows  # this rank's term of the sum
     target: Rows
-    accumulate: bool
+    accumulate: bool  # whether the sum is added to the target, or replaces it
 
-    def run(self, group: Communicator, rows: int) -> None:
-        own, target = self.source.data.array[:rows].ravel(), self.target.data.array[:rows].ravel()
-        first, second, *others = (np.frombuffer(part, np.float32) for part in group.exchange(own.data.cast("B")))
+    def run(self, communicator: Communicator, rows: int) -> None:
+        own = self.source.data.array[:rows].ravel()
+        target = self.target.data.array[:rows].ravel()
+        parts = communicator.exchange(own.data.cast("B"))
+        first, second, *others = (np.frombuffer(part, np.float32) for part in parts)
         total = first + second
         for other in others:
             total += other
@@ -28,7 +33,9 @@ class AllReduce(NamedTuple):
             target[:] = total
 
 
-def gather_logits(group: Communicator, own: NDArray[np.float32]) -> NDArray[np.float32]:
+def gather_logits(communicator: Communicator, own: NDArray[np.float32]) -> NDArray[np.float32]:
     """Each rank has a share of the vocabulary. Rank 0 gets the whole, and the others keep theirs."""
-    parts = group.gather(own.data.cast("B"))
-    return np.hstack([np.frombuffer(part, np.float32).reshape(len(own), -1) for part in parts]) if parts else own
+    parts = communicator.gather(own.data.cast("B"))
+    if not parts:
+        return own
+    return np.hstack([np.frombuffer(part, np.float32).reshape(len(own), -1) for part in parts])

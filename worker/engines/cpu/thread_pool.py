@@ -1,8 +1,8 @@
 """Runs a list of phases on several threads, in compiled code and without the GIL.
 
-The calling thread leads. It deals each phase's chunks out in one contiguous share for each thread, so that each reads
-its weights as one stream. A thread claims chunks from the front of its own share and then from the back of the others',
-so the leader never waits for a thread that has claimed nothing.
+It is a work-stealing pool, of which the calling thread is thread 0. That one deals each phase's chunks out in one
+contiguous queue for each thread, so that each reads its weights as one stream. A thread claims chunks from the front of
+its own queue and then steals from the back of the others', so the caller never waits for one that has claimed nothing.
 """
 
 import ctypes
@@ -22,19 +22,20 @@ from shardctl.worker.engines.cpu.simd.threads import (
     atomic_replace,
     atomic_swap,
     call_task,
-    cells_at,
+    integers_at,
     pause,
     release,
 )
 
-# Cells that different threads write lie this far apart, on cache lines of their own.
+# Integers that different threads write lie this far apart, on cache lines of their own.
 _SPACING = 16
 # Some tens of microseconds: longer than the gap between two phases, and shorter than that between two steps.
 _SPINS = 3000
-_LEADER = 0
-# A share is `end << 32 | next`.
+_CALLER = 0
+# A queue is a range of chunks in one integer, `end << 32 | next`, so that claiming one is a single compare-and-swap.
 _END = 1 << 32
-_DISMISSED = -1
+# In place of a queue, it tells its thread to end.
+_STOPPED = -1
 
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -43,11 +44,11 @@ _free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThread_free_lock", cty
 
 
 class Phase(NamedTuple):
-    """`task` is run once for each chunk, in any order. A phase ends before the next one starts."""
+    """One parallel loop of a step. It ends before the next one starts."""
 
-    task: Task[Any]
-    job: tuple[Any, ...]
-    chunks: Pointer
+    task: Task[Any]  # run once for each chunk, in any order
+    job: tuple[Any, ...]  # the task's arguments
+    chunks: Pointer  # their number, which may change from step to step
 
 
 class Program:
@@ -64,119 +65,134 @@ class Program:
         self.address: int = self._table.ctypes.data
 
 
-class Board(NamedTuple):
+class _PoolState(NamedTuple):
     """What the threads share."""
 
     threads: int
     current: Pointer  # the task and the job of the phase that is open
-    unfinished: Pointer
-    shares: Pointer
-    asleep: Pointer
-    locks: Pointer  # each is held, except to wake its thread
+    unfinished: Pointer  # the number of its chunks that are not done
+    queues: Pointer  # one for each thread, `_SPACING` apart
+    asleep: Pointer  # a flag for each thread, `_SPACING` apart
+    locks: Pointer  # one for each thread to sleep on; it is held, except to wake that thread
 
 
 @inline
-def _wake(board: Board, thread: int) -> None:
-    asleep = board.asleep + thread * _SPACING
+def _wake(state: _PoolState, thread: int) -> None:
+    asleep = state.asleep + thread * _SPACING
     if atomic_read(asleep) and atomic_swap(asleep, 0):
-        release(board.locks[thread])
+        release(state.locks[thread])
 
 
 @inline
-def _is_needed(board: Board, thread: int) -> bool:
-    if thread == _LEADER:
-        return bool(atomic_read(board.unfinished) == 0)
-    share = atomic_read(board.shares + thread * _SPACING)
-    return bool(share == _DISMISSED or share % _END < share // _END)
+def _is_needed(state: _PoolState, thread: int) -> bool:
+    """Whether its wait is over: the caller's when the phase is done, another's when it has chunks or must end."""
+    if thread == _CALLER:
+        return bool(atomic_read(state.unfinished) == 0)
+    queue = atomic_read(state.queues + thread * _SPACING)
+    return bool(queue == _STOPPED or queue % _END < queue // _END)
 
 
 @inline
-def _wait(board: Board, thread: int) -> None:
-    asleep, spins = board.asleep + thread * _SPACING, 0
-    while not _is_needed(board, thread):
+def _wait(state: _PoolState, thread: int) -> None:
+    """Spin for a while, and then sleep, until the thread is needed."""
+    asleep = state.asleep + thread * _SPACING
+    spins = 0
+    while not _is_needed(state, thread):
         pause()
         spins += 1
         if spins == _SPINS:
             atomic_swap(asleep, 1)
             # Whoever clears the flag first decides: if a waker does, it releases the lock, which must then be taken.
-            if not (_is_needed(board, thread) and atomic_swap(asleep, 0)):
-                acquire(board.locks[thread])
+            if not (_is_needed(state, thread) and atomic_swap(asleep, 0)):
+                acquire(state.locks[thread])
             spins = 0
 
 
 @inline
-def _work(board: Board, thread: int) -> None:
+def _run_chunks(state: _PoolState, thread: int) -> None:
+    """Empty the thread's own queue, at turn 0, and then steal from each of the others."""
     done = 0
-    for turn in range(board.threads):
-        share = board.shares + (thread + turn) % board.threads * _SPACING
+    for turn in range(state.threads):
+        queue = state.queues + (thread + turn) % state.threads * _SPACING
         while True:
-            seen = atomic_read(share)
+            seen = atomic_read(queue)
             first, end = seen % _END, seen // _END
             if first >= end:
                 break
-            if atomic_replace(share, seen, seen - _END if turn else seen + 1):
-                call_task(board.current[0], board.current[1], end - 1 if turn else first, thread)
+            is_stealing = turn > 0
+            chunk = end - 1 if is_stealing else first
+            rest = seen - _END if is_stealing else seen + 1
+            if atomic_replace(queue, seen, rest):
+                call_task(state.current[0], state.current[1], chunk, thread)
                 done += 1
-    if done and atomic_add(board.unfinished, -done) == 0:
-        _wake(board, _LEADER)
+    if done and atomic_add(state.unfinished, -done) == 0:
+        _wake(state, _CALLER)
 
 
-def _lead(board: Board, program: int, phases: int) -> None:
-    table = cells_at(program)
+def _run_program(state: _PoolState, program: int, phases: int) -> None:
+    table = integers_at(program)
     for row in range(0, 3 * phases, 3):
-        task, job, chunks = table[row], table[row + 1], cells_at(table[row + 2])[0]
-        if chunks <= 1 or board.threads == 1:
+        task = table[row]
+        job = table[row + 1]
+        chunks = integers_at(table[row + 2])[0]
+        if chunks <= 1 or state.threads == 1:
             for chunk in range(chunks):
-                call_task(task, job, chunk, _LEADER)
+                call_task(task, job, chunk, _CALLER)
             continue
-        board.current[0], board.current[1], board.unfinished[0] = task, job, chunks
-        for thread in range(board.threads - 1, -1, -1):
-            first, end = thread * chunks // board.threads, (thread + 1) * chunks // board.threads
-            atomic_swap(board.shares + thread * _SPACING, end * _END + first)
+        state.current[0] = task
+        state.current[1] = job
+        state.unfinished[0] = chunks
+        for thread in range(state.threads - 1, -1, -1):
+            first = thread * chunks // state.threads
+            end = (thread + 1) * chunks // state.threads
+            atomic_swap(state.queues + thread * _SPACING, end * _END + first)
             if first < end:
-                _wake(board, thread)
-        _work(board, _LEADER)
-        _wait(board, _LEADER)
+                _wake(state, thread)
+        _run_chunks(state, _CALLER)
+        _wait(state, _CALLER)
 
 
-def _help(board: Board, thread: int, _: int) -> None:
-    while atomic_read(board.shares + thread * _SPACING) != _DISMISSED:
-        _work(board, thread)
-        _wait(board, thread)
+def _worker_loop(state: _PoolState, thread: int, _: int) -> None:
+    while atomic_read(state.queues + thread * _SPACING) != _STOPPED:
+        _run_chunks(state, thread)
+        _wait(state, thread)
 
 
-def _dismiss(board: Board, thread: int, _: int) -> None:
-    atomic_swap(board.shares + thread * _SPACING, _DISMISSED)
-    _wake(board, thread)
+def _stop_worker(state: _PoolState, thread: int, _: int) -> None:
+    atomic_swap(state.queues + thread * _SPACING, _STOPPED)
+    _wake(state, thread)
 
 
 class ThreadPool:
+    """Threads that run programs together with the caller. They end on `close()`, or when the pool is collected."""
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        current, unfinished, shares, asleep, locks = map(Pointer, allocate(np.int64, 5, threads * _SPACING))
-        board = PackedJob(Board(threads, current, unfinished, shares, asleep, locks))
-        self._lead, serve, dismiss = (_Callback(board.compile(task)) for task in (_lead, _help, _dismiss))
-        self._board = board
+        current, unfinished, queues, asleep, locks = map(Pointer, allocate(np.int64, 5, threads * _SPACING))
+        state = PackedJob(_PoolState(threads, current, unfinished, queues, asleep, locks))
+        self._state = state
+        self._run_program = _Callback(state.compile(_run_program))
+        worker_loop = _Callback(state.compile(_worker_loop))
+        stop_worker = _Callback(state.compile(_stop_worker))
         for thread in range(threads):
             locks[thread] = _new_lock()
             _take_lock(int(locks[thread]), 0)
-        helpers = {
-            thread: threading.Thread(target=serve, args=(board.address, thread, 0), name="cpu-engine", daemon=True)
-            for thread in range(1, threads)
-        }
-        for helper in helpers.values():
-            helper.start()
+        workers = {}
+        for thread in range(1, threads):
+            arguments = (state.address, thread, 0)
+            workers[thread] = threading.Thread(target=worker_loop, args=arguments, name="cpu-engine", daemon=True)
+            workers[thread].start()
 
-        def disband() -> None:
-            for thread, helper in helpers.items():
-                dismiss(board.address, thread, 0)
-                helper.join()
+        def shut_down() -> None:
+            for thread, worker in workers.items():
+                stop_worker(state.address, thread, 0)
+                worker.join()
             for thread in range(threads):
                 _free_lock(int(locks[thread]))
 
-        self.close = weakref.finalize(self, disband)
+        self.close = weakref.finalize(self, shut_down)
         # At exit another thread may be in the middle of a step, and needs its locks.
         self.close.atexit = False
 
     def run(self, program: Program) -> None:
-        self._lead(self._board.address, program.address, len(program.phases))
+        self._run_program(self._state.address, program.address, len(program.phases))

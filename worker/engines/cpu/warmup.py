@@ -20,7 +20,8 @@ def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProg
     model = replace(spec.model, context=1, kv_tokens=1)
     order = model.architecture.layer_list.order
     phases: list[Phase] = []
-    for layer in {0, len(order) - 1, *map(order.index, set(order))}:
+    first_of_each_kind = {order.index(kind) for kind in set(order)}
+    for layer in {0, len(order) - 1} | first_of_each_kind:
         phases += _phases_without_weights(replace(spec, model=model, start=layer, end=layer + 1), checkpoint)
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
@@ -40,4 +41,5 @@ def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Pha
     panel = np.zeros((LANES, GROUP), np.float32)
     packings = [packing_phase(panel, format, threads=1)[0] for format in formats if isinstance(format, str)]
     weights = {name: MappedWeights(group, dtype, np.zeros(0, np.uint8)) for name, group in groups.items()}
-    return [*packings, *(each for each in CpuModel(spec, threads=1).phases(weights) if isinstance(each, Phase))]
+    phases = CpuModel(spec, threads=1).phases(weights)
+    return packings + [phase for phase in phases if isinstance(phase, Phase)]

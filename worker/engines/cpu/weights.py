@@ -11,7 +11,7 @@ from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.cpu.formats import PanelMatrix, matrix_bytes, matrix_in, packed_panels, panel_count
-from shardctl.worker.engines.cpu.jobs import Pointer, allocate, cell
+from shardctl.worker.engines.cpu.jobs import Pointer, allocate, scalar
 from shardctl.worker.engines.cpu.kernels.packing import STAGING, PackJob, pack
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
@@ -83,7 +83,7 @@ def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tupl
         rows = np.pad(rows, ((0, -count % LANES), (0, 0)))
     matrix = matrix_in(np.empty(matrix_bytes(dtype, count, columns), np.uint8), dtype, count, columns)
     job = PackJob(Pointer(rows), matrix, Pointer(allocate(np.float32, threads, STAGING)))
-    return Phase(pack, job, cell(matrix.panels)), matrix
+    return Phase(pack, job, scalar(matrix.panels)), matrix
 
 
 def _converted_bytes(weight: Weight, dtype: str) -> int:

@@ -22,10 +22,10 @@ def devices() -> list[Device]:
 def create(device: str, threads: int) -> Engine:
     """MLX has no setting for `threads`."""
     with importing("mlx"):
-        from shardctl.worker.engines.mlx.hardware import Hardware
+        from shardctl.worker.engines.mlx.hardware import MlxDevice
 
-    hardware = Hardware(device)  # first, since mlx-lm takes seconds to import
+    mlx_device = MlxDevice(device)  # first, since mlx-lm takes seconds to import
     with importing("mlx"):
         from shardctl.worker.engines.mlx.engine import MlxEngine
 
-    return MlxEngine(hardware)
+    return MlxEngine(mlx_device)

@@ -17,6 +17,8 @@ from shardctl.worker.engines.mlx.kv_cache import KvCache
 
 
 class RaggedBatch:
+    """The spans of one step, with the position of each of their tokens and the cache that they extend."""
+
     def __init__(self, spans: Sequence[Span], cache: KvCache) -> None:
         self.spans = [span for span in spans if span.count]
         self.positions = mx.array([span.start + index for span in spans for index in range(span.count)], mx.int32)
@@ -25,11 +27,11 @@ class RaggedBatch:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """What one of mlx-lm's layers takes for its cache. A query sees at most `window` tokens, its own included."""
+    """What one of mlx-lm's layers takes for its cache. It computes that layer's attention."""
 
     batch: RaggedBatch
     layer: int
-    window: int
+    window: int  # the most tokens that a query sees, its own included
 
     @property
     def offset(self) -> mx.array:
@@ -41,11 +43,14 @@ class LayerCache:
 
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
         """Each is by token, head, an axis of one, and dimension; and so is the result."""
-        queries, fresh = queries.swapaxes(0, 2), mx.concatenate([keys, values], axis=2).swapaxes(0, 2)
-        outputs, row = [], 0
+        queries = queries.swapaxes(0, 2)
+        new_kv = mx.concatenate([keys, values], axis=2).swapaxes(0, 2)
+        outputs = []
+        row = 0
         for span in self.batch.spans:
-            rows = slice(row, row := row + span.count)
-            known = self.batch.cache.store(self.layer, span, fresh[:, :, rows])
+            rows = slice(row, row + span.count)
+            row += span.count
+            known = self.batch.cache.store(self.layer, span, new_kv[:, :, rows])
             seen = known[:, :, max(span.start + 1 - self.window, 0) :]
             outputs.append(
                 mx.fast.scaled_dot_product_attention(

@@ -4,17 +4,18 @@ import mlx.core as mx
 
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.engines.common.timing import rate
-from shardctl.worker.engines.mlx.hardware import Hardware
+from shardctl.worker.engines.mlx.hardware import MlxDevice
 
 _COLUMNS = 4096
 
 
-def measure(hardware: Hardware) -> Speeds:
+def measure(device: MlxDevice) -> Speeds:
     """A processor is so slow at this that no cache helps it, and a small matrix tells as much as a large one."""
-    outputs, rows = (2048, 4) if hardware.is_processor else (32768, 256)
-    hardware.select()
+    outputs, rows = (2048, 4) if device.is_processor else (32768, 256)
+    device.select()
     try:
-        return Speeds(2 * _multiply_adds_per_second(1, outputs), _multiply_adds_per_second(rows, outputs))
+        bandwidth = 2 * _multiply_adds_per_second(1, outputs)  # one row reads two bytes for each
+        return Speeds(bandwidth, _multiply_adds_per_second(rows, outputs))
     finally:
         mx.synchronize()
         mx.clear_cache()

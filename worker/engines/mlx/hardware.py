@@ -22,12 +22,17 @@ def find_devices() -> dict[Device, mx.Device]:
     for index in range(mx.device_count(mx.gpu)):
         gpu = mx.Device(mx.gpu, index)
         name = "metal" if mx.metal.is_available() else f"cuda:{index}"
-        found[Device("mlx", name, str(mx.device_info(gpu).get("device_name", "a GPU")), is_accelerator=True)] = gpu
-    return found | {Device("mlx", "cpu", "the processor, many times slower than the cpu engine"): mx.Device(mx.cpu)}
+        description = str(mx.device_info(gpu).get("device_name", "a GPU"))
+        found[Device("mlx", name, description, is_accelerator=True)] = gpu
+    found[Device("mlx", "cpu", "the processor, many times slower than the cpu engine")] = mx.Device(mx.cpu)
+    return found
 
 
-class Hardware:
-    """A device that has been seen to compute. MLX's settings are the process's, so a process uses only one."""
+class MlxDevice:
+    """A device that has passed a self-test, with MLX's memory limits for it.
+
+    MLX's settings are the process's, so a process uses only one.
+    """
 
     def __init__(self, name: str) -> None:
         devices = {device.name: handle for device, handle in find_devices().items()}
@@ -35,9 +40,9 @@ class Hardware:
         if self.name not in devices:
             raise InvalidRequestError(f"The mlx engine has no device {name!r} here. Choose {', '.join(devices)}.")
         self._device = devices[self.name]
-        self._held: list[ShardSpec] = []
-        self._wired_before = 0
-        self._prove()
+        self._held: list[ShardSpec] = []  # the shards on it
+        self._wired_before = 0  # Metal's limit of wired memory before the first of them
+        self._self_test()
 
     @property
     def is_processor(self) -> bool:
@@ -78,12 +83,13 @@ class Hardware:
     def _working_set(self) -> int:
         return int(mx.device_info(self._device)["max_recommended_working_set_size"])
 
-    def _prove(self) -> None:
+    def _self_test(self) -> None:
         try:
             self.select()
             square = mx.arange(4, dtype=mx.float32).reshape(2, 2)
-            if (total := (square @ square).sum().item()) != 22:
-                raise RuntimeError(f"a sum that is 22 came out as {total}")
+            total = (square @ square).sum().item()
+            if total != 22:
+                raise RuntimeError(f"a test product gave {total} instead of 22")
         except (RuntimeError, ValueError) as error:
             remedy = _REMEDIES[self.name.partition(":")[0]]
             raise WorkerError(f"MLX cannot compute on {self.name}: {error}. {remedy}, or use --engine cpu.") from None

@@ -11,17 +11,17 @@ from shardctl.worker.engines.mlx.precision import narrowed
 
 
 class KvCache:
-    """An array runs over keys or values, head, token and dimension, and has room for a whole number of pages.
+    """The keys and values of a shard's sequences.
 
-    MLX writes in place to an array that nothing else refers to, and otherwise to a copy.
+    An array runs over keys or values, head, token and dimension, and has room for a whole number of pages. MLX writes
+    in place to an array that nothing else refers to, and otherwise to a copy.
     """
 
     def __init__(self, spec: ShardSpec, dtype: mx.Dtype) -> None:
         self.lengths: dict[int, int] = {}
         self._spec = spec
         self._dtype = dtype
-        self._arrays: dict[int, dict[int, mx.array]] = {}
-        """By handle and layer."""
+        self._arrays: dict[int, dict[int, mx.array]] = {}  # by handle and layer
 
     def extend(self, spans: Sequence[Span]) -> None:
         """Count the spans in, or raise and change nothing. Every layer must then `store` them."""
@@ -30,19 +30,20 @@ class KvCache:
         needed = sum(map(_room, lengths.values()))
         room = self._spec.kv_capacity
         if needed > room:
-            raise ValueError(f"The KV cache is full: a step needs room for {needed} tokens, and there is {room}.")
+            raise ValueError(f"The KV cache is full: a step needs room for {needed} tokens, and it holds {room}.")
         self.lengths = lengths
         for handle in lengths:
             self._shrink(handle)
 
-    def store(self, layer: int, span: Span, fresh: mx.array) -> mx.array:
+    def store(self, layer: int, span: Span, new_kv: mx.array) -> mx.array:
         """Append the span's keys and values, and return all that its sequence has."""
-        arrays, end = self._arrays[span.handle], span.start + span.count
+        arrays = self._arrays[span.handle]
+        end = span.start + span.count
         if layer not in arrays:
-            arrays[layer] = mx.zeros((2, fresh.shape[1], _room(end), fresh.shape[3]), self._dtype)
+            arrays[layer] = mx.zeros((2, new_kv.shape[1], _room(end), new_kv.shape[3]), self._dtype)
         elif arrays[layer].shape[2] < end:
             arrays[layer] = _resized(arrays[layer], end)
-        arrays[layer][:, :, span.start : end] = narrowed(fresh, self._dtype)
+        arrays[layer][:, :, span.start : end] = narrowed(new_kv, self._dtype)
         return arrays[layer][:, :, :end]
 
     def fork(self, handle: int, parent: int, length: int) -> None:
@@ -63,7 +64,8 @@ class KvCache:
 
     def _shrink(self, handle: int) -> None:
         """Give back the pages that a fork or a truncation left unused, a layer at a time."""
-        arrays, length = self._arrays.setdefault(handle, {}), self.lengths[handle]
+        arrays = self._arrays.setdefault(handle, {})
+        length = self.lengths[handle]
         if arrays and arrays[self._spec.start].shape[2] > _room(length):
             for layer in arrays:
                 arrays[layer] = _resized(arrays[layer], length)
@@ -71,12 +73,14 @@ class KvCache:
 
 
 def _room(tokens: int) -> int:
+    """That many tokens, rounded up to whole pages."""
     return -(-tokens // MAX_PAGE_TOKENS) * MAX_PAGE_TOKENS
 
 
 def _resized(array: mx.array, tokens: int) -> mx.array:
     """Always a copy: a slice would keep the whole of the original alive."""
     halves, heads, room, dimensions = array.shape
-    resized, kept = mx.zeros((halves, heads, _room(tokens), dimensions), array.dtype), min(room, tokens)
+    resized = mx.zeros((halves, heads, _room(tokens), dimensions), array.dtype)
+    kept = min(room, tokens)
     resized[:, :, :kept] = array[:, :, :kept]
     return resized

@@ -14,9 +14,9 @@ _FLOATS: dict[str, mx.Dtype] = {"f32": mx.float32, "f16": mx.float16, "bf16": mx
 
 
 class Precision(NamedTuple):
-    """`weights` is that of everything but quantised levels, so it includes their scales."""
+    """The types of float that one shard uses."""
 
-    weights: mx.Dtype
+    weights: mx.Dtype  # of everything but quantised levels, so of their scales too
     activations: mx.Dtype
 
     @property
@@ -46,5 +46,6 @@ def narrowed(values: mx.array, dtype: mx.Dtype) -> mx.array:
 
 
 def _stored_floats(manifest: Manifest) -> mx.Dtype:
+    """The type that most of the checkpoint's tensors of floats have."""
     kinds = Counter(FLOAT_DTYPES[info.dtype] for info in manifest.tensors.values() if info.dtype in FLOAT_DTYPES)
     return _FLOATS[max(kinds, key=kinds.__getitem__, default="f32")]

@@ -13,7 +13,7 @@ from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.shard import BaseShard
 from shardctl.worker.engines.mlx.attention import RaggedBatch
-from shardctl.worker.engines.mlx.hardware import Hardware
+from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.kv_cache import KvCache
 from shardctl.worker.engines.mlx.model import MlxModel
 from shardctl.worker.engines.mlx.precision import Precision, choose_precision, narrowed
@@ -25,16 +25,16 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 def load_shard(
     spec: ShardSpec,
     checkpoint: Checkpoint,
-    hardware: Hardware,
+    device: MlxDevice,
     on_progress: OnProgress,
     ring: mx.distributed.Group | None = None,
 ) -> "MlxShard":
     """With a `ring`, it is this rank's slice of the layers."""
-    hardware.select()
-    precision = choose_precision(spec.model, checkpoint.manifest, hardware.is_processor)
+    device.select()
+    precision = choose_precision(spec.model, checkpoint.manifest, device.is_processor)
     model = MlxModel(spec, checkpoint.manifest.config)
     on_layer = partial(slice_layer, model.module, ring) if ring else None
-    shard = MlxShard(spec, model, precision, hardware)
+    shard = MlxShard(spec, model, precision, device)
     try:
         load_weights(model.module, spec.model, precision.weights, checkpoint, on_progress, on_layer)
         shard.warm_up()
@@ -52,16 +52,17 @@ class _Loaded(NamedTuple):
 class MlxShard(BaseShard[_Loaded]):
     """A shard whose step calls mlx-lm's layers in this process."""
 
-    def __init__(self, spec: ShardSpec, model: MlxModel, precision: Precision, hardware: Hardware) -> None:
+    def __init__(self, spec: ShardSpec, model: MlxModel, precision: Precision, device: MlxDevice) -> None:
         super().__init__(spec, _Loaded(model, KvCache(spec, precision.cache)))
         self._activations = precision.activations
-        self._hardware = hardware
-        hardware.hold(spec)
+        self._device = device
+        device.hold(spec)
 
     def _compute(
         self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
     ) -> NDArray[np.float32]:
-        spec, model = self.spec, loaded.model
+        spec = self.spec
+        model = loaded.model
         architecture = spec.model.architecture
         nothing = np.empty((0, architecture.vocabulary if spec.is_last else architecture.hidden), np.float32)
         if not len(inputs):
@@ -69,14 +70,14 @@ class MlxShard(BaseShard[_Loaded]):
         given = mx.array(np.require(inputs, requirements=["ALIGNED", "WRITEABLE"]))
         hidden = model.embed(given, self._activations) if spec.is_first else narrowed(given, self._activations)
         hidden = model.run_layers(hidden, RaggedBatch(spans, loaded.cache))
-        if spec.is_last and (spec.rank or not logit_rows):  # only rank 0 samples
+        if spec.is_last and (spec.rank > 0 or not logit_rows):  # only rank 0 samples
             mx.eval(hidden)
             return nothing
         output = model.logits(hidden[mx.array(list(logit_rows))]) if spec.is_last else hidden
         return np.array(output.astype(mx.float32))
 
     def _release(self) -> None:
-        self._hardware.release(self.spec)
+        self._device.release(self.spec)
 
     def warm_up(self) -> None:
         """A GPU builds each kernel when it first meets it."""

@@ -60,11 +60,12 @@ def load_weights(
     ]
     tensors = [tensor for parameter in parameters for tensor in parameter.weight.tensors]
     checkpoint.fetch(tensors)
-    done, total = 0, sum(checkpoint.manifest.find(tensor).size for tensor in tensors)
-    for layer, together in itertools.groupby(parameters, lambda parameter: parameter.layer):
-        unit = list(together)
-        _quantise(network, {parameter.name: parameter.packing for parameter in unit})
-        for parameter in unit:
+    done = 0
+    total = sum(checkpoint.manifest.find(tensor).size for tensor in tensors)
+    for layer, members in itertools.groupby(parameters, lambda parameter: parameter.layer):
+        group = list(members)
+        _quantise(network, {parameter.name: parameter.packing for parameter in group})
+        for parameter in group:
             on_progress(Progress("loading", done, total))
             names = affine_names(parameter.name) if parameter.packing else [parameter.name]
             network.load_weights(list(zip(names, _read(parameter, floats), strict=True)), strict=False)
@@ -81,9 +82,8 @@ def _plan(name: str, module: Any, shape: tuple[int, ...], model: Model, checkpoi
     if hasattr(module, "to_quantized"):
         match format := weight.format(model.dtype):
             case Affine():
-                return _Parameter(
-                    name, shape, weight, {"bits": format.bits, "group_size": format.group}, is_packed=True
-                )
+                packing = {"bits": format.bits, "group_size": format.group}
+                return _Parameter(name, shape, weight, packing, is_packed=True)
             case "q4" | "q8" if weight.columns % 32 == 0 and not is_router:
                 packing = {"bits": _BITS[format], "group_size": 32 if weight.columns % 64 else 64}
                 return _Parameter(name, shape, weight, packing, is_packed=False)
@@ -109,17 +109,19 @@ def _quantise(network: Any, packings: dict[str, dict[str, Any]]) -> None:
 
 def _read(parameter: _Parameter, floats: mx.Dtype) -> list[mx.array]:
     """Its values, or else its levels, scales and biases."""
-    rows, step = parameter.weight.rows, 1 + _WEIGHTS_AT_ONCE // parameter.weight.columns
-    wholes: list[mx.array] = []
+    rows = parameter.weight.rows
+    step = 1 + _WEIGHTS_AT_ONCE // parameter.weight.columns
+    arrays: list[mx.array] = []
     for start in range(0, rows, step):
         runs = _read_rows(parameter, start, min(start + step, rows), floats)
-        wholes = wholes or [mx.zeros((rows, *run.shape[1:]), run.dtype) for run in runs]
-        for whole, run in zip(wholes, runs, strict=True):
-            whole[start : start + step] = run
-        mx.eval(wholes)
-    wholes = [whole.reshape(*parameter.shape[:-1], -1) for whole in wholes]
-    mx.eval(wholes)
-    return wholes
+        if not arrays:
+            arrays = [mx.zeros((rows, *run.shape[1:]), run.dtype) for run in runs]
+        for array, run in zip(arrays, runs, strict=True):
+            array[start : start + step] = run
+        mx.eval(arrays)
+    arrays = [array.reshape(*parameter.shape[:-1], -1) for array in arrays]
+    mx.eval(arrays)
+    return arrays
 
 
 def _read_rows(parameter: _Parameter, start: int, end: int, floats: mx.Dtype) -> list[mx.array]:

@@ -18,19 +18,20 @@ _BACK_ENDS = ("CUDA", "AMD", "METAL", "NV", "HIP", "CL", "QCOM", "WEBGPU", "CPU"
 # Left to choose, these back ends go on to interfaces that unbind the GPU's kernel driver and take its place.
 _THROUGH_THE_DRIVER = {"AMD": "KFD+AMD", "NV": "NVK+NV"}
 # tinygrad ignores their numbers, so that a second would be the first again.
-_SINGLE = ("METAL", "QCOM", "WEBGPU", "CPU")
+_UNNUMBERED = ("METAL", "QCOM", "WEBGPU", "CPU")
 
 
 def full_name(device: str) -> str:
     """As `devices()` would spell it."""
     match = re.fullmatch(r"([A-Z]+)(?::([0-9]+))?", device.upper())
-    back_end, number = (match[1], int(match[2] or 0)) if match else ("", 0)
-    if back_end not in _BACK_ENDS or (number and back_end in _SINGLE):
+    back_end = match[1] if match else ""
+    number = int(match[2] or 0) if match else 0
+    if back_end not in _BACK_ENDS or (number and back_end in _UNNUMBERED):
         raise InvalidRequestError(
             f"The tinygrad engine has no device {device!r}. `shardctl doctor` lists those that it found; "
             f"a name is one of {', '.join(_BACK_ENDS)}, with a GPU's number as in CUDA:1."
         )
-    return back_end if back_end in _SINGLE else f"{back_end}:{number}"
+    return back_end if back_end in _UNNUMBERED else f"{back_end}:{number}"
 
 
 def select(device: str) -> None:
@@ -95,6 +96,7 @@ def write_at(tensor: Tensor, row: int, values: NDArray[Any]) -> None:
 
 
 def has_views(device: str) -> bool:
+    """Whether a part of a buffer can be written by itself on that device."""
     return not device.startswith(("CL", "WEBGPU"))
 
 
@@ -103,7 +105,7 @@ def read(tensor: Tensor) -> NDArray[Any]:
     return values.reshape(tensor.shape)
 
 
-def give_back(device: str) -> None:
+def empty_cache(device: str) -> None:
     """Return to the driver what is no longer referred to, which tinygrad would keep for reuse."""
     Device[device].synchronize()
     Device[device].allocator.free_cache()

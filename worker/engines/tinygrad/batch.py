@@ -13,7 +13,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS, pages_for
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.tinygrad.backend import allocate, write
-from shardctl.worker.engines.tinygrad.kernels.loops import Count
+from shardctl.worker.engines.tinygrad.kernels.loops import SymbolicCount
 
 # A quarter of the largest step, which leaves most of a shard's scratch memory to the scores.
 BATCH_ROWS = 64
@@ -27,6 +27,7 @@ class BatchRow(NamedTuple):
 
     @property
     def visits(self) -> int:
+        """The number of pages that its attention looks at."""
         return self.position // PAGE_TOKENS + 1
 
 
@@ -39,9 +40,9 @@ class DeviceBatch:
         head_counts = {block.heads for block in attentions}
         room_for_scores = replace(spec, start=0, end=0).scratch_bytes // 2
         affordable_visits = room_for_scores // (4 * max(sum(head_counts), 1) * PAGE_TOKENS)
-        self._rows = Count("rows", rows)
-        self._visits = Count("visits", max(min(affordable_visits, rows * longest), longest))
-        self.longest = Count("longest", longest)  # the most visits that a row makes
+        self._rows = SymbolicCount("rows", rows)
+        self._visits = SymbolicCount("visits", max(min(affordable_visits, rows * longest), longest))
+        self.longest = SymbolicCount("longest", longest)  # the most visits that a row makes
 
         hidden = spec.model.architecture.hidden
         self.inputs = allocate(device, "int32", rows) if spec.is_first else allocate(device, "float32", rows, hidden)
@@ -51,8 +52,8 @@ class DeviceBatch:
         self.scores = {
             heads: allocate(device, "float32", self._visits.most, heads, PAGE_TOKENS) for heads in head_counts
         }
-        # Both by rope and head size.
         ropes = {(block.rope, block.head_dim) for block in attentions}
+        # Both by rope and head size.
         self._frequencies = {(rope, size): frequencies(rope, size, spec.model.context) for rope, size in ropes}
         self.angles = {(rope, size): allocate(device, "float32", rows, 2 * rope.pairs(size)) for rope, size in ropes}
 
@@ -62,7 +63,8 @@ class DeviceBatch:
         for index, token in enumerate(tokens):
             if index - start == self._rows.most or visits + token.visits > self._visits.most:
                 yield slice(start, index)
-                start, visits = index, 0
+                start = index
+                visits = 0
             visits += token.visits
         if tokens:
             yield slice(start, len(tokens))

@@ -15,11 +15,10 @@ def measure(device: str) -> Speeds:
     outputs, rows = (2048, TILE_ROWS) if device == "CPU" else (32768, 8 * TILE_ROWS)
     try:
         with backend.compiling():
-            return Speeds(
-                2 * _multiply_adds_per_second(device, 1, outputs), _multiply_adds_per_second(device, rows, outputs)
-            )
+            bandwidth = 2 * _multiply_adds_per_second(device, 1, outputs)  # one row reads two bytes for each
+            return Speeds(bandwidth, _multiply_adds_per_second(device, rows, outputs))
     finally:
-        backend.give_back(device)
+        backend.empty_cache(device)
 
 
 def _multiply_adds_per_second(device: str, rows: int, outputs: int) -> float:

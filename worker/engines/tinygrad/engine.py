@@ -59,7 +59,7 @@ class TinygradEngine:
             raise WorkerError("The tinygrad engine needs clang to compile for the processor. Install it.")
         backend.select(self.device)
         try:
-            _try_out(self.device)
+            _self_test(self.device)
         except Exception as error:  # each back end fails in its own ways
             needs = _NEEDS.get(self.device.partition(":")[0], "its driver")
             raise WorkerError(
@@ -73,14 +73,14 @@ class TinygradEngine:
             return None
         free = {gpu.name: gpu.free_bytes for gpu in find_gpus()}.get(self.device)
         if free is None:
-            raise WorkerError(f"The free memory of {self.device} cannot be found out. Give it, as in --memory 8GB.")
+            raise WorkerError(f"The free memory of {self.device} is unknown. State it, as in --memory 8GB.")
         return max(free - _RESERVED_BYTES, 0)
 
     def measure(self) -> Speeds:
         return benchmark.measure(self.device)
 
     def load(
-        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, group: Communicator | None
+        self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: Communicator | None
     ) -> "TinygradShard":
         check_layers(spec)
         try:
@@ -92,17 +92,17 @@ class TinygradEngine:
                 raise ModelError(f"{self.device} is out of memory. Lower the worker's --memory. {error}") from None
             raise
         finally:
-            backend.give_back(self.device)
+            backend.empty_cache(self.device)
 
 
 @dataclass(frozen=True)
 class _Loaded:
-    """A single row has programs of its own, which spare it the rest of a tile."""
+    """A shard's cache and its programs. A single row has programs of its own, which spare it the rest of a tile."""
 
     cache: PageTable
     layers_for_one: LayersProgram
     layers: LayersProgram
-    head_for_one: HeadProgram | None
+    head_for_one: HeadProgram | None  # only the last stage has a head
     head: HeadProgram | None
 
 
@@ -116,17 +116,20 @@ class TinygradShard(BaseShard[_Loaded]):
     def _compute(
         self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
     ) -> NDArray[np.float32]:
-        architecture, pages = self.spec.model.architecture, loaded.cache.pages
+        architecture = self.spec.model.architecture
+        pages = loaded.cache.pages
         rows = [BatchRow(span.start + index, pages[span.handle]) for span in spans for index in range(span.count)]
         layers = loaded.layers_for_one if len(rows) == 1 else loaded.layers
         hidden = layers(rows, inputs) if rows else np.empty((0, architecture.hidden), np.float32)
         head = loaded.head_for_one if len(logit_rows) == 1 else loaded.head
         if head is None:
             return hidden
-        return head(hidden[list(logit_rows)]) if len(logit_rows) else np.empty((0, architecture.vocabulary), np.float32)
+        if len(logit_rows) == 0:
+            return np.empty((0, architecture.vocabulary), np.float32)
+        return head(hidden[list(logit_rows)])
 
     def _release(self) -> None:
-        backend.give_back(self._device)
+        backend.empty_cache(self._device)
 
 
 def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress) -> _Loaded:
@@ -136,7 +139,7 @@ def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnP
         if isinstance(block := layer.mixer, Attention)
     }
     model = TinygradModel(spec, load_weights(spec, checkpoint, device, on_progress), caches)
-    total = 5 if spec.is_last else 3
+    total = 5 if spec.is_last else 3  # the programs below
     done = itertools.count(1)
 
     def compiled(program: _Program) -> _Program:
@@ -154,16 +157,18 @@ def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnP
 
 
 @cache
-def _try_out(device: str) -> None:
+def _self_test(device: str) -> None:
     """A product in float16, which some compilers lack the headers for. Once it has worked, it is not tried again."""
-    weights, inputs = np.arange(128).reshape(4, 32) % 7, np.arange(32).reshape(1, 32)
+    weights = np.arange(128).reshape(4, 32) % 7
+    inputs = np.arange(32).reshape(1, 32)
     with backend.compiling():
-        matrix, x = backend.allocate(device, "float16", 4, 32), backend.allocate(device, "float32", 1, 32)
+        matrix = backend.allocate(device, "float16", 4, 32)
+        x = backend.allocate(device, "float32", 1, 32)
         backend.write(matrix, weights)
         backend.write(x, inputs)
         product = backend.read(multiply(x, DeviceMatrix("f16", (matrix,))).realize())
     if not np.array_equal(product, inputs @ weights.T):
-        raise ArithmeticError("a small product came out wrong")
+        raise ArithmeticError("a test product gave the wrong result")
 
 
 def _causes(error: BaseException) -> str:

@@ -40,7 +40,8 @@ def planes_of(weight: Weight, dtype: str, start: int, end: int) -> list[NDArray[
 
 def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
     """Levels run from a group's least value to its greatest, and are chosen after rounding the factors to float16."""
-    top, groups = 2**format.bits - 1, values.reshape(len(values), -1, format.group)
+    top = 2**format.bits - 1
+    groups = values.reshape(len(values), -1, format.group)
     least, greatest = groups.min(axis=2), groups.max(axis=2)
     scales, biases = (x.astype(np.float16).astype(np.float32) for x in ((greatest - least) / top, least))
     steps = (groups - biases[..., None]) / np.where(scales, scales, 1)[..., None]
@@ -51,7 +52,9 @@ def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
 
 
 def _narrowed(values: NDArray[np.float32], dtype: Dtype) -> NDArray[Any]:
+    if dtype == "f16":
+        return values.astype(np.float16)
     if dtype != "bf16":
-        return values.astype(np.float16) if dtype == "f16" else values
+        return values
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to the nearest, and ties to even

@@ -14,10 +14,11 @@ _NVIDIA_SECONDS = 20
 
 @dataclass(frozen=True)
 class Gpu:
-    name: str
+    """A GPU as its driver reports it."""
+
+    name: str  # as `--device` takes it
     description: str
-    free_bytes: int | None
-    """None if the driver does not say."""
+    free_bytes: int | None  # None if the driver does not say
 
 
 def find_gpus(root: Path = Path("/")) -> list[Gpu]:
@@ -29,7 +30,8 @@ def _nvidia() -> Iterator[Gpu]:
         answer = subprocess.run(_NVIDIA_QUERY, capture_output=True, text=True, timeout=_NVIDIA_SECONDS, check=True)
     except (OSError, subprocess.SubprocessError):
         return
-    cards = [fields for line in answer.stdout.splitlines() if len(fields := line.split(", ", 3)) == 4]
+    lines = [line.split(", ", 3) for line in answer.stdout.splitlines()]
+    cards = [fields for fields in lines if len(fields) == 4]
     for number, (_, _, mebibytes, model) in enumerate(_visible(cards)):
         yield Gpu(f"CUDA:{number}", model, int(mebibytes) << 20 if mebibytes.isdigit() else None)
 

@@ -11,15 +11,16 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.tinygrad.backend import JitProgram, allocate, read, write
 from shardctl.worker.engines.tinygrad.batch import BatchRow, DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.attention import copy_page
-from shardctl.worker.engines.tinygrad.kernels.loops import Count
+from shardctl.worker.engines.tinygrad.kernels.loops import SymbolicCount
 from shardctl.worker.engines.tinygrad.model import TinygradModel
 
 
 class LayersProgram:
-    """The layers, from inputs to hidden states, up to `rows` at a time."""
+    """The program that runs the layers, from inputs to hidden states, up to `rows` at a time."""
 
     def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
-        self._batch = batch = DeviceBatch(spec, device, rows)
+        batch = DeviceBatch(spec, device, rows)
+        self._batch = batch
         # The first run writes to page 0, which no sequence has yet.
         counts = batch.fill([BatchRow(0, [0])], np.zeros((1, *batch.inputs.shape[1:])))
         self._program = JitProgram(lambda: model.hidden(batch), *counts)
@@ -33,11 +34,12 @@ class LayersProgram:
 
 
 class HeadProgram:
-    """The final norm and the head, from hidden states to logits, up to `rows` at a time."""
+    """The program that runs the final norm and the head, from hidden states to logits, up to `rows` at a time."""
 
     def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
-        self._rows = Count("rows", rows)
-        self._hidden = hidden = allocate(device, "float32", rows, spec.model.architecture.hidden)
+        self._rows = SymbolicCount("rows", rows)
+        hidden = allocate(device, "float32", rows, spec.model.architecture.hidden)
+        self._hidden = hidden
         self._program = JitProgram(lambda: model.logits(hidden), self._rows.of(1))
 
     def __call__(self, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -52,7 +54,8 @@ class PageCopier:
     """The program that copies a page in every layer's cache."""
 
     def __init__(self, caches: Sequence[Tensor], device: str) -> None:
-        self._pages = pages = allocate(device, "int32", 2)
+        pages = allocate(device, "int32", 2)  # the source and the target
+        self._pages = pages
         write(pages, np.zeros(2))
         self._program = JitProgram(lambda: [copy_page(cache, pages).realize() for cache in caches])
 

@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModel
+from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModelOption
 from shardctl.cli.terminal import stderr
 from shardctl.client.blocking import Client
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
@@ -40,7 +40,7 @@ def bench(
     prompt_tokens: Annotated[int, typer.Option(min=1, max=1_000_000, help="Tokens in each prompt.")] = 64,
     max_tokens: Annotated[int, typer.Option(min=2, help="Tokens in each answer.")] = 64,
     repeats: Annotated[int, typer.Option(min=1, help="Rounds at each concurrency.")] = 3,
-    model: ServedModel = None,
+    model: ServedModelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure first-token time, inter-token time and total tokens/s, with the prefix cache off."""

@@ -9,7 +9,7 @@ import typer
 from rich.progress import track
 
 from shardctl.cli.documents import Document, FileFormat, read_documents
-from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModel
+from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModelOption
 from shardctl.cli.terminal import stderr
 from shardctl.client.blocking import Client
 from shardctl.shared.errors import InvalidRequestError
@@ -30,7 +30,7 @@ def eval_(
         FileFormat, typer.Option(help="The file's format; auto decides by its name and first lines.")
     ] = "auto",
     field: Annotated[str, typer.Option(help="The key that holds the text in JSON Lines.")] = "text",
-    model: ServedModel = None,
+    model: ServedModelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure loss and perplexity. Every token of a document but its first is scored once."""

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardctl.cli.answering import answer_once, check_chat_options, read_prompt, run_chat
-from shardctl.cli.options import AnswerOptions, BrokerOptions, ServedModel
+from shardctl.cli.options import AnswerOptions, BrokerOptions, ServedModelOption
 from shardctl.cli.terminal import say
 from shardctl.client.blocking import Client
 
@@ -14,7 +14,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask; - reads standard input.")],
     broker: BrokerOptions,
     answer: AnswerOptions,
-    model: ServedModel = None,
+    model: ServedModelOption = None,
 ) -> None:
     """Answer one prompt on a running cluster."""
     text = read_prompt(prompt)
@@ -23,7 +23,7 @@ def generate(
         answer_once(client, text, answer, client.resolve_model(model))
 
 
-def chat(broker: BrokerOptions, answer: AnswerOptions, model: ServedModel = None) -> None:
+def chat(broker: BrokerOptions, answer: AnswerOptions, model: ServedModelOption = None) -> None:
     """Have a conversation on a running cluster."""
     check_chat_options(answer)
     with broker.connect() as client:

@@ -108,15 +108,15 @@ def worker(
         memory = None if options.memory is None else parse_bytes(options.memory)
 
         from shardctl.worker import resources
-        from shardctl.worker.engines import create_engine, sharing
-        from shardctl.worker.server import Offer, WorkerServer
+        from shardctl.worker.engines import create_engine, workers_per_device
+        from shardctl.worker.server import WorkerServer, WorkerSettings
 
         threads = options.threads or max(resources.usable_cores() // shared_by, 1)
         engine = create_engine(options.engine, options.device, threads, slot)
         if memory is None:
-            memory = resources.memory_of(engine) // sharing(engine, shared_by, options.device is not None)
-        offer = Offer(name, threads, memory, options.mlx_distributed)
-        server = WorkerServer(address, Key.parse(key) if key else None, engine, offer)
+            memory = resources.memory_of(engine) // workers_per_device(engine, shared_by, options.device is not None)
+        settings = WorkerSettings(name, threads, memory, options.mlx_distributed)
+        server = WorkerServer(address, Key.parse(key) if key else None, engine, settings)
 
     def drain() -> None:
         server.drain()

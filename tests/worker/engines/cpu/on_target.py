@@ -22,7 +22,7 @@ def digest(dtype):
 def misrounded_halves():
     """Narrow every float16, every tie between two of them, and the floats on either side of each, and widen again."""
     from shardctl.worker.engines.cpu.formats import float_rows
-    from shardctl.worker.engines.cpu.jobs import Pointer, cell
+    from shardctl.worker.engines.cpu.jobs import Pointer, scalar
     from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
     from shardctl.worker.engines.cpu.thread_pool import Phase
     from tests.worker.engines.cpu.phases import packed, run
@@ -32,7 +32,7 @@ def misrounded_halves():
     values = np.concatenate([points, np.nextafter(points, 0), np.nextafter(points, np.inf)])
     values = np.concatenate([values, -values]).reshape(16, -1)
     rows = float_rows(*values.shape)
-    run(Phase(embed, EmbedJob(packed(values, "f16"), Pointer(np.arange(16, dtype=np.int32)), rows, 1.0), cell(16)))
+    run(Phase(embed, EmbedJob(packed(values, "f16"), Pointer(np.arange(16, dtype=np.int32)), rows, 1.0), scalar(16)))
     return np.count_nonzero(rows.data.array.view(np.int32) != np.float32(np.float16(values)).view(np.int32))
 
 
@@ -51,7 +51,7 @@ def emit(machine):
     for dtype in ("f16", "q8", "q4"):
         matrix = formats.matrix_in(np.zeros(1024, np.uint8), dtype, 16, 32)
         job = products.ProductJob(
-            matrix, formats.input_rows(dtype, 1, 32), formats.float_rows(1, 16), jobs.cell(), False
+            matrix, formats.input_rows(dtype, 1, 32), formats.float_rows(1, 16), jobs.scalar(), False
         )
         callback = compiler.compile_callback(products.multiply, jobs.PackedJob(job).kind, types.int64, types.int64)
         print(callback._library.get_asm_str())

@@ -3,7 +3,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from shardctl.worker.engines.cpu.jobs import Pointer, cell
+from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.simd.threads import atomic_add, atomic_read, pause
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 
@@ -35,12 +35,12 @@ def meet(job, chunk, thread):
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_each_chunk_runs_once_and_phases_do_not_overlap(threads):
-    sizes, finished = [0, 1, 2, 3, 50, 1, 1000, 8] * 4, cell()
+    sizes, finished = [0, 1, 2, 3, 50, 1, 1000, 8] * 4, scalar()
     visits = [np.zeros(size + 1, np.int64) for size in sizes]
     jobs = [Tally(finished, sum(sizes[:index]), Pointer(counts)) for index, counts in enumerate(visits)]
     pool, program = (
         ThreadPool(threads),
-        Program([Phase(visit, job, cell(n)) for job, n in zip(jobs, sizes, strict=True)]),
+        Program([Phase(visit, job, scalar(n)) for job, n in zip(jobs, sizes, strict=True)]),
     )
     for _ in range(300):
         finished[0] = 0
@@ -51,8 +51,8 @@ def test_each_chunk_runs_once_and_phases_do_not_overlap(threads):
 
 def test_every_thread_is_woken_for_its_share():
     """No chunk can end until all have started, so a lost wake-up hangs."""
-    pool, job = ThreadPool(4), Meeting(cell(), 4, Pointer(np.zeros(4, np.int64)))
-    program = Program([Phase(meet, job, cell(4))])
+    pool, job = ThreadPool(4), Meeting(scalar(), 4, Pointer(np.zeros(4, np.int64)))
+    program = Program([Phase(meet, job, scalar(4))])
     for _ in range(30):
         job.arrived[0] = 0
         pool.run(program)

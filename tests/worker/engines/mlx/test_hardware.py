@@ -63,7 +63,7 @@ def test_a_mac_offers_its_working_set_as_far_as_it_is_free(pretend, available, o
 
 def test_each_worker_takes_a_card_and_offers_what_is_free_on_it(pretend):
     limits, selected = pretend(CARDS)
-    engine = create_engine("auto", None, 1, slot=1)
+    engine = create_engine("auto", None, 1, worker_index=1)
     assert (engine.name, engine.device, selected) == ("mlx", "cuda:1", [mx.Device(mx.gpu, 1)])
     assert 7 * GB < engine.memory_bytes < 8 * GB
     load_on(engine).close()

@@ -37,7 +37,7 @@ def trial(monkeypatch):
     """Replaces the computation that proves a device."""
     from shardctl.worker.engines.tinygrad import backend, engine
 
-    yield lambda outcome: monkeypatch.setattr(engine, "_try_out", outcome)
+    yield lambda outcome: monkeypatch.setattr(engine, "_self_test", outcome)
     backend.select("CPU")
 
 

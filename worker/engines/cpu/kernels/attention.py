@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.products import add_products
-from shardctl.worker.engines.cpu.kernels.rope import Angles, rotate
+from shardctl.worker.engines.cpu.kernels.rope import RopeTable, rotate
 from shardctl.worker.engines.cpu.kernels.rowwise import softmax
 from shardctl.worker.engines.cpu.simd.elementary import clamp
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
@@ -25,15 +25,17 @@ QUERY_TILE = 4
 class BatchTables(NamedTuple):
     """Where the rows of a step stand in their sequences."""
 
-    rows: Pointer
+    rows: Pointer  # their number
     positions: Pointer  # for each row
     table_starts: Pointer  # for each row, where its sequence begins in `page_tables`
-    page_tables: Pointer
-    tiles: Pointer
+    page_tables: Pointer  # the pages of each sequence, one sequence after another
+    tiles: Pointer  # the number of tiles of queries
     tile_starts: Pointer  # the first query of each tile, and then the number of queries
 
 
 class AttentionJob(NamedTuple):
+    """The arguments of `store_kv` and `attend`, for one layer."""
+
     batch: BatchTables
     kv_heads: int
     group: int  # query heads for each key-value head
@@ -41,25 +43,26 @@ class AttentionJob(NamedTuple):
     window: int  # the most tokens that a query sees
     scale: float
     projected: Rows  # queries, keys and values, as the matrix product leaves them
-    angles: Angles
+    rope_table: RopeTable
     queries: Rows  # a row for each key-value head
-    keys: Rows  # the same
-    values: Rows
-    scores: Rows  # QUERY_TILE rows for each thread
-    mixed: Rows  # the same
-    target: Rows
+    keys: Rows  # the cache: a row of pages for each key-value head
+    values: Rows  # likewise
+    scores: Rows  # scratch, with QUERY_TILE rows for each thread
+    mixed: Rows  # likewise, for the weighted sums of values
+    target: Rows  # the outputs of all heads, with a row for each token
 
 
 def store_kv(job: AttentionJob, chunk: int, thread: int) -> None:
     """For one key-value head of one token: rotate the queries and the key, and cache the key and the value."""
     head, row = divmod(chunk, job.batch.rows[0])
-    size, projected = job.head_dim, job.projected.data + row * job.projected.stride
+    size = job.head_dim
+    projected = job.projected.data + row * job.projected.stride
     queries = job.queries.data + (head * job.queries.stride + row * job.group * size)
     for member in range(job.group):
-        rotate(projected + (head * job.group + member) * size, queries + member * size, size, job.angles, row)
+        rotate(projected + (head * job.group + member) * size, queries + member * size, size, job.rope_table, row)
     key = projected + (job.kv_heads * job.group + head) * size
     value = key + job.kv_heads * size
-    rotate(key, key, size, job.angles, row)
+    rotate(key, key, size, job.rope_table, row)
 
     index, slot = divmod(job.batch.positions[row], PAGE_TOKENS)
     page = head * job.keys.stride + job.batch.page_tables[job.batch.table_starts[row] + index] * PAGE_TOKENS * size
@@ -72,17 +75,24 @@ def store_kv(job: AttentionJob, chunk: int, thread: int) -> None:
 
 def attend(job: AttentionJob, chunk: int, thread: int) -> None:
     """One tile of the queries of one key-value head."""
-    batch, size, stride = job.batch, job.head_dim, job.scores.stride
+    batch = job.batch
+    size = job.head_dim
+    stride = job.scores.stride
     head, tile = divmod(chunk, batch.tiles[0])
     first, end = batch.tile_starts[tile], batch.tile_starts[tile + 1]
     last_row = (end - 1) // job.group
-    table, pages = batch.page_tables + batch.table_starts[last_row], batch.positions[last_row] // PAGE_TOKENS + 1
-    keys, values = job.keys.data + head * job.keys.stride, job.values.data + head * job.values.stride
+    table = batch.page_tables + batch.table_starts[last_row]
+    pages = batch.positions[last_row] // PAGE_TOKENS + 1
+    keys = job.keys.data + head * job.keys.stride
+    values = job.values.data + head * job.values.stride
     queries = job.queries.data + (head * job.queries.stride + first * size)
-    scores, mixed = job.scores.data + thread * QUERY_TILE * stride, job.mixed.data + thread * QUERY_TILE * size
-    page_size, padded = PAGE_TOKENS * size, pages * PAGE_TOKENS
+    scores = job.scores.data + thread * QUERY_TILE * stride
+    mixed = job.mixed.data + thread * QUERY_TILE * size
+    page_size = PAGE_TOKENS * size
+    padded = pages * PAGE_TOKENS
     first_page = max(batch.positions[first // job.group] + 1 - job.window, 0) // PAGE_TOKENS
 
+    # The scores: each query times each key.
     for index in range(first_page, pages):
         page = keys + table[index] * page_size
         ahead = keys + table[index + 1] * page_size if index + 1 < pages else values + table[first_page] * page_size
@@ -91,13 +101,16 @@ def attend(job: AttentionJob, chunk: int, thread: int) -> None:
             dots = add_products(page + at, size, queries, size, zeros(QUERY_TILE), QUERY_TILE, ahead + at, 1)
             store_tile(scores + (index * PAGE_TOKENS + slot), stride, dots)
 
+    # Their softmax, which is not yet divided by its sum.
     for query in range(first, end):
         visible = batch.positions[query // job.group] + 1
         own = scores + (query - first) * stride
         softmax(own, first_page * PAGE_TOKENS, visible - job.window, visible, padded, job.scale)
 
+    # The sum of the values, by those weights.
     for index in range(first_page, pages):
-        page, ahead = values + table[index] * page_size, values + table[min(index + 1, pages - 1)] * page_size
+        page = values + table[index] * page_size
+        ahead = values + table[min(index + 1, pages - 1)] * page_size
         weights = scores + index * PAGE_TOKENS
         for dimension in range(0, size, LANES):
             at = dimension * PAGE_TOKENS
@@ -105,6 +118,7 @@ def attend(job: AttentionJob, chunk: int, thread: int) -> None:
             totals = add_products(page + at, PAGE_TOKENS, weights, stride, totals, QUERY_TILE, ahead + at, 1)
             store_tile(mixed + dimension, size, totals)
 
+    # The division.
     for query in range(first, end):
         row, member = divmod(query, job.group)
         target = job.target.data + (row * job.target.stride + (head * job.group + member) * size)

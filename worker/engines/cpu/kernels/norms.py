@@ -14,8 +14,10 @@ from shardctl.worker.engines.cpu.simd.vectors import fma, splat, sum_of
 
 
 class NormJob(NamedTuple):
+    """The arguments of `normalise` and `add_normalised`."""
+
     source: Rows
-    source_rows: Pointer  # for each row of the target
+    source_rows: Pointer  # for each row of the target, the row of the source that it comes from
     target: Rows
     width: int
     gain: Pointer
@@ -23,7 +25,9 @@ class NormJob(NamedTuple):
 
 
 class HeadNormJob(NamedTuple):
-    projected: Rows
+    """The arguments of `normalise_heads`."""
+
+    projected: Rows  # queries, keys and values, as the matrix product leaves them
     heads: int
     kv_heads: int
     head_dim: int
@@ -41,7 +45,7 @@ def _inverse_rms(values: Pointer, width: int, epsilon: float) -> float:
 
 
 def normalise(job: NormJob, row: int, thread: int) -> None:
-    """Into the inputs of a product."""
+    """Write the norm of a row to the target, in the form that the next product takes."""
     source = job.source.data + job.source_rows[row] * job.source.stride
     scale = _inverse_rms(source, job.width, job.epsilon)
     for column in range(0, job.width, GROUP):
@@ -51,14 +55,16 @@ def normalise(job: NormJob, row: int, thread: int) -> None:
 
 
 def add_normalised(job: NormJob, row: int, thread: int) -> None:
+    """Add the norm of a row to the target, which is float32."""
     source = job.source.data + job.source_rows[row] * job.source.stride
-    target, scale = job.target.data + row * job.target.stride, _inverse_rms(source, job.width, job.epsilon)
+    target = job.target.data + row * job.target.stride
+    scale = _inverse_rms(source, job.width, job.epsilon)
     for column in range(0, job.width, LANES):
         store(target, column, fma(load(source, column) * scale, load(job.gain, column), load(target, column)))
 
 
 def normalise_heads(job: HeadNormJob, row: int, thread: int) -> None:
-    """Each query and each key, in place."""
+    """Normalise each query and each key, in place."""
     for head in range(job.heads + job.kv_heads):
         values = job.projected.data + (row * job.projected.stride + head * job.head_dim)
         gain = job.query_gain if head < job.heads else job.key_gain

@@ -17,12 +17,16 @@ STAGING = GROUP * LANES
 
 
 class PackJob(NamedTuple):
+    """The arguments of `pack`, whose chunks are panels."""
+
     source: Pointer  # float32 rows, 16 for each panel
     target: PanelMatrix
-    staging: Pointer
+    staging: Pointer  # STAGING floats of scratch for each thread
 
 
 class EmbedJob(NamedTuple):
+    """The arguments of `embed`, whose chunks are tokens."""
+
     table: PanelMatrix
     tokens: Pointer  # rows of the table; one that another rank holds is -1, and gives zeros
     target: Rows
@@ -44,30 +48,36 @@ def _best_scale(staged: Pointer, zero: int) -> Floats:
     extreme = splat(0.0)
     for at in range(0, STAGING, LANES):
         extreme = select(abs(load(staged, at)) > abs(extreme), load(staged, at), extreme)
-    best_scale, best_fit = splat(0.0), splat(0.0)
+    best_scale = splat(0.0)
+    best_fit = splat(0.0)
     for fifths in range(-5, 6):
         inverse_scale = -(zero + fifths / 5) / extreme
-        overlap, norm = splat(0.0), splat(0.0)
+        overlap = splat(0.0)
+        norm = splat(0.0)
         for at in range(0, STAGING, LANES):
             weights = load(staged, at)
             level = _level(weights, inverse_scale, zero)
             counted = level * abs(weights)
-            overlap, norm = fma(counted, weights, overlap), fma(counted, level, norm)
+            overlap = fma(counted, weights, overlap)
+            norm = fma(counted, level, norm)
         scale = overlap / norm
         better = scale * overlap > best_fit
-        best_scale, best_fit = select(better, scale, best_scale), select(better, scale * overlap, best_fit)
+        best_scale = select(better, scale, best_scale)
+        best_fit = select(better, scale * overlap, best_fit)
     return best_scale
 
 
 @inline
 def _place_of(column: int, bits: int) -> tuple[int, int]:
     """Where a block keeps a column: the index of its vector of int32, and the shift within each."""
-    quad, quads_per_byte = column // 4, 8 // bits
+    quad = column // 4
+    quads_per_byte = 8 // bits
     return quad // quads_per_byte * LANES, column % 4 * 8 + quad % quads_per_byte * bits
 
 
 @inline
 def _stored_zero(column: int, bits: int) -> int:
+    """The level that stands for 0. The odd columns of q8 are signed; see simd/groups.py."""
     return 0 if bits == 8 and column % 2 else 1 << (bits - 1)
 
 
@@ -77,7 +87,8 @@ def _pack_floats(panel: Pointer, group: int, staged: Pointer) -> None:
 
 
 def _pack_quantised(panel: Pointer, group: int, staged: Pointer) -> None:
-    block, bits = panel + group * block_size(panel), weight_bits(panel)
+    block = panel + group * block_size(panel)
+    bits = weight_bits(panel)
     zero = 1 << (bits - 1)
     store(scales_of(block), 0, _best_scale(staged, zero))
     scale = load(scales_of(block), 0)
@@ -85,8 +96,10 @@ def _pack_quantised(panel: Pointer, group: int, staged: Pointer) -> None:
     for column in range(GROUP):
         at, shift = _place_of(column, bits)
         level = to_ints(_level(load(staged, column * LANES), inverse_scale, zero))
-        level = level + _stored_zero(column, bits) & 2 * zero - 1
-        store(quads_of(block), at, load(quads_of(block), at) | level << shift if shift else level)
+        stored = (level + _stored_zero(column, bits)) & (2 * zero - 1)
+        if shift:  # earlier columns have the lower bits
+            stored = load(quads_of(block), at) | (stored << shift)
+        store(quads_of(block), at, stored)
 
 
 def _float_column(panel: Pointer, column: int) -> Floats:
@@ -96,8 +109,11 @@ def _float_column(panel: Pointer, column: int) -> Floats:
 @inline
 def _centred_level(block: Pointer, column: int) -> Floats:
     bits = weight_bits(block)
-    (at, shift), zero = _place_of(column, bits), 1 << (bits - 1)
-    return to_floats(((load(quads_of(block), at) >> shift) + (zero - _stored_zero(column, bits)) & 2 * zero - 1) - zero)
+    at, shift = _place_of(column, bits)
+    zero = 1 << (bits - 1)
+    stored = load(quads_of(block), at) >> shift
+    unsigned = (stored + (zero - _stored_zero(column, bits))) & (2 * zero - 1)
+    return to_floats(unsigned - zero)
 
 
 def _quantised_column(panel: Pointer, column: int) -> Floats:
@@ -117,17 +133,19 @@ _column = by_format(_float_column, _quantised_column, _affine_column)
 
 
 def pack(job: PackJob, panel: int, thread: int) -> None:
-    columns, staged = job.target.columns, job.staging + thread * STAGING
+    columns = job.target.columns
+    staged = job.staging + thread * STAGING
     for group in range(columns // GROUP):
         for column in range(GROUP):
-            store(
-                staged, column * LANES, gather(job.source + (panel * LANES * columns + group * GROUP + column), columns)
-            )
+            top = job.source + (panel * LANES * columns + group * GROUP + column)
+            store(staged, column * LANES, gather(top, columns))
         _pack_group(job.target.data + panel * job.target.panel_size, group, staged)
 
 
 def embed(job: EmbedJob, row: int, thread: int) -> None:
-    token, scale = (job.tokens[row], job.scale) if job.tokens[row] >= 0 else (0, 0.0)
+    is_own = job.tokens[row] >= 0
+    token = job.tokens[row] if is_own else 0
+    scale = job.scale if is_own else 0.0
     panel = job.table.data + token // LANES * job.table.panel_size
     for column in range(job.table.columns):
         job.target.data[row * job.target.stride + column] = lane(_column(panel, column) * scale, token % LANES)

@@ -29,15 +29,17 @@ _TILE_LOOKAHEAD = 2048
 
 
 class ProductJob(NamedTuple):
+    """The arguments of `multiply`: a matrix product."""
+
     weights: PanelMatrix
     inputs: Rows
     outputs: Rows
-    rows: Pointer
-    accumulate: bool
+    rows: Pointer  # the number of rows in use
+    accumulate: bool  # whether the product is added to the outputs, or replaces them
 
 
-class Band(NamedTuple):
-    """Some panels of a product's weights, and the rows that they multiply."""
+class ProductSlice(NamedTuple):
+    """Some panels of a product's weights, and the rows that they multiply: all of them, or those of one expert."""
 
     first_panel: int
     panels: int
@@ -63,7 +65,8 @@ def _add_quantised_products(
     for index in range(columns // GROUP):
         for line in range(0, block_size(panel), CACHE_LINE):
             prefetch(ahead, index * pace + line)
-        block, groups = panel + index * block_size(panel), inputs + index * group_size(inputs)
+        block = panel + index * block_size(panel)
+        groups = inputs + index * group_size(inputs)
         dots = to_floats(group_dots(block, groups, stride, height))
         totals = fma(dots * group_scales(groups, stride, height), load(scales_of(block), 0), totals)
     return totals
@@ -73,7 +76,8 @@ def _add_affine_products(
     panel: Pointer, columns: int, inputs: Pointer, stride: int, totals: Floats, height: int, ahead: Pointer, passes: int
 ) -> Floats:
     """Levels are counted from their middle, as in q8 and q4, so the bias to add is the weight at that level."""
-    pace, groups_in_block = (block_size(panel) + passes - 1) // passes, block_columns(panel) // GROUP
+    pace = (block_size(panel) + passes - 1) // passes
+    groups_in_block = block_columns(panel) // GROUP
     for index in range(columns // block_columns(panel)):
         for line in range(0, block_size(panel), CACHE_LINE):
             prefetch(ahead, index * pace + line)
@@ -96,7 +100,8 @@ def _float_pair(
 ) -> tuple[Floats, Floats]:
     """Two panels side by side: a core reads two streams from memory faster than one, and they share each input."""
     pace = (LANES + passes - 1) // passes
-    first_totals, second_totals = zeros(height), zeros(height)
+    first_totals = zeros(height)
+    second_totals = zeros(height)
     for column in range(columns):
         prefetch(first, ahead + column * pace)
         prefetch(second, ahead + column * pace)
@@ -109,10 +114,13 @@ def _float_pair(
 def _quantised_pair(
     first: Pointer, second: Pointer, columns: int, inputs: Pointer, stride: int, height: int, ahead: int, passes: int
 ) -> tuple[Floats, Floats]:
-    pace, width = (block_size(first) + passes - 1) // passes, block_columns(first)
-    first_totals, second_totals = zeros(height), zeros(height)
+    pace = (block_size(first) + passes - 1) // passes
+    width = block_columns(first)
+    first_totals = zeros(height)
+    second_totals = zeros(height)
     for index in range(columns // width):
-        at, fetched = index * block_size(first), ahead + index * pace
+        at = index * block_size(first)
+        fetched = ahead + index * pace
         groups = inputs + index * (width // GROUP) * group_size(inputs)
         first_totals = add_products(first + at, width, groups, stride, first_totals, height, first + fetched, 1)
         second_totals = add_products(second + at, width, groups, stride, second_totals, height, second + fetched, 1)
@@ -123,7 +131,8 @@ _pair_products = by_format(_float_pair, _quantised_pair)
 
 
 @inline
-def _finish(job: ProductJob, panel: int, row: int, totals: Floats, height: int) -> None:
+def _store_totals(job: ProductJob, panel: int, row: int, totals: Floats, height: int) -> None:
+    """Write a tile of totals to the outputs."""
     outputs = job.outputs.data + (row * job.outputs.stride + panel * LANES)
     if job.accumulate:
         totals += load_tile(outputs, job.outputs.stride, height)
@@ -131,60 +140,67 @@ def _finish(job: ProductJob, panel: int, row: int, totals: Floats, height: int) 
 
 
 @inline
-def _multiply_pair(job: ProductJob, band: Band, chunk: int, row: int, height: int, ahead: int, passes: int) -> None:
-    """A panel from each half of the band. One that is left over is paired with itself."""
-    matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
-    other = chunk + (band.panels + 1) // 2
-    other = other if other < band.panels else chunk
-    first = matrix.data + (band.first_panel + chunk) * matrix.panel_size
-    second = matrix.data + (band.first_panel + other) * matrix.panel_size
+def _multiply_pair(
+    job: ProductJob, part: ProductSlice, chunk: int, row: int, height: int, ahead: int, passes: int
+) -> None:
+    """A panel from each half of the slice. One that is left over is paired with itself."""
+    matrix = job.weights
+    inputs = job.inputs.data + row * job.inputs.stride
+    other = chunk + (part.panels + 1) // 2
+    other = other if other < part.panels else chunk
+    first = matrix.data + (part.first_panel + chunk) * matrix.panel_size
+    second = matrix.data + (part.first_panel + other) * matrix.panel_size
     totals = _pair_products(first, second, matrix.columns, inputs, job.inputs.stride, height, ahead, passes)
-    _finish(job, chunk, row, totals[0], height)
+    _store_totals(job, chunk, row, totals[0], height)
     if other != chunk:
-        _finish(job, other, row, totals[1], height)
+        _store_totals(job, other, row, totals[1], height)
 
 
 @inline
-def _multiply_panel(job: ProductJob, band: Band, panel: int, row: int, height: int, ahead: int, passes: int) -> None:
-    matrix, inputs = job.weights, job.inputs.data + row * job.inputs.stride
-    weights = matrix.data + (band.first_panel + panel) * matrix.panel_size
+def _multiply_panel(
+    job: ProductJob, part: ProductSlice, panel: int, row: int, height: int, ahead: int, passes: int
+) -> None:
+    matrix = job.weights
+    inputs = job.inputs.data + row * job.inputs.stride
+    weights = matrix.data + (part.first_panel + panel) * matrix.panel_size
     totals = add_products(
         weights, matrix.columns, inputs, job.inputs.stride, zeros(height), height, weights + ahead, passes
     )
-    _finish(job, panel, row, totals, height)
+    _store_totals(job, panel, row, totals, height)
 
 
 _multiply_tile = _multiply_pair if TILES_PAIR_UP else _multiply_panel
 
 
 @inline
-def _multiply_rows(job: ProductJob, band: Band, index: int) -> None:
+def _multiply_rows(job: ProductJob, part: ProductSlice, index: int) -> None:
     """A panel or a pair times every row, a tile of rows at a time. The last tile may run on into rows not in use."""
-    end, size = band.first_row + band.rows, job.weights.panel_size
-    passes = (band.rows + TILE_HEIGHT - 1) // TILE_HEIGHT
+    end = part.first_row + part.rows
+    size = job.weights.panel_size
+    passes = (part.rows + TILE_HEIGHT - 1) // TILE_HEIGHT
     # Several passes share the fetching of the next panel, so that memory is busy during all of them.
     ahead = size if passes > 1 else _TILE_LOOKAHEAD
-    for row in range(band.first_row, end, TILE_HEIGHT):
+    for row in range(part.first_row, end, TILE_HEIGHT):
         if end - row > _HALF_HEIGHT:
-            _multiply_tile(job, band, index, row, TILE_HEIGHT, ahead, passes)
+            _multiply_tile(job, part, index, row, TILE_HEIGHT, ahead, passes)
         elif end - row > 1:
-            _multiply_tile(job, band, index, row, _HALF_HEIGHT, ahead, passes)
+            _multiply_tile(job, part, index, row, _HALF_HEIGHT, ahead, passes)
         else:
-            _multiply_tile(job, band, index, row, 1, ahead, passes)
+            _multiply_tile(job, part, index, row, 1, ahead, passes)
         ahead += size // passes
 
 
 @inline
-def multiply_band(job: ProductJob, band: Band, chunk: int) -> None:
+def multiply_slice(job: ProductJob, part: ProductSlice, chunk: int) -> None:
     """A chunk is two panels, or one if that is all that is left."""
-    if band.rows == 1:
-        _multiply_pair(job, band, chunk, band.first_row, 1, _ROW_LOOKAHEAD, 1)
+    if part.rows == 1:
+        _multiply_pair(job, part, chunk, part.first_row, 1, _ROW_LOOKAHEAD, 1)
     elif TILES_PAIR_UP:
-        _multiply_rows(job, band, chunk)
+        _multiply_rows(job, part, chunk)
     else:
-        for panel in range(2 * chunk, min(2 * chunk + 2, band.panels)):
-            _multiply_rows(job, band, panel)
+        for panel in range(2 * chunk, min(2 * chunk + 2, part.panels)):
+            _multiply_rows(job, part, panel)
 
 
 def multiply(job: ProductJob, chunk: int, thread: int) -> None:
-    multiply_band(job, Band(0, job.weights.panels, 0, job.rows[0]), chunk)
+    multiply_slice(job, ProductSlice(0, job.weights.panels, 0, job.rows[0]), chunk)

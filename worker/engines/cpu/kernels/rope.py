@@ -15,31 +15,39 @@ _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in reversed(range(11))
 _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in reversed(range(11)))
 
 
-class Angles(NamedTuple):
-    positions: Pointer
-    frequencies: Pointer
-    pairs: int
-    magnitude: float
+class RopeTable(NamedTuple):
+    """The cosines and sines for the rows of a step, which `tabulate` computes once for all layers with this rope."""
+
+    positions: Pointer  # for each row
+    frequencies: Pointer  # for each pair, in radians for each position
+    pairs: int  # of a head's dimensions that are rotated
+    magnitude: float  # scales the cosines and the sines
     table: Rows  # the cosines, then the sines
 
 
-def tabulate(job: Angles, row: int, thread: int) -> None:
+def tabulate(job: RopeTable, row: int, thread: int) -> None:
     target = job.table.data + row * job.table.stride
     for pair in range(job.pairs):
         # Models are trained with this product rounded to float32.
         angle = np.float64(np.float32(job.positions[row]) * job.frequencies[pair])
         angle -= _TURN * int(angle / _TURN + 0.5)
-        sine = cosine = np.float64(0)
+        sine = np.float64(0)
+        cosine = np.float64(0)
         for term in range(len(_SINE)):
-            sine, cosine = sine * (angle * angle) + _SINE[term], cosine * (angle * angle) + _COSINE[term]
-        target[pair], target[job.pairs + pair] = float(cosine * job.magnitude), float(sine * angle * job.magnitude)
+            sine = sine * (angle * angle) + _SINE[term]
+            cosine = cosine * (angle * angle) + _COSINE[term]
+        target[pair] = float(cosine * job.magnitude)
+        target[job.pairs + pair] = float(sine * angle * job.magnitude)
 
 
 @inline
-def rotate(source: Pointer, target: Pointer, size: int, angles: Angles, row: int) -> None:
-    pairs, table = angles.pairs, angles.table.data + row * angles.table.stride
+def rotate(source: Pointer, target: Pointer, size: int, rope_table: RopeTable, row: int) -> None:
+    pairs = rope_table.pairs
+    table = rope_table.table.data + row * rope_table.table.stride
     for pair in range(pairs):
-        x, y, cosine, sine = source[pair], source[pairs + pair], table[pair], table[pairs + pair]
-        target[pair], target[pairs + pair] = x * cosine - y * sine, y * cosine + x * sine
+        x, y = source[pair], source[pairs + pair]
+        cosine, sine = table[pair], table[pairs + pair]
+        target[pair] = x * cosine - y * sine
+        target[pairs + pair] = y * cosine + x * sine
     for unrotated in range(2 * pairs, size):
         target[unrotated] = source[unrotated]

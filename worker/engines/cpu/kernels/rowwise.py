@@ -28,10 +28,13 @@ def _put_quantised(inputs: Pointer, column: int, first: Floats, last: Floats) ->
     store_group(inputs + column // GROUP * group_size(inputs), largest * (1 / 127), first_levels, last_levels)
 
 
+# Writes 32 columns of a product's inputs, which are given as two vectors.
 put_group = by_format(_put_floats, _put_quantised)
 
 
 class EncodeJob(NamedTuple):
+    """The arguments of `encode`, which puts float32 rows into the form that a product takes."""
+
     source: Rows
     target: Rows
     width: int
@@ -48,17 +51,20 @@ def encode(job: EncodeJob, row: int, thread: int) -> None:
 
 
 class ActivationJob(NamedTuple):
+    """The arguments of `activate`: the gated activation of an MLP."""
+
     source: Rows  # the gates, and then the values that they scale
     target: Rows
     width: int
-    rows: Pointer  # for each chunk
+    rows: Pointer  # for each chunk, the row that it works on
     # A gate x becomes x * sigmoid(linear * x + cubic * x**3).
     linear: float
     cubic: float
 
 
 _GELU = math.sqrt(8 / math.pi)
-CURVES = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
+# `ActivationJob.linear` and `cubic`, for each activation.
+ACTIVATION_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
 
 
 @inline
@@ -69,12 +75,15 @@ def _gated(job: ActivationJob, gates: Pointer, column: int) -> Floats:
 
 def activate(job: ActivationJob, chunk: int, thread: int) -> None:
     row = job.rows[chunk]
-    gates, target = job.source.data + row * job.source.stride, job.target.data + row * job.target.stride
+    gates = job.source.data + row * job.source.stride
+    target = job.target.data + row * job.target.stride
     for column in range(0, job.width, GROUP):
         put_group(target, column, _gated(job, gates, column), _gated(job, gates, column + LANES))
 
 
 class BiasJob(NamedTuple):
+    """The arguments of `add_bias`."""
+
     target: Rows
     width: int
     bias: Pointer
@@ -87,7 +96,7 @@ def add_bias(job: BiasJob, row: int, thread: int) -> None:
 
 
 class ResidualJob(NamedTuple):
-    """The job of adding `source`, scaled, to `target`."""
+    """The arguments of `add_scaled`, which adds `source` times `scale` to `target`."""
 
     source: Rows
     target: Rows
@@ -112,7 +121,8 @@ def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, e
         scores[at] = -math.inf
     for at in range(end_visible, end):
         scores[at] = -math.inf
-    peaks, sums = splat(-math.inf), splat(0.0)
+    peaks = splat(-math.inf)
+    sums = splat(0.0)
     for at in range(start, end, LANES):
         peaks = maximum(load(scores, at), peaks)
     peak = max_of(peaks)

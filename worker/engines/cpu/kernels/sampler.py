@@ -39,6 +39,7 @@ def in_whole_vectors(logits: NDArray[np.float32]) -> NDArray[np.float32]:
 
 @kernel
 def weigh(logits: NDArray[np.float32], peak: float, scale: float, weights: NDArray[np.float32]) -> None:
+    """Set `weights` to exp((logits - peak) * scale)."""
     for start in range(0, len(logits), LANES):
         store(weights, start, exp((load(logits, start) - peak) * scale))
 
@@ -75,7 +76,8 @@ def gumbel_max(weights: NDArray[np.float32], first_key: int, second_key: int) ->
 
     An exponential is never below the uniform that it is made from, so few vectors need a logarithm to lose.
     """
-    winner, earliest = 0, math.inf
+    winner = 0
+    earliest = math.inf
     for start in range(0, len(weights), LANES):
         bits = _scramble(_scramble(lane_numbers() + (start + first_key)) ^ second_key)
         uniform = minimum((to_floats(bits >> 1) + 0.5) * 2.0**-31, _JUST_BELOW_ONE)
@@ -84,7 +86,8 @@ def gumbel_max(weights: NDArray[np.float32], first_key: int, second_key: int) ->
             arrivals = _exponential(uniform) / rates
             first = min_of(arrivals)
             if first < earliest:
-                winner, earliest = start + min_of(select(arrivals == first, lane_numbers(), LANES)), first
+                winner = start + min_of(select(arrivals == first, lane_numbers(), LANES))
+                earliest = first
     return winner
 
 

@@ -1,4 +1,4 @@
-"""The vocabulary that kernels are written in, and the only place where instruction sets appear.
+"""The intrinsics that kernels are written in, and the only place where instruction sets appear.
 
-Every word gives the same bits on every target.
+Every intrinsic gives the same bits on every target.
 """

@@ -4,19 +4,19 @@ The element type names the block, as in `q4/64/bfloat16`: its levels, its column
 """
 
 from shardctl.worker.engines.cpu.simd.groups import BITS, GROUP, block_bytes, block_shape
-from shardctl.worker.engines.cpu.simd.intrinsics import I64, LANES, Address, Builder, Value, word
+from shardctl.worker.engines.cpu.simd.intrinsics import I64, LANES, Builder, IrPointer, Value, intrinsic
 
 
-@word
-def levels_of(b: Builder, block: Address, group: Value) -> Address:
+@intrinsic
+def levels_of(b: Builder, block: IrPointer, group: Value) -> IrPointer:
     """One of the block's groups, to be read like a block of q8 or q4."""
     levels, _, _ = block_shape(block.element)
-    return Address(block.plus(b, b.mul(group, I64(LANES * GROUP * BITS[levels] // 8))).pointer, levels)
+    return IrPointer(block.plus(b, b.mul(group, I64(LANES * GROUP * BITS[levels] // 8))).pointer, levels)
 
 
-@word
-def factors_of(b: Builder, block: Address) -> Address:
+@intrinsic
+def factors_of(b: Builder, block: IrPointer) -> IrPointer:
     """The scales, and the biases after them."""
     _, _, factor_bytes = block_shape(block.element)
     start = block.plus(b, block_bytes(block.element) - LANES * factor_bytes)
-    return Address(start.pointer, block.element.rpartition("/")[2])
+    return IrPointer(start.pointer, block.element.rpartition("/")[2])

@@ -18,7 +18,8 @@ from shardctl.worker.engines.cpu.simd.vectors import (
 _ROUNDER = 1.5 * 2**23
 _LOG2_E = 1.4426950408889634
 # ln 2 in two parts, of which the first times any exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469057e-4
 _SQRT_HALF_BITS = 0x3F3504F3
 _ONE_BITS = 0x3F800000
 

@@ -19,17 +19,17 @@ from shardctl.worker.engines.cpu.simd.intrinsics import (
     I32,
     I64,
     LANES,
-    Address,
     Builder,
+    IrPointer,
     Tile,
     Value,
     call,
     filled,
+    intrinsic,
     join,
     pick,
     repeat,
     vector_of,
-    word,
 )
 from shardctl.worker.engines.cpu.simd.memory import rows_of
 from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI, X86
@@ -39,7 +39,9 @@ GROUP = 32
 BITS = {"q8": 8, "q4": 4}
 
 _QUAD_BYTES = 4 * LANES
-_CORRECTION_AT, _SUM_AT, _LEVELS_AT = 4, 8, 12
+_CORRECTION_AT = 4
+_SUM_AT = 8
+_LEVELS_AT = 12
 # One register, seen as lanes of three widths.
 _BYTES, _SHORTS, _INTS = (vector_of(lane, REGISTER_BITS // lane.width) for lane in (I8, I16, I32))
 _X86_NAME = "llvm.x86.avx512.{}.512" if AVX512 else "llvm.x86.avx2.{}"
@@ -59,6 +61,7 @@ def block_bytes(element: str) -> int:
 
 
 def group_bytes(element: str) -> int:
+    """The size of a group of inputs for weights of that type."""
     return _LEVELS_AT + GROUP * (2 if _needs_shorts(element) else 1)
 
 
@@ -67,40 +70,42 @@ def _needs_shorts(element: str) -> bool:
     return not (VNNI or NEON or (AVX2 and element == "q4"))
 
 
-@word
-def weight_bits(b: Builder, weights: Address) -> Value:
+@intrinsic
+def weight_bits(b: Builder, weights: IrPointer) -> Value:
     return I64(BITS[block_shape(weights.element)[0]])
 
 
-@word
-def block_size(b: Builder, weights: Address) -> Value:
+@intrinsic
+def block_size(b: Builder, weights: IrPointer) -> Value:
     return I64(block_bytes(weights.element))
 
 
-@word
-def block_columns(b: Builder, weights: Address) -> Value:
+@intrinsic
+def block_columns(b: Builder, weights: IrPointer) -> Value:
     return I64(block_shape(weights.element)[1])
 
 
-@word
-def group_size(b: Builder, inputs: Address) -> Value:
+@intrinsic
+def group_size(b: Builder, inputs: IrPointer) -> Value:
     return I64(group_bytes(inputs.element))
 
 
-@word
-def quads_of(b: Builder, block: Address) -> Address:
+@intrinsic
+def quads_of(b: Builder, block: IrPointer) -> IrPointer:
     """The block's weights as int32, one for each row of each quad."""
-    return Address(block.pointer, "int32")
+    return IrPointer(block.pointer, "int32")
 
 
-@word
-def scales_of(b: Builder, block: Address) -> Address:
-    return Address(block.plus(b, block_bytes(block.element) - 2 * LANES).pointer, "float16")
+@intrinsic
+def scales_of(b: Builder, block: IrPointer) -> IrPointer:
+    return IrPointer(block.plus(b, block_bytes(block.element) - 2 * LANES).pointer, "float16")
 
 
-@word
-def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, last_levels: Tile) -> None:
-    levels, folded = join(b, first_levels + last_levels), b.add(*first_levels, *last_levels)
+@intrinsic
+def store_group(b: Builder, group: IrPointer, scale: Value, first_levels: Tile, last_levels: Tile) -> None:
+    """Write a group of inputs, given its scale and the two halves of its levels."""
+    levels = join(b, first_levels + last_levels)
+    folded = b.add(*first_levels, *last_levels)
     group.plus(b, _SUM_AT).write(b, b.fmul(scale, b.sitofp(_total(b, folded), F32)))
     if _needs_shorts(group.element):
         # `(even + 256 * odd) * x + odd * (y - 256 * x)` spares masking the even weights. It fits: 257 * 127 < 2**15.
@@ -108,7 +113,8 @@ def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, la
         both = join(b, [evens, b.sub(odds, b.shl(evens, filled(evens.type, 8)))])
         order = [pair + offset for pair in range(0, GROUP // 2, 2) for offset in (0, 1, GROUP // 2, GROUP // 2 + 1)]
         levels = pick(b, b.trunc(both, vector_of(I16, GROUP)), order)
-        folded = evens if group.element == "q8" else folded
+        if group.element == "q8":  # only its even weights have a zero level
+            folded = evens
     else:
         levels = b.trunc(levels, vector_of(I8, GROUP))
     zero_level = 0 if _signs_weights(group.element) else 2 ** (BITS[group.element] - 1)
@@ -117,32 +123,30 @@ def store_group(b: Builder, group: Address, scale: Value, first_levels: Tile, la
     group.plus(b, _LEVELS_AT).write(b, levels)
 
 
-@word
-def group_scales(b: Builder, groups: Address, stride: Value, height: Value) -> Tile:
+@intrinsic
+def group_scales(b: Builder, groups: IrPointer, stride: Value, height: Value) -> Tile:
     return [repeat(b, group.read(b, F32)) for group in rows_of(b, groups, stride, height.constant)]
 
 
-@word
-def group_sums(b: Builder, groups: Address, stride: Value, height: Value) -> Tile:
+@intrinsic
+def group_sums(b: Builder, groups: IrPointer, stride: Value, height: Value) -> Tile:
     return [repeat(b, group.plus(b, _SUM_AT).read(b, F32)) for group in rows_of(b, groups, stride, height.constant)]
 
 
-@word
-def group_dots(b: Builder, block: Address, groups: Address, stride: Value, height: Value) -> Tile:
+@intrinsic
+def group_dots(b: Builder, block: IrPointer, groups: IrPointer, stride: Value, height: Value) -> Tile:
     """For a group from each of `height` rows of inputs, its dot product with each row of the block."""
     rows = rows_of(b, groups, stride, height.constant)
     corrections = [repeat(b, row.plus(b, _CORRECTION_AT).read(b, I32), _INTS.count) for row in rows]
     # On AVX2 the products of a q4 group are summed in 16 bits, which is exact: 16 * 15 * 127 < 2**15.
-    narrow = AVX2 and not VNNI and block.element == "q4"
-    sums = [[filled(_SHORTS, 0) if narrow else start] * (LANES // _INTS.count) for start in corrections]
+    sums_in_shorts = AVX2 and not VNNI and block.element == "q4"
+    sums = [[filled(_SHORTS, 0) if sums_in_shorts else start] * (LANES // _INTS.count) for start in corrections]
     add_products = _add_short_products if _needs_shorts(block.element) else _add_byte_products
     for index, factors in enumerate(_factors(b, block)):
         for registers, row in zip(sums, rows, strict=True):
             inputs = repeat(b, row.plus(b, _LEVELS_AT + 4 * index).read(b, I32), _INTS.count)
-            registers[:] = [
-                _settled(b, add_products(b, *pair, inputs)) for pair in zip(registers, factors, strict=True)
-            ]
-    if narrow:
+            registers[:] = [_pinned(b, add_products(b, *pair, inputs)) for pair in zip(registers, factors, strict=True)]
+    if sums_in_shorts:
         ones = filled(_SHORTS, 1)
         sums = [
             [_add_short_products(b, start, part, ones) for part in parts]
@@ -155,7 +159,7 @@ def _total(b: Builder, ints: Value) -> Value:
     return fold(b, [ints], lambda b, x, y: b.add(x, y))
 
 
-def _settled(b: Builder, register: Value) -> Value:
+def _pinned(b: Builder, register: Value) -> Value:
     """An empty instruction that pins a sum in place. Left free, LLVM regroups the sums and runs out of registers."""
     if not (X86 or NEON):
         return register
@@ -168,7 +172,7 @@ def _signs_weights(element: str) -> bool:
     return NEON and element == "q8"
 
 
-def _factors(b: Builder, block: Address) -> Iterator[list[Value]]:
+def _factors(b: Builder, block: IrPointer) -> Iterator[list[Value]]:
     """The registers of weights that meet each successive four bytes of inputs."""
     for quad in _quads(b, block):
         yield quad
@@ -176,16 +180,24 @@ def _factors(b: Builder, block: Address) -> Iterator[list[Value]]:
             yield [b.ashr(register, filled(_SHORTS, 8)) for register in quad]
 
 
-def _quads(b: Builder, block: Address) -> Iterator[list[Value]]:
+def _quads(b: Builder, block: IrPointer) -> Iterator[list[Value]]:
     for start in range(0, block_bytes(block.element) - 2 * LANES, _QUAD_BYTES):
         stored = [block.plus(b, start + offset).read(b, _BYTES) for offset in range(0, _QUAD_BYTES, _BYTES.count)]
         if block.element == "q4":
             yield [b.bitcast(b.and_(register, filled(_BYTES, 15)), _SHORTS) for register in stored]
             yield [b.bitcast(b.lshr(register, filled(_BYTES, 4)), _SHORTS) for register in stored]
         else:
-            # Byte products want all weights signed on Arm, and all unsigned with VNNI.
-            flip = filled(_SHORTS, 0x0080 if NEON else -0x8000 if VNNI else 0)
+            flip = filled(_SHORTS, _sign_bits_to_flip())
             yield [b.xor(b.bitcast(register, _SHORTS), flip) for register in stored]
+
+
+def _sign_bits_to_flip() -> int:
+    """In each pair of q8 weights. Byte products want all weights signed on Arm, and all unsigned with VNNI."""
+    if NEON:
+        return 0x0080
+    if VNNI:
+        return -0x8000
+    return 0
 
 
 def _add_short_products(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
@@ -199,13 +211,13 @@ def _add_short_products(b: Builder, sums: Value, weights: Value, inputs: Value) 
 
 def _add_byte_products(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
     """Add four products of bytes to each 32 bits."""
-    weights, inputs = b.bitcast(weights, _BYTES), b.bitcast(inputs, _BYTES)
+    weights = b.bitcast(weights, _BYTES)
+    inputs = b.bitcast(inputs, _BYTES)
     if VNNI:
         return call(b, f"llvm.x86.avx512.vpdpbusd.{REGISTER_BITS}", _INTS, sums, weights, inputs)
     if AVX2:
-        return b.add(
-            sums, call(b, _X86_NAME.format("pmaddubs.w" if AVX512 else "pmadd.ub.sw"), _SHORTS, weights, inputs)
-        )
+        name = _X86_NAME.format("pmaddubs.w" if AVX512 else "pmadd.ub.sw")
+        return b.add(sums, call(b, name, _SHORTS, weights, inputs))
     if NEON_DOT:
         return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, inputs)
     # Two products still fit in 16 bits: 2 * 128 * 127 < 2**15.

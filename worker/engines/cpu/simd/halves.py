@@ -16,7 +16,10 @@ from shardctl.worker.engines.cpu.simd.intrinsics import (
 )
 from shardctl.worker.engines.cpu.simd.target import CONVERTS_HALVES
 
-_FLOATS, _INTS, _SHORTS, _HALVES = vector_of(F32), vector_of(I32), vector_of(I16), vector_of(ir.HalfType())
+_FLOATS = vector_of(F32)
+_INTS = vector_of(I32)
+_SHORTS = vector_of(I16)
+_HALVES = vector_of(ir.HalfType())
 _PAIRS = vector_of(I32, LANES // 2)
 _REBIAS = (127 - 15) << 23
 _SMALLEST_NORMAL = 2.0**-14
@@ -42,7 +45,8 @@ def narrow_float16(b: Builder, floats: Value) -> Value:
     size = b.and_(bits, _ints(0x7FFF_FFFF))
     normal = _round_off(b, b.sub(size, _ints(_REBIAS)), 13)
     # Floats next to 0.5 lie as far apart as float16's subnormals, so the addition does the rounding.
-    half, absolute = filled(_FLOATS, 0.5), b.bitcast(size, _FLOATS)
+    half = filled(_FLOATS, 0.5)
+    absolute = b.bitcast(size, _FLOATS)
     subnormal = b.sub(b.bitcast(b.fadd(absolute, half), _INTS), b.bitcast(half, _INTS))
     magnitude = b.select(b.fcmp_ordered("<", absolute, filled(_FLOATS, _SMALLEST_NORMAL)), subnormal, normal)
     return b.trunc(b.or_(magnitude, b.lshr(b.xor(bits, size), _ints(16))), _SHORTS)

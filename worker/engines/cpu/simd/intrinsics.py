@@ -1,7 +1,7 @@
-"""How a word of the vocabulary is defined: as a function that emits LLVM instructions.
+"""How an intrinsic is defined: as a function that emits LLVM instructions.
 
-Kernels call a word without its first parameter, the builder. A number arrives as an i64 or a float, an array or a
-pointer as an `Address`, and a vector as a `Tile`. What the word returns decides its Numba type.
+Kernels call an intrinsic without its first parameter, `b`, which is llvmlite's builder. A number arrives as an i64 or a
+float, an array or a pointer as an `IrPointer`, and a vector as a `Tile`. What it returns decides its Numba type.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,28 +22,42 @@ LANES = 16
 Builder: TypeAlias = Any
 Value: TypeAlias = Any
 Tile: TypeAlias = list[Value]
-Word: TypeAlias = Callable[..., Any]
+Emitter: TypeAlias = Callable[..., Any]
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, VOID = ir.FloatType(), ir.VoidType()
+F32 = ir.FloatType()
+VOID = ir.VoidType()
 
 _LANE_TYPES = {"float32": F32, "int32": I32, "bool": I1}
 _NUMBER_TYPES = {"float": types.float32, "i1": types.boolean, "i32": types.int32, "i64": types.int64}
 _ELEMENT_TYPES = {
-    **{"float32": F32, "float16": I16, "bfloat16": I16, "q8": I8, "q4": I8, "bool": I8, "int8": I8, "uint8": I8},
-    **{"int16": I16, "int32": I32, "uint32": I32, "int64": I64},
+    "float32": F32,
+    "float16": I16,
+    "bfloat16": I16,
+    "q8": I8,
+    "q4": I8,
+    "bool": I8,
+    "int8": I8,
+    "uint8": I8,
+    "int16": I16,
+    "int32": I32,
+    "uint32": I32,
+    "int64": I64,
 }
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    """`height` vectors that are worked on together. A height of 1 combines with any other, as in NumPy."""
+    """The Numba type of a tile: some vectors that are worked on together."""
 
     def __init__(self, element: str, height: int) -> None:
-        self.element, self.height = element, height
+        self.element = element
+        self.height = height  # the number of vectors; a height of 1 combines with any other, as in NumPy
         super().__init__(f"Vector({element}, {height})")
 
 
 class PointerType(types.Type):  # type: ignore[misc]
+    """The Numba type of a `Pointer`."""
+
     def __init__(self, element: str) -> None:
         self.element = element
         super().__init__(f"Pointer({element})")
@@ -59,18 +73,20 @@ register_model(PointerType)(models.OpaqueModel)
 
 
 @dataclass(frozen=True)
-class Address:
-    pointer: Value
-    element: str
+class IrPointer:
+    """A pointer in the LLVM code that is being emitted, with the type of its elements."""
+
+    pointer: Value  # to bytes, whatever the element
+    element: str  # the name of what it points to, such as float16 or q4
 
     @property
     def element_type(self) -> Any:
         return _ELEMENT_TYPES[self.element.partition("/")[0]]
 
-    def plus(self, b: Builder, index: Value | int) -> "Address":
+    def plus(self, b: Builder, index: Value | int) -> "IrPointer":
         index = I64(index) if isinstance(index, int) else index
         typed = b.bitcast(self.pointer, self.element_type.as_pointer())
-        return Address(b.bitcast(b.gep(typed, [index]), I8.as_pointer()), self.element)
+        return IrPointer(b.bitcast(b.gep(typed, [index]), I8.as_pointer()), self.element)
 
     def typed(self, b: Builder, kind: Any) -> Value:
         return b.bitcast(self.pointer, kind.as_pointer())
@@ -82,18 +98,18 @@ class Address:
         b.store(value, self.typed(b, value.type), align=1)
 
 
-def word(emit: Word) -> Word:
+def intrinsic(emit: Emitter) -> Emitter:
     """Let kernels call `emit`."""
 
     @wraps(emit)
-    def name(*_: Any) -> Any:
+    def placeholder(*_: Any) -> Any:
         raise TypeError(f"Only a kernel can call {emit.__name__}.")
 
-    _define(name, emit, lambda _: True, [(types.VarArg(types.Any),)])
-    return name
+    _define(placeholder, emit, lambda _: True, [(types.VarArg(types.Any),)])
+    return placeholder
 
 
-def define_operator(operator: Word, emit: Word, *patterns: tuple[type, ...]) -> None:
+def define_operator(operator: Emitter, emit: Emitter, *patterns: tuple[type, ...]) -> None:
     """Give a Python operator a meaning for operands of these classes of Numba type."""
 
     def accepts(kinds: Sequence[Any]) -> bool:
@@ -113,6 +129,7 @@ def vector_of(element: Any, lanes: int = LANES) -> Any:
 
 
 def filled(kind: Any, number: float) -> Value:
+    """A constant vector of that type, with `number` in every lane."""
     return kind([number] * kind.count)
 
 
@@ -123,11 +140,13 @@ def pick(b: Builder, vector: Value, lanes: Sequence[int], second: Value | None =
 
 
 def repeat(b: Builder, number: Value, lanes: int = LANES) -> Value:
+    """A vector with a computed `number` in every lane."""
     single = b.insert_element(vector_of(number.type, 1)(ir.Undefined), number, I32(0))
     return pick(b, single, [0] * lanes)
 
 
 def join(b: Builder, parts: Sequence[Value]) -> Value:
+    """Concatenate vectors, of which there must be a power of two."""
     while len(parts) > 1:
         parts = [
             pick(b, low, range(2 * low.type.count), high) for low, high in zip(parts[::2], parts[1::2], strict=True)
@@ -135,7 +154,10 @@ def join(b: Builder, parts: Sequence[Value]) -> Value:
     return parts[0]
 
 
-def _define(function: Word, emit: Word, accepts: Callable[[Sequence[Any]], bool], patterns: Sequence[Any]) -> None:
+def _define(
+    function: Emitter, emit: Emitter, accepts: Callable[[Sequence[Any]], bool], patterns: Sequence[Any]
+) -> None:
+    """Tell Numba how to type and how to lower a call of `function`."""
     signatures: dict[tuple[Any, ...], Any] = {}
 
     class Template(AbstractTemplate):  # type: ignore[misc]
@@ -155,7 +177,7 @@ def _define(function: Word, emit: Word, accepts: Callable[[Sequence[Any]], bool]
             return context.get_dummy_value()
         if isinstance(result, list):
             return cgutils.pack_array(b, result)
-        return result.pointer if isinstance(result, Address) else result
+        return result.pointer if isinstance(result, IrPointer) else result
 
     infer_global(function, types.Function(infer(Template)))
     for pattern in patterns:
@@ -163,21 +185,22 @@ def _define(function: Word, emit: Word, accepts: Callable[[Sequence[Any]], bool]
 
 
 def _unwrap(context: Any, b: Builder, kind: Any, value: Value) -> Any:
+    """An argument as an emitter takes it."""
     if isinstance(kind, VectorType):
         return cgutils.unpack_tuple(b, value, kind.height)
     if isinstance(kind, PointerType):
-        return Address(value, kind.element)
+        return IrPointer(value, kind.element)
     if isinstance(kind, types.Array):
         if kind.layout != "C":
             raise TypeError("Vectors need a contiguous array.")
-        return Address(b.bitcast(context.make_array(kind)(context, b, value).data, I8.as_pointer()), str(kind.dtype))
+        return IrPointer(b.bitcast(context.make_array(kind)(context, b, value).data, I8.as_pointer()), str(kind.dtype))
     if isinstance(kind, types.IntegerLiteral):
         return I64(kind.literal_value)
     return context.cast(b, value, kind, types.float32 if isinstance(kind, types.Float) else types.int64)
 
 
-def _result_type(emit: Word, kinds: Sequence[Any]) -> Any:
-    """Emit the word into a function that is thrown away, and see what comes out."""
+def _result_type(emit: Emitter, kinds: Sequence[Any]) -> Any:
+    """Emit the intrinsic into a function that is thrown away, and see what comes out."""
     context = cpu_target.target_context
     parameters = ir.FunctionType(VOID, [context.get_value_type(kind) for kind in kinds])
     trial = ir.Function(ir.Module(), parameters, "trial")
@@ -185,7 +208,7 @@ def _result_type(emit: Word, kinds: Sequence[Any]) -> Any:
     result = emit(b, *(_unwrap(context, b, *pair) for pair in zip(kinds, trial.args, strict=True)))
     if result is None:
         return types.void
-    if isinstance(result, Address):
+    if isinstance(result, IrPointer):
         return PointerType(result.element)
     if isinstance(result, list):
         element = next(name for name, lane in _LANE_TYPES.items() if lane == result[0].type.element)

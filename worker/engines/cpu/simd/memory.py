@@ -14,16 +14,16 @@ from shardctl.worker.engines.cpu.simd.intrinsics import (
     I64,
     LANES,
     VOID,
-    Address,
     Builder,
+    IrPointer,
     PointerType,
     Tile,
     Value,
     call,
     define_operator,
+    intrinsic,
     repeat,
     vector_of,
-    word,
 )
 
 CACHE_LINE = 64
@@ -32,50 +32,50 @@ _WIDEN = {"float16": widen_float16, "bfloat16": widen_bfloat16}
 _NARROW = {"float16": narrow_float16, "bfloat16": narrow_bfloat16}
 
 
-def _read(b: Builder, source: Address) -> Value:
+def _read(b: Builder, source: IrPointer) -> Value:
     stored = source.read(b, vector_of(source.element_type))
     return _WIDEN[source.element](b, stored) if source.element in _WIDEN else stored
 
 
-def _write(b: Builder, target: Address, vector: Value) -> None:
+def _write(b: Builder, target: IrPointer, vector: Value) -> None:
     target.write(b, _NARROW[target.element](b, vector) if target.element in _NARROW else vector)
 
 
-def rows_of(b: Builder, first: Address, stride: Value, height: int) -> list[Address]:
+def rows_of(b: Builder, first: IrPointer, stride: Value, height: int) -> list[IrPointer]:
     return [first.plus(b, b.mul(stride, I64(row))) for row in range(height)]
 
 
-@word
-def load(b: Builder, memory: Address, index: Value) -> Tile:
+@intrinsic
+def load(b: Builder, memory: IrPointer, index: Value) -> Tile:
     return [_read(b, memory.plus(b, index))]
 
 
-@word
-def store(b: Builder, memory: Address, index: Value, vector: Tile) -> None:
+@intrinsic
+def store(b: Builder, memory: IrPointer, index: Value, vector: Tile) -> None:
     (only,) = vector
     _write(b, memory.plus(b, index), only)
 
 
-@word
-def load_tile(b: Builder, memory: Address, stride: Value, height: Value) -> Tile:
+@intrinsic
+def load_tile(b: Builder, memory: IrPointer, stride: Value, height: Value) -> Tile:
     """A vector from each of `height` rows."""
     return [_read(b, row) for row in rows_of(b, memory, stride, height.constant)]
 
 
-@word
-def store_tile(b: Builder, memory: Address, stride: Value, tile: Tile) -> None:
+@intrinsic
+def store_tile(b: Builder, memory: IrPointer, stride: Value, tile: Tile) -> None:
     for row, vector in zip(rows_of(b, memory, stride, len(tile)), tile, strict=True):
         _write(b, row, vector)
 
 
-@word
-def splat_column(b: Builder, memory: Address, stride: Value, height: Value) -> Tile:
+@intrinsic
+def splat_column(b: Builder, memory: IrPointer, stride: Value, height: Value) -> Tile:
     """One element from each of `height` rows, each filling a vector."""
     return [repeat(b, row.read(b, row.element_type)) for row in rows_of(b, memory, stride, height.constant)]
 
 
-@word
-def gather(b: Builder, memory: Address, stride: Value) -> Tile:
+@intrinsic
+def gather(b: Builder, memory: IrPointer, stride: Value) -> Tile:
     """One element from each of 16 rows."""
     vector = vector_of(memory.element_type)(None)
     for index, row in enumerate(rows_of(b, memory, stride, LANES)):
@@ -83,25 +83,25 @@ def gather(b: Builder, memory: Address, stride: Value) -> Tile:
     return [vector]
 
 
-@word
-def scatter_halves(b: Builder, memory: Address, stride: Value, vector: Tile) -> None:
+@intrinsic
+def scatter_halves(b: Builder, memory: IrPointer, stride: Value, vector: Tile) -> None:
     """One float16 to each of 16 rows."""
     halves = narrow_float16(b, *vector)
     for index, row in enumerate(rows_of(b, memory, stride, LANES)):
         row.write(b, b.extract_element(halves, I32(index)))
 
 
-@word
-def prefetch(b: Builder, memory: Address, index: Value) -> None:
+@intrinsic
+def prefetch(b: Builder, memory: IrPointer, index: Value) -> None:
     """Start fetching a cache line. Any address will do, even one that is not mapped."""
     call(b, "llvm.prefetch.p0", VOID, memory.plus(b, index).pointer, I32(0), I32(3), I32(1))
 
 
-def _get_element(b: Builder, memory: Address, index: Value) -> Value:
+def _get_element(b: Builder, memory: IrPointer, index: Value) -> Value:
     return memory.plus(b, index).read(b, memory.element_type)
 
 
-def _set_element(b: Builder, memory: Address, index: Value, value: Value) -> None:
+def _set_element(b: Builder, memory: IrPointer, index: Value, value: Value) -> None:
     memory.plus(b, index).write(b, value)
 
 

@@ -17,7 +17,13 @@ VNNI = X86 and ("avx512vnni" if AVX512 else "avxvnni") in FEATURES
 NEON_DOT = NEON and ("dotprod" in FEATURES or CPU.startswith("apple-m"))
 CONVERTS_HALVES = NEON or "f16c" in FEATURES
 
-REGISTER_BITS = 512 if AVX512 else 256 if AVX2 else 128
+if AVX512:
+    REGISTER_BITS = 512
+elif AVX2:
+    REGISTER_BITS = 256
+else:
+    REGISTER_BITS = 128
+
 # The rows of a matrix product whose sums are kept in registers at once.
 TILE_HEIGHT = 8 if AVX512 else 4
 # Whether there are registers for the sums of two such tiles.
@@ -26,4 +32,5 @@ TILES_PAIR_UP = AVX512
 
 def describe() -> str:
     used = {"AVX-512": AVX512, "AVX2": AVX2 and not AVX512, "VNNI": VNNI, "NEON": NEON, "dot product": NEON_DOT}
-    return f"{CPU} with {' and '.join(name for name, is_used in used.items() if is_used) or 'portable vectors'}"
+    names = [name for name, is_used in used.items() if is_used]
+    return f"{CPU} with {' and '.join(names) or 'portable vectors'}"

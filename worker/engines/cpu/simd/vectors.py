@@ -16,17 +16,17 @@ from shardctl.worker.engines.cpu.simd.intrinsics import (
     I32,
     LANES,
     Builder,
+    Emitter,
     Tile,
     Value,
     VectorType,
-    Word,
     call,
     define_operator,
     filled,
+    intrinsic,
     pick,
     repeat,
     vector_of,
-    word,
 )
 
 Floats: TypeAlias = Any
@@ -34,17 +34,28 @@ Ints: TypeAlias = Any
 Mask: TypeAlias = Any
 
 
-def _lanewise(emit: Word) -> Word:
+def _lanewise(emit: Emitter) -> Emitter:
     """Extend what `emit` does with single vectors to tiles and numbers."""
 
     @wraps(emit)
     def emit_tile(b: Builder, *operands: Tile | Value) -> Tile:
-        lanes = [each[0].type.element if isinstance(each, list) else each.type for each in operands]
-        tiles = [each if isinstance(each, list) else [repeat(b, _as_lane(b, each, F32 in lanes))] for each in operands]
+        has_floats = any(_lane_type(operand) == F32 for operand in operands)
+        tiles = [_as_tile(b, operand, has_floats) for operand in operands]
         height = max(map(len, tiles))
-        return [emit(b, *row) for row in zip(*(tile * (height // len(tile)) for tile in tiles), strict=True)]
+        broadcast = [tile * (height // len(tile)) for tile in tiles]
+        return [emit(b, *row) for row in zip(*broadcast, strict=True)]
 
     return emit_tile
+
+
+def _lane_type(operand: Tile | Value) -> Any:
+    return operand[0].type.element if isinstance(operand, list) else operand.type
+
+
+def _as_tile(b: Builder, operand: Tile | Value, among_floats: bool) -> Tile:
+    if isinstance(operand, list):
+        return operand
+    return [repeat(b, _as_lane(b, operand, among_floats))]
 
 
 def _as_lane(b: Builder, number: Value, among_floats: bool) -> Value:
@@ -77,7 +88,7 @@ def _smaller(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _define_operators() -> None:
-    binary: dict[str, Word] = {
+    binary: dict[str, Emitter] = {
         "add": _add,
         "sub": lambda b, x, y: b.fsub(x, y) if _holds_floats(x) else b.sub(x, y),
         "mul": lambda b, x, y: b.fmul(x, y) if _holds_floats(x) else b.mul(x, y),
@@ -88,14 +99,14 @@ def _define_operators() -> None:
         "lshift": lambda b, x, y: b.shl(x, y),
         "rshift": lambda b, x, y: b.lshr(x, y),
     }
-    binary |= {f"i{name}": emit for name, emit in binary.items()}
+    binary |= {f"i{name}": emit for name, emit in binary.items()}  # the in-place forms, such as +=
     for name, relation in {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "ge": ">=", "gt": ">"}.items():
         binary[name] = lambda b, x, y, relation=relation: _compare(b, relation, x, y)
     patterns = (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)
     for name, emit in binary.items():
         define_operator(getattr(operator, f"__{name}__"), _lanewise(emit), *patterns)
 
-    unary: dict[Word, Word] = {
+    unary: dict[Emitter, Emitter] = {
         operator.neg: lambda b, x: b.fneg(x) if _holds_floats(x) else b.sub(filled(x.type, 0), x),
         operator.invert: lambda b, x: b.not_(x),
         abs: lambda b, x: call(b, f"llvm.fabs.v{LANES}f32", x.type, x),
@@ -106,74 +117,74 @@ def _define_operators() -> None:
 
 _define_operators()
 
-maximum = word(_lanewise(_larger))
-minimum = word(_lanewise(_smaller))
+maximum = intrinsic(_lanewise(_larger))
+minimum = intrinsic(_lanewise(_smaller))
 
 
-@word
+@intrinsic
 @_lanewise
 def splat(b: Builder, number: Value) -> Value:
     """`Floats` full of a float, or `Ints` full of an integer."""
     return number
 
 
-@word
+@intrinsic
 def zeros(b: Builder, height: Value) -> Tile:
     """A tile of `Floats`. A height is always a constant."""
     return [filled(vector_of(F32), 0.0)] * int(height.constant)
 
 
-@word
+@intrinsic
 def lane_numbers(b: Builder) -> Tile:
     """0, 1, ... 15."""
     return [vector_of(I32)(list(range(LANES)))]
 
 
-@word
+@intrinsic
 @_lanewise
 def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     """x * y + z, rounded once."""
     return call(b, f"llvm.fma.v{LANES}f32", x.type, x, y, z)
 
 
-@word
+@intrinsic
 @_lanewise
 def select(b: Builder, mask: Value, if_set: Value, otherwise: Value) -> Value:
     return b.select(mask, if_set, otherwise)
 
 
-@word
+@intrinsic
 @_lanewise
 def to_floats(b: Builder, ints: Value) -> Value:
     return b.sitofp(ints, vector_of(F32))
 
 
-@word
+@intrinsic
 @_lanewise
 def to_ints(b: Builder, floats: Value) -> Value:
     """Round towards zero. The values must fit."""
     return b.fptosi(floats, vector_of(I32))
 
 
-@word
+@intrinsic
 @_lanewise
 def bits_of(b: Builder, floats: Value) -> Value:
     return b.bitcast(floats, vector_of(I32))
 
 
-@word
+@intrinsic
 @_lanewise
 def from_bits(b: Builder, ints: Value) -> Value:
     return b.bitcast(ints, vector_of(F32))
 
 
-@word
+@intrinsic
 def lane(b: Builder, vector: Tile, index: Value) -> Value:
     (only,) = vector
     return b.extract_element(only, index)
 
 
-def fold(b: Builder, vector: Tile, combine: Word) -> Value:
+def fold(b: Builder, vector: Tile, combine: Emitter) -> Value:
     """Combine the upper half of the lanes with the lower half until one is left."""
     (rest,) = vector
     while (half := rest.type.count // 2) > 0:
@@ -181,22 +192,22 @@ def fold(b: Builder, vector: Tile, combine: Word) -> Value:
     return b.extract_element(rest, I32(0))
 
 
-@word
+@intrinsic
 def sum_of(b: Builder, vector: Tile) -> Value:
     return fold(b, vector, _add)
 
 
-@word
+@intrinsic
 def max_of(b: Builder, vector: Tile) -> Value:
     return fold(b, vector, _larger)
 
 
-@word
+@intrinsic
 def min_of(b: Builder, vector: Tile) -> Value:
     return fold(b, vector, _smaller)
 
 
-@word
+@intrinsic
 def any_of(b: Builder, mask: Tile) -> Value:
     (only,) = mask
     return call(b, f"llvm.vector.reduce.or.v{LANES}i1", I1, only)

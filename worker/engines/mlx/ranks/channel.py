@@ -1,4 +1,4 @@
-"""What a worker and the process of its rank say to each other. Every call gets one answer, after any progress."""
+"""What a worker and the process of its rank say to each other. Every call gets one reply, after any progress."""
 
 import socket
 import struct
@@ -13,18 +13,20 @@ from numpy.typing import NDArray
 from shardctl.shared.errors import Failure
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import Progress
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import CacheOperation, Span
 
 _SIZE = struct.Struct("<Q")
 
 
-class Array(Struct, frozen=True):
+class WireArray(Struct, frozen=True):
+    """A NumPy array in a message."""
+
     dtype: str
     shape: tuple[int, ...]
     content: memoryview
 
     @classmethod
-    def of(cls, values: NDArray[Any]) -> "Array":
+    def of(cls, values: NDArray[Any]) -> "WireArray":
         return cls(values.dtype.str, values.shape, values.ravel().view(np.uint8).data)
 
     def values(self) -> NDArray[Any]:
@@ -35,78 +37,73 @@ class _Message(Struct, frozen=True, tag=True):
     pass
 
 
-class Join(_Message, frozen=True):
+class JoinCall(_Message, frozen=True):
+    """The first call: form MLX's ring with the other ranks."""
+
     rank: int
-    addresses: list[str]
+    addresses: list[str]  # of all ranks, in order
 
 
-class Load(_Message, frozen=True):
+class LoadCall(_Message, frozen=True):
+    """The second call: load the shard, whose tensors the worker has fetched."""
+
     spec: ShardSpec
 
 
-class Forward(_Message, frozen=True):
+class ForwardCall(_Message, frozen=True):
+    """A call of the shard's `forward`."""
+
     spans: list[Span]
-    inputs: Array
+    inputs: WireArray
     logit_rows: list[int]
 
 
-class Fork(_Message, frozen=True):
-    handle: int
-    parent: int
-    length: int
+class CallDone(_Message, frozen=True):
+    """The reply to a call that succeeded."""
+
+    lengths: dict[int, int] = {}  # of the shard's sequences afterwards
+    output: WireArray | None = None  # of a `ForwardCall`
 
 
-class Truncate(_Message, frozen=True):
-    handle: int
-    length: int
+class CallProgress(_Message, frozen=True):
+    """A report on a load that is still going on."""
 
-
-class Free(_Message, frozen=True):
-    handle: int
-
-
-class Done(_Message, frozen=True):
-    """`lengths` are those of the shard's sequences afterwards."""
-
-    lengths: dict[int, int] = {}
-    output: Array | None = None
-
-
-class Progressed(_Message, frozen=True):
     progress: Progress
 
 
-class Refused(_Message, frozen=True):
-    """The shard raised ValueError, and is as it was."""
+class CallRefused(_Message, frozen=True):
+    """The reply when the shard raised ValueError, and is as it was."""
 
     reason: str
 
 
-class Failed(_Message, frozen=True):
+class CallFailed(_Message, frozen=True):
+    """The reply after which the process ends."""
+
     failure: Failure
 
 
-Call = Join | Load | Forward | Fork | Truncate | Free
-Answer = Done | Progressed | Refused | Failed
+Call = JoinCall | LoadCall | ForwardCall | CacheOperation
+Reply = CallDone | CallProgress | CallRefused | CallFailed
 
-_Heard = TypeVar("_Heard", bound=_Message)
+_Incoming = TypeVar("_Incoming", bound=Struct)
 
 
-class Channel(Generic[_Heard]):
-    """Calls `while_waiting` whenever the socket times out. Raises OSError once the other end has gone."""
+class Channel(Generic[_Incoming]):
+    """One end of the socket between a worker and its rank's process. It raises OSError once the other has gone."""
 
-    def __init__(self, link: socket.socket, heard: Any, while_waiting: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, link: socket.socket, incoming: Any, while_waiting: Callable[[], None] = lambda: None) -> None:
         self._link = link
-        self._decoder: msgspec.msgpack.Decoder[_Heard] = msgspec.msgpack.Decoder(heard)
-        self._while_waiting = while_waiting
+        self._decoder: msgspec.msgpack.Decoder[_Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._while_waiting = while_waiting  # called whenever the socket times out
 
-    def send(self, message: Call | Answer) -> None:
+    def send(self, message: Call | Reply) -> None:
         data = bytearray(_SIZE.size)
         msgspec.msgpack.Encoder().encode_into(message, data, _SIZE.size)
         _SIZE.pack_into(data, 0, len(data) - _SIZE.size)
         self._transfer(self._link.send, data)
 
-    def receive(self) -> _Heard:
+    def receive(self) -> _Incoming:
         (size,) = _SIZE.unpack(self._transfer(self._link.recv_into, bytearray(_SIZE.size)))
         return self._decoder.decode(self._transfer(self._link.recv_into, bytearray(size)))
 

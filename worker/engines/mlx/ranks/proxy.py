@@ -17,25 +17,22 @@ from numpy.typing import NDArray
 from shardctl.shared.errors import LinkError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import Fork, Free, Span, Truncate
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.shard import HostSampledShard
 from shardctl.worker.engines.mlx.ranks import rank_process
 from shardctl.worker.engines.mlx.ranks.channel import (
-    Answer,
-    Array,
     Call,
+    CallDone,
+    CallFailed,
+    CallProgress,
+    CallRefused,
     Channel,
-    Done,
-    Failed,
-    Fork,
-    Forward,
-    Free,
-    Join,
-    Load,
-    Progressed,
-    Refused,
-    Truncate,
+    ForwardCall,
+    JoinCall,
+    LoadCall,
+    Reply,
+    WireArray,
 )
 from shardctl.worker.engines.mlx.ranks.slicing import check_sliceable
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -45,12 +42,12 @@ _POLL_SECONDS = 0.05
 
 
 def load_rank(
-    spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, group: Communicator
+    spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, communicator: Communicator
 ) -> "RankProxy":
-    """The ring comes first, so that nothing is downloaded for a group that cannot be."""
+    """The ring comes first, so that nothing is downloaded for ranks that cannot reach each other."""
     check_sliceable(spec)
     on_progress(Progress("linking", 0, 0))
-    rank = RankProxy(spec, device, group, on_progress)
+    rank = RankProxy(spec, device, communicator, on_progress)
     try:
         rank.join_ring()
         rank.load(checkpoint)
@@ -63,14 +60,14 @@ def load_rank(
 class RankProxy(HostSampledShard):
     """A `Shard` that passes every call on to its process."""
 
-    def __init__(self, spec: ShardSpec, device: str, group: Communicator, on_progress: OnProgress) -> None:
+    def __init__(self, spec: ShardSpec, device: str, communicator: Communicator, on_progress: OnProgress) -> None:
         super().__init__(spec)
-        self._group = group
+        self._communicator = communicator
         self._on_progress = on_progress
         self._lengths: dict[int, int] = {}
         ours, theirs = socket.socketpair()
         ours.settimeout(_POLL_SECONDS)
-        self._channel = Channel[Answer](ours, Answer, group.check)
+        self._channel = Channel[Reply](ours, Reply, communicator.check)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", rank_process.__name__, device, str(theirs.fileno())],
@@ -82,20 +79,22 @@ class RankProxy(HostSampledShard):
 
     def join_ring(self) -> None:
         """Ranks tell their ports only once their processes have started, since MLX soon gives up calling."""
-        self._call(None)
-        hosts, rank = self._group.hosts, self.spec.rank
-        ports = self._group.exchange(_free_port(hosts[rank]).to_bytes(2))
-        self._call(Join(rank, [f"{host}:{int.from_bytes(port)}" for host, port in zip(hosts, ports, strict=True)]))
+        self._call(None)  # until the process has started
+        hosts = self._communicator.hosts
+        rank = self.spec.rank
+        ports = self._communicator.exchange(_free_port(hosts[rank]).to_bytes(2))
+        addresses = [f"{host}:{int.from_bytes(port)}" for host, port in zip(hosts, ports, strict=True)]
+        self._call(JoinCall(rank, addresses))
 
     def load(self, checkpoint: Checkpoint) -> None:
         """The worker fetches, because only it can ask the broker. MLX slices whole tensors."""
         unsliced = ShardSpec(self.spec.model, self.spec.start, self.spec.end)
         checkpoint.fetch(tensors_of(shard_weights(unsliced, checkpoint)))
-        self._group.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
-        self._call(Load(self.spec))
+        self._communicator.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
+        self._call(LoadCall(self.spec))
 
     def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        output = self._call(Forward(list(spans), Array.of(inputs), list(logit_rows))).output
+        output = self._call(ForwardCall(list(spans), WireArray.of(inputs), list(logit_rows))).output
         assert output
         return output.values()
 
@@ -113,42 +112,46 @@ class RankProxy(HostSampledShard):
 
     def close(self) -> None:
         self._kill()
-        self._group.close()
+        self._communicator.close()
 
-    def _call(self, call: Call | None) -> Done:
-        """Without a call, wait for the answer that the process gives to being started."""
+    def _call(self, call: Call | None) -> CallDone:
+        """Without a call, wait for the reply that the process gives to being started."""
         try:
-            answer = self._answer_to(call)
+            reply = self._reply_to(call)
         except BaseException:
             self._kill()  # which tells the other ranks too, by breaking their ring
             raise
-        if isinstance(answer, Refused):
-            raise ValueError(answer.reason)
-        self._lengths = answer.lengths
-        return answer
+        if isinstance(reply, CallRefused):
+            raise ValueError(reply.reason)
+        self._lengths = reply.lengths
+        return reply
 
-    def _answer_to(self, call: Call | None) -> Done | Refused:
+    def _reply_to(self, call: Call | None) -> CallDone | CallRefused:
         try:
             if call:
                 self._channel.send(call)
-            while isinstance(answer := self._channel.receive(), Progressed):
-                self._on_progress(answer.progress)
+            while isinstance(reply := self._channel.receive(), CallProgress):
+                self._on_progress(reply.progress)
         except OSError:
-            raise LinkError(f"The MLX process of rank {self.spec.rank} {self._ending()}.") from None
-        if isinstance(answer, Failed):
-            raise answer.failure.error()
-        return answer
+            raise LinkError(f"The MLX process of rank {self.spec.rank} {self._describe_exit()}.") from None
+        if isinstance(reply, CallFailed):
+            raise reply.failure.error()
+        return reply
 
-    def _ending(self) -> str:
+    def _describe_exit(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         match self._process.returncode:
             case None:
-                return "hung up"
+                return "closed its socket"
             case code if code == -signal.SIGALRM:
-                return f"could not form a ring with {', '.join(self._group.hosts)} in {rank_process.JOIN_SECONDS} s"
+                return (
+                    f"could not form a ring with {', '.join(self._communicator.hosts)} in {rank_process.JOIN_SECONDS} s"
+                )
+            case code if code < 0:
+                return f"was killed by signal {-code}"
             case code:
-                return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                return f"exited with status {code}"
 
     def _kill(self) -> None:
         with self._process:  # closes its pipe, and waits
@@ -162,4 +165,4 @@ def _free_port(host: str) -> int:
         with socket.create_server((host, 0)) as listener:
             return int(listener.getsockname()[1])
     except OSError as error:
-        raise LinkError(f"MLX's ring needs an IPv4 address to listen on, and {host} fails: {error.strerror}.") from None
+        raise LinkError(f"MLX's ring cannot listen on {host}: {error.strerror}. It needs an IPv4 address.") from None

@@ -13,21 +13,20 @@ import mlx.core as mx
 
 from shardctl.shared.errors import Failure, LinkError, ShardctlError
 from shardctl.shared.protocol.progress import Progress
-from shardctl.worker.engines.mlx.hardware import Hardware
+from shardctl.shared.protocol.steps import Fork, Free, Truncate
+from shardctl.worker.core.stage import apply_operation
+from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.ranks.channel import (
-    Array,
     Call,
+    CallDone,
+    CallFailed,
+    CallProgress,
+    CallRefused,
     Channel,
-    Done,
-    Failed,
-    Fork,
-    Forward,
-    Free,
-    Join,
-    Load,
-    Progressed,
-    Refused,
-    Truncate,
+    ForwardCall,
+    JoinCall,
+    LoadCall,
+    WireArray,
 )
 from shardctl.worker.engines.mlx.shard import MlxShard, load_shard
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -40,33 +39,34 @@ def main(device: str, descriptor: str) -> None:
     channel = Channel[Call](socket.socket(fileno=int(descriptor)), Call)
     with suppress(ConnectionError):
         try:
-            _serve(channel, Hardware(device))
+            _serve(channel, MlxDevice(device))
         except ShardctlError as error:
-            channel.send(Failed(Failure.of(error)))
+            channel.send(CallFailed(Failure.of(error)))
         except RuntimeError as error:
             if "[ring]" not in str(error):
                 raise
-            channel.send(Failed(Failure.of(LinkError(f"MLX's ring broke: {error}."))))
+            channel.send(CallFailed(Failure.of(LinkError(f"MLX's ring broke: {error}."))))
 
 
-def _serve(channel: Channel[Call], hardware: Hardware) -> None:
+def _serve(channel: Channel[Call], device: MlxDevice) -> None:
     def on_progress(progress: Progress) -> None:
-        channel.send(Progressed(progress))
+        channel.send(CallProgress(progress))
 
-    channel.send(Done())
+    channel.send(CallDone())
     join = channel.receive()
-    assert isinstance(join, Join)
+    assert isinstance(join, JoinCall)
     ring = _join(join)
-    channel.send(Done())
+    channel.send(CallDone())
     load = channel.receive()
-    assert isinstance(load, Load)
-    shard = load_shard(load.spec, Checkpoint(load.spec.model.source, on_progress), hardware, on_progress, ring)
-    channel.send(Done())
+    assert isinstance(load, LoadCall)
+    checkpoint = Checkpoint(load.spec.model.source, on_progress)
+    shard = load_shard(load.spec, checkpoint, device, on_progress, ring)
+    channel.send(CallDone())
     while True:
         channel.send(_perform(channel.receive(), shard))
 
 
-def _join(join: Join) -> mx.distributed.Group:
+def _join(join: JoinCall) -> mx.distributed.Group:
     """MLX waits for its neighbour for ever, and lets no other thread run meanwhile. An alarm ends the process."""
     with tempfile.TemporaryFile("w+") as hostfile:  # nameless, so that a killed process leaves nothing behind
         json.dump([[address] for address in join.addresses], hostfile)
@@ -83,21 +83,17 @@ def _join(join: Join) -> mx.distributed.Group:
             signal.alarm(0)
 
 
-def _perform(call: Call, shard: MlxShard) -> Done | Refused:
+def _perform(call: Call, shard: MlxShard) -> CallDone | CallRefused:
     output = None
     try:
         match call:
-            case Forward(spans, inputs, logit_rows):
-                output = Array.of(shard.forward(spans, inputs.values(), logit_rows))
-            case Fork(handle, parent, length):
-                shard.fork(handle, parent, length)
-            case Truncate(handle, length):
-                shard.truncate(handle, length)
-            case Free(handle):
-                shard.free(handle)
+            case ForwardCall(spans, inputs, logit_rows):
+                output = WireArray.of(shard.forward(spans, inputs.values(), logit_rows))
+            case Fork() | Truncate() | Free():
+                apply_operation(call, shard)
     except ValueError as error:
-        return Refused(str(error))
-    return Done(shard.lengths(), output)
+        return CallRefused(str(error))
+    return CallDone(shard.lengths(), output)
 
 
 def _exit_with_worker() -> None:

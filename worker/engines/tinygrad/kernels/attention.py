@@ -11,9 +11,18 @@ from tinygrad.uop.ops import smin
 
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS, pages_for
 from shardctl.worker.engines.tinygrad.batch import DeviceBatch
-from shardctl.worker.engines.tinygrad.kernels.loops import Count, Loops, Terms, as_index, launch, result_for, rows_in
+from shardctl.worker.engines.tinygrad.kernels.loops import (
+    Loops,
+    SymbolicCount,
+    Terms,
+    as_index,
+    launch,
+    result_for,
+    rows_in,
+)
 
-_KEYS, _VALUES = 0, 1
+_KEYS = 0
+_VALUES = 1
 _LARGEST_FLOAT16 = 65504.0
 
 
@@ -25,14 +34,15 @@ class _Row:
         self.position = as_index(places[row, 0], self._most * PAGE_TOKENS)
         self.first_visit = as_index(places[row, 1], self._most)
 
-    def seen_visits(self, loops: Loops, longest: Count, window: int) -> tuple[Terms, UOp]:
+    def seen_visits(self, loops: Loops, longest: SymbolicCount, window: int) -> tuple[Terms, UOp]:
         """Those within the window, and whether the index is still at one of them.
 
         Every row counts as far as the longest, since tinygrad cannot take the count of an inner loop from a buffer.
         """
         in_window = pages_for(window - 1) + 1
         pages = loops.terms(smin(longest.value, in_window))
-        page, last = (self.position - window + 1).maximum(0) // PAGE_TOKENS + pages.index, self.position // PAGE_TOKENS
+        page = (self.position - window + 1).maximum(0) // PAGE_TOKENS + pages.index
+        last = self.position // PAGE_TOKENS
         return pages._replace(index=self.first_visit + page.minimum(last)), page <= last
 
     def sees(self, visit: UOp, token: UOp, window: int) -> UOp:
@@ -68,8 +78,9 @@ def _score(
     loops: Loops, scores: UOp, queries: UOp, cache: UOp, places: UOp, visits: UOp, window: int, scale: float
 ) -> UOp:
     heads = scores.shape[1]
-    head_dim, group = queries.shape[1] // heads, queries.shape[1] // cache.shape[3]
-    visit, head, token = loops.each(Count("visits", visits.shape[0]).value, heads, PAGE_TOKENS)
+    head_dim = queries.shape[1] // heads
+    group = queries.shape[1] // cache.shape[3]
+    visit, head, token = loops.each(SymbolicCount("visits", visits.shape[0]).value, heads, PAGE_TOKENS)
     row = as_index(visits[visit, 0], queries.shape[0])
     is_seen = _Row(places, visits, row).sees(visit, token, window)
     dims = loops.unrolled_terms(head_dim)
@@ -78,7 +89,7 @@ def _score(
     return scores[visit, head, token].store(is_seen.where(score * scale, -math.inf))
 
 
-def _peak(loops: Loops, peaks: UOp, scores: UOp, places: UOp, visits: UOp, longest: Count, window: int) -> UOp:
+def _peak(loops: Loops, peaks: UOp, scores: UOp, places: UOp, visits: UOp, longest: SymbolicCount, window: int) -> UOp:
     row, head = loops.each_shared(rows_in(peaks), peaks.shape[1])
     seen, _ = _Row(places, visits, row).seen_visits(loops, longest, window)
     tokens = loops.shared_terms(PAGE_TOKENS, run=1)
@@ -86,10 +97,19 @@ def _peak(loops: Loops, peaks: UOp, scores: UOp, places: UOp, visits: UOp, longe
 
 
 def _mix(
-    loops: Loops, out: UOp, scores: UOp, peaks: UOp, cache: UOp, places: UOp, visits: UOp, longest: Count, window: int
+    loops: Loops,
+    out: UOp,
+    scores: UOp,
+    peaks: UOp,
+    cache: UOp,
+    places: UOp,
+    visits: UOp,
+    longest: SymbolicCount,
+    window: int,
 ) -> UOp:
     heads = scores.shape[1]
-    head_dim, group = out.shape[1] // heads, out.shape[1] // cache.shape[3]
+    head_dim = out.shape[1] // heads
+    group = out.shape[1] // cache.shape[3]
     # Exponentials are dear on a processor, so there each serves several dimensions.
     width = 1 if loops.is_gpu else math.gcd(head_dim, 8)
     row, head, block = loops.each(rows_in(out), heads, head_dim // width)

@@ -10,15 +10,16 @@ def route(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's choices, best first, and their shares of the result."""
     ranks = launch(_rank, result_for(scores, dtype="int32"), scores)
     choices = launch(_choose, result_for(scores, experts.active, "int32"), ranks)
-    rivals = experts.active if experts.normalised else experts.count
-    return choices, launch(_share, result_for(choices), scores, ranks, choices, rivals=rivals)
+    softmax_size = experts.active if experts.normalised else experts.count
+    return choices, launch(_share, result_for(choices), scores, ranks, choices, softmax_size=softmax_size)
 
 
 def _rank(loops: Loops, ranks: UOp, scores: UOp) -> UOp:
     """Ties go to the lower number."""
     row, expert = loops.each(rows_in(ranks), ranks.shape[1])
     others = loops.terms(ranks.shape[1])
-    own, other = scores[row, expert], scores[row, others.index]
+    own = scores[row, expert]
+    other = scores[row, others.index]
     is_ahead = (other > own) | (other.eq(own) & (others.index < expert))
     return ranks[row, expert].store(others.sum(is_ahead.cast(dtypes.int32)))
 
@@ -26,16 +27,16 @@ def _rank(loops: Loops, ranks: UOp, scores: UOp) -> UOp:
 def _choose(loops: Loops, choices: UOp, ranks: UOp) -> UOp:
     row, choice = loops.each(rows_in(choices), choices.shape[1])
     experts = loops.terms(ranks.shape[1])
-    is_it = ranks[row, experts.index].eq(choice.cast(dtypes.int32))
-    return choices[row, choice].store(experts.max(is_it.where(experts.index.cast(dtypes.int32), 0)))
+    is_chosen = ranks[row, experts.index].eq(choice.cast(dtypes.int32))
+    return choices[row, choice].store(experts.max(is_chosen.where(experts.index.cast(dtypes.int32), 0)))
 
 
-def _share(loops: Loops, shares: UOp, scores: UOp, ranks: UOp, choices: UOp, rivals: int) -> UOp:
-    """A softmax over the best `rivals`."""
+def _share(loops: Loops, shares: UOp, scores: UOp, ranks: UOp, choices: UOp, softmax_size: int) -> UOp:
+    """A softmax over the best `softmax_size`."""
     row, choice = loops.each(rows_in(shares), shares.shape[1])
     experts = loops.terms(scores.shape[1])
     own, best = (scores[row, as_index(choices[row, each], scores.shape[1])] for each in (choice, 0))
-    weight = (ranks[row, experts.index] < rivals).where((scores[row, experts.index] - best).exp(), 0.0)
+    weight = (ranks[row, experts.index] < softmax_size).where((scores[row, experts.index] - best).exp(), 0.0)
     return shares[row, choice].store((own - best).exp() / experts.sum(weight))
 
 

@@ -18,7 +18,7 @@ _THREADS_FOR_A_SUM = 32
 _UNROLLED_TERMS = 8
 
 
-class Count(NamedTuple):
+class SymbolicCount(NamedTuple):
     """A number from 1 to `most`, given when a program runs.
 
     tinygrad holds it less one, since it builds a CUDA graph with every variable at 0 and a grid cannot be empty.
@@ -28,16 +28,18 @@ class Count(NamedTuple):
     most: int
 
     def of(self, value: int) -> UOp:
+        """Bound to a value, for running a program."""
         return UOp.variable(self.name, 0, self.most - 1).bind(value - 1)
 
     @property
     def value(self) -> UOp | int:
+        """As a kernel reads it."""
         return 1 if self.most == 1 else UOp.variable(self.name, 0, self.most - 1, param=True) + 1
 
 
 def rows_in(buffer: UOp) -> UOp | int:
     """How many of its rows are in use."""
-    return Count("rows", buffer.shape[0]).value
+    return SymbolicCount("rows", buffer.shape[0]).value
 
 
 def as_index(value: UOp, size: int) -> UOp:
@@ -49,7 +51,7 @@ class Terms(NamedTuple):
     """The index of a sum or a maximum."""
 
     index: UOp
-    ranges: tuple[UOp, ...]
+    ranges: tuple[UOp, ...]  # the loops that make it up; none if there is only one term
 
     def sum(self, term: UOp, *outer: "Terms") -> UOp:
         return term.reduce(*(each for terms in (*outer, self) for each in terms.ranges), arg=Ops.ADD)
@@ -59,10 +61,12 @@ class Terms(NamedTuple):
 
 
 class Loops:
+    """The loops of one kernel while it is built, arranged for a GPU or for a processor."""
+
     def __init__(self, is_gpu: bool) -> None:
         self.is_gpu = is_gpu
-        self.outputs: list[UOp] = []
-        self._ranges = 0
+        self.outputs: list[UOp] = []  # the loops over outputs
+        self._ranges = 0  # how many loops there are, which numbers them
 
     def each(self, count: UOp | int, *sizes: int) -> list[UOp]:
         """Indices of outputs that are computed by one thread each. Neighbours in the last size run together."""
@@ -83,7 +87,9 @@ class Loops:
 
     def terms(self, count: UOp | int) -> Terms:
         index = self._range(count, AxisType.REDUCE)
-        return Terms(index, (index,) * (index.op is Ops.RANGE))
+        if index.op is Ops.RANGE:
+            return Terms(index, ranges=(index,))
+        return Terms(index, ranges=())
 
     def unrolled_terms(self, size: int) -> Terms:
         run = math.gcd(size, _UNROLLED_TERMS)
@@ -104,7 +110,8 @@ class Loops:
 
     def _output(self, count: UOp | int, kind: AxisType) -> UOp:
         index = self._range(count, kind)
-        self.outputs += [index] * (index.op is Ops.RANGE)
+        if index.op is Ops.RANGE:
+            self.outputs.append(index)
         return index
 
     def _range(self, count: UOp | int, kind: AxisType) -> UOp:

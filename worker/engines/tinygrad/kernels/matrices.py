@@ -17,10 +17,10 @@ _GPU_TILE_OUTPUTS = 4
 
 @dataclass(frozen=True)
 class DeviceMatrix:
-    """`planes` are the values, or if it is `Affine` the words, scales and biases. Each has a row for each output."""
+    """A matrix of weights on the device, with a row for each output."""
 
     format: DeviceFormat
-    planes: tuple[Tensor, ...]
+    planes: tuple[Tensor, ...]  # the values, or if it is `Affine` the words, the scales and the biases
 
     @property
     def rows(self) -> int:
@@ -43,9 +43,11 @@ def multiply(x: Tensor, matrix: DeviceMatrix) -> Tensor:
 
 def _multiply(loops: Loops, out: UOp, x: UOp, *planes: UOp, format: DeviceFormat) -> UOp:
     """The rows that fill up the last tile are computed from whatever lies there, and never read."""
-    height, width = min(out.shape[0], TILE_ROWS), _tile_outputs(loops, out.shape[1])
+    height = min(out.shape[0], TILE_ROWS)
+    width = _tile_outputs(loops, out.shape[1])
     tile, block = loops.each_shared((rows_in(out) - 1) // height + 1, out.shape[1] // width)
-    row, output = tile * height + loops.together(height), block * width + loops.together(width)
+    row = tile * height + loops.together(height)
+    output = block * width + loops.together(width)
     columns = loops.shared_terms(x.shape[1])
     return out[row, output].store(columns.sum(x[row, columns.index] * _weight(format, planes, output, columns.index)))
 
@@ -65,7 +67,8 @@ def _multiply_chosen(
     outputs = out.shape[1] // choices.shape[1]
     width = _tile_outputs(loops, outputs)
     row, choice, block = loops.each_shared(rows_in(out), choices.shape[1], outputs // width)
-    output, columns = block * width + loops.together(width), loops.shared_terms(inputs)
+    output = block * width + loops.together(width)
+    columns = loops.shared_terms(inputs)
     expert = as_index(choices[row, choice], planes[0].shape[0] // outputs)
     value = x[row, choice * inputs % x.shape[1] + columns.index]
     weight = _weight(format, planes, expert * outputs + output, columns.index)

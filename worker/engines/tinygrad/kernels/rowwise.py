@@ -47,17 +47,17 @@ def _normalise(loops: Loops, out: UOp, x: UOp, squares: UOp, gain: UOp, eps: flo
     return out[row, column].store(x[row, column] * (squares[row, stretch] / size + eps).rsqrt() * gain[within])
 
 
-def activate(gate_up: Tensor, size: int, curve: str) -> Tensor:
+def activate(gate_up: Tensor, size: int, activation: str) -> Tensor:
     """A row has `size` gates and then what they scale, once for each of its experts."""
-    return launch(_activate, result_for(gate_up, gate_up.shape[1] // 2), gate_up, size=size, curve=curve)
+    return launch(_activate, result_for(gate_up, gate_up.shape[1] // 2), gate_up, size=size, activation=activation)
 
 
-def _activate(loops: Loops, out: UOp, gate_up: UOp, size: int, curve: str) -> UOp:
+def _activate(loops: Loops, out: UOp, gate_up: UOp, size: int, activation: str) -> UOp:
     row, expert, column = loops.each(rows_in(out), out.shape[1] // size, size)
     gate, up = (gate_up[row, (2 * expert + half) * size + column] for half in (0, 1))
     # GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
-    opening = gate if curve == "silu" else math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
-    return out[row, expert * size + column].store(gate * opening.sigmoid() * up)
+    sigmoid_input = gate if activation == "silu" else math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
+    return out[row, expert * size + column].store(gate * sigmoid_input.sigmoid() * up)
 
 
 def rotate(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:

@@ -5,7 +5,7 @@ import pytest
 
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
 from shardctl.worker.engines.cpu.formats import float_rows, input_rows, matrix_in, packed_panels
-from shardctl.worker.engines.cpu.jobs import Pointer, cell
+from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
 from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
 from shardctl.worker.engines.cpu.kernels.rowwise import EncodeJob, encode
@@ -34,8 +34,8 @@ def product(matrix, dtype, inputs):
     outputs = float_rows(32, 16 * matrix.panels)
     source.data.array[:] = inputs
     run(
-        Phase(encode, EncodeJob(source, encoded, columns), cell(rows)),
-        Phase(multiply, ProductJob(matrix, encoded, outputs, cell(rows), False), cell((matrix.panels + 1) // 2)),
+        Phase(encode, EncodeJob(source, encoded, columns), scalar(rows)),
+        Phase(multiply, ProductJob(matrix, encoded, outputs, scalar(rows), False), scalar((matrix.panels + 1) // 2)),
     )
     return outputs.data.array[:rows]
 
@@ -80,7 +80,7 @@ def test_affine_product_and_embedding(rng, format):
         found = product(matrix, matrix.data.element, inputs)[:, :75]
         np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-3)
     embedded = float_rows(75, 256)
-    run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), cell(75)))
+    run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), scalar(75)))
     np.testing.assert_array_equal(embedded.data.array, weights)
 
 
@@ -111,7 +111,7 @@ def test_groups_of_zeros_and_of_tiny_weights_stay_near_zero(dtype):
 def test_an_embedding_is_its_row_of_the_matrix(rng, dtype):
     weights = rng.normal(size=(40, 64)).astype(np.float32)
     matrix, tokens, rows = packed(weights, dtype), np.int32([39, 0, 17, 8]), float_rows(4, 64)
-    run(Phase(embed, EmbedJob(matrix, Pointer(tokens), rows, 1.0), cell(4)))
+    run(Phase(embed, EmbedJob(matrix, Pointer(tokens), rows, 1.0), scalar(4)))
     if dtype in BITS:
         weights = unpacked(matrix, dtype)
     elif dtype != "f32":

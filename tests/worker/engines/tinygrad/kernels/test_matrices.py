@@ -24,7 +24,7 @@ def test_a_packed_product_is_that_of_the_unpacked_weights(device, bits):
     assert np.all(np.abs(packed.floats(bits) - weights) <= half_a_step + 0.003)
 
     matrix, x = matrices.DeviceMatrix(format, tuple(map(on_device, packed))), on_device(inputs)
-    count = loops.Count("rows", 16).of(9)
+    count = loops.SymbolicCount("rows", 16).of(9)
     with backend.compiling():
         product = backend.read(backend.JitProgram(lambda: matrices.multiply(x, matrix), count)(count))
     np.testing.assert_allclose(product[:9], inputs[:9] @ packed.floats(bits).T, atol=1e-3)
