@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from benchmarks.machine import describe_machine, measure_bandwidth
+from benchmarks.bandwidth import measure_bandwidth
+from benchmarks.machine import describe_machine
 from benchmarks.memory import measure_memory
 from benchmarks.models import GGUF_TYPES, TITLES, Models
 from benchmarks.programs import BenchmarkError, note
 from benchmarks.quality import measure_bytes, measure_perplexity
-from benchmarks.results import Bandwidth, Check, Results, Speed, load_results
+from benchmarks.results import Bandwidth, Measurement, Results, Speed, load_results
 from benchmarks.rows import ROWS
 from benchmarks.second_turn import measure_second_turn
 from benchmarks.speed import SpeedRows
@@ -53,21 +54,23 @@ def main() -> None:
     note(f"Saved in {path}. To plot: python -m benchmarks.report {path} --plot speed.svg")
 
 
-def _measure(models: Models, options: argparse.Namespace) -> Iterator[Speed | Check | Bandwidth]:
-    parts, dtypes, repeats = options.rows, options.dtypes, options.repeats
+def _measure(models: Models, options: argparse.Namespace) -> Iterator[Speed | Measurement | Bandwidth]:
+    parts = options.rows
+    dtypes = options.dtypes
+    repeats = options.repeats
     # A home of its own can be emptied for the memory check, whose conversions the later parts then reuse.
     home = models.work / "shardctl-home"
     os.environ["SHARDCTL_HOME"] = str(home)
     if "memory" in parts:
         shutil.rmtree(home, ignore_errors=True)
-    if "bandwidth" in parts:
-        yield from measure_bandwidth(repeats)
     for model in options.models:
         if "memory" in parts:
             yield from measure_memory(models, model, dtypes)
         speed_rows = SpeedRows(models, model, repeats)
         for dtype in dtypes:
             yield from speed_rows.measure([row for row in ROWS if row in parts], dtype)
+            if "bandwidth" in parts:
+                yield measure_bandwidth(TITLES[model], models.location(model), dtype, repeats)
         if "bytes" in parts:
             yield from measure_bytes(models, model, dtypes)
     if _REAL_MODEL in options.models:

@@ -36,12 +36,15 @@ def main() -> None:
 def _measure(client: Client, broker: psutil.Process, streams: int) -> tuple[float, float, float, float]:
     """A frame is a message that the broker receives or sends. Its ceiling is frames for each second of its own CPU."""
     each = max(_TOKENS_IN_ALL // streams, 200)
-    steps, cpu, start = _steps(client), sum(broker.cpu_times()[:2]), time.perf_counter()
+    steps = _steps(client)
+    cpu = sum(broker.cpu_times()[:2])
+    start = time.perf_counter()
     ids = [client.submit([1], max_tokens=each, prefix_cache=False) for _ in range(streams - 1)]
     client.generate([1], max_tokens=each, prefix_cache=False)
     while not all(client.result(id).finished for id in ids):
         time.sleep(0.001)
-    seconds, cpu = time.perf_counter() - start, sum(broker.cpu_times()[:2]) - cpu
+    seconds = time.perf_counter() - start
+    cpu = sum(broker.cpu_times()[:2]) - cpu
     tokens = each * streams
     frames = 2 * (_steps(client) - steps) + tokens
     return tokens / seconds, 1e6 * cpu / tokens, frames / seconds, frames / cpu

@@ -41,8 +41,9 @@ _WATCHED_SECONDS = 15
 def main() -> None:
     print("| Shape, in q4 | Optimised for | Replicas | Planning, s | Again once loaded, s |\n|---|---|---|---|---|")
     for (name, shape), objective in itertools.product(_SHAPES.items(), get_args(Objective)):
-        model, order = Model(Source(name, ""), shape, "q4", 8192, 16_384), ServeOptions(name, optimize=objective)
-        replicas, *seconds = zip(*(_plan(model, order, seed) for seed in range(_REPEATS)), strict=True)
+        model = Model(Source(name, ""), shape, "q4", 8192, 16_384)
+        options = ServeOptions(name, optimize=objective)
+        replicas, *seconds = zip(*(_plan(model, options, seed) for seed in range(_REPEATS)), strict=True)
         times = " | ".join(spread(each, 2) for each in seconds)
         print(f"| {name} | {objective} | {statistics.median(replicas)} | {times} |", flush=True)
     titles = ("Longest pause before, ms", "While they join, ms", "Shards ready", "Broker's share of a core at rest, %")
@@ -50,17 +51,17 @@ def main() -> None:
         print(f"{title}: {spread(values, 0)}")
 
 
-def _plan(model: Model, order: ServeOptions, seed: int) -> tuple[int, float, float]:
-    draw = random.Random(seed)
+def _plan(model: Model, options: ServeOptions, seed: int) -> tuple[int, float, float]:
+    rng = random.Random(seed)
 
     def speeds() -> Speeds:
-        return Speeds(draw.uniform(1e10, 4e11), draw.uniform(5e10, 5e12), draw.uniform(1e-4, 5e-3))
+        return Speeds(rng.uniform(1e10, 4e11), rng.uniform(5e10, 5e12), rng.uniform(1e-4, 5e-3))
 
-    machines = [Machine(str(number), draw.choice([4, 8, 16, 32]) * 10**9, speeds()) for number in range(_WORKERS)]
+    machines = [Machine(str(number), rng.choice([4, 8, 16, 32]) * 10**9, speeds()) for number in range(_WORKERS)]
 
     def timed(machines: list[Machine]) -> tuple[Placement, float]:
         start = time.perf_counter()
-        return place(model, machines, order), time.perf_counter() - start
+        return place(model, machines, options), time.perf_counter() - start
 
     placement, at_first = timed(machines)
     held = {stage.group[0].name: stage.specs(model)[0] for replica in placement for stage in replica}
@@ -78,10 +79,10 @@ def _join() -> tuple[float, float, float, float]:
         before = _longest_pause(client)
         processes.python("benchmarks.extras", processes.address, _WORKERS - 1)
         during = _longest_pause(client)
-        shards = sum(shard["state"] == "ready" for shard in client.status()["models"][0]["shards"])
+        states = [shard["state"] for shard in client.status()["models"][0]["shards"]]
         broker.cpu_percent()
         time.sleep(_WATCHED_SECONDS)
-        return 1e3 * before, 1e3 * during, shards, broker.cpu_percent()
+        return 1e3 * before, 1e3 * during, states.count("ready"), broker.cpu_percent()
 
 
 def _longest_pause(client: Client) -> float:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
-_Parcels = SimpleQueue[tuple[float, bytes]]
+# Data, each piece with the time at which it is due.
+_DelayQueue = SimpleQueue[tuple[float, bytes]]
 
 
 @contextmanager
@@ -24,19 +25,19 @@ def _accept(listener: socket.socket, port: int, seconds: float) -> None:
         far = socket.create_connection(("127.0.0.1", port))
         for source, sink in ((near, far), (far, near)):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            parcels = _Parcels()
-            _in_background(_collect, source, parcels, seconds)
-            _in_background(_deliver, parcels, sink)
+            queue = _DelayQueue()
+            _in_background(_collect, source, queue, seconds)
+            _in_background(_deliver, queue, sink)
 
 
-def _collect(source: socket.socket, parcels: _Parcels, seconds: float) -> None:
+def _collect(source: socket.socket, queue: _DelayQueue, seconds: float) -> None:
     while data := source.recv(1 << 18):
-        parcels.put((time.perf_counter() + seconds, data))
+        queue.put((time.perf_counter() + seconds, data))
 
 
-def _deliver(parcels: _Parcels, sink: socket.socket) -> None:
+def _deliver(queue: _DelayQueue, sink: socket.socket) -> None:
     while True:
-        due, data = parcels.get()
+        due, data = queue.get()
         time.sleep(max(due - time.perf_counter(), 0))
         sink.sendall(data)
 

@@ -8,6 +8,7 @@ import time
 
 import zmq
 
+from benchmarks.hollow_worker import HollowEngine
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS
 from shardctl.shared.net.transport import Context, receive, send
@@ -19,14 +20,25 @@ from shardctl.shared.protocol.speeds import Speeds
 _MEMORY_BYTES = 1_000_000_000
 
 
-class Extra:
+class IdleWorker:
+    """A worker that reports every shard as ready, and computes nothing."""
+
     def __init__(self, context: Context, broker: Address, number: int) -> None:
-        name, speeds = f"extra-{number}", Speeds(random.Random(number).uniform(1e11, 2e11), round_trip_seconds=0.5)
+        name = f"extra-{number}"
         self._capabilities = Capabilities(
-            name, name, "hollow", "none", 1, ("llama",), ("bf16",), 0, _MEMORY_BYTES, speeds
+            name=name,
+            instance=name,
+            engine=HollowEngine.name,
+            device=HollowEngine.device,
+            threads=1,
+            support=HollowEngine.support,
+            numerics=HollowEngine.numerics,
+            memory_bytes=_MEMORY_BYTES,
+            speeds=Speeds(random.Random(number).uniform(1e11, 2e11), round_trip_seconds=0.5),
         )
         self._assignment = Assign("", {})
-        self.control, self._data = context.socket(zmq.DEALER), context.socket(zmq.DEALER)
+        self.control = context.socket(zmq.DEALER)
+        self._data = context.socket(zmq.DEALER)
         for line in (self.control, self._data):
             line.connect(broker.endpoint)
 
@@ -48,7 +60,8 @@ def main(broker: Address, count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     context: Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 2 * count + 10)
-    extras, waiting = [Extra(context, broker, number) for number in range(count)], selectors.DefaultSelector()
+    extras = [IdleWorker(context, broker, number) for number in range(count)]
+    waiting = selectors.DefaultSelector()
     for extra in extras:
         waiting.register(int(extra.control.getsockopt(zmq.FD)), selectors.EVENT_READ, extra)
     due = time.monotonic()

@@ -41,7 +41,7 @@ class Cluster:
         self.broker.wait()
         self.broker = self._start_broker()
 
-    def mend(self) -> None:
+    def heal(self) -> None:
         for name, worker in self.workers.items():
             if worker.poll() is None:
                 worker.send_signal(signal.SIGCONT)
@@ -51,7 +51,7 @@ class Cluster:
     def wait_until_whole(self) -> None:
         self._client.wait_ready(timeout=300)
         while len(self._client.status()["models"][0]["shards"]) < WORKERS:
-            self.mend()
+            self.heal()
             time.sleep(0.1)
         self._client.wait_ready(timeout=300)
 
@@ -79,7 +79,7 @@ def main() -> None:
                 cluster.wait_until_whole()
                 runs.append(_answer(client, fault))
             pauses = [pause for _, pause in runs]
-            same = sum(tokens == expected for tokens, _ in runs)
+            same = [tokens for tokens, _ in runs].count(expected)
             print(f"| {name} | {spread(pauses, 2)} | {same} of {_REPEATS} |", flush=True)
 
 

@@ -16,7 +16,9 @@ from benchmarks.results import spread
 from shardctl import Client, LocalCluster
 from shardctl.shared.models.dtypes import Dtype
 
-_STREAMS, _TOKENS, _REPEATS = 8, 64, 9
+_STREAMS = 8
+_TOKENS = 64
+_REPEATS = 9
 _DTYPES: tuple[Dtype, ...] = ("bf16", "q4")
 
 
@@ -26,7 +28,7 @@ def main() -> None:
         with LocalCluster(workers=2, dtype=dtype, http=True) as cluster, Client(cluster.address) as client:
             client.wait_ready()
             ways = partial(_from_python, client), partial(_over_http, urlsplit(cluster.url or "").netloc)
-            _, *rounds = [[_tokens_per_second(way) for way in ways] for _ in range(1 + _REPEATS)]
+            _warm_up, *rounds = [[_tokens_per_second(way) for way in ways] for _ in range(1 + _REPEATS)]
         direct, through = zip(*rounds, strict=True)
         cells = " | ".join(spread(v, 0) for v in (direct, through))
         print(f"| {dtype} | {cells} | {statistics.median(through) / statistics.median(direct):.2f} |", flush=True)
@@ -41,7 +43,7 @@ def _tokens_per_second(ask: Callable[[list[dict[str, str]]], int]) -> float:
 
 def _from_python(client: Client, messages: list[dict[str, str]]) -> int:
     events = client.stream(messages, max_tokens=_TOKENS, temperature=0, ignore_eos=True, prefix_cache=False)
-    return sum(event.token is not None for event in events)
+    return sum(1 for event in events if event.token is not None)
 
 
 def _over_http(address: str, messages: list[dict[str, str]]) -> int:

@@ -40,14 +40,17 @@ def main() -> None:
         print(f"Ready after {time.monotonic() - started:.0f} s.")
         for name, workload in (("Prefill", Prefill()), ("Decode", Decode())):
             print(f"{name}: {tokens_per_second(client, workload):.1f} tokens/s")
-        (model,), peaks = client.status()["models"], list(map(peak_bytes, cluster.worker_pids))
+        (model,) = client.status()["models"]
+        peaks = list(map(peak_bytes, cluster.worker_pids))
     print(f"{model['dtype']}, context {model['context']}")
     print("| Layers | Weights, GB | KV pool, GB | Peak, GB |\n|---|---|---|---|")
     for shard in model["shards"]:
-        (start, end), peak = shard["layers"], peaks[int(shard["worker"].removeprefix("worker-")) - 1]
+        start, end = shard["layers"]
+        peak = peaks[int(shard["worker"].removeprefix("worker-")) - 1]
         sizes = " | ".join(f"{size / 1e9:.2f}" for size in (shard["weight_bytes"], shard["kv_bytes"], peak))
         print(f"| {start}-{end - 1} | {sizes} |")
-    sys.exit(max(peaks) > _MEMORY)
+    if max(peaks) > _MEMORY:
+        sys.exit("A worker took more memory than it was given.")
 
 
 if __name__ == "__main__":

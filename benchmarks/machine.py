@@ -1,21 +1,17 @@
-"""The machine under the benchmark: its name, its memory bandwidth, and whether its cores are free."""
+"""The machine under the benchmark: its name, and whether its cores are free."""
 
 import os
 import platform
 import re
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from benchmarks.programs import BenchmarkError
-from benchmarks.results import Bandwidth
 
-_BANDWIDTH_BYTES = 1 << 30
 _IDLE_WINDOW_SECONDS = 0.1
 _IDLE_SHARE = 0.03
 _IDLE_TIMEOUT_SECONDS = 60
@@ -28,19 +24,6 @@ def describe_machine() -> str:
     cores = len(os.sched_getaffinity(0))
     memory = psutil.virtual_memory().total / 2**30
     return f"{facts.get('model name', platform.machine())} ({', '.join(vectors)}), {cores} cores, {memory:.0f} GiB"
-
-
-def measure_bandwidth(repeats: int) -> Iterator[Bandwidth]:
-    """NumPy's integer maximum is vectorised and releases the GIL, so only the memory holds it back."""
-    data = np.ones(_BANDWIDTH_BYTES // 4, np.int32)
-    for threads in (1, 2):
-        speeds = []
-        with ThreadPoolExecutor(threads) as pool:
-            for _ in range(repeats):
-                start = time.perf_counter()
-                list(pool.map(np.max, np.split(data, threads)))
-                speeds.append(data.nbytes / (time.perf_counter() - start))
-        yield Bandwidth(threads, speeds)
 
 
 def wait_until_idle() -> None:

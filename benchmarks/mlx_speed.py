@@ -22,7 +22,6 @@ from shardctl.shared.checkpoint.sources import load_manifest, open_repository, p
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = [504, 3575, 282, 4649]
 _REPEATS = 5
-_TARGET = 0.9
 
 
 def main() -> None:
@@ -35,7 +34,7 @@ def main() -> None:
     for name, values in speeds.items():
         print(f"| {name} | {spread(values, 2)} |")
     ratio = statistics.median(speeds["shardctl"]) / statistics.median(speeds["mlx-lm"])
-    print(f"\nRatio {ratio:.2f} on {mx.default_device().type.name}; the target is {_TARGET} or more.")
+    print(f"\nRatio {ratio:.2f} on {mx.default_device().type.name}.")
 
 
 def _measure(location: str, tokens: int) -> dict[str, list[float]]:

@@ -18,9 +18,11 @@ _TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 @dataclass(frozen=True)
 class Models:
-    work: Path
-    llama_cpp: Path
-    converter_python: Path
+    """The benchmark's models, by their keys in `TITLES`."""
+
+    work: Path  # where those that have to be made are kept
+    llama_cpp: Path  # what build-llama-cpp built
+    converter_python: Path  # an interpreter that can run llama.cpp's converter
 
     def location(self, model: str) -> str:
         """What a user would give as `--model`."""
@@ -31,24 +33,24 @@ class Models:
             return _fetched("model.safetensors", *_TOKENIZER_FILES)
         return made(self.work / model, lambda folder: write_random_checkpoint(folder, LLAMA_3_2_1B, tokenizer_donor()))
 
-    def streamed_bytes(self, model: str, dtype: Dtype) -> int:
-        source = pin(self.location(model))
-        architecture = load_manifest(source).architecture()
-        return ShardSpec(
-            Model(source, architecture, dtype, context=0, kv_tokens=0), 0, architecture.layer_count
-        ).streamed_bytes
-
     def gguf(self, model: str, dtype: Dtype) -> Path:
         def convert(target: Path) -> None:
             converter = self.llama_cpp / "source" / "convert_hf_to_gguf.py"
             run(self.converter_python, converter, self.folder(model), "--outtype", "bf16", "--outfile", target)
 
         def quantise(target: Path) -> None:
-            run(
-                self.llama_cpp / "bin" / "llama-quantize", "--pure", self.gguf(model, "bf16"), target, GGUF_TYPES[dtype]
-            )
+            quantiser = self.llama_cpp / "bin" / "llama-quantize"
+            run(quantiser, "--pure", self.gguf(model, "bf16"), target, GGUF_TYPES[dtype])
 
         return made(self.work / f"{model}-{GGUF_TYPES[dtype]}.gguf", convert if dtype == "bf16" else quantise)
+
+
+def streamed_bytes(location: str, dtype: Dtype) -> int:
+    """The weights that one decoded token reads."""
+    source = pin(location)
+    architecture = load_manifest(source).architecture()
+    model = Model(source, architecture, dtype, context=0, kv_tokens=0)
+    return ShardSpec(model, 0, architecture.layer_count).streamed_bytes
 
 
 def tokenizer_donor() -> Path:

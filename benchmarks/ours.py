@@ -26,6 +26,8 @@ _PROMPT_IDS = range(100, 40_000)
 
 @dataclass(frozen=True)
 class Served:
+    """A running cluster, and a client of it."""
+
     cluster: LocalCluster
     client: Client
 

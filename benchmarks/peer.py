@@ -25,7 +25,9 @@ _TRIAL_DEPTH = 1024
 
 @dataclass(frozen=True)
 class Peer:
-    programs: Path
+    """llama.cpp, with one model in one layout."""
+
+    programs: Path  # its bin folder
     gguf: Path
     layout: Layout
 
@@ -83,15 +85,8 @@ class Peer:
             return [*bench, "-p", 0, "-n", repeated(DECODED_TOKENS), "-d", workload.depth], "avg_ts"
         context = workload.streams * (workload.depth + DECODED_TOKENS)
         batched: list[Argument] = [self.programs / "llama-batched-bench", "--output-format", "jsonl", "-c", context]
-        return [
-            *batched,
-            "-npp",
-            workload.depth,
-            "-ntg",
-            DECODED_TOKENS,
-            "-npl",
-            repeated(workload.streams),
-        ], "speed_tg"
+        batched += ["-npp", workload.depth, "-ntg", DECODED_TOKENS, "-npl", repeated(workload.streams)]
+        return batched, "speed_tg"
 
     @contextmanager
     def _rpc_server(self) -> Iterator[str]:

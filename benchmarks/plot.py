@@ -1,4 +1,4 @@
-"""Each row's ratio beside its target, a panel for each model."""
+"""A bar for each ratio of speeds, in a panel for each model."""
 
 from pathlib import Path
 
@@ -13,7 +13,9 @@ from benchmarks.results import Results, Speed
 from benchmarks.rows import ROWS
 from benchmarks.tables import in_order
 
-_MET, _MISSED, _SPREAD = "#4c9bd6", "#f0a35e", "#555555"
+_AGAINST_PEER = "#4c9bd6"
+_AGAINST_OURSELVES = "#f0a35e"
+_SPREAD = "#555555"
 
 
 def draw(results: Results, path: Path) -> None:
@@ -21,16 +23,15 @@ def draw(results: Results, path: Path) -> None:
     for speed in in_order(results):
         by_model.setdefault(speed.model, []).append(speed)
     if not by_model:
-        raise BenchmarkError("There is nothing to plot: the results hold none of rows A to H.")
+        raise BenchmarkError("There is nothing to plot: the results hold no speeds.")
     bars = max(map(len, by_model.values()))
     figure = Figure(figsize=(1 + 6 * len(by_model), 1.8 + 0.3 * bars), layout="constrained")
     panels = figure.subplots(1, len(by_model), sharex=True, squeeze=False)[0]
     for axes, (model, speeds) in zip(panels, by_model.items(), strict=True):
         _draw_panel(axes, TITLES[model], speeds)
     key = [
-        Patch(color=_MET, label="met"),
-        Patch(color=_MISSED, label="missed"),
-        Line2D([], [], color="black", marker="|", markersize=12, markeredgewidth=2, linestyle="", label="target"),
+        Patch(color=_AGAINST_PEER, label="against llama.cpp"),
+        Patch(color=_AGAINST_OURSELVES, label="against one shardctl worker"),
         Line2D([], [], color=_SPREAD, linewidth=1, label="range of the repeats"),
     ]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key), frameon=False)
@@ -40,14 +41,12 @@ def draw(results: Results, path: Path) -> None:
 
 def _draw_panel(axes: Axes, title: str, speeds: list[Speed]) -> None:
     for place, speed in enumerate(speeds):
-        target = ROWS[speed.row].targets[speed.dtype]
         ratios = [ours / against for ours, against in zip(speed.ours, speed.against, strict=True)]
-        axes.barh(place, speed.ratio, color=_MET if speed.ratio >= target else _MISSED)
+        axes.barh(place, speed.ratio, color=_AGAINST_OURSELVES if ROWS[speed.row].baseline else _AGAINST_PEER)
         axes.plot([min(ratios), max(ratios)], [place, place], color=_SPREAD, linewidth=1)
-        axes.plot([target, target], [place - 0.4, place + 0.4], color="black", linewidth=2)
         axes.annotate(f"{speed.ratio:.2f}", (0, place), (4, 0), textcoords="offset points", va="center")
-    axes.set_yticks(range(len(speeds)), [f"{speed.row}. {ROWS[speed.row].title}, {speed.dtype}" for speed in speeds])
+    axes.set_yticks(range(len(speeds)), [f"{ROWS[speed.row].title}, {speed.dtype}" for speed in speeds])
     axes.axvline(1, color=_SPREAD, linewidth=0.6, linestyle=":")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(title=title, xlabel="Times llama.cpp's speed (F, H: that of one worker of ours)")
+    axes.set(title=title, xlabel="Times the baseline's speed")

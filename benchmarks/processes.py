@@ -14,7 +14,7 @@ Process = subprocess.Popen[bytes]
 
 
 class Processes:
-    """They share the usual cache, but keep their state in a folder of their own."""
+    """The processes of one cluster. They share the usual cache, but keep their state in a folder of their own."""
 
     def __init__(self) -> None:
         self._home = tempfile.TemporaryDirectory(prefix="shardctl-benchmark-")

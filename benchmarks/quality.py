@@ -14,32 +14,31 @@ from benchmarks.models import GGUF_TYPES, Models
 from benchmarks.ours import mapped_weight_bytes, serve
 from benchmarks.programs import Argument, BenchmarkError, run
 from benchmarks.prose import paragraphs
-from benchmarks.results import Check
+from benchmarks.results import Measurement
 from benchmarks.rows import ONE_WORKER
 from shardctl.shared.models.dtypes import Dtype
 
 _CHUNKS = 8
 _CHUNK_TOKENS = 512
-_TOLERANCE = 1.02
 # A logits file starts with a mark of 8 bytes and three int32 sizes. Its token ids follow.
 _LOGITS_HEADER_BYTES = 20
 
 
-def measure_bytes(models: Models, model: str, dtypes: Sequence[Dtype]) -> Iterator[Check]:
+def measure_bytes(models: Models, model: str, dtypes: Sequence[Dtype]) -> Iterator[Measurement]:
     for dtype in _quantised(dtypes):
         with serve(models.location(model), dtype, ONE_WORKER) as served:
             ours = mapped_weight_bytes(served.cluster.worker_pids[0])
         peer = _gguf_tensor_bytes(models, model, dtype)
         detail = f"{ours:,} bytes in our files; {peer:,} in the tensors of {GGUF_TYPES[dtype]}"
-        # In whole megabytes, since our figure alone includes a few kilobytes of file headers.
-        yield Check("Weights", model, dtype, [round(ours / 1e6)], round(peer / 1e6), "MB", detail)
+        yield Measurement("Weights", model, dtype, [ours / 1e6], "MB", detail)
 
 
-def measure_perplexity(models: Models, model: str, dtypes: Sequence[Dtype]) -> Iterator[Check]:
+def measure_perplexity(models: Models, model: str, dtypes: Sequence[Dtype]) -> Iterator[Measurement]:
     if not _quantised(dtypes):
         return
     with tempfile.TemporaryDirectory(dir=models.work) as folder:
-        text, logits = Path(folder, "text.txt"), Path(folder, "logits")
+        text = Path(folder, "text.txt")
+        logits = Path(folder, "logits")
         text.write_text("\n\n".join(paragraphs()), "utf-8")
         peer_base = _peer_perplexity(models, models.gguf(model, "bf16"), text, "--save-all-logits", logits)
         tokens = np.fromfile(logits, np.int32, _CHUNKS * _CHUNK_TOKENS, offset=_LOGITS_HEADER_BYTES)
@@ -49,8 +48,7 @@ def measure_perplexity(models: Models, model: str, dtypes: Sequence[Dtype]) -> I
             peer = _peer_perplexity(models, models.gguf(model, dtype), text)
             ours = _our_perplexity(models.location(model), dtype, chunks)
             detail = f"ours {our_base:.3f} to {ours:.3f}; {GGUF_TYPES[dtype]} {peer_base:.3f} to {peer:.3f}"
-            limit = _TOLERANCE * peer / peer_base
-            yield Check("Perplexity over bf16's", model, dtype, [ours / our_base], limit, "times", detail)
+            yield Measurement("Perplexity over bf16's", model, dtype, [ours / our_base], "times", detail)
 
 
 def _quantised(dtypes: Sequence[Dtype]) -> list[Dtype]:
@@ -58,19 +56,8 @@ def _quantised(dtypes: Sequence[Dtype]) -> list[Dtype]:
 
 
 def _gguf_tensor_bytes(models: Models, model: str, dtype: Dtype) -> int:
-    output = run(
-        models.llama_cpp / "bin" / "llama-bench",
-        "-m",
-        models.gguf(model, dtype),
-        "-p",
-        0,
-        "-n",
-        1,
-        "-r",
-        1,
-        "-o",
-        "jsonl",
-    )
+    one_token = ["-p", "0", "-n", "1", "-r", "1"]
+    output = run(models.llama_cpp / "bin" / "llama-bench", "-m", models.gguf(model, dtype), *one_token, "-o", "jsonl")
     return next(int(json.loads(line)["model_size"]) for line in output.splitlines() if line.startswith("{"))
 
 

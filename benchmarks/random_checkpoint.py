@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-HEADS, KV_HEADS, VOCABULARY = 32, 8, 128_256
+HEADS = 32
+KV_HEADS = 8
+VOCABULARY = 128_256
 _DEVIATION = 0.02
 _WEIGHTS_AT_ONCE = 1 << 24
 _GROUP = 64
@@ -18,6 +20,8 @@ _ITEM_BYTES = {"BF16": 2, "F16": 2, "U32": 4}
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes in which the Llamas here differ."""
+
     layers: int
     hidden: int
     mlp: int
@@ -25,8 +29,8 @@ class Shape:
     is_mlx_4bit: bool = False
 
 
-LLAMA_3_2_1B = Shape(16, 2048, 8192, is_tied=True)
-LLAMA_3_8B_4BIT = Shape(32, 4096, 14336, is_tied=False, is_mlx_4bit=True)
+LLAMA_3_2_1B = Shape(layers=16, hidden=2048, mlp=8192, is_tied=True)
+LLAMA_3_8B_4BIT = Shape(layers=32, hidden=4096, mlp=14336, is_tied=False, is_mlx_4bit=True)
 
 
 def write_random_checkpoint(folder: Path, shape: Shape, tokenizer_donor: Path) -> None:
@@ -72,7 +76,8 @@ def _write_tokenizer(folder: Path, donor: Path) -> None:
 
 
 def _modules(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
-    hidden, keys = shape.hidden, shape.hidden // HEADS * KV_HEADS
+    hidden = shape.hidden
+    keys = shape.hidden // HEADS * KV_HEADS
     in_each_layer = {
         "input_layernorm": (hidden,),
         "self_attn.q_proj": (hidden, hidden),
@@ -103,7 +108,8 @@ def _tensors(shape: Shape) -> Iterator[tuple[str, str, tuple[int, ...]]]:
 
 
 def _header(shape: Shape) -> bytes:
-    entries, start = {}, 0
+    entries = {}
+    start = 0
     for name, dtype, sizes in _tensors(shape):
         end = start + _ITEM_BYTES[dtype] * math.prod(sizes)
         entries[name] = {"dtype": dtype, "shape": sizes, "data_offsets": (start, end)}
@@ -127,8 +133,14 @@ def _values(random: np.random.Generator, name: str, dtype: str, count: int) -> b
     if dtype == "U32":
         return random.bytes(4 * count)
     step = _DEVIATION / 4.6  # that of evenly spread levels of four bits
-    constant = 1.0 if "norm" in name else step if "scales" in name else -7.5 * step if "biases" in name else None
-    values = (
-        np.full(count, constant, np.float32) if constant else random.standard_normal(count, np.float32) * _DEVIATION
-    )
-    return (values.astype("<f2") if dtype == "F16" else (values.view(np.uint32) >> 16).astype("<u2")).tobytes()
+    if "norm" in name:
+        values = np.full(count, 1.0, np.float32)
+    elif "scales" in name:
+        values = np.full(count, step, np.float32)
+    elif "biases" in name:
+        values = np.full(count, -7.5 * step, np.float32)
+    else:
+        values = random.standard_normal(count, np.float32) * _DEVIATION
+    if dtype == "F16":
+        return values.astype("<f2").tobytes()
+    return (values.view(np.uint32) >> 16).astype("<u2").tobytes()

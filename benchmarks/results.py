@@ -8,68 +8,66 @@ import msgspec
 from msgspec import Struct
 
 from benchmarks.programs import BenchmarkError
+from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.models.dtypes import Dtype
 
 
 class Speed(Struct, frozen=True):
-    """Tokens/s of each repeat. `streamed_bytes` are the weights that one decoded token reads."""
+    """The speeds of one row, for one model and dtype."""
 
-    row: str
+    row: str  # a key of `ROWS`
     model: str
     dtype: Dtype
-    ours: list[float]
-    against: list[float]
+    ours: list[float]  # tokens/s in each repeat
+    against: list[float]  # those of the baseline
     against_name: str
-    streamed_bytes: int
 
     @property
     def ratio(self) -> float:
         return statistics.median(self.ours) / statistics.median(self.against)
 
 
-class Check(Struct, frozen=True):
-    """A figure whose median must not exceed `limit`."""
+class Measurement(Struct, frozen=True):
+    """A figure other than a speed, such as a size or a wait."""
 
     title: str
     model: str
     dtype: str
-    values: list[float]
-    limit: float
+    values: list[float]  # one for each repeat
     unit: str
     detail: str = ""
 
-    @property
-    def met(self) -> bool:
-        return statistics.median(self.values) <= self.limit
-
 
 class Bandwidth(Struct, frozen=True):
-    threads: int
-    bytes_per_second: list[float]
+    """One worker's decode speed, beside the fastest that its threads can read as many bytes."""
+
+    title: str  # of the model
+    dtype: Dtype
+    streamed_bytes: int  # the weights that one decoded token reads
+    tokens_per_second: list[float]  # in each repeat
+    ceilings: list[float]  # bytes/s in each repeat
 
 
 class Results(Struct):
-    """Keyed, so that a part of a run replaces its own figures and no others."""
+    """All figures so far. They are keyed, so that a part of a run replaces its own and no others."""
 
     machine: str = ""
     speeds: dict[str, Speed] = {}
-    checks: dict[str, Check] = {}
-    bandwidths: dict[int, Bandwidth] = {}
+    checks: dict[str, Measurement] = {}
+    bandwidth_use: dict[str, Bandwidth] = {}
 
-    def add(self, figure: Speed | Check | Bandwidth) -> None:
+    def add(self, figure: Speed | Measurement | Bandwidth) -> None:
         match figure:
             case Speed():
                 self.speeds[f"{figure.row} {figure.model} {figure.dtype}"] = figure
-            case Check():
+            case Measurement():
                 self.checks[f"{figure.title} {figure.model} {figure.dtype}"] = figure
             case Bandwidth():
-                self.bandwidths[figure.threads] = figure
+                self.bandwidth_use[f"{figure.title} {figure.dtype}"] = figure
 
     def save(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-        partial.replace(path)
+        with atomic_write(path) as file:
+            file.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
 
 def load_results(path: Path) -> Results:

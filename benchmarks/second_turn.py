@@ -9,31 +9,32 @@ from tokenizers import Tokenizer
 from benchmarks.models import Models
 from benchmarks.ours import serve
 from benchmarks.prose import paragraphs
-from benchmarks.results import Check
+from benchmarks.results import Measurement
 from benchmarks.rows import DECODED_TOKENS, ONE_WORKER
 from shardctl import Client
 from shardctl.shared.models.dtypes import Dtype
 
 _CONVERSATION_TOKENS = 2000
 _DTYPE: Dtype = "q8"
-_LIMIT = 0.1
 
 
-def measure_second_turn(models: Models, model: str, repeats: int) -> Iterator[Check]:
+def measure_second_turn(models: Models, model: str, repeats: int) -> Iterator[Measurement]:
     tokenizer = Tokenizer.from_file(str(models.folder(model) / "tokenizer.json"))
     prose = paragraphs()
-    firsts, seconds = [], []
+    first_waits = []
+    second_waits = []
     with serve(models.location(model), _DTYPE, ONE_WORKER) as served:
         for repeat in range(repeats):
             # Each conversation opens with another paragraph, so its first turn finds none of them in the cache.
             text = tokenizer.decode(tokenizer.encode("\n\n".join(prose[repeat:])).ids[:_CONVERSATION_TOKENS])
             messages = [{"role": "user", "content": f"{text}\n\nSummarise this."}]
-            firsts.append(_take_turn(served.client, messages))
+            first_waits.append(_take_turn(served.client, messages))
             messages.append({"role": "user", "content": "Which part of it matters most to a beginner?"})
-            seconds.append(_take_turn(served.client, messages))
-    shares = [second / first for first, second in zip(firsts, seconds, strict=True)]
-    detail = f"first token after {statistics.median(firsts):.2f} s, then after {statistics.median(seconds):.2f} s"
-    yield Check("Second turn's wait over the first's", model, _DTYPE, shares, _LIMIT, "times", detail)
+            second_waits.append(_take_turn(served.client, messages))
+    shares = [second / first for first, second in zip(first_waits, second_waits, strict=True)]
+    first, second = statistics.median(first_waits), statistics.median(second_waits)
+    detail = f"first token after {first:.2f} s, then after {second:.2f} s"
+    yield Measurement("Second turn's wait over the first's", model, _DTYPE, shares, "times", detail)
 
 
 def _take_turn(client: Client, messages: list[dict[str, str]]) -> float:

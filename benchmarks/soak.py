@@ -21,7 +21,7 @@ from shardctl import Client, ShardctlError
 
 _FAULT_SECONDS = 20
 # Longer than a heartbeat may be late, so that a frozen worker is really given up.
-_MEND_SECONDS = 8
+_HEAL_SECONDS = 8
 _STREAMS = 4
 _PROMPTS = 24
 # The broker's faults come first, and worker a is never killed, so that both live long enough to show a leak.
@@ -50,7 +50,8 @@ def main() -> None:
     for (name, _), readings in memory.items():
         if len(readings) > 1:
             print(f"| {name} | {', '.join(f'{reading / 1e6:.0f}' for reading in readings)} |")
-    sys.exit(set(outcomes) != {"same"})
+    if set(outcomes) != {"same"}:
+        sys.exit("Some requests were lost or changed.")
 
 
 def _cause_faults(cluster: Cluster, rounds: int) -> dict[tuple[str, int], list[int]]:
@@ -62,10 +63,10 @@ def _cause_faults(cluster: Cluster, rounds: int) -> dict[tuple[str, int], list[i
             cluster.restart_broker()
         else:
             _members(cluster)[name].send_signal(_SIGNALS[verb])
-        time.sleep(_MEND_SECONDS)
+        time.sleep(_HEAL_SECONDS)
         cluster.broker.send_signal(signal.SIGCONT)
-        cluster.mend()
-        time.sleep(_FAULT_SECONDS - _MEND_SECONDS)
+        cluster.heal()
+        time.sleep(_FAULT_SECONDS - _HEAL_SECONDS)
         if number % (60 // _FAULT_SECONDS) == 0:
             pids = {name: process.pid for name, process in _members(cluster).items()}
             for name, pid in (pids | {"client": psutil.Process().pid}).items():
@@ -80,7 +81,8 @@ def _members(cluster: Cluster) -> dict[str, Process]:
 
 
 def _keep_asking(client: Client, expected: list[list[int]], seed: int, ending: threading.Event) -> Counter[str]:
-    choices, outcomes = random.Random(seed), Counter[str]()
+    choices = random.Random(seed)
+    outcomes = Counter[str]()
     while not ending.is_set():
         number = choices.randrange(_PROMPTS)
         try:

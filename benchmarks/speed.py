@@ -1,4 +1,4 @@
-"""Rows A to H: the other side and ours, in turn, for every repeat."""
+"""The speeds of `ROWS`. The baseline and shardctl take turns, for every repeat."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,14 +29,15 @@ class SpeedRows:
     def measure(self, rows: Sequence[str], dtype: Dtype) -> Iterator[Speed]:
         rows = [row for row in rows if ROWS[row].only_model in (None, self._model)]
         for layout in dict.fromkeys(ROWS[row].layout for row in rows):
-            sharing_a_cluster = [row for row in rows if ROWS[row].layout == layout and dtype in ROWS[row].targets]
+            sharing_a_cluster = [row for row in rows if ROWS[row].layout == layout and dtype in ROWS[row].dtypes]
             if sharing_a_cluster:
                 with serve(self._models.location(self._model), dtype, layout) as served:
                     for row in sharing_a_cluster:
                         yield self._compare(row, dtype, served.client)
 
     def _compare(self, row: str, dtype: Dtype, client: Client) -> Speed:
-        ours, against = [], []
+        ours = []
+        against = []
         wait_until_idle()
         with self._other_side(row, dtype) as (name, measure_other):
             for _ in range(self._repeats):
@@ -44,15 +45,17 @@ class SpeedRows:
                 wait_until_idle()
                 ours.append(tokens_per_second(client, ROWS[row].workload))
                 wait_until_idle()
-        streamed_bytes = self._models.streamed_bytes(self._model, dtype)
-        return Speed(row, self._model, dtype, ours, against, name, streamed_bytes)
+        return Speed(row=row, model=self._model, dtype=dtype, ours=ours, against=against, against_name=name)
 
     @contextmanager
     def _other_side(self, row: str, dtype: Dtype) -> Iterator[tuple[str, Measure]]:
-        layout, workload, baseline = ROWS[row].layout, ROWS[row].workload, ROWS[row].baseline
+        layout = ROWS[row].layout
+        workload = ROWS[row].workload
+        baseline = ROWS[row].baseline
         if baseline:
             with serve(self._models.location(self._model), dtype, baseline) as served:
-                name = f"shardctl, 1 worker of {baseline.threads} thread{'s' * (baseline.threads > 1)}"
+                threads = "1 thread" if baseline.threads == 1 else f"{baseline.threads} threads"
+                name = f"shardctl, 1 worker of {threads}"
                 yield name, partial(tokens_per_second, served.client, workload)
             return
         peer = Peer(self._models.llama_cpp / "bin", self._models.gguf(self._model, dtype), layout)
@@ -60,4 +63,5 @@ class SpeedRows:
             self._flash_attention[row] = peer.better_flash_attention(workload)
         setting = self._flash_attention[row]
         with peer.measuring(workload, setting, self._repeats) as measure:
-            yield f"llama.cpp{' RPC' if layout.workers > 1 else ''}, -fa {setting}", measure
+            program = "llama.cpp RPC" if layout.workers > 1 else "llama.cpp"
+            yield f"{program}, -fa {setting}", measure

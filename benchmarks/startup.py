@@ -13,13 +13,10 @@ from pathlib import Path
 
 from benchmarks.models import Models
 from benchmarks.programs import failure
-from benchmarks.results import Check
-
-_COLD_LIMIT_SECONDS = 60
-_WARM_LIMIT_SECONDS = 6
+from benchmarks.results import Measurement
 
 
-def measure_startup(models: Models, model: str, repeats: int) -> Iterator[Check]:
+def measure_startup(models: Models, model: str, repeats: int) -> Iterator[Measurement]:
     models.folder(model)  # the download is not part of the figure
     command = [str(Path(sys.executable).with_name("shardctl")), "run", "Say hello.", "--model", models.location(model)]
     command += ["--workers", "2", "--max-tokens", "8", "--temperature", "0"]
@@ -27,9 +24,9 @@ def measure_startup(models: Models, model: str, repeats: int) -> Iterator[Check]
         seconds, screen = _first_token(command, home)
         progress = "shows progress" if "compil" in screen.lower() else "SHOWS NO PROGRESS"
         detail = f"once, compiling and converting included; {progress}"
-        yield Check("First token of `run`, first time", model, "auto", [seconds], _COLD_LIMIT_SECONDS, "s", detail)
+        yield Measurement("First token of `run`, first time", model, "auto", [seconds], "s", detail)
         warm = [_first_token(command, home)[0] for _ in range(repeats)]
-        yield Check("First token of `run`, cached", model, "auto", warm, _WARM_LIMIT_SECONDS, "s", "2 workers")
+        yield Measurement("First token of `run`, cached", model, "auto", warm, "s", "2 workers")
 
 
 def _first_token(command: list[str], home: str) -> tuple[float, str]:

@@ -1,36 +1,31 @@
 """Results as Markdown."""
 
-import statistics
+from collections.abc import Iterable
 
 from benchmarks.models import GGUF_TYPES, TITLES
-from benchmarks.results import Check, Results, Speed, spread
-from benchmarks.rows import ROWS, Decode
+from benchmarks.results import Bandwidth, Measurement, Results, Speed, spread
+from benchmarks.rows import ROWS
+
+_DECIMALS = {"times": 3, "s": 1, "MB": 0}  # by unit
 
 
 def markdown(results: Results) -> str:
     sections = [f"{results.machine}. Each figure is a median, with the lowest and highest repeat in brackets."]
     if results.speeds:
-        heads = [
-            "Row",
-            "Model",
-            "Weights",
-            "Ours, tokens/s",
-            "Other side",
-            "Which is",
-            "Ratio",
-            "Target",
-            "",
-            "Repeats",
-        ]
-        sections.append(_table(heads, [_speed_cells(speed) for speed in in_order(results)]))
-    if results.bandwidths:
-        sections += _bandwidth_sections(results)
+        heads = ["Workload", "Model", "Weights", "shardctl, tokens/s", "Baseline, tokens/s", "Baseline", "Ratio"]
+        sections.append(_table([*heads, "Repeats"], map(_speed_cells, in_order(results))))
+    if results.bandwidth_use:
+        sections.append(bandwidth_table(results.bandwidth_use.values()))
     if results.checks:
-        checks = sorted(results.checks.values(), key=lambda check: check.title)
-        sections.append(
-            _table(["Check", "Model", "Weights", "Ours", "At most", "", "Detail"], list(map(_check_cells, checks)))
-        )
+        measurements = sorted(results.checks.values(), key=lambda measurement: measurement.title)
+        heads = ["Measurement", "Model", "Weights", "Result", "Detail"]
+        sections.append(_table(heads, map(_measurement_cells, measurements)))
     return "\n\n".join(sections)
+
+
+def bandwidth_table(figures: Iterable[Bandwidth]) -> str:
+    heads = ["Model", "Weights", "Decode, tokens/s", "Weights read, GB/s", "Ceiling, GB/s", "Share of the ceiling, %"]
+    return _table(heads, map(_bandwidth_cells, figures))
 
 
 def in_order(results: Results) -> list[Speed]:
@@ -41,58 +36,34 @@ def in_order(results: Results) -> list[Speed]:
 
 
 def _speed_cells(speed: Speed) -> list[str]:
-    row = ROWS[speed.row]
-    target = row.targets[speed.dtype]
     return [
-        f"{speed.row}. {row.title}",
+        ROWS[speed.row].title,
         TITLES[speed.model],
         speed.dtype,
         spread(speed.ours, 1),
         spread(speed.against, 1),
         speed.against_name,
         f"{speed.ratio:.2f}",
-        f"{target:g}",
-        _verdict(speed.ratio >= target),
         str(len(speed.ours)),
     ]
 
 
-def _bandwidth_sections(results: Results) -> list[str]:
-    """The stages of a pipeline take turns, so one stream has the bandwidth of one worker's threads."""
-    measured = [
-        f"{spread([speed / 1e9 for speed in bandwidth.bytes_per_second], 1)} with {threads}"
-        for threads, bandwidth in sorted(results.bandwidths.items())
+def _bandwidth_cells(figure: Bandwidth) -> list[str]:
+    used = [speed * figure.streamed_bytes for speed in figure.tokens_per_second]
+    return [
+        figure.title,
+        figure.dtype,
+        spread(figure.tokens_per_second, 1),
+        spread([each / 1e9 for each in used], 1),
+        spread([ceiling / 1e9 for ceiling in figure.ceilings], 1),
+        spread([100 * each / ceiling for each, ceiling in zip(used, figure.ceilings, strict=True)], 0),
     ]
-    lines = []
-    for speed in in_order(results):
-        row = ROWS[speed.row]
-        if row.workload == Decode() and not row.baseline and row.layout.threads in results.bandwidths:
-            used = statistics.median(speed.ours) * speed.streamed_bytes
-            available = statistics.median(results.bandwidths[row.layout.threads].bytes_per_second)
-            lines.append(
-                [
-                    f"{speed.row}. {row.title}",
-                    TITLES[speed.model],
-                    speed.dtype,
-                    f"{used / 1e9:.1f}",
-                    f"{used / available:.0%}",
-                ]
-            )
-    sections = [f"Memory bandwidth in GB/s, by number of threads: {', '.join(measured)}."]
-    if lines:
-        sections.append(_table(["Row", "Model", "Weights", "Weights read, GB/s", "Share of bandwidth"], lines))
-    return sections
 
 
-def _check_cells(check: Check) -> list[str]:
-    decimals = {"times": 3, "s": 1, "MB": 0}[check.unit]
-    ours, limit = f"{spread(check.values, decimals)} {check.unit}", f"{check.limit:.{decimals}f} {check.unit}"
-    return [check.title, TITLES[check.model], check.dtype, ours, limit, _verdict(check.met), check.detail]
+def _measurement_cells(measurement: Measurement) -> list[str]:
+    result = f"{spread(measurement.values, _DECIMALS[measurement.unit])} {measurement.unit}"
+    return [measurement.title, TITLES[measurement.model], measurement.dtype, result, measurement.detail]
 
 
-def _verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
-def _table(heads: list[str], lines: list[list[str]]) -> str:
+def _table(heads: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [heads, ["---"] * len(heads), *lines])
