@@ -11,7 +11,7 @@ from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, is_dtype
+from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype, is_dtype
 from shardctl.shared.models.families import families
 from shardctl.shared.models.spec import Footprint, Model, Source
 from shardctl.shared.protocol.options import ServeOptions
@@ -29,16 +29,15 @@ class CheckpointResolver:
         context, kv_tokens = (pinned.context, pinned.kv_tokens) if pinned else _cache_sizes(options, architecture)
         _check_ranks(options, architecture)
         encodings = manifest.matrix_encodings()
-        stored = _stored_as(encodings)
         dtype = pinned.dtype if pinned else options.dtype
         if dtype == "auto":
-            dtype = stored.served_dtype if isinstance(stored, PackedEncoding) else _common_dtype(encodings)
+            dtype = _dtype_as_stored(encodings)
         if not is_dtype(dtype):
-            measured = _measure(manifest, architecture, stored, stored.bytes_per_weight)
+            measured = _measure(manifest, architecture, converted_to=None)
             kept = frozenset(map(_declared_name, encodings))
             return Model(manifest.source, architecture, dtype, context, kv_tokens, measured, kept)
         if architecture.delegated_to:  # its blocks do not tell all of its tensors
-            measured = _measure(manifest, architecture, stored, BYTES_PER_WEIGHT[dtype])
+            measured = _measure(manifest, architecture, converted_to=dtype)
             return Model(manifest.source, architecture, dtype, context, kv_tokens, measured)
         return Model(manifest.source, architecture, dtype, context, kv_tokens)
 
@@ -71,13 +70,11 @@ def _check_ranks(options: ServeOptions, architecture: Architecture) -> None:
         )
 
 
-def _stored_as(encodings: list[Encoding]) -> Encoding:
-    """The encoding of most weights. Beside a packed one, floats are only its scales and a few small matrices."""
-    return min(encodings, key=lambda encoding: encoding.bytes_per_weight)
-
-
-def _common_dtype(encodings: list[Encoding]) -> str:
-    """Only float32 holds a mix of them without loss."""
+def _dtype_as_stored(encodings: set[Encoding]) -> str:
+    """Beside a packed encoding, floats are only a few small matrices. A mix of floats alone needs float32."""
+    packed = sorted(encoding.served_dtype for encoding in encodings if isinstance(encoding, PackedEncoding))
+    if packed:
+        return packed[0]
     dtypes = set(map(_declared_name, encodings))
     return dtypes.pop() if len(dtypes) == 1 else "f32"
 
@@ -88,26 +85,28 @@ def _declared_name(encoding: Encoding) -> str:
     return format if isinstance(format, str) else format.name
 
 
-def _measure(manifest: Manifest, architecture: Architecture, stored: Encoding, bytes_per_weight: float) -> Footprint:
-    """Add up the checkpoint's tensors, scaled from the stored size of a weight to `bytes_per_weight`."""
+def _measure(manifest: Manifest, architecture: Architecture, converted_to: Dtype | None) -> Footprint:
+    """Add up the checkpoint's tensors, as they will be held."""
     family = families()[architecture.family]
     in_layer = re.compile(re.escape(family.layer_prefix).replace(re.escape("{layer}"), r"(\d+)"))
-    layers = [0] * architecture.layer_count
-    embedding = head = 0
-    for name, tensor in manifest.tensors.items():
+    layers = [0.0] * architecture.layer_count
+    embedding = head = 0.0
+    for name, encoding in manifest.announced_encodings().items():
+        size: float = manifest.tensors[name].size
+        format = converted_to or encoding.default_format
+        if isinstance(format, str):
+            size *= BYTES_PER_WEIGHT[format] / encoding.bytes_per_weight
         if match := in_layer.match(name):
             if int(match[1]) < len(layers):
-                layers[int(match[1])] += tensor.size
+                layers[int(match[1])] += size
         elif name.startswith(family.model_tensors["head"]):
-            head += tensor.size
+            head += size
         elif "layers." not in name:  # not one of a model that is stored beside it, such as a draft head
-            embedding += tensor.size
-    if architecture.tied_head or not head:
-        head = embedding
-    scale = bytes_per_weight / stored.bytes_per_weight
+            embedding += size
+    narrowest = min(encoding.bytes_per_weight for encoding in manifest.matrix_encodings())
     return Footprint(
-        layers=tuple(int(size * scale) for size in layers),
-        embedding=int(embedding * scale),
-        head=int(head * scale),
-        bytes_per_weight=bytes_per_weight,
+        layers=tuple(map(int, layers)),
+        embedding=int(embedding),
+        head=int(embedding if architecture.tied_head else head or embedding),
+        bytes_per_weight=BYTES_PER_WEIGHT[converted_to] if converted_to else narrowest,
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from shardctl.shared.checkpoint.encodings import check_quantisation, encodings
+from shardctl.shared.checkpoint.encodings import check_quantisation, find_encoding
 from shardctl.shared.checkpoint.encodings.base import Encoding
 from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.errors import ModelError
@@ -36,23 +36,36 @@ class Manifest(Struct, frozen=True):
         """Of a tensor whose weights, by the config, have that shape."""
         info = self.find(name)
         where = f"{name} in {self.source.location}"
-        if info.dtype not in encodings():
+        kind = find_encoding(info.dtype, self._quantisation())
+        if kind is None:
             raise ModelError(f"{where} is stored as {info.dtype}, which is not supported.")
-        encoding = encodings()[info.dtype].of_tensor(name, shape, self.find)
+        encoding = kind.of_tensor(name, shape, self.find)
         if encoding is None:
             raise ModelError(
                 f"{where} has the shape {info.shape} in {info.dtype}, but its config.json calls for {shape}."
             )
         return encoding
 
-    def matrix_encodings(self) -> list[Encoding]:
+    def announced_encodings(self) -> dict[str, Encoding]:
+        """Of each tensor of a known type, near enough to plan with. Scales have the encoding of their weights."""
+        quantisation = self._quantisation()
+        by_type = {
+            stored_type: kind.announced(stored_type, quantisation)
+            for stored_type in {tensor.dtype for tensor in self.tensors.values()}
+            if (kind := find_encoding(stored_type, quantisation))
+        }
+        own = {name: by_type[tensor.dtype] for name, tensor in self.tensors.items() if tensor.dtype in by_type}
+        scales = {other: encoding for name, encoding in own.items() for other in encoding.tensor_names(name)[1:]}
+        return own | {name: encoding for name, encoding in scales.items() if name in self.tensors}
+
+    def matrix_encodings(self) -> set[Encoding]:
         """Those that its matrices are stored in. The tensors tell, since a config's `dtype` can be wrong."""
-        stored_types = sorted({tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) == 2})
-        known = [stored_type for stored_type in stored_types if stored_type in encodings()]
-        if not known:
-            stored = " and ".join(stored_types) or "nothing"
+        matrices = {name: tensor for name, tensor in self.tensors.items() if len(tensor.shape) == 2}
+        found = {encoding for name, encoding in self.announced_encodings().items() if name in matrices}
+        if not found:
+            stored = " and ".join(sorted({tensor.dtype for tensor in matrices.values()})) or "nothing"
             raise ModelError(f"The weights of {self.source.location} are stored as {stored}, which is not supported.")
-        return [encodings()[stored_type].announced(stored_type, self._quantisation()) for stored_type in known]
+        return found
 
     def _quantisation(self) -> dict[str, Any]:
         """MLX writes `quantization`, and a copy under the name that transformers uses."""

@@ -11,7 +11,7 @@ _Value = TypeVar("_Value")
 
 
 class Config:
-    """A checkpoint's config.json, or a section of it. A null counts as absent, and a wrong type is named."""
+    """A checkpoint's config.json, or a section of it. A null reads as no value, and a wrong type is named."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)

@@ -43,7 +43,7 @@ class Family:
     # The one engine that runs it, if its layers are not described in full.
     delegated_to: ClassVar[str | None] = None
 
-    # What transformers assumes where a config is silent.
+    # What transformers assumes where a config is silent. A null in the config overrules it.
     defaults: ClassVar[dict[str, Any]] = {
         "hidden_act": "silu",
         "max_position_embeddings": 32_768,
@@ -63,15 +63,15 @@ class Family:
     # Roles that share a module lie in it one after another. A module of experts without `{expert}` holds them all.
     layer_tensors: ClassVar[TensorNames] = {
         "mixer_norm": ("input_layernorm",),
-        "query": ("self_attn.q_proj",),
-        "key": ("self_attn.k_proj",),
-        "value": ("self_attn.v_proj",),
+        "query": ("self_attn.q_proj", "self_attn.qkv_proj"),
+        "key": ("self_attn.k_proj", "self_attn.qkv_proj"),
+        "value": ("self_attn.v_proj", "self_attn.qkv_proj"),
         "output": ("self_attn.o_proj",),
         "query_norm": ("self_attn.q_norm",),
         "key_norm": ("self_attn.k_norm",),
         "feed_forward_norm": ("post_attention_layernorm",),
-        "gate": ("mlp.gate_proj",),
-        "up": ("mlp.up_proj",),
+        "gate": ("mlp.gate_proj", "mlp.gate_up_proj"),
+        "up": ("mlp.up_proj", "mlp.gate_up_proj"),
         "down": ("mlp.down_proj",),
         "router": ("mlp.gate",),
         "expert_gate": ("mlp.experts.{expert}.gate_proj", "mlp.switch_mlp.gate_proj"),

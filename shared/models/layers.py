@@ -24,10 +24,11 @@ class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
         """Its blocks' weights, and its norms."""
-        weights = {"mixer_norm": gain("mixer_norm", hidden)}
-        weights |= self.mixer.weights(hidden, rank)
-        weights["feed_forward_norm"] = gain("feed_forward_norm", hidden)
-        weights |= self.feed_forward.weights(hidden, rank)
+        mixer = self.mixer.weights(hidden, rank)
+        feed_forward = self.feed_forward.weights(hidden, rank)
+        assert not mixer.keys() & feed_forward.keys(), "the two blocks of a layer need other names for their weights"
+        weights = {"mixer_norm": gain("mixer_norm", hidden), **mixer}
+        weights |= {"feed_forward_norm": gain("feed_forward_norm", hidden), **feed_forward}
         if self.output_norms:
             weights["mixer_output_norm"] = gain("mixer_output_norm", hidden)
             weights["feed_forward_output_norm"] = gain("feed_forward_output_norm", hidden)

@@ -58,8 +58,12 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return self.measured or _computed_footprint(self.architecture, self.dtype)
 
     def runs_on(self, support: Support) -> bool:
+        return not self.missing_from(support)
+
+    def missing_from(self, support: Support) -> frozenset[str]:
+        """The blocks and encodings that it needs, and that an engine does not declare."""
         encodings = self.kept_encodings or {self.dtype}
-        return self.architecture.block_kinds <= support.blocks and encodings <= support.encodings
+        return (self.architecture.block_kinds - support.blocks) | (encodings - support.encodings)
 
 
 class LayerSizes(NamedTuple):

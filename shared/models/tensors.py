@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -13,7 +12,7 @@ class TensorSpec:
     shape: tuple[int, ...]  # of the whole tensor: outputs by inputs, or one size for a vector
     rows: range | None = None  # None stands for all
     columns: range | None = None
-    parameter: Literal["weight", "bias"] = "weight"
+    suffix: str = ".weight"  # follows the name of its role; empty for a bare parameter
     expert: int = 0  # which of the experts it belongs to
     experts: int = 0  # how many there are, or 0 if it belongs to none
 
@@ -34,7 +33,7 @@ class WeightSpec:
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.tensors[0].shape) == 2
+        return len(self.tensors[0].shape) > 1
 
 
 def gain(role: str, size: int) -> WeightSpec:
@@ -45,6 +44,6 @@ def linear(name: str, matrices: Sequence[TensorSpec], has_bias: bool = False) ->
     """A projection: the matrices stacked as `name`, and their biases as `name_bias`."""
     weights = {name: WeightSpec(tuple(matrices))}
     if has_bias:
-        biases = (TensorSpec(matrix.role, matrix.shape[:1], matrix.rows, parameter="bias") for matrix in matrices)
+        biases = (TensorSpec(matrix.role, matrix.shape[:1], matrix.rows, suffix=".bias") for matrix in matrices)
         weights[f"{name}_bias"] = WeightSpec(tuple(biases))
     return weights

@@ -66,7 +66,7 @@ class _Finder:
     def _slices(self, wanted: WeightSpec) -> Iterator[TensorSlice]:
         # Of several experts, the first shows where each role lies.
         roles = [tensor for tensor in wanted.tensors if tensor.expert == 0]
-        modules = {tensor.role: self._module(tensor.role) for tensor in roles}
+        modules = {tensor.role: self._module(tensor) for tensor in roles}
         first_rows: dict[str, int] = {}  # of each role in its module, which it may share with others
         module_rows = dict.fromkeys(modules.values(), 0)
         for tensor in roles:
@@ -81,11 +81,11 @@ class _Finder:
                 first_row += tensor.expert * shape[0]
                 shape = (tensor.experts, *shape)
             own = tensor.rows or range(tensor.shape[0])
-            name = f"{module.format(expert=tensor.expert)}.{tensor.parameter}"
+            name = module.format(expert=tensor.expert) + tensor.suffix
             yield TensorSlice(name, shape, range(first_row + own.start, first_row + own.stop), tensor.columns)
 
-    def _module(self, role: str) -> str:
-        """The first of its names that the checkpoint has. If it has none, the usual one, which is then missed."""
-        candidates = [self._prefix + name for name in self._names[role]]
+    def _module(self, tensor: TensorSpec) -> str:
+        """The first of its role's names that the checkpoint has. Without any, the usual one, which is then missed."""
+        candidates = [self._prefix + name for name in self._names[tensor.role]]
         tensors = self._checkpoint.manifest.tensors
-        return next((name for name in candidates if f"{name.format(expert=0)}.weight" in tensors), candidates[0])
+        return next((name for name in candidates if name.format(expert=0) + tensor.suffix in tensors), candidates[0])

@@ -19,11 +19,14 @@ def describe_shortage(
         return f"{name} {shortfall} {OTHER_MODELS_HINT}"
     if workers:
         return f"{name} {shortfall}"
-    family = model.architecture.family
-    command = "shardctl worker"
+    absence = f"No worker is there to run {name} ({model.architecture.family} in {model.dtype})."
     if engine := model.architecture.delegated_to:
-        command += f" --engine {engine}"
-    return f"No worker is there to run {name} ({family} in {model.dtype}). Start one with `{command}`."
+        return f"{absence} Start one with `shardctl worker --engine {engine}`."
+    missing = {kind for worker in cluster.registry for kind in model.missing_from(worker.capabilities.support)}
+    if missing:
+        lack = f"The engines of the workers that are there lack {', '.join(sorted(missing))}."
+        return f"{absence} {lack} Start one with `shardctl worker` and another --engine."
+    return f"{absence} Start one with `shardctl worker`."
 
 
 class CapacityWait:

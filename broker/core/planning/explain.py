@@ -129,8 +129,13 @@ def _why_in(model: Model, options: ServeOptions, stage: PlannedStage, stages: in
 
 
 def _is_full(model: Model, stage: PlannedStage) -> bool:
-    most = GroupCosts(model, stage.group).max_layers(stage.start == 0, stage.end == model.architecture.layer_count)
-    return stage.end - stage.start >= most
+    own = GroupCosts(model, stage.group)
+    layers = model.architecture.layer_count
+    if own.are_layers_equal:
+        return stage.end - stage.start >= own.max_layers(stage.start == 0, stage.end == layers)
+    has_room_before = stage.start > 0 and own.fits(stage.start - 1, stage.end)
+    has_room_after = stage.end < layers and own.fits(stage.start, stage.end + 1)
+    return not (has_room_before or has_room_after)
 
 
 def _why_out(model: Model, options: ServeOptions, machine: Machine, placement: Placement) -> str:

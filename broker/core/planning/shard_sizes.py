@@ -45,6 +45,7 @@ class ShardSizes:
         self.memory_up_to = [0, *accumulate(held)]
         self._read_up_to = [0, *accumulate(layer.read_per_token for layer in layers)]
         self._state_up_to = [0, *accumulate(layer.state_per_token for layer in layers)]
+        self._fixed_state_up_to = [0, *accumulate(layer.state_per_sequence for layer in layers)]
         self._head_bytes = whole.head_bytes
         self._bytes_per_weight = whole.model.footprint.bytes_per_weight
         self.are_layers_equal = len(set(layers)) == 1
@@ -61,8 +62,10 @@ class ShardSizes:
 
     def layers_work(self, start: int, end: int, workload: Workload) -> Work:
         weights = self._read_up_to[end] - self._read_up_to[start]
-        state = self._state_up_to[end] - self._state_up_to[start]
-        return Work(weights + state * workload.context, weights * workload.rows / self._bytes_per_weight)
+        state = (self._state_up_to[end] - self._state_up_to[start]) * workload.context
+        sequences = max(workload.sampled, 1)  # a chunk of a prompt samples nothing
+        state += (self._fixed_state_up_to[end] - self._fixed_state_up_to[start]) * sequences
+        return Work(weights + state, weights * workload.rows / self._bytes_per_weight)
 
     def head_work(self, workload: Workload) -> Work:
         if not workload.sampled:

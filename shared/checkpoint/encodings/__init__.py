@@ -12,10 +12,23 @@ from shardctl.shared.subclasses import subclasses_in
 
 
 @cache
-def encodings() -> dict[str, type[Encoding]]:
-    """By the `TensorInfo.dtype` that marks each."""
-    found = [encoding for encoding in subclasses_in(__name__, Encoding) if not inspect.isabstract(encoding)]
-    return {stored_type: encoding for encoding in found for stored_type in encoding.stored_types}
+def encodings() -> dict[tuple[str | None, str], type[Encoding]]:
+    """By the `quant_method` and the `TensorInfo.dtype` that mark each."""
+    found: dict[tuple[str | None, str], type[Encoding]] = {}
+    for encoding in subclasses_in(__name__, Encoding):
+        if inspect.isabstract(encoding):
+            continue
+        for stored_type in encoding.stored_types:
+            mark = encoding.quant_method, stored_type
+            assert mark not in found, f"two encodings claim {mark}"
+            found[mark] = encoding
+    return found
+
+
+def find_encoding(stored_type: str, quantisation: Mapping[str, Any]) -> type[Encoding] | None:
+    """That of the config's method, or else one that needs no method, as plain floats beside quantised weights do."""
+    method = quantisation.get("quant_method") or None
+    return encodings().get((method, stored_type)) or encodings().get((None, stored_type))
 
 
 def check_quantisation(quantisation: Mapping[str, Any]) -> None:

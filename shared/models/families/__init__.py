@@ -13,7 +13,12 @@ from shardctl.shared.subclasses import subclasses_in
 @cache
 def families() -> dict[str, type[Family]]:
     """By `model_type`."""
-    return {name: family for family in subclasses_in(__name__, Family) for name in family.model_types}
+    found: dict[str, type[Family]] = {}
+    for family in subclasses_in(__name__, Family):
+        for name in family.model_types:
+            assert name not in found, f"two families claim the model_type {name}"
+            found[name] = family
+    return found
 
 
 def family_of(config: Mapping[str, Any]) -> Family:

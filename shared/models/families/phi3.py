@@ -13,13 +13,6 @@ class Phi3(Mistral):
     model_types = ("phi3",)
     defaults = Family.defaults | {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
     has_partial_rope = True
-    layer_tensors = Family.layer_tensors | {
-        "query": ("self_attn.qkv_proj", "self_attn.q_proj"),
-        "key": ("self_attn.qkv_proj", "self_attn.k_proj"),
-        "value": ("self_attn.qkv_proj", "self_attn.v_proj"),
-        "gate": ("mlp.gate_up_proj", "mlp.gate_proj"),
-        "up": ("mlp.gate_up_proj", "mlp.up_proj"),
-    }
 
     def rope_settings(self) -> dict[str, Any]:
         settings = super().rope_settings()

@@ -38,6 +38,8 @@ def test_layers_of_one_shard_may_differ_in_kind_and_size(engine, tmp_path):
     expected = second.forward([Span(0, 0, 40)], hidden, range(40))
     with Pipeline(joined, engine=need(engine)) as pipeline:
         np.testing.assert_allclose(pipeline.feed(0, tokens, 7), expected, atol=0 if engine == "cpu" else 0.02)
+    assert joined.runs_on(support_of(engine))
+    assert joined.missing_from(support_of("mlx")) == {"unlike layers"}
     halves = ShardSpec(dense, 0, 2), ShardSpec(sparse, 2, 4)
     assert ShardSpec(joined, 0, 4).weight_bytes == sum(half.weight_bytes for half in halves)
     assert ShardSpec(joined, 0, 4).kv_bytes == sum(half.kv_bytes for half in halves)
@@ -90,13 +92,16 @@ class Int8(Encoding):
 
 
 def test_an_encoding_without_kernels_runs_on_every_engine(engine, tmp_path, monkeypatch):
-    monkeypatch.setitem(encodings(), "I8", Int8)
+    monkeypatch.setitem(encodings(), ("int8", "I8"), Int8)
     random, encoded, decoded = np.random.default_rng(0), read_tensors(TINY), read_tensors(TINY)
     for name, (_, shape, _) in read_tensors(TINY).items():
         if name.endswith("_proj.weight"):
             levels = random.integers(-128, 128, shape, np.int8)
             scales = np.float32(2.0) ** -random.integers(9, 12, shape[0]).astype(np.float32)
-            encoded |= {name: ("I8", shape, levels.tobytes()), f"{name}_scale": ("F32", shape[:1], scales.tobytes())}
+            encoded |= {
+                name: ("I8", shape, levels.tobytes()),
+                f"{name}_scale": ("F32", (shape[0], 1), scales.tobytes()),
+            }
             decoded[name] = "F32", shape, (levels * scales[:, None]).tobytes()
     folders = [shutil.copytree(TINY, tmp_path / name) for name in ("encoded", "decoded")]
     write_tensors(folders[0], encoded)

@@ -59,15 +59,19 @@ class PageTable:
     def truncate(self, handle: int, length: int) -> None:
         check_prefix(handle, length, self.lengths)
         self.lengths[handle] = length
-        while len(self.pages[handle]) > pages_for(length):
+        self._release(handle, keep=pages_for(length))
+
+    def free(self, handle: int) -> None:
+        check_prefix(handle, 0, self.lengths)
+        self._release(handle, keep=0)
+        del self.lengths[handle], self.pages[handle]
+
+    def _release(self, handle: int, keep: int) -> None:
+        while len(self.pages[handle]) > keep:
             page = self.pages[handle].pop()
             self._ref_counts[page] -= 1
             if not self._ref_counts[page]:
                 heappush(self._free, page)
-
-    def free(self, handle: int) -> None:
-        self.truncate(handle, 0)
-        del self.lengths[handle], self.pages[handle]
 
     def _check_room(self, spans: Sequence[Span]) -> None:
         needed = sum(pages_for(span.start + span.count) - pages_for(span.start) for span in spans)

@@ -1,13 +1,14 @@
 """The `cpu` engine: Numba kernels over explicit vectors. docs/cpu-engine.md is its manual."""
 
 from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.models.architecture import UNLIKE_LAYERS
 from shardctl.shared.models.support import Slicing, Support
 from shardctl.worker.engines.base import Device, Engine
 
 SUPPORT = Support(
-    blocks=frozenset({"attention", "mlp", "experts"}),
+    blocks=frozenset({"attention", "mlp", "experts", UNLIKE_LAYERS}),
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
-    slicing=Slicing(blocks=frozenset({"attention", "mlp", "experts"})),
+    slicing=Slicing(blocks=frozenset({"attention", "mlp", "experts", UNLIKE_LAYERS})),
 )
 
 

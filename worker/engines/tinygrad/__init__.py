@@ -3,12 +3,13 @@
 import shutil
 
 from shardctl.shared.errors import WorkerError
+from shardctl.shared.models.architecture import UNLIKE_LAYERS
 from shardctl.shared.models.support import Support
 from shardctl.worker.engines.base import Device, Engine, importing
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 
 SUPPORT = Support(
-    blocks=frozenset({"attention", "mlp", "experts"}),
+    blocks=frozenset({"attention", "mlp", "experts", UNLIKE_LAYERS}),
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
 )
 

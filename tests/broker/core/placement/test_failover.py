@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from shardctl.shared.errors import BrokerError, CapacityError, WorkerError
 from shardctl.shared.models.support import Limits
@@ -144,6 +145,17 @@ def test_requests_fail_with_the_shortfall_once_they_have_waited():
     assert "'w0'" in str(early.error) and "needs" in str(early.error) and "Add a worker" in str(early.error)
     cluster.start_worker()
     complete(cluster, generate(cluster.start_client(), 5))
+
+
+def test_a_model_that_no_engine_declares_names_what_is_missing():
+    cluster = start(1)
+    worker = cluster.workers["w0"]
+    support = replace(worker.capabilities.support, blocks=frozenset({"mlp"}))
+    worker.capabilities = replace(worker.capabilities, support=support)
+    request = generate(cluster.start_client(), 5)
+    cluster.finish(request)
+    assert isinstance(request.error, CapacityError)
+    assert "the workers that are there lack attention." in str(request.error)
 
 
 def test_a_model_that_no_worker_can_load_fails_at_once():
