@@ -7,7 +7,7 @@ import pytest
 
 from shardctl import ModelError
 from tests.checkpoints import edit_json, read_tensors, write_tensors
-from tests.exhaustive import matrix
+from tests.exhaustive import exhaustive, matrix
 from tests.models import REFERENCE, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -47,7 +47,8 @@ def test_a_config_of_another_size(engine, tmp_path):
         load(describe(folder, "auto"), 1, 2, engine)
 
 
-@matrix("other", ["mlx/llama-8bit", "tiny/llama"])
+@exhaustive
+@pytest.mark.parametrize("other", ["mlx/llama-8bit", "tiny/llama"])
 def test_formats_may_differ_within_a_layer(engine, tmp_path, other):
     def mix(tensors):
         for name in [name for name in tensors if ".v_proj." in name]:
