@@ -82,7 +82,7 @@ MISUSE = {
     "past the context": (forward([(0, 10, 247)], ids(247)), "runs past the context of 256 tokens"),
     "step too large": (forward([(1, 0, 256), (2, 0, 1)], ids(257)), "may have 256 tokens, not 257"),
     "too many logits": (forward([(1, 0, 100)], ids(100), range(65)), "may sample 64 rows, not 65"),
-    "no such row": (forward([(0, 10, 1)], ids(1), [1]), "a row that the step, with its 1 rows, does not have"),
+    "no such row": (forward([(0, 10, 1)], ids(1), [1]), "has 1 rows, but logits are wanted for a row outside them"),
     "cache full": (forward([(handle, 0, 1) for handle in range(1, 257)], ids(256)), "it holds 64 sequences"),
     "fork of nothing": (lambda shard: shard.fork(1, 9, 0), "no sequence 9"),
     "fork too long": (lambda shard: shard.fork(1, 0, 11), "sequence 0 has 10 tokens, not 11"),
