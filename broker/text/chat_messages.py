@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from shardctl.broker.text.output_parser import END_THINK, THINK
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import Tool
@@ -25,15 +26,28 @@ _ROLES = {
 
 
 def normalise_messages(messages: list[dict[Any, Any]]) -> list[ChatMessage]:
-    """Give every message a role and a text, and make the arguments of every call an object."""
+    """Give every message a role and a text. The arguments of calls stay as they came, since parsing them is slow."""
     normalised = [_normalise_message(number, message) for number, message in enumerate(messages, 1)]
     return _merge_runs(normalised, ("system",))
+
+
+def texts_of(messages: list[ChatMessage], tools: tuple[Tool, ...]) -> Iterator[str]:
+    """Yield all the text that a template would be given, to be measured."""
+    for message in messages:
+        yield message["content"]
+        yield message.get("reasoning_content", "")
+        for call in message.get("tool_calls", ()):
+            yield call["function"]["name"]
+            yield _as_text(call["function"]["arguments"])
+    for tool in tools:
+        yield _as_text(_tool_definition(tool))
 
 
 def for_template(
     messages: list[ChatMessage], tools: tuple[Tool, ...], format: ToolCallFormat
 ) -> tuple[list[ChatMessage], Any]:
     """Return the messages and the tools to give the template. One that knows no tools gets them in the messages."""
+    messages = [_with_parsed_arguments(message) for message in messages]
     definitions = [{"type": "function", "function": _tool_definition(tool)} for tool in tools]
     if format.is_native:
         if not format.marker:
@@ -47,10 +61,44 @@ def for_template(
     return _merge_runs(plain, ("system", "user") if has_tool_results else ("system",)), None
 
 
+def with_thinking_apart(message: ChatMessage) -> ChatMessage:
+    """Move the thinking that a past answer holds in tags to `reasoning_content`.
+
+    Templates do this too, but leave stray line breaks once the tags have been marked as text.
+    """
+    if message["role"] != "assistant" or "reasoning_content" in message or END_THINK not in message["content"]:
+        return message
+    parts = message["content"].split(END_THINK)
+    thinking = parts[0].rpartition(THINK)[2]
+    return message | {"reasoning_content": thinking.strip("\n"), "content": parts[-1].lstrip("\n")}
+
+
+def with_system_in_last_user_turn(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Rewrite a chat that opens with a system prompt, for a template that would drop it."""
+    system, *turns = messages
+    for at in reversed(range(len(turns))):
+        if turns[at]["role"] == "user":
+            turns[at] = turns[at] | {"content": f"{system['content']}\n\n{turns[at]['content']}"}
+            return turns
+    return [system | {"role": "user"}, *turns]
+
+
 def with_alternating_roles(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Rewrite a chat for templates that take no system role, or no two turns of one role in a row."""
+    """Rewrite a chat for templates that take no system role, and want the user and the assistant to speak in turn.
+
+    An empty turn stands in for each one that is missing. To such templates, calls and their results are no turns.
+    """
     without_system = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
-    return _merge_runs(without_system, ("user", "assistant"))
+    alternating: list[ChatMessage] = []
+    due = "user"
+    for message in _merge_runs(without_system, ("user", "assistant")):
+        if message["role"] != "tool":
+            if message["role"] != due:
+                alternating.append({"role": due, "content": ""})
+            awaits_answer = message["role"] == "user" or "tool_calls" in message
+            due = "assistant" if awaits_answer else "user"
+        alternating.append(message)
+    return alternating
 
 
 def nested_keys(value: object) -> Iterator[str]:
@@ -105,8 +153,27 @@ def _normalise_call(number: int, call: object) -> ChatMessage:
     return {
         "id": _call_id(call.get("id")),
         "type": "function",
-        "function": {"name": function["name"], "arguments": _arguments_object(function.get("arguments"))},
+        "function": {"name": function["name"], "arguments": function.get("arguments")},
     }
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+    except RecursionError:
+        raise InvalidRequestError("A tool's schema or a call's arguments are nested too deeply.") from None
+
+
+def _with_parsed_arguments(message: ChatMessage) -> ChatMessage:
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = _arguments_object(call["function"]["arguments"])
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}
 
 
 def _arguments_object(arguments: object) -> dict[str, Any]:

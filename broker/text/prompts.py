@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt
-from shardctl.broker.text.chat_messages import normalise_messages
+from shardctl.broker.text.chat_messages import normalise_messages, texts_of
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.output_parser import END_THINK, THINK, OutputParser, ThinkingState, ToolCallParser
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
@@ -18,6 +18,9 @@ from shardctl.shared.protocol.steps import Sampling
 
 # Enough tokens to spell a tag and the line breaks after it.
 _TAIL_TOKENS = 16
+# Prose has about 4 characters to a token. Text that needs more than this many to fit is counted a slice at a time.
+_PLAUSIBLE_TOKEN_LENGTH = 16
+_SLICE_CHARACTERS = 32_768
 
 
 class Vocabulary(Protocol):
@@ -94,23 +97,38 @@ class PromptReader:
         )
 
     def _tokenize(self, prompt: object, answer_format: AnswerFormat, characters_allowed: int) -> list[int]:
-        def check_size(characters: int, at_least: int = 0) -> None:
-            """Refuse what cannot fit before spending seconds on tokenizing it."""
-            at_least += characters // self._vocabulary.longest_token
-            if at_least > self._model.context and characters > characters_allowed:
-                raise self._too_long(f"{characters:,} characters, at least {at_least:,} tokens")
-
         match prompt:
             case str():
-                check_size(len(prompt))
+                self._check_size(prompt, characters_allowed)
                 return self._vocabulary.encode(prompt)
             case list() if all(type(token) is int for token in prompt):
                 return prompt
             case list() if all(isinstance(message, dict) for message in prompt):
                 messages = normalise_messages(prompt)
-                check_size(sum(len(message["content"]) for message in messages), at_least=len(messages))
+                text = "".join(texts_of(messages, answer_format.tools))
+                self._check_size(text, characters_allowed, turns=len(messages))
                 return self._vocabulary.encode_chat(messages, answer_format)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
+
+    def _check_size(self, text: str, characters_allowed: int, turns: int = 0) -> None:
+        """Refuse what cannot fit before spending seconds on parsing, rendering and tokenizing all of it."""
+        if len(text) <= characters_allowed:
+            return
+        context = self._model.context
+        at_least = turns + len(text) // self._vocabulary.longest_token
+        if at_least <= context and len(text) > context * _PLAUSIBLE_TOKEN_LENGTH:
+            at_least = self._count_until_full(text)
+        if at_least > context:
+            raise self._too_long(f"{len(text):,} characters, at least {at_least:,} tokens")
+
+    def _count_until_full(self, text: str) -> int:
+        """Count the tokens of a text, but stop once they pass the context."""
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self._vocabulary.encode(text[start : start + _SLICE_CHARACTERS]))
+            if count > self._model.context:
+                break
+        return count
 
     def _thinking_state(self, prompt: list[int], answer_format: AnswerFormat) -> ThinkingState:
         """Judge by the prompt's ids, which are all that a resuming client sends."""

@@ -11,7 +11,14 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from shardctl.broker.core.interfaces import GrammarMatcher
-from shardctl.broker.text.chat_messages import ChatMessage, for_template, nested_keys, with_alternating_roles
+from shardctl.broker.text.chat_messages import (
+    ChatMessage,
+    for_template,
+    nested_keys,
+    with_alternating_roles,
+    with_system_in_last_user_turn,
+    with_thinking_apart,
+)
 from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.output_parser import END_THINK, ThinkingState
 from shardctl.broker.text.tool_call_formats import call_format
@@ -52,6 +59,8 @@ class Tokenizer:
         ]
         self.call_format = call_format(self._template)
         self.can_think = END_THINK in self._template
+        self._reads_past_thinking = self.can_think and "reasoning_content" in self._template
+        self._drops_system_prompt = cache(self._probe_system_prompt)
         self._grammar_writer: GrammarWriter | None = None
         self._grammar_lock = threading.Lock()
         self.end_tokens = files.end_tokens.union([self._tokenizer.eos_token_id, *self._ends_of_turn()]) - {None}
@@ -74,6 +83,10 @@ class Tokenizer:
         for key in set(nested_keys([messages, tools])):  # transformers guards only the values
             if control := next((token for token in self._control_tokens if token in key), None):
                 raise InvalidRequestError(f"A key in a tool's schema or arguments holds the control token {control}.")
+        if self._reads_past_thinking:
+            messages = [with_thinking_apart(message) for message in messages]
+        if messages[0]["role"] == "system" and self._drops_system_prompt(messages[-1]["role"] == "user"):
+            messages = with_system_in_last_user_turn(messages)
         try:
             return self._apply_template(messages, tools, answer_format)
         except Exception as error:  # a template may raise anything
@@ -109,6 +122,16 @@ class Tokenizer:
                 **template_kwargs,
             )
         return ids
+
+    def _probe_system_prompt(self, ends_with_user: bool) -> bool:
+        """Find whether the template silently drops a system prompt, as Mistral's do unless the user speaks last."""
+        roles = ["system", "user"] if ends_with_user else ["system", "user", "assistant"]
+        chat = [{"role": role, "content": f"(what the {role} says)"} for role in roles]
+        try:
+            with self._lock:
+                return chat[0]["content"] not in self._tokenizer.apply_chat_template(chat, tokenize=False)
+        except Exception:  # a template that refuses the role gets the chat with alternating roles
+            return False
 
     def _ends_of_turn(self) -> list[int]:
         used = [spelling for spelling in _ENDS_OF_TURN if spelling in self._template]

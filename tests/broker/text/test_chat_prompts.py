@@ -1,0 +1,123 @@
+"""What a chat's prompt holds, with templates that are strict or lossy in the ways of real ones."""
+
+import shutil
+
+import pytest
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+
+from shardctl.broker.models.resolver import CheckpointResolver
+from shardctl.broker.text import chat_messages
+from shardctl.broker.text.tokenizer import Tokenizer
+from shardctl.client.keywords import parse_answer_format
+from shardctl.shared.errors import ContextLengthError
+from shardctl.shared.protocol.codec import encode_body
+from shardctl.shared.protocol.messages import Body
+from shardctl.shared.protocol.options import Options, ServeOptions
+from tests.checkpoints import edit_json
+from tests.models import TINY
+
+# Wants turns to alternate, not counting calls and results, and shows the system prompt only in a final user turn.
+LOSSY = """
+{%- set turns = messages[1:] if messages[0].role == 'system' else messages %}
+{%- for m in turns if m.role != 'tool' and not m.tool_calls %}
+{{- raise_exception('alternate') if m.role != loop.cycle('user', 'assistant') }}
+{%- endfor %}
+{%- for m in turns %}{{ m.role }}(
+{%- if loop.last and m.role == 'user' and turns != messages %}{{ messages[0].content + '\n\n' }}{% endif %}
+{{- '[TOOL_CALLS]' if m.tool_calls else m.content }}){% endfor %}{# tools #}"""
+# Finds a past answer's thinking in its text, and shows only that of the last turn.
+THINKING = """
+{%- for m in messages %}
+{%- set parts = [m.reasoning_content, m.content] if m.reasoning_content is string else m.content.split('</think>') %}
+{%- if loop.last and parts[1:] %}<think>{{ parts[0].replace('<think>', '').strip() }}</think>{% endif %}
+{{- parts[-1].lstrip() }}<eos>{% endfor %}"""
+
+
+class ChatModel:
+    def __init__(self, folder, template, added=()):
+        shutil.copytree(TINY, folder)
+        self.backend = Backend.from_file(str(folder / "tokenizer.json"))
+        self.backend.add_tokens([AddedToken(token, special=False) for token in added])
+        self.backend.save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(template)
+        edit_json(folder / "config.json", max_position_embeddings=4096)
+        resolver = CheckpointResolver()
+        self.reader = resolver.open_tokenizer(resolver.describe(ServeOptions(str(folder))))
+
+    def prompt(self, messages, continues=False, **keywords):
+        body = Body(messages, form=parse_answer_format(messages, keywords, continues))
+        return self.reader.prepare(encode_body(body), Options()).prompt
+
+    def shown(self, messages, **keywords):
+        return self.backend.decode(self.prompt(messages, **keywords), skip_special_tokens=False)
+
+
+@pytest.fixture(scope="module")
+def lossy(tmp_path_factory):
+    return ChatModel(tmp_path_factory.mktemp("lossy") / "model", LOSSY, ["-" * 200])
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call(arguments):
+    return turn("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
+
+
+SYSTEM, USER, ANSWER, RESULT = turn("system", "S"), turn("user", "U"), turn("assistant", "A"), turn("tool", "R")
+CALL = call("{}")
+
+
+@pytest.mark.parametrize("length", [200_000, 2_000_000])  # the first would fit if it were all of the longest token
+@pytest.mark.parametrize(
+    "request_with",
+    [
+        lambda text: ([turn("user", text)], []),
+        lambda text: ([USER, call(f'{{"a": "{text}"}}'), RESULT], []),
+        lambda text: ([USER, call({"a": [{text: 1}]}), RESULT], []),
+        lambda text: ([USER, turn("assistant", "A", reasoning_content=text), USER], []),
+        lambda text: ([USER], [{"name": "f", "description": text}]),
+        lambda text: ([USER], [{"name": "f", "parameters": {"title": text}}]),
+    ],
+    ids=["content", "arguments", "parsed arguments", "thinking", "description", "schema"],
+)
+def test_all_text_counts_toward_the_limit_before_it_is_parsed_or_rendered(lossy, monkeypatch, request_with, length):
+    monkeypatch.delattr(chat_messages, "_arguments_object")
+    monkeypatch.delattr(Tokenizer, "encode_chat")
+    messages, tools = request_with("x" * length)
+    with pytest.raises(ContextLengthError, match="characters, at least"):
+        lossy.prompt(messages, tools=tools)
+
+
+def test_a_long_text_of_few_tokens_is_not_refused(lossy):
+    assert len(lossy.prompt([turn("user", "-" * 200_000)])) == 1000 + len("user()")
+
+
+@pytest.mark.parametrize(
+    ("messages", "shown"),
+    [
+        ([SYSTEM, USER], "user(S\n\nU)"),
+        ([SYSTEM, USER, CALL, RESULT], "user(S\n\nU)assistant([TOOL_CALLS])tool(R)"),
+        ([SYSTEM, CALL, RESULT], "user(S)assistant([TOOL_CALLS])tool(R)"),
+        ([SYSTEM, USER, CALL, RESULT, USER], "user(S\n\nU)assistant([TOOL_CALLS])tool(R)assistant()user(U)"),
+        ([ANSWER, USER], "user()assistant(A)user(U)"),
+        ([SYSTEM, ANSWER, USER], "user(S)assistant(A)user(U)"),
+        ([CALL, RESULT, ANSWER, USER], "user()assistant([TOOL_CALLS])tool(R)assistant(A)user(U)"),
+    ],
+)
+def test_a_strict_template_shows_every_turn_in_any_order(lossy, messages, shown):
+    assert lossy.shown(messages) == shown
+
+
+def test_the_system_prompt_reaches_an_answer_that_has_been_begun(lossy):
+    shown = lossy.shown([SYSTEM, USER, ANSWER, USER, ANSWER], continues=True)
+    assert shown == "user(U)assistant(A)user(S\n\nU)assistant(A"
+
+
+def test_thinking_in_the_text_of_a_past_answer_is_shown_as_the_template_means_it(tmp_path):
+    model = ChatModel(tmp_path / "model", THINKING, ["<think>", "</think>"])
+    answer = turn("assistant", "<think>\nHm.\n</think>\n\nA")
+    expected = "U<eos>A<eos>U<eos><think>Hm.</think>A<eos>"
+    assert model.prompt([USER, answer, USER, answer]) == model.backend.encode(expected).ids
