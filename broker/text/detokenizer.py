@@ -7,10 +7,17 @@ from collections.abc import Callable
 class Detokenizer:
     """Turns one answer's tokens into text: whole characters only, and nothing that may turn out to be a stop string."""
 
-    def __init__(self, bytes_of: Callable[[int], bytes], stops: tuple[str, ...], prompt: list[int]) -> None:
+    def __init__(
+        self,
+        bytes_of: Callable[[int], bytes],
+        stops: tuple[str, ...],
+        prompt: list[int],
+        drops_first_space: bool = False,
+    ) -> None:
         self.matched_stop: str | None = None
         self._bytes_of = bytes_of
         self._stops = stops
+        self._drops_space = drops_first_space  # until the first character has come
         self._held = ""  # text that may be the start of a stop string
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt[-3:]:  # a prompt of token ids can end inside a character
@@ -18,6 +25,9 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         text = self._held + self._utf8.decode(self._bytes_of(token))
+        if text and self._drops_space:
+            text = text.removeprefix(" ")
+            self._drops_space = False
         # Of several stops, the first to be complete wins, as it would if the text came a character at a time.
         matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:

@@ -42,13 +42,21 @@ class Grammar:
 class GrammarWriter:
     """Builds grammars for one model, in llguidance's dialect of Lark."""
 
-    def __init__(self, tokenizer: LLTokenizer, token_of: Callable[[str], int | None], format: ToolCallFormat) -> None:
+    def __init__(
+        self,
+        tokenizer: LLTokenizer,
+        token_of: Callable[[str], int | None],
+        format: ToolCallFormat,
+        adds_first_space: bool = False,
+    ) -> None:
         self._tokenizer = tokenizer
         self._token_of = token_of  # the id of the token with exactly this text, if there is one
         self._format = format
+        self._adds_first_space = adds_first_space  # the tokenizer spells a text's first word with a space
 
     def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState) -> Grammar:
-        rules = [f"start: {_THOUGHT[thinking]} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
+        space = '" "?' if self._adds_first_space and not answer_format.continues else ""
+        rules = [f"start: {space} {_THOUGHT[thinking]} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         if thinking != "never":
             rules += self._up_to("think", "SPACE?", THINK)
             rules += self._up_to("thought_end", "TEXT", END_THINK)
@@ -86,7 +94,8 @@ class GrammarWriter:
         may_call_again = answer_format.parallel_tool_calls and not answer_format.only_tool
         more = f"({self._literal(format.between)} call)*" if may_call_again else ""
         rules += self._up_to("opening", "TEXT" if may_speak_first else "", format.marker)
-        rules.append(f"calls: opening {self._literal(format.before)} call {more} {self._literal(format.after)}")
+        space = '" "?' if format.allows_space else ""
+        rules.append(f"calls: opening {space} {self._literal(format.before)} call {more} {self._literal(format.after)}")
         return rules
 
     def _arguments(self, tool: Tool) -> str:

@@ -29,6 +29,7 @@ class Vocabulary(Protocol):
     end_tokens: frozenset[int]
     longest_token: int  # in characters
     can_think: bool
+    adds_first_space: bool  # as SentencePiece does: a text's first word is spelt with a space that is no part of it
     call_format: ToolCallFormat
 
     def encode(self, text: str) -> list[int]: ...
@@ -151,7 +152,9 @@ class PromptReader:
             markers.add(vocabulary.call_format.marker.encode())
             tool_calls = ToolCallParser(vocabulary.call_format, [tool.name for tool in tools])
         bytes_of = partial(self._bytes_or_marker, markers) if markers else vocabulary.bytes_of
-        return OutputParser(Detokenizer(bytes_of, options.stop, prompt), thinking, tool_calls)
+        begins_text = answer_format.is_chat and not answer_format.continues
+        detokenizer = Detokenizer(bytes_of, options.stop, prompt, begins_text and vocabulary.adds_first_space)
+        return OutputParser(detokenizer, thinking, tool_calls)
 
     def _bytes_or_marker(self, markers: set[bytes], token: int) -> bytes:
         """Like `bytes_of`, but keep the control tokens that the output parser looks for."""

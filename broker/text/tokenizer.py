@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat template and end-of-text tokens."""
 
+import json
 import os
 import re
 import threading
@@ -30,6 +31,7 @@ from shardctl.shared.protocol.answer_format import AnswerFormat
 _LOADING = threading.Lock()
 # Early conversions of these families name only the end of a document, and their answers would never stop.
 _ENDS_OF_TURN = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|end|>", "<|eom_id|>")
+_TAG = re.compile(r"<[!-~]*>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # A byte-level vocabulary spells each byte as a printable character: itself where it can, else one from 256 up.
@@ -51,6 +53,7 @@ class Tokenizer:
         decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
         self._is_byte_level = '"ByteLevel"' in decoder
         self._has_byte_tokens = '"ByteFallback"' in decoder
+        self.adds_first_space = bool(decoder) and self._backend.decoder.decode(["▁a"]) == "a"
         self._template = str(self._tokenizer.chat_template)
         self._control_tokens = [
             added.content
@@ -105,8 +108,10 @@ class Tokenizer:
         with self._grammar_lock:
             if self._grammar_writer is None:  # takes about a second
                 size = max(size, self._backend.get_vocab_size())
-                tokenizer = LLTokenizer(self._backend.to_str(), size, sorted(self.end_tokens))
-                self._grammar_writer = GrammarWriter(tokenizer, self._backend.token_to_id, self.call_format)
+                tokenizer = LLTokenizer(self._json_for_grammars(), size, sorted(self.end_tokens))
+                self._grammar_writer = GrammarWriter(
+                    tokenizer, self._backend.token_to_id, self.call_format, self.adds_first_space
+                )
         return self._grammar_writer.grammar(answer_format, thinking)
 
     def _apply_template(self, messages: list[ChatMessage], tools: Any, answer_format: AnswerFormat) -> list[int]:
@@ -132,6 +137,28 @@ class Tokenizer:
                 return chat[0]["content"] not in self._tokenizer.apply_chat_template(chat, tokenize=False)
         except Exception:  # a template that refuses the role gets the chat with alternating roles
             return False
+
+    def _json_for_grammars(self) -> str:
+        """Return tokenizer.json with added tokens that are only text, such as Gemma's `<table>`, made ordinary ones.
+
+        llguidance takes every added token in angle brackets for a control token, which no text or schema matches.
+        """
+        source: str = self._backend.to_str()
+        text_tokens = {
+            token
+            for token, added in self._added.items()
+            if _TAG.fullmatch(added.content) and added.content not in self._control_tokens
+        } - self.end_tokens
+        if not text_tokens:
+            return source
+        described = json.loads(source)
+        vocabulary = described["model"]["vocab"]
+        if not isinstance(vocabulary, dict):  # Unigram's is a list, in which a token cannot be given an id
+            return source
+        # All of them, since added tokens that the vocabulary lacks are numbered anew on loading.
+        vocabulary.update({added.content: token for token, added in self._added.items()})
+        described["added_tokens"] = [added for added in described["added_tokens"] if added["id"] not in text_tokens]
+        return json.dumps(described)
 
     def _ends_of_turn(self) -> list[int]:
         used = [spelling for spelling in _ENDS_OF_TURN if spelling in self._template]

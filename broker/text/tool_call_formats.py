@@ -10,6 +10,7 @@ class ToolCallFormat:
     """The text around a family's tool calls: `marker`, `before`, the calls with `between` between them, `after`."""
 
     marker: str  # without one, a call can only begin an answer, and is its only call
+    allows_space: bool = False  # after the marker, where some of the family's models write one
     before: str = ""
     between: str = ""
     after: str = ""
@@ -28,7 +29,7 @@ class ToolCallFormat:
 QWEN = ToolCallFormat(
     marker="<tool_call>", before="\n", between="\n</tool_call>\n<tool_call>\n", after="\n</tool_call>"
 )
-MISTRAL = ToolCallFormat(marker="[TOOL_CALLS]", before="[", between=", ", after="]")
+MISTRAL = ToolCallFormat(marker="[TOOL_CALLS]", allows_space=True, before="[", between=", ", after="]")
 LLAMA = ToolCallFormat(marker="", arguments_key="parameters")
 # For any other template. A system message then teaches the model this format.
 FALLBACK = replace(QWEN, is_native=False)

@@ -38,6 +38,7 @@ class Vocabulary:
     end_tokens = frozenset({END_OF_TEXT})
     longest_token = 3
     can_think = False
+    adds_first_space = False
     call_format = FALLBACK
 
     def encode(self, text):

@@ -58,3 +58,43 @@ def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, c
             found.append((piece.name, ""))
         found[piece.index] = found[piece.index][0], found[piece.index][1] + piece.arguments
     assert ("".join(p.thinking for p in pieces), "".join(p.text for p in pieces), found) == (thinking, text, calls)
+
+
+FRAGMENTS = ["<think>", "</think>", "<", "</thi", "<tool", " ", "\n", "a", "é", "🦙", "{", '"', "STOP", "ST"]
+CALLS = st.lists(st.sampled_from(TWO), max_size=2)
+
+
+def parse(tokens, start, format, drops_first_space):
+    """Return all that a client would see of an answer."""
+    detokenizer = Detokenizer(tokens.__getitem__, ("STOP",), [], drops_first_space)
+    parser = OutputParser(detokenizer, start, format and ToolCallParser(format, ["get", "get_more"]))
+    pieces = []
+    for token in range(len(tokens)):
+        pieces.append(parser.push(token))
+        if parser.matched_stop:
+            break
+    pieces.append(parser.flush())
+    deltas = [call for piece in pieces for call in piece.calls]
+    calls = [(c.name, "".join(d.arguments for d in deltas if d.index == c.index)) for c in deltas if c.name]
+    return "".join(p.thinking for p in pieces), "".join(p.text for p in pieces), calls, parser.matched_stop
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    start=st.sampled_from(["never", "maybe", "begun"]),
+    format=st.sampled_from([None, QWEN, MISTRAL, LLAMA]),
+    drops_first_space=st.booleans(),
+    fragments=st.lists(st.sampled_from(FRAGMENTS), max_size=12),
+    calls=CALLS,
+    length=st.just(1000) | st.integers(0, 200),  # the token limit may end an answer anywhere
+    cuts=st.sets(st.integers(0, 200), max_size=30),
+)
+def test_any_split_of_any_answer_gives_the_same_result(
+    start, format, drops_first_space, fragments, calls, length, cuts
+):
+    written = "".join(fragments) + (format.write(calls) if format and calls else "")
+    raw = written.encode()[:length]
+    whole = parse([raw], start, format, drops_first_space)
+    for bounds in (cuts, range(len(raw))):
+        tokens = [raw[a:b] for a, b in itertools.pairwise(sorted({0, len(raw), *bounds}))]
+        assert parse(tokens, start, format, drops_first_space) == whole
