@@ -40,6 +40,7 @@ class GenerateKwargs(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     thinking: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
     request_id: str | None
     timeout: float | None
 

@@ -9,7 +9,7 @@ from typing import Any
 from shardctl.broker.text.output_parser import END_THINK, THINK
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.protocol.answer_format import Tool
+from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
 ChatMessage = dict[str, Any]
 
@@ -31,7 +31,7 @@ def normalise_messages(messages: list[dict[Any, Any]]) -> list[ChatMessage]:
     return _merge_runs(normalised, ("system",))
 
 
-def texts_of(messages: list[ChatMessage], tools: tuple[Tool, ...]) -> Iterator[str]:
+def texts_of(messages: list[ChatMessage], answer_format: AnswerFormat) -> Iterator[str]:
     """Yield all the text that a template would be given, to be measured."""
     for message in messages:
         yield message["content"]
@@ -39,8 +39,9 @@ def texts_of(messages: list[ChatMessage], tools: tuple[Tool, ...]) -> Iterator[s
         for call in message.get("tool_calls", ()):
             yield call["function"]["name"]
             yield _as_text(call["function"]["arguments"])
-    for tool in tools:
+    for tool in answer_format.tools:
         yield _as_text(_tool_definition(tool))
+    yield _as_text(answer_format.chat_template_kwargs or "")
 
 
 def for_template(
@@ -163,7 +164,9 @@ def _as_text(value: object) -> str:
     try:
         return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
     except RecursionError:
-        raise InvalidRequestError("A tool's schema or a call's arguments are nested too deeply.") from None
+        raise InvalidRequestError(
+            "A schema, a call's arguments or chat_template_kwargs is nested too deeply."
+        ) from None
 
 
 def _with_parsed_arguments(message: ChatMessage) -> ChatMessage:

@@ -106,7 +106,7 @@ class PromptReader:
                 return prompt
             case list() if all(isinstance(message, dict) for message in prompt):
                 messages = normalise_messages(prompt)
-                text = "".join(texts_of(messages, answer_format.tools))
+                text = "".join(texts_of(messages, answer_format))
                 self._check_size(text, characters_allowed, turns=len(messages))
                 return self._vocabulary.encode_chat(messages, answer_format)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")

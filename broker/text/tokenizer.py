@@ -1,10 +1,12 @@
 """A checkpoint's tokenizer, chat template and end-of-text tokens."""
 
+import inspect
 import json
 import os
 import re
 import threading
 from contextlib import suppress
+from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -83,9 +85,8 @@ class Tokenizer:
         if not self._tokenizer.chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
         messages, tools = for_template(messages, answer_format.tools, self.call_format)
-        for key in set(nested_keys([messages, tools])):  # transformers guards only the values
-            if control := next((token for token in self._control_tokens if token in key), None):
-                raise InvalidRequestError(f"A key in a tool's schema or arguments holds the control token {control}.")
+        self._check_keys([messages, tools], "a tool's schema or arguments")
+        self._check_template_kwargs(answer_format.chat_template_kwargs or {})
         if self._reads_past_thinking:
             messages = [with_thinking_apart(message) for message in messages]
         if messages[0]["role"] == "system" and self._drops_system_prompt(messages[-1]["role"] == "user"):
@@ -114,8 +115,26 @@ class Tokenizer:
                 )
         return self._grammar_writer.grammar(answer_format, thinking)
 
+    def _check_keys(self, value: object, where: str) -> None:
+        """Refuse control tokens in keys, since transformers keeps them as text only in values."""
+        for key in set(nested_keys(value)):
+            if control := next((token for token in self._control_tokens if token in key), None):
+                raise InvalidRequestError(f"A key in {where} holds the control token {control}.")
+
+    def _check_template_kwargs(self, given: dict[str, Any]) -> None:
+        """Refuse names that transformers would take as its own options, such as another template to run."""
+        options = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        reserved = {*options, *self._tokenizer.special_tokens_map, "self", "messages", "conversations"}
+        if taken := sorted(reserved & given.keys()):
+            raise InvalidRequestError(f"chat_template_kwargs cannot set {taken[0]}.")
+        self._check_keys(given, "chat_template_kwargs")
+
     def _apply_template(self, messages: list[ChatMessage], tools: Any, answer_format: AnswerFormat) -> list[int]:
-        template_kwargs = {} if answer_format.thinking is None else {"enable_thinking": answer_format.thinking}
+        # Without a date, Llama 3.1's template gives one in 2024. A resumed request sends ids, so its date stays.
+        template_kwargs: dict[str, Any] = {"date_string": date.today().strftime("%d %b %Y")}
+        template_kwargs |= answer_format.chat_template_kwargs or {}
+        if answer_format.thinking is not None:
+            template_kwargs["enable_thinking"] = answer_format.thinking
         with self._lock:
             ids: list[int] = self._tokenizer.apply_chat_template(
                 messages,

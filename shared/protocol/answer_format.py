@@ -32,6 +32,7 @@ class AnswerFormat(Struct, frozen=True, omit_defaults=True):
     only_tool: str | None = None  # the one tool that may be called
     parallel_tool_calls: bool = True
     json_schema: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None  # more variables for the chat template
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

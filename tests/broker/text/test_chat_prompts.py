@@ -1,16 +1,18 @@
 """What a chat's prompt holds, with templates that are strict or lossy in the ways of real ones."""
 
 import shutil
+from datetime import date
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.broker.text import chat_messages
+from shardctl.broker.text import chat_messages, tokenizer
 from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.client.keywords import parse_answer_format
-from shardctl.shared.errors import ContextLengthError
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import Options, ServeOptions
@@ -55,7 +57,7 @@ class ChatModel:
 
 @pytest.fixture(scope="module")
 def lossy(tmp_path_factory):
-    return ChatModel(tmp_path_factory.mktemp("lossy") / "model", LOSSY, ["-" * 200])
+    return ChatModel(tmp_path_factory.mktemp("lossy") / "model", LOSSY, ["-" * 50])
 
 
 def turn(role, content, **more):
@@ -70,7 +72,7 @@ SYSTEM, USER, ANSWER, RESULT = turn("system", "S"), turn("user", "U"), turn("ass
 CALL = call("{}")
 
 
-@pytest.mark.parametrize("length", [200_000, 2_000_000])  # the first would fit if it were all of the longest token
+@pytest.mark.parametrize("length", [100_000, 220_000])  # the first would fit if it were all of the longest token
 @pytest.mark.parametrize(
     "request_with",
     [
@@ -92,7 +94,7 @@ def test_all_text_counts_toward_the_limit_before_it_is_parsed_or_rendered(lossy,
 
 
 def test_a_long_text_of_few_tokens_is_not_refused(lossy):
-    assert len(lossy.prompt([turn("user", "-" * 200_000)])) == 1000 + len("user()")
+    assert len(lossy.prompt([turn("user", "-" * 100_000)])) == 2000 + len("user()")
 
 
 @pytest.mark.parametrize(
@@ -121,3 +123,36 @@ def test_thinking_in_the_text_of_a_past_answer_is_shown_as_the_template_means_it
     answer = turn("assistant", "<think>\nHm.\n</think>\n\nA")
     expected = "U<eos>A<eos>U<eos><think>Hm.</think>A<eos>"
     assert model.prompt([USER, answer, USER, answer]) == model.backend.encode(expected).ids
+
+
+@pytest.fixture(scope="module")
+def dated(tmp_path_factory):
+    template = "{{ date_string or 'long ago' }}|{{ style }}|{{ enable_thinking }}"
+    return ChatModel(tmp_path_factory.mktemp("dated") / "model", template)
+
+
+def test_a_template_is_given_the_date_and_the_requests_variables(dated, monkeypatch):
+    monkeypatch.setattr(tokenizer, "date", SimpleNamespace(today=lambda: date(2031, 3, 4)))
+    assert dated.shown([USER]) == "04 Mar 2031||"
+    given = {"date_string": "today", "style": "terse", "enable_thinking": True}
+    assert dated.shown([USER], chat_template_kwargs=given) == "today|terse|True"
+    assert dated.shown([USER], chat_template_kwargs=given, thinking=False) == "today|terse|False"
+
+
+def test_a_control_token_in_a_variable_stays_text(dated):
+    assert dated.backend.token_to_id("<eos>") not in dated.prompt([USER], chat_template_kwargs={"style": "<eos>"})
+
+
+@pytest.mark.parametrize(
+    ("given", "problem"),
+    [
+        ({"chat_template": "Another"}, "cannot set chat_template"),
+        ({"tokenize": False}, "cannot set tokenize"),
+        ({"messages": []}, "cannot set messages"),
+        ({"style": {"<eos>": 1}}, "holds the control token <eos>"),
+        ({"style": "x" * 100_000}, "characters, at least"),
+    ],
+)
+def test_variables_that_would_do_more_than_fill_the_template_are_refused(dated, given, problem):
+    with pytest.raises(InvalidRequestError, match=problem):
+        dated.prompt([USER], chat_template_kwargs=given)

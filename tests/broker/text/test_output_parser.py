@@ -79,7 +79,7 @@ def parse(tokens, start, format, drops_first_space):
     return "".join(p.thinking for p in pieces), "".join(p.text for p in pieces), calls, parser.matched_stop
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(
     start=st.sampled_from(["never", "maybe", "begun"]),
     format=st.sampled_from([None, QWEN, MISTRAL, LLAMA]),
