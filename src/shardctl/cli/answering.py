@@ -1,86 +1,54 @@
-"""Reading prompts and printing answers, for `generate`, `chat` and `run`."""
+"""Reading a prompt and printing an answer, for `generate`, `chat` and `run`."""
 
-import contextlib
 import dataclasses
 import json
+import os
+import stat
 import sys
 import time
 
 from shardctl.cli.options import AnswerOptions
-from shardctl.cli.terminal import say, say_error, stderr, strip_controls, write_answer
+from shardctl.cli.terminal import say, stderr, strip_controls, write_answer
 from shardctl.cli.text_files import decode_text
 from shardctl.client.blocking import Client
 from shardctl.client.keywords import Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.shared.errors import InvalidRequestError
 
-_CHAT_HELP = "/clear starts again, and /exit or Ctrl-D leaves. Ctrl-C stops an answer."
 
-
-def read_prompt(argument: str) -> str:
-    text = decode_text(sys.stdin.buffer.read(), "Standard input") if argument == "-" else argument
+def read_prompt(argument: str, with_input: bool = False) -> str:
+    """The argument, or standard input if it is `-`. With `with_input`, standard input follows the argument."""
+    if argument == "-":
+        text = _standard_input()
+    elif with_input:
+        text = f"{argument}\n\n{_standard_input()}"
+    else:
+        text = argument
+        if _is_input_redirected():  # it stays unread, or a shell loop over lines would lose the rest of them
+            say("Standard input is not read. To send it too, put - after the prompt.", "dim")
     if not text:
         raise InvalidRequestError("The prompt is empty.")
     return text
 
 
-def check_chat_options(options: AnswerOptions) -> None:
-    if options.raw:
-        raise InvalidRequestError("A chat needs the chat template, which --raw turns off. Give a prompt instead.")
+def _standard_input() -> str:
+    return decode_text(sys.stdin.buffer.read(), "Standard input")
+
+
+def _is_input_redirected() -> bool:
+    if sys.stdin is None:  # it is closed
+        return False
+    mode = os.fstat(sys.stdin.fileno()).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
 
 
 def answer_once(client: Client, text: str, options: AnswerOptions, model: str | None = None) -> None:
-    messages = [*_new_history(options), {"role": "user", "content": text}]
-    _print_answer(client, text if options.raw else messages, options, model)
+    messages = [*system_turn(options.system), {"role": "user", "content": text}]
+    print_answer(client, text if options.raw else messages, options, model)
 
 
-def run_chat(client: Client, options: AnswerOptions, model: str | None = None) -> None:
-    """Answer each line of standard input in turn. On a terminal, Ctrl-C or a refusal ends only that turn."""
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing and history)
-        say(_CHAT_HELP, "dim")
-    history = _new_history(options)
-    while (line := _read_line()) not in (None, "/exit", "/quit", "/bye"):
-        if line == "/clear":
-            history = _new_history(options)
-        elif line in ("/help", "/?"):
-            say(_CHAT_HELP, "dim")
-        elif line:
-            messages = [*history, {"role": "user", "content": line}]
-            try:
-                reply = _print_answer(client, messages, options, model)
-                history = [*messages, {"role": "assistant", "content": reply.text}]
-            except KeyboardInterrupt:
-                if not sys.stdin.isatty():
-                    raise
-                say("Stopped.", "dim")
-            except InvalidRequestError as error:
-                if not sys.stdin.isatty():
-                    raise
-                say_error(error)
-
-
-def _new_history(options: AnswerOptions) -> list[dict[str, str]]:
-    return [] if options.system is None else [{"role": "system", "content": options.system}]
-
-
-def _read_line() -> str | None:
-    """Prompt for a line, and return None at the end of the input."""
-    try:
-        if sys.stdin.isatty() and sys.stdout.isatty():
-            return input("> ").strip()
-        if sys.stdin.isatty():
-            stderr.print("> ", end="")
-        return input().strip()
-    except (EOFError, KeyboardInterrupt) as error:
-        if sys.stdin.isatty():
-            stderr.line()  # or the shell's prompt would follow ours
-        if isinstance(error, KeyboardInterrupt):
-            raise
-        return None
-    except UnicodeDecodeError:
-        raise InvalidRequestError(f"Standard input is not {sys.stdin.encoding} text.") from None
+def system_turn(text: str | None) -> list[dict[str, str]]:
+    return [] if text is None else [{"role": "system", "content": text}]
 
 
 class _EventPrinter:
@@ -107,7 +75,7 @@ class _EventPrinter:
             write_answer("\n")
 
 
-def _print_answer(client: Client, prompt: Prompt, options: AnswerOptions, model: str | None) -> Reply:
+def print_answer(client: Client, prompt: Prompt, options: AnswerOptions, model: str | None) -> Reply:
     started = time.perf_counter()
     arrivals: list[float] = []
     printer = _EventPrinter()

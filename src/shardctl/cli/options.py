@@ -21,6 +21,9 @@ from shardctl.shared.protocol.options import ServeOptions
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
+InputDash = Annotated[
+    Literal["-"] | None, typer.Argument(metavar="[-]", help="Send standard input too, after the prompt.")
+]
 ServedModelOption = Annotated[str | None, typer.Option(help="The model to use; by default the broker's first.")]
 
 

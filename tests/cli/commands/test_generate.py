@@ -38,6 +38,32 @@ def test_a_dash_reads_the_prompt_from_stdin(ask, greedy):
     assert reply["prompt_ids"] == greedy([{"role": "user", "content": "Grüße\nzwei"}]).prompt_ids
 
 
+def test_a_dash_after_the_prompt_sends_stdin_too_and_without_one_a_note_says_that_it_is_unread(ask, greedy):
+    both = ask("generate", "Sum up.", "-", "--json", *GREEDY, input="One\ntwo")
+    assert reply_of(both)["prompt_ids"] == greedy([{"role": "user", "content": "Sum up.\n\nOne\ntwo"}]).prompt_ids
+    alone = ask("generate", "Hi", "--json", *GREEDY, input="One\ntwo")
+    assert reply_of(alone)["prompt_ids"] == greedy(HI).prompt_ids
+    assert "Standard input is not read" in alone.stderr and "Standard input" not in both.stderr
+
+
+def test_a_chat_takes_a_system_prompt_several_lines_and_a_path(ask, greedy):
+    typed = '/system Be brief.\r\n"""def f():\r\n\r\n    /exit\r\n"""\r\n/clear\n/system\n/usr/bin is?\n'
+    result = ask("chat", "--json", *GREEDY, input=typed)
+    assert result.returncode == 0, result.stderr
+    code, path = map(json.loads, result.stdout.splitlines())
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "def f():\n\n    /exit"}]
+    assert code["prompt_ids"] == greedy(messages).prompt_ids
+    assert path["prompt_ids"] == greedy([{"role": "user", "content": "/usr/bin is?"}]).prompt_ids
+
+
+@matrix(
+    ("typed", "words"),
+    [("/claer\n", "no command /claer"), ("/clear all\n", "takes nothing"), ('"""Hi\n', "before the closing")],
+)
+def test_a_chat_sends_no_mistyped_command_to_the_model(ask, typed, words):
+    assert_fails(ask("chat", input=typed), 2, words)
+
+
 def test_raw_skips_the_chat_template(ask, greedy):
     reply = reply_of(ask("generate", "Hi", "--raw", "--json", *GREEDY))
     assert reply["prompt_ids"] == greedy("Hi").prompt_ids != greedy(HI).prompt_ids

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli.answering import answer_once, check_chat_options, read_prompt, run_chat
-from shardctl.cli.options import AnswerOptions, BrokerOptions, ServedModelOption
+from shardctl.cli.answering import answer_once, read_prompt
+from shardctl.cli.chat import check_chat_options, run_chat
+from shardctl.cli.options import AnswerOptions, BrokerOptions, InputDash, ServedModelOption
 from shardctl.cli.terminal import say
 from shardctl.client.blocking import Client
 
@@ -14,10 +15,11 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="What to ask; - reads standard input.")],
     broker: BrokerOptions,
     answer: AnswerOptions,
+    dash: InputDash = None,
     model: ServedModelOption = None,
 ) -> None:
     """Answer one prompt on a running cluster."""
-    text = read_prompt(prompt)
+    text = read_prompt(prompt, with_input=dash is not None)
     with broker.connect() as client:
         _say_if_not_ready(client)
         answer_once(client, text, answer, client.resolve_model(model))

@@ -9,10 +9,19 @@ from urllib.parse import urlsplit
 
 import typer
 
-from shardctl.cli.answering import answer_once, check_chat_options, read_prompt, run_chat
+from shardctl.cli.answering import answer_once, read_prompt
 from shardctl.cli.banner import print_broker_banner
+from shardctl.cli.chat import check_chat_options, run_chat
 from shardctl.cli.loading import show_loading
-from shardctl.cli.options import AnswerOptions, HttpOptions, ListenOptions, LogLevel, ModelOptions, WorkerOptions
+from shardctl.cli.options import (
+    AnswerOptions,
+    HttpOptions,
+    InputDash,
+    ListenOptions,
+    LogLevel,
+    ModelOptions,
+    WorkerOptions,
+)
 from shardctl.cli.terminal import say, stderr
 from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
@@ -31,6 +40,7 @@ def run(
     worker: WorkerOptions,
     answer: AnswerOptions,
     prompt: Annotated[str | None, typer.Argument(help="What to ask; - reads standard input. Without it, chat.")] = None,
+    dash: InputDash = None,
     workers: Workers = 2,
     log_level: LogLevel = "off",
 ) -> None:
@@ -39,7 +49,7 @@ def run(
         check_chat_options(answer)
     elif model.model is None and prompt.lower() in ALIASES:
         raise InvalidRequestError(f"{prompt} is a model's name, not a prompt. Use `shardctl run --model {prompt}`.")
-    text = None if prompt is None else read_prompt(prompt)
+    text = None if prompt is None else read_prompt(prompt, with_input=dash is not None)
     with (
         _start_cluster(model, worker, workers=workers, log_level=log_level) as cluster,
         Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,

@@ -1,0 +1,108 @@
+"""A conversation on standard input, for `chat` and `run`."""
+
+import contextlib
+import re
+import sys
+
+from shardctl.cli.answering import print_answer, system_turn
+from shardctl.cli.options import AnswerOptions
+from shardctl.cli.terminal import say, say_error, stderr
+from shardctl.client.blocking import Client
+from shardctl.shared.errors import InvalidRequestError
+
+_QUOTES = '"""'
+_HELP = (
+    f"{_QUOTES} begins and ends a message of several lines. /system TEXT sets the system prompt, /clear starts again, "
+    "and /exit or Ctrl-D leaves. Ctrl-C stops an answer."
+)
+_EXITS = ("/exit", "/quit", "/bye")
+# A path such as /usr/bin is no command.
+_COMMAND = re.compile(r"(/[a-zA-Z?]+)(?:\s+(.*))?")
+
+
+def check_chat_options(options: AnswerOptions) -> None:
+    if options.raw:
+        raise InvalidRequestError("A chat needs the chat template, which --raw turns off. Give a prompt instead.")
+
+
+def run_chat(client: Client, options: AnswerOptions, model: str | None = None) -> None:
+    """Answer each message of standard input in turn. On a terminal, Ctrl-C or a refusal ends only that turn."""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+        say(_HELP, "dim")
+    conversation = _Conversation(client, options, model)
+    while (line := _read_line("> ")) is not None and line.strip() not in _EXITS:
+        try:
+            conversation.take(line)
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+            say("Stopped.", "dim")
+        except InvalidRequestError as error:
+            if not sys.stdin.isatty():
+                raise
+            say_error(error)
+
+
+class _Conversation:
+    """The turns so far, and what each line does to them."""
+
+    def __init__(self, client: Client, options: AnswerOptions, model: str | None) -> None:
+        self._client = client
+        self._options = options
+        self._model = model
+        self._system = options.system
+        self._turns: list[dict[str, str]] = []
+
+    def take(self, line: str) -> None:
+        if command := _COMMAND.fullmatch(line.strip()):
+            self._obey(command[1], command[2] or "")
+        elif text := _whole_text(line):
+            turns = [*self._turns, {"role": "user", "content": text}]
+            reply = print_answer(self._client, [*system_turn(self._system), *turns], self._options, self._model)
+            self._turns = [*turns, {"role": "assistant", "content": reply.text}]
+
+    def _obey(self, command: str, argument: str) -> None:
+        if command == "/system":
+            self._system = _whole_text(argument) or None
+            say("The system prompt is set." if self._system else "The system prompt is removed.", "dim")
+        elif command not in ("/clear", "/help", "/?", *_EXITS):
+            raise InvalidRequestError(f"There is no command {command}; /help lists them. To send it, use {_QUOTES}.")
+        elif argument:
+            raise InvalidRequestError(f"{command} takes nothing after it.")
+        elif command == "/clear":
+            self._turns = []
+        else:
+            say(_HELP, "dim")
+
+
+def _whole_text(first_line: str) -> str:
+    """The line itself, or, if it opens with quotes, all that comes before the line's end that closes them."""
+    if not first_line.lstrip().startswith(_QUOTES):
+        return first_line.strip()
+    lines = [first_line.lstrip().removeprefix(_QUOTES)]
+    while not lines[-1].rstrip().endswith(_QUOTES):
+        line = _read_line("... ")
+        if line is None:
+            raise InvalidRequestError(f"The input ended before the closing {_QUOTES}.")
+        lines.append(line)
+    return "\n".join(lines).rstrip().removesuffix(_QUOTES).strip("\n")
+
+
+def _read_line(prompt: str) -> str | None:
+    """Prompt for a line, and return None at the end of the input."""
+    try:
+        if sys.stdin.isatty() and sys.stdout.isatty():
+            return input(prompt)
+        if sys.stdin.isatty():
+            stderr.print(prompt, end="")
+        return input().removesuffix("\r")
+    except (EOFError, KeyboardInterrupt) as error:
+        if sys.stdin.isatty():
+            stderr.line()  # or the shell's prompt would follow ours
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        return None
+    except UnicodeDecodeError:
+        raise InvalidRequestError(f"Standard input is not {sys.stdin.encoding} text.") from None
