@@ -23,10 +23,11 @@ _MAX_MODELS = 64
 
 
 class Catalogue:
-    """The broker's deployments by name, oldest first. It carries out `load`, `unload` and `plan`."""
+    """The broker's deployments by name, the default first. It carries out `load`, `unload` and `plan`."""
 
     def __init__(self, cluster: ClusterState, resolver: ModelResolver, clock: Callable[[], float]) -> None:
         self._by_name: dict[str, Deployment] = {}
+        self._default_name: str | None = None  # kept while it is unloaded, so that it is the default again
         self._cluster = cluster
         self._resolver = resolver
         self._clock = clock
@@ -36,7 +37,7 @@ class Catalogue:
         return iter(self._by_name.values())
 
     def find(self, name: str | None) -> Deployment:
-        """Without a name, the one that has been served longest."""
+        """Without a name, the default, or the oldest while that is unloaded."""
         if not self._by_name:
             raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
         if name is None:
@@ -56,7 +57,11 @@ class Catalogue:
         if not earlier and len(self._by_name) >= _MAX_MODELS:
             raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
         deployment = Deployment(options, remembered, self._cluster, self._clock())
+        if not self._by_name:
+            self._default_name = options.name
         self._by_name[options.name] = deployment
+        if options.name == self._default_name:
+            self._by_name = {options.name: deployment} | self._by_name
         job = Job(
             partial(self._resolver.describe, options, remembered),
             done=partial(self._on_described, deployment),

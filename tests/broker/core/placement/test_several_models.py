@@ -45,6 +45,17 @@ def test_two_models_share_a_worker_that_has_room_for_both():
     assert placement(cluster) == placement(cluster, "second") == [("big", 0)]
 
 
+def test_the_default_is_the_default_again_when_it_is_loaded_again():
+    cluster = two_on_one_worker()
+    models = cluster.broker.core.models
+    models.unload("toy")
+    assert models.find(None).name == "second"
+    load(cluster, "toy")
+    assert models.find(None).name == "toy"
+    assert [model.id for model in cluster.status().models] == ["toy", "second"]
+    complete(cluster, generate(cluster.start_client(), 5))
+
+
 def test_a_new_model_takes_the_place_of_a_spare_replica_and_gives_it_back():
     cluster = planned(2)
     client = cluster.start_client()
