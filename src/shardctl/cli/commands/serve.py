@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 
 from shardctl.cli.banner import print_broker_banner
-from shardctl.cli.gateway_supervisor import GatewaySupervisor
 from shardctl.cli.options import (
     BrokerOptions,
     HttpOptions,
@@ -22,6 +21,7 @@ from shardctl.cli.options import (
     WorkerOptions,
 )
 from shardctl.cli.terminal import say_error, start_logging
+from shardctl.gateway_supervisor import GatewaySupervisor
 from shardctl.shared.byte_sizes import parse_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 from shardctl.shared.net.address import HTTP_PORT_OFFSET, Address
