@@ -76,7 +76,7 @@ def plan(
 
 def _serve_options(name: str | None, options: ModelOptions) -> ServeOptions:
     if (name is None) == (options.model is None):
-        raise InvalidRequestError("ModelArgument one model, as MODEL or with --model.")
+        raise InvalidRequestError("Name one model, as MODEL or with --model.")
     return options.serve_options(canonical_model_name(name or options.model or ""))
 
 
