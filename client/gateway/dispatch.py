@@ -65,6 +65,9 @@ class HandlerResponse(Response):
             disconnect_task = asyncio.create_task(_wait_for_disconnect(receive))
             try:
                 await asyncio.wait([reply_task, disconnect_task], return_when=asyncio.FIRST_COMPLETED)
+            except asyncio.CancelledError:  # the server is stopping, and the reply has its last words to say
+                reply_task.cancel()
+                await asyncio.wait([reply_task])
             finally:
                 reply_task.cancel()
                 disconnect_task.cancel()
@@ -91,7 +94,7 @@ class HandlerResponse(Response):
     async def _reply(self, body: Json, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             reply = await self._handler(body, context)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             await error_response(_public_error(error), self._format_error)(scope, receive, send)
             return
         if isinstance(reply, StreamedBody):
@@ -128,7 +131,7 @@ async def _send_stream(stream: StreamedBody, send: Send) -> None:
     try:
         async for chunk in stream.chunks:
             await write(chunk)
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
         ending = stream.error_chunk(_public_error(error))
     finally:
         keep_alive_task.cancel()
@@ -140,9 +143,11 @@ async def _wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-def _public_error(error: Exception) -> ShardctlError:
+def _public_error(error: BaseException) -> ShardctlError:
     """Return what the client may be told. The details of an unexpected exception go only to the log."""
     if isinstance(error, ShardctlError):
         return error
+    if isinstance(error, asyncio.CancelledError):  # a client that left is the other cause, and hears nothing
+        return HttpError(503, "The server is stopping.")
     log.error("a request failed", exc_info=error)
     return ShardctlError("The gateway failed at this request. Its log has the details.")

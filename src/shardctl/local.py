@@ -1,11 +1,13 @@
 """A broker and some workers as processes on this machine."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import msgspec
 
+from shardctl.gateway_supervisor import GatewaySupervisor
 from shardctl.shared.errors import BrokerError, InvalidRequestError, WorkerError
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.net.address import Address
@@ -76,27 +78,27 @@ class LocalCluster:
         self.url: str | None = None
         """The gateway's URL, if `http` asks for one."""
         self._children: list[ChildProcess] = []  # the broker, and then the workers
+        self._gateway: GatewaySupervisor | None = None  # not the broker's child, so that its streams outlive that
+        self._state = tempfile.TemporaryDirectory(prefix="shardctl-")  # what a restarted broker is to serve
+        is_http_exposed = not Address(http_flags.get("http_host") or host, 0).is_loopback
         try:
-            broker_flags = {
+            self._broker_flags = {
                 **model_flags,
                 "host": host,
                 "port": port,
                 "min_workers": workers,
                 "capacity_wait": None if port else _PRIVATE_CAPACITY_WAIT,
-                "require_key": require_key,
+                "require_key": require_key or is_http_exposed,
                 "no_announce": not announce,
-                "no_http": not http,
-                **http_flags,
+                "no_http": True,
+                "private_state": self._state.name,
                 "log_level": log_level,
             }
-            broker = ChildProcess(name="broker", command="broker", options=broker_flags)
+            broker = ChildProcess(name="broker", command="broker", options=self._broker_flags)
             self._children.append(broker)
             report = broker.wait_until_started(BrokerError)
             self.address = str(Address(host, report.port).for_local_clients)
-            if report.http_port:
-                gateway = Address(http_flags.get("http_host") or host, report.http_port).for_local_clients
-                scheme = "https" if http_flags.get("tls_cert") else "http"
-                self.url = f"{scheme}://{gateway}"
+            self._broker_flags["port"] = report.port  # even if it was picked freely, a restart keeps it
             if report.needs_key:
                 from shardctl.broker.auth.keyring import Keyring
 
@@ -116,6 +118,16 @@ class LocalCluster:
                 flags = worker_flags | {"name": name, "slot": slot}
                 worker = ChildProcess(name=f"process of {name}", command="worker", options=flags, key=self.key)
                 self._children.append(worker)
+            if http:
+                self._gateway = GatewaySupervisor(
+                    Address(host, report.port),
+                    http_flags,
+                    is_port_free=port == 0,
+                    require_key=report.needs_key,
+                    log_level=log_level,
+                )
+                scheme = "https" if http_flags.get("tls_cert") else "http"
+                self.url = f"{scheme}://{self._gateway.address.for_local_clients}"
             for child in self._children[1:]:
                 child.wait_until_started(WorkerError)
         except BaseException:
@@ -140,11 +152,20 @@ class LocalCluster:
             if worker.exit_message:
                 raise WorkerError(worker.exit_message)
 
+    def restart_broker(self) -> None:
+        """Start the broker again, with the same address and models. The workers and their shards stay."""
+        self._children[0].stop(0)
+        self._children[0] = ChildProcess(name="broker", command="broker", options=self._broker_flags)
+        self._children[0].wait_until_started(BrokerError)
+
     def close(self) -> None:
+        if self._gateway:
+            self._gateway.stop()
         for child in self._children:
             child.kill()
         for child in self._children:
             child.wait()
+        self._state.cleanup()
 
     def __enter__(self) -> Self:
         return self

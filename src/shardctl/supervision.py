@@ -21,7 +21,6 @@ class StartupReport(Struct, frozen=True):
     """The line in which a child tells its parent that it has started, or why not."""
 
     port: int = 0  # where a broker or a gateway listens
-    http_port: int | None = None  # of a broker's gateway
     needs_key: bool = False
     failure: Failure | None = None
 
@@ -73,6 +72,14 @@ class ChildProcess:
         for pipe in (self._process.stdin, self._process.stdout):
             if pipe:
                 pipe.close()
+
+    def stop(self, grace_seconds: float) -> None:
+        """Ask it to end, and kill it if it has not in that time."""
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)
+        self.kill()
+        self.wait()
 
     def wait(self) -> None:
         self._process.wait()

@@ -8,9 +8,11 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
+from shardctl import Client
 from tests.cli.checkpoints import make_endless
 from tests.cli.outcomes import reply_of
 from tests.exhaustive import exhaustive
@@ -38,13 +40,14 @@ class Job:
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background pytest ignores it
             )
         self.children = {}
+        self._is_up = arguments[0] == "up"
 
     def wait_for(self, condition):
         wait_until(lambda: condition() or self.process.poll() is not None, READY_SECONDS)
         assert self.process.poll() is None, self.stderr.read_text()
         found = psutil.Process(self.process.pid).children()
-        self.children = {re.search(r"worker-\d|broker(?= )", " ".join(c.cmdline()))[0]: c for c in found}
-        assert sorted(self.children) == ["broker", "worker-1", "worker-2"]
+        self.children = {re.search(r"worker-\d|broker(?= )|gateway(?= )", " ".join(c.cmdline()))[0]: c for c in found}
+        assert sorted(self.children) == ["broker", *(["gateway"] if self._is_up else []), "worker-1", "worker-2"]
 
     def send(self, number):
         os.killpg(self.process.pid, number)
@@ -92,8 +95,8 @@ def answering(start, checkpoint):
 
 @pytest.fixture
 def serving(start, processes):
-    def serve(*options):
-        job = start("up", "--model", TINY, "--port", processes.port, *options)
+    def serve(*options, model=TINY):
+        job = start("up", "--model", model, "--port", processes.port, *options)
         job.wait_for(lambda: "Ctrl-C stops the cluster" in job.stderr.read_text())
         return job
 
@@ -192,3 +195,48 @@ def test_up_with_keys_serves_until_sigterm_and_logs_no_key(serving, processes):
     job.send(signal.SIGTERM)
     job.assert_ends(0)
     assert not any(key in job.stderr.read_text() for key in keys.values())
+
+
+def stream_from(processes, max_tokens):
+    request = {"prompt": "Hi", "max_tokens": max_tokens, "seed": 1, "stream": True}
+    return httpx.stream("POST", f"{processes.url}/v1/completions", json=request, timeout=120, trust_env=False)
+
+
+def events_of(lines):
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
+
+
+@exhaustive
+def test_up_starts_a_killed_broker_again_with_its_models_and_an_http_stream_goes_on(serving, processes, checkpoint):
+    make_endless(checkpoint)
+    job = serving(model=checkpoint)
+    assert processes.run("load", TINY, "--broker", processes.address).returncode == 0
+    with stream_from(processes, 1500) as response:
+        lines = response.iter_lines()
+        seen = [next(lines)]
+        job.children["broker"].kill()
+        seen += lines
+    with stream_from(processes, 1500) as response:
+        undisturbed = list(response.iter_lines())
+    texts = ["".join(event["choices"][0]["text"] for event in events_of(each)) for each in (seen, undisturbed)]
+    assert texts[0] == texts[1] != ""
+    job.wait_for(lambda: "killed by signal 9. Starting another." in job.stderr.read_text())
+    status = reply_of(processes.run("status", "--json", "--broker", processes.address))
+    assert [model["id"] for model in status["models"]] == [str(checkpoint), TINY]
+    job.send(signal.SIGINT)
+    job.assert_ends(0)
+
+
+@exhaustive
+def test_a_broker_that_is_stopped_ends_its_gateways_streams_with_an_event(processes, checkpoint):
+    make_endless(checkpoint)
+    broker = processes.broker("--http", "--model", checkpoint)
+    processes.worker("a")
+    with Client(processes.address) as client:
+        client.wait_ready(READY_SECONDS)
+    with stream_from(processes, 8000) as response:
+        lines = response.iter_lines()
+        next(lines)
+        broker.terminate()
+        assert events_of(lines)[-1]["error"]["message"] == "The server is stopping."
+    assert broker.wait(60) == 0

@@ -31,8 +31,9 @@ from shardctl.shared.net.address import Address
 
 Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
 
-# Nothing restarts a local broker, so there is no point in waiting long for it.
+# While these clients wait, nothing restarts the broker, so there is no point in waiting long for it.
 _RECONNECT_SECONDS = 2
+_CHECK_SECONDS = 0.5
 
 
 def run(
@@ -96,9 +97,18 @@ def up(
         )
         say("Ctrl-C stops the cluster.", "dim")
         while True:
-            with contextlib.suppress(WorkerError):  # the broker copes with that, and logs it
-                cluster.check()
-            time.sleep(0.2)
+            time.sleep(_CHECK_SECONDS)
+            _keep_broker_running(cluster)
+
+
+def _keep_broker_running(cluster: LocalCluster) -> None:
+    try:
+        cluster.check()
+    except WorkerError:
+        pass  # the broker copes with that, and logs it
+    except BrokerError as error:
+        say(f"{error} Starting another.")
+        cluster.restart_broker()
 
 
 def _start_cluster(model: ModelOptions, worker: WorkerOptions, **others: Any) -> LocalCluster:

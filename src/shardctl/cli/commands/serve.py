@@ -1,6 +1,7 @@
 """`broker` and `worker`: the processes of a cluster across machines."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -24,7 +25,7 @@ from shardctl.cli.terminal import say_error, start_logging
 from shardctl.gateway_supervisor import GatewaySupervisor
 from shardctl.shared.byte_sizes import parse_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
-from shardctl.shared.net.address import HTTP_PORT_OFFSET, Address
+from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.paths import state_folder
 from shardctl.supervision import StartupReport, report_startup, supervised_startup
@@ -42,6 +43,7 @@ def broker(
         float, typer.Option(min=0.1, help="Seconds past its expected time at which a step counts as stuck.")
     ] = 10,
     export_key: Annotated[Path | None, typer.Option(help="Write the cluster key here, for --key-file.")] = None,
+    private_state: Annotated[Path | None, typer.Option(hidden=True)] = None,
     log_level: LogLevel = "info",
     supervised: Supervised = False,
 ) -> None:
@@ -63,27 +65,29 @@ def broker(
             address,
             BrokerSettings(min_workers=min_workers, capacity_wait=capacity_wait, step_timeout=step_timeout),
             keyring=keyring,
-            state_folder=None if supervised else state_folder(),
+            state_folder=private_state if supervised else state_folder(),
         )
-        gateway_address = None
+        gateway = None
         if listen.http:
-            # Where the broker's port is picked freely, so is the gateway's.
-            default_port = listen.port + HTTP_PORT_OFFSET if listen.port else 0
             gateway = GatewaySupervisor(
-                server.address, http, default_port=default_port, require_key=needs_keys, log_level=log_level
+                server.address,
+                dataclasses.asdict(http),
+                is_port_free=listen.port == 0,
+                require_key=needs_keys,
+                log_level=log_level,
             )
-            gateway_address = gateway.address
     key = keyring.key("cluster").reveal() if keyring else None
     if export_key:
         write_private(export_key, f"{key}\n".encode())
     _on_termination(server.stop)
     if supervised:
-        http_port = gateway_address.port if gateway_address else None
-        report_startup(StartupReport(port=server.address.port, http_port=http_port, needs_key=needs_keys))
+        report_startup(StartupReport(port=server.address.port, needs_key=needs_keys))
     else:
-        print_broker_banner(server.address, key, gateway_address, http)
+        print_broker_banner(server.address, key, gateway.address if gateway else None, http)
     sys.setswitchinterval(0.0002)  # or every socket call of the routing loop waits 5 ms for a thread that plans
     with contextlib.ExitStack() as stack:
+        if gateway:
+            stack.callback(gateway.stop)
         if keyring and listen.announce and not address.is_loopback:
             from shardctl.shared.net.discovery import announcing
 
