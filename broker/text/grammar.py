@@ -2,18 +2,17 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
+from shardctl.broker.text.grammar_trial_process import LIMITS
+from shardctl.broker.text.grammar_trials import Trials
 from shardctl.broker.text.output_parser import END_THINK, THINK, ThinkingState
+from shardctl.broker.text.schemas import SchemaCompiler, summary
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
-# Given a free hand with white space, small models fill their budget with it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)
 # What may come before the answer proper.
 _THOUGHT: dict[ThinkingState, str] = {
     "never": "",
@@ -33,9 +32,7 @@ class Grammar:
         self._matcher.consume_tokens(tokens)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise InvalidRequestError(
-                f"The schema cannot be followed further: {_first_line(self._matcher.get_error())}"
-            )
+            raise InvalidRequestError(f"The schema cannot be followed further: {summary(self._matcher.get_error())}")
         return mask
 
 
@@ -55,6 +52,7 @@ class GrammarWriter:
         self._adds_first_space = adds_first_space  # the tokenizer spells a text's first word with a space
 
     def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState) -> Grammar:
+        trials = Trials()
         space = '" "?' if self._adds_first_space and not answer_format.continues else ""
         rules = [f"start: {space} {_THOUGHT[thinking]} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         if thinking != "never":
@@ -64,27 +62,31 @@ class GrammarWriter:
         if answer_format.tool_choice != "required":
             if answer_format.json_schema is not None:
                 alternatives.append("json")
-                rules.append(f"json: {self._json(answer_format.json_schema, 'json_schema')}")
+                compiler = SchemaCompiler(trials, "json_schema", is_lenient=False)
+                rules.append(f"json: {compiler.rule(compiler.enforceable(answer_format.json_schema))}")
             elif self._format.marker:
                 alternatives.append("TEXT")
             else:
                 alternatives.append(r"/[^{\s](?s:.*)/")  # without a marker, a brace at the start begins a call
         if answer_format.callable_tools:
             alternatives.append("calls")
-            rules += self._call_rules(answer_format)
+            rules += self._call_rules(answer_format, trials)
         rules.append(f"answer: {' | '.join(alternatives)}")
-        matcher = LLMatcher(self._tokenizer, "\n".join(rules), log_level=0, limits=_LIMITS)
+        grammar = "\n".join(rules)
+        if problem := trials.problem(grammar):
+            raise InvalidRequestError(f"The schemas cannot be enforced: {summary(problem)}")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         if matcher.is_error():
-            raise InvalidRequestError(f"The schemas cannot be enforced: {_first_line(matcher.get_error())}")
+            raise InvalidRequestError(f"The schemas cannot be enforced: {summary(matcher.get_error())}")
         return Grammar(matcher)
 
-    def _call_rules(self, answer_format: AnswerFormat) -> list[str]:
+    def _call_rules(self, answer_format: AnswerFormat, trials: Trials) -> list[str]:
         """Define `call` as a call of any one tool, and `calls` as all the calls of an answer."""
         format = self._format
         tools = {f"call_{index}": tool for index, tool in enumerate(answer_format.callable_tools)}
         rules = []
         for rule, tool in tools.items():
-            rules.append(f'{rule}: {json.dumps(format.head(tool.name))} {self._arguments(tool)} "}}"')
+            rules.append(f'{rule}: {json.dumps(format.head(tool.name))} {self._arguments(tool, trials)} "}}"')
         rules.append(f"call: {' | '.join(tools)}")
         if not format.marker:
             tag = self._control_token("<|python_tag|>")
@@ -98,27 +100,13 @@ class GrammarWriter:
         rules.append(f"calls: opening {space} {self._literal(format.before)} call {more} {self._literal(format.after)}")
         return rules
 
-    def _arguments(self, tool: Tool) -> str:
-        """Match a tool's arguments. Unless the tool is strict, any object will do if its schema cannot be enforced."""
+    def _arguments(self, tool: Tool, trials: Trials) -> str:
+        """Match a tool's arguments. Unless the tool is strict, a keyword that cannot be enforced is passed over."""
         schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
         if "properties" in schema:
             schema.setdefault("additionalProperties", False)
-        try:
-            return self._json(schema, f"The schema of the tool {tool.name}", is_lenient=not tool.strict)
-        except InvalidRequestError:
-            if tool.strict:
-                raise
-            return self._json({"type": "object"}, tool.name)
-
-    def _json(self, schema: dict[str, Any], what: str, is_lenient: bool = False) -> str:
-        options = _SPACING | {"lenient": is_lenient, "coerce_one_of": is_lenient}
-        try:
-            rule = f"%json {json.dumps(schema | {'x-guidance': options}, allow_nan=False)}"
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"{what} is not JSON: {error}.") from None
-        if problem := LLMatcher.validate_grammar(f"start: {rule}", limits=_LIMITS):
-            raise InvalidRequestError(f"{what} cannot be enforced: {_first_line(problem)}")
-        return rule
+        compiler = SchemaCompiler(trials, f"The schema of the tool {tool.name}", is_lenient=not tool.strict)
+        return compiler.rule(compiler.enforceable(schema))
 
     def _up_to(self, name: str, lead: str, marker: str) -> list[str]:
         """Define `name` as `lead` and then the marker, written as text or as a control token, which no text matches."""
@@ -143,7 +131,3 @@ class GrammarWriter:
         if token is None or not self._tokenizer.is_special_token(token):
             return None
         return f"<[{token}]>"
-
-
-def _first_line(problem: str) -> str:
-    return problem.partition("\n")[0][:300]

@@ -3,9 +3,10 @@
 import re
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.protocol.schema_limits import MAX_SCHEMA_BYTES, check_depth
 
 MAX_TOOLS = 512
 
@@ -56,6 +57,22 @@ class AnswerFormat(Struct, frozen=True, omit_defaults=True):
             raise InvalidRequestError(
                 "An answer that has been begun in the last message cannot have a schema or a required tool call."
             )
+        self._check_schemas()
+
+    def _check_schemas(self) -> None:
+        try:
+            size = len(json.encode([self.tools, self.json_schema]))
+        except RecursionError:
+            raise InvalidRequestError("A schema is nested too deeply, or holds itself.") from None
+        except (TypeError, ValueError) as error:
+            raise InvalidRequestError(f"A tool or json_schema is not JSON: {error}.") from None
+        if size > MAX_SCHEMA_BYTES:
+            raise InvalidRequestError(
+                f"The tools and json_schema are {size:,} bytes of JSON. The limit is {MAX_SCHEMA_BYTES:,}."
+            )
+        check_depth(self.json_schema or {}, "json_schema")
+        for tool in self.tools:
+            check_depth(tool.parameters or {}, f"The schema of the tool {tool.name}")
 
 
 PLAIN = AnswerFormat()
