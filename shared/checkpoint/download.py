@@ -36,7 +36,7 @@ def download(
             for name, info in list(missing.items()):
                 path = cache.path(name)
                 with _lock_draft(path) as shared_draft:
-                    if path.exists():
+                    if cache.has(name, info.size):
                         advance(info.size)
                     elif shared_draft or is_last_pass:
                         _fetch(path, shared_draft, info, reader, advance)

@@ -1,6 +1,5 @@
 """Checkpoints as transformers and MLX save them."""
 
-import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -21,8 +20,6 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_m
 _LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
 _OTHER_MODALITY = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\.")
 
-# The number in the name of a type is its bits, as in BF16 and F8_E4M3.
-_TYPE_BITS = re.compile(r"[A-Z]+(\d{1,2})(?:_\w+)?")
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -98,11 +95,10 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         start, end = (data_start + offset for offset in entry.data_offsets)
         if end > size:
             raise ModelError(f"{file} is cut off: {name} ends at byte {end:,} of {size:,}. Download it again.")
-        bits = _TYPE_BITS.fullmatch(entry.dtype)
-        has_right_size = bits is None or 8 * (end - start) == int(bits[1]) * math.prod(entry.shape)
-        if not data_start <= start <= end or not has_right_size:
+        info = TensorInfo(file=file, dtype=entry.dtype, shape=entry.shape, start=start, end=end)
+        if start < data_start or not info.size_matches_shape:
             raise ModelError(f"{file} has a corrupt header: the size of {name} does not match its shape.")
-        tensors[name] = TensorInfo(file=file, dtype=entry.dtype, shape=entry.shape, start=start, end=end)
+        tensors[name] = info
     return tensors
 
 

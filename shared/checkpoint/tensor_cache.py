@@ -15,6 +15,7 @@ from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import read_range, stream_file
+from shardctl.shared.checkpoint.tensors import find_overlap
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
 from shardctl.shared.paths import cache_folder
@@ -27,7 +28,8 @@ _TRAILER = struct.Struct("<8sII")
 
 class _StoredManifest(Struct):
     format: int
-    manifest: Manifest
+    manifest: msgspec.Raw
+    checksum: int | None = None  # the CRC-32 of `manifest`, which the first release left out
 
 
 class TensorCache:
@@ -43,9 +45,10 @@ class TensorCache:
         if manifest := read_manifest(self.folder):
             return manifest
         manifest = origins.manifest(while_waiting)
+        encoded = msgspec.json.encode(manifest)
         # A failure to store it only means asking again.
         with suppress(OSError), atomic_write(self.folder / "manifest.json") as file:
-            file.write(msgspec.json.encode(_StoredManifest(FORMAT, manifest)))
+            file.write(msgspec.json.encode(_StoredManifest(FORMAT, msgspec.Raw(encoded), zlib.crc32(encoded))))
         return manifest
 
     def path(self, tensor: str) -> Path:
@@ -80,11 +83,22 @@ def weights_folder() -> Path:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
+    """Return the stored manifest, unless it is absent, damaged or of another format."""
     try:
         stored = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=_StoredManifest)
+        manifest = msgspec.json.decode(stored.manifest, type=Manifest)
     except (OSError, ValueError):
         return None
-    return stored.manifest if stored.format == FORMAT else None
+    if stored.format != FORMAT:
+        return None
+    is_intact = _is_consistent(manifest) if stored.checksum is None else stored.checksum == zlib.crc32(stored.manifest)
+    return manifest if is_intact else None
+
+
+def _is_consistent(manifest: Manifest) -> bool:
+    """All that can be checked without a checksum: each tensor has the size of its shape, and bytes of its own."""
+    tensors = manifest.tensors
+    return all(info.size_matches_shape for info in tensors.values()) and not find_overlap(tensors)
 
 
 def checksum(path: Path, size: int) -> int:

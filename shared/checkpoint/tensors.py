@@ -1,7 +1,10 @@
 """A tensor in a file."""
 
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +12,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.repository import read_range
+
+# The number in the name of a type is its bits, as in BF16 and F8_E4M3.
+_TYPE_BITS = re.compile(r"[A-Z]+(\d{1,2})(?:_\w+)?")
 
 
 class TensorInfo(Struct, frozen=True):
@@ -23,6 +29,23 @@ class TensorInfo(Struct, frozen=True):
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def size_matches_shape(self) -> bool:
+        """A type whose name does not give its bits may have any size."""
+        if self.size < 0 or any(length < 0 for length in self.shape):
+            return False
+        bits = _TYPE_BITS.fullmatch(self.dtype)
+        return bits is None or 8 * self.size == int(bits[1]) * math.prod(self.shape)
+
+
+def find_overlap(tensors: Mapping[str, TensorInfo]) -> tuple[str, str] | None:
+    """Return the names of two tensors that share some bytes, if there are any."""
+    in_order = sorted((info.file, info.start, name) for name, info in tensors.items() if info.size)
+    for (file, _, name), (next_file, next_start, next_name) in pairwise(in_order):
+        if file == next_file and next_start < tensors[name].end:
+            return name, next_name
+    return None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,12 @@ class Checkpoint:
         if missing:
             download(self._cache, self._origins, missing, self._on_progress)
 
+    def has(self, names: Iterable[str]) -> bool:
+        """Whether all these tensors are intact on this machine, so that `fetch` would download nothing."""
+        wanted = {name: self.manifest.find(name) for name in names}
+        whole_files = {file for file in {info.file for info in wanted.values()} if self._whole_file(file)}
+        return all(info.file in whole_files or self._cache.has(name, info.size) for name, info in wanted.items())
+
     def __getitem__(self, name: str) -> StoredTensor:
         """One that has been fetched."""
         return self._fetched[name]

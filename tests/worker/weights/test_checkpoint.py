@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download
@@ -124,6 +125,23 @@ def test_a_damaged_tensor_is_fetched_again(hub, damage):
 def test_a_damaged_manifest_is_fetched_again(hub, content):
     (TensorCache(hub.source).folder / "manifest.json").write_text(content)
     fetch(hub.source)
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+@pytest.mark.parametrize("fields", [["start"], ["end"], ["start", "end"]], ids=str)
+def test_a_manifest_with_a_wrong_offset_is_made_again_and_no_tensor_is(hub, fields, has_checksum):
+    fetch(hub.source)
+    path = TensorCache(hub.source).folder / "manifest.json"
+    original = path.read_bytes()
+    content = json.loads(original)
+    for field in fields:
+        content["manifest"]["tensors"][LAYER[1]][field] += 2
+    if not has_checksum:
+        del content["checksum"]
+    path.write_bytes(msgspec.json.encode(content))
+    fetch(hub.source)
+    assert path.read_bytes() == original
+    assert hub.sent.count(len(TENSORS[LAYER[1]][2])) == 0
 
 
 def test_a_frozen_neighbour_that_holds_a_draft_holds_nobody_up(hub):

@@ -54,13 +54,24 @@ class MappedWeights:
 def load_weights(
     spec: ShardSpec, checkpoint: Checkpoint, pool: ThreadPool, on_progress: OnProgress
 ) -> dict[str, MappedWeights]:
-    """Convert the files that are not on disk yet, and map them all."""
+    """Convert the files that are absent or damaged, and map them all."""
     dtype = spec.model.dtype
     variant = dtype if spec.ranks == 1 else f"{dtype}-rank-{spec.rank}-of-{spec.ranks}"
     converted = ConvertedWeights(spec.model.source, variant, FORMAT_VERSION)
     groups = shard_weights(spec, checkpoint)
     sizes = {name: sum(_converted_bytes(weight, dtype) for weight in group.values()) for name, group in groups.items()}
-    missing = {name: group for name, group in groups.items() if not converted.has(name, sizes[name])}
+    missing: dict[str, WeightGroup] = {}
+    checked = 0
+    for name, group in groups.items():
+        if converted.lacks_checksum(name) and not checkpoint.has(tensors_of({name: group})):
+            # Only converting it again could check it, and that would take a download.
+            is_usable = converted.adopt(name, sizes[name])
+        else:
+            is_usable = converted.has(name, sizes[name])
+        if not is_usable:
+            missing[name] = group
+        checked += sizes[name]
+        on_progress(Progress("checking", checked, sum(sizes.values())))
     checkpoint.fetch(tensors_of(missing))
     mapped: dict[str, MappedWeights] = {}
 

@@ -5,8 +5,10 @@ import json
 import os
 import shutil
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.errors import ModelError
 from shardctl.worker.engines.cpu import weights
 from shardctl.worker.engines.cpu.compiler import compile_callback
+from shardctl.worker.weights import converted
 from shardctl.worker.weights.converted import ConvertedWeights
 from tests.models import TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
@@ -106,6 +109,8 @@ def test_another_split_needs_neither_the_checkpoint_nor_the_compiler(make):
 DAMAGE = {
     "empty": lambda content: b"",
     "cut off": lambda content: content[:-1],
+    "a page of zeros": lambda content: content[:4096] + bytes(4096) + content[8192:],
+    "the last bit": lambda content: content[:-1] + bytes([content[-1] ^ 1]),
     "other version": lambda content: content[:8] + b"\xff" + content[9:128] + bytes(len(content) - 128),
 }
 
@@ -116,6 +121,40 @@ def test_a_damaged_file_is_made_again(make, damage):
     expected, path = logits_of(model), folder_of(model) / "layer-2.bin"
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     np.testing.assert_array_equal(logits_of(model), expected)
+
+
+def remove_checksums(model):
+    shutil.rmtree(folder_of(model).parent / "checksums")
+
+
+def test_files_without_checksums_are_compared_with_the_checkpoint(make):
+    model = make()
+    expected = logits_of(model)
+    damaged, intact = folder_of(model) / "layer-0.bin", folder_of(model) / "layer-1.bin"
+    inode = intact.stat().st_ino
+    remove_checksums(model)
+    damaged.write_bytes(DAMAGE["a page of zeros"](damaged.read_bytes()))
+    np.testing.assert_array_equal(logits_of(model), expected)
+    assert intact.stat().st_ino == inode
+
+
+def test_files_without_checksums_or_a_checkpoint_serve_and_are_checked_from_then_on(make):
+    model = make()
+    expected, path = logits_of(model), folder_of(model) / "layer-0.bin"
+    remove_checksums(model)
+    shutil.rmtree(model.source.location)
+    np.testing.assert_array_equal(logits_of(model), expected)
+    path.write_bytes(DAMAGE["a page of zeros"](path.read_bytes()))
+    with pytest.raises(ModelError, match="does not exist on this machine"):
+        logits_of(model)
+
+
+def test_a_warm_start_checks_each_file_once(make, monkeypatch):
+    model, checked, crc32 = make(), [], zlib.crc32
+    load(model).close()
+    monkeypatch.setattr(converted, "zlib", SimpleNamespace(crc32=lambda data: checked.append(len(data)) or crc32(data)))
+    load(model).close()
+    assert sorted(checked) == sorted(path.stat().st_size for path in folder_of(model).iterdir())
 
 
 def test_two_workers_convert_the_same_file_at_once(make):
