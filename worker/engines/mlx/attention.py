@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.base import scaled_dot_product_attention
 
+from shardctl.shared.errors import ModelError
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.mlx.kv_cache import KvCache
 
@@ -72,5 +73,8 @@ def take_over_attention(layer: Any) -> None:
 
 def _attention(queries: mx.array, keys: mx.array, values: mx.array, cache: Any, scale: float, **others: Any) -> Any:
     if isinstance(cache, LayerCache):
+        # `attend` makes its own causal mask, and would give a wrong result for anything else that a layer asks for.
+        if given := [name for name, value in others.items() if value is not None]:
+            raise ModelError(f"This model's attention takes {' and '.join(given)}, which the mlx engine cannot apply.")
         return cache.attend(queries, keys, values, scale)
     return scaled_dot_product_attention(queries, keys, values, cache, scale, **others)

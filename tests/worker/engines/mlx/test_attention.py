@@ -1,0 +1,18 @@
+"""What mlx-lm's layers may ask of attention over a ragged batch."""
+
+import pytest
+
+from shardctl.shared.errors import ModelError
+
+
+@pytest.mark.parametrize("name", ["mask", "sinks"])
+def test_what_cannot_be_applied_is_refused(name):
+    import mlx.core as mx
+
+    from shardctl.worker.engines.mlx.attention import LayerCache, RaggedBatch, _attention
+
+    heads = mx.ones((1, 2, 1, 8))
+    cache = LayerCache(RaggedBatch([], cache=None), layer=0, window=8)
+    options = {"mask": None, "sinks": None} | {name: mx.zeros(2)}
+    with pytest.raises(ModelError, match=f"takes {name}, which"):
+        _attention(heads, heads, heads, cache=cache, scale=1.0, **options)
