@@ -26,6 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.digests = {name: hashlib.sha1(content).hexdigest() for name, content in self.files.items()}
         self.commit = secrets.token_hex(20)  # or weights that an earlier test converted would spare the download
         self.faults = []
+        self.cdn = None  # the address to which requests for tensors are redirected
+        self.api_status = 200  # of the answer that names a commit
         self.sent = []  # the size of each answer from a weights file
         self.has_stalled = threading.Event()
         self.is_closing = threading.Event()
@@ -59,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": n, "size": len(c), "oid": hub.digests[n]} for n, c in hub.files.items()]
             self._send(200, body=json.dumps(listing).encode())
         elif route != "resolve":
-            self._send(200, body=json.dumps({"id": model, "sha": hub.commit}).encode())
+            self._send(hub.api_status, body=json.dumps({"id": model, "sha": hub.commit}).encode())
         elif model == GATED and self.headers["Authorization"] != f"Bearer {TOKEN}":  # its listing is public
             self._send(401, {"X-Error-Code": "GatedRepo"})
         else:
@@ -78,6 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
         if is_for_tensors and model == STALLING:
             hub.has_stalled.set()
             hub.is_closing.wait()
+        elif is_for_tensors and hub.cdn:
+            self._send(302, {"Location": hub.cdn + self.path})
         elif isinstance(fault, int):
             self._send(fault, {"Retry-After": 0})
         else:

@@ -1,9 +1,11 @@
 """Checkpoints on the Hugging Face Hub, through its own cache."""
 
 import io
+import logging
+import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,14 @@ from shardctl.shared.errors import ModelError, ModelNotFoundError
 from shardctl.shared.models.aliases import suggestion
 from shardctl.shared.models.spec import Source
 
+log = logging.getLogger(__name__)
+
 _TIMEOUT_SECONDS = 30
+_PROXY_VARIABLES = ("all_proxy", "https_proxy", "http_proxy", "no_proxy")
+
+
+class _ProxySettingError(ModelError):
+    """Proxy variables with which no request can be made."""
 
 
 def _set_timeout(request: httpx2.Request) -> None:
@@ -27,13 +36,30 @@ def _set_timeout(request: httpx2.Request) -> None:
     request.extensions["timeout"] = {phase: seconds or _TIMEOUT_SECONDS for phase, seconds in limits.items()}
 
 
+def _prepare_session(model: str) -> None:
+    """The library makes its HTTP client on first use, from the proxy variables."""
+    try:
+        hooks = hub.get_session().event_hooks["request"]
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:
+        # Their values are left out, since they may hold a password.
+        names = " or ".join(sorted(name for name in os.environ if name.lower() in _PROXY_VARIABLES))
+        advice = (
+            "A SOCKS proxy needs `pip install socksio`."
+            if isinstance(error, ImportError)
+            else "A proxy's address has the form http://HOST:PORT or socks5://HOST:PORT."
+        )
+        raise _ProxySettingError(
+            f"{model} cannot be downloaded with the setting in {names or 'the system proxy'}. {advice}"
+        ) from None
+    if _set_timeout not in hooks:
+        hooks.append(_set_timeout)
+
+
 @contextmanager
 def _hub_errors(model: str) -> Iterator[None]:
     """Turn whatever the Hub, the network or the disk says into one clear error."""
-    hooks = hub.get_session().event_hooks["request"]
-    if _set_timeout not in hooks:
-        hooks.append(_set_timeout)
     try:
+        _prepare_session(model)
         yield
     except errors.GatedRepoError:
         raise ModelError(
@@ -62,25 +88,35 @@ def _hub_errors(model: str) -> Iterator[None]:
 
 
 def pin_commit(model: str, revision: str | None) -> Source:
-    with _hub_errors(model):
-        return Source(model, hub.HfApi().resolve_revision(model, revision=revision).resolved)
+    """If the Hub cannot be asked just now, the commit that it named last time serves."""
+    api = hub.HfApi()
+    try:
+        with _hub_errors(model):
+            return Source(model, api.resolve_revision(model, revision=revision).resolved)
+    except (TransientError, _ProxySettingError) as error:
+        with suppress(errors.RevisionResolutionError, errors.HFValidationError, OSError):
+            commit = api.resolve_revision(model, revision=revision, local_files_only=True).resolved
+            log.warning("%s Using the cached commit %s.", error, commit)
+            return Source(model, commit)
+        raise
 
 
 class HubRepository(Repository):
     """The files of one commit on the Hub. Small ones go through its cache, and weights are read by byte range."""
 
+    _has_answered = False  # whether a request for a range has ever reached a server
+
     @cached_property
     def files(self) -> dict[str, int]:
         model = self.source.location
         commit = self.source.version
+        with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError, OSError):
+            return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
         with _hub_errors(model):
-            try:
-                return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
-            except errors.CachedRepoTreeNotFoundError:
-                # This stores the listing too, so the model opens offline from now on.
-                snapshot = hub.snapshot_download(
-                    model, revision=commit, allow_patterns="config.json", tqdm_class=_SilentBar
-                )
+            # This stores the listing too, so the model opens offline from now on.
+            snapshot = hub.snapshot_download(
+                model, revision=commit, allow_patterns="config.json", tqdm_class=_SilentBar
+            )
             try:
                 return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
             except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that an older library filled
@@ -89,6 +125,9 @@ class HubRepository(Repository):
     def fetch(self, name: str) -> Path:
         model = self.source.location
         commit = self.source.version
+        with suppress(errors.HFValidationError, OSError):
+            if cached := self.find(name):
+                return cached
         with _hub_errors(model):
             return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_SilentBar))
 
@@ -104,7 +143,7 @@ class HubRepository(Repository):
             return
         url = hub.hf_hub_url(model, name, revision=commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        with _hub_errors(model), hub.get_session().stream("GET", url, headers=headers) as response:
+        with _hub_errors(model), self._request(url, headers) as response:
             hf_raise_for_status(response)
             at = _first_byte(response)
             if not 0 <= at <= start:
@@ -116,6 +155,22 @@ class HubRepository(Repository):
                     break
         if at < end:
             raise TransientError(f"The download of {name} of {model} was cut off at byte {at:,}. Try again later.")
+
+    @contextmanager
+    def _request(self, url: str, headers: dict[str, str]) -> Iterator[httpx2.Response]:
+        """A refused connection is worth a retry once the Hub has answered. Before, this machine may have no network."""
+        try:
+            with hub.get_session().stream("GET", url, headers=headers) as response:
+                self._has_answered = True
+                yield response
+        except httpx2.ConnectError as error:
+            was_redirected = error.request.url != httpx2.URL(url)
+            if not (was_redirected or self._has_answered):
+                raise
+            raise TransientError(
+                f"{error.request.url.host}, which serves the weights of {self.source.location}, cannot be reached. "
+                "Try again later."
+            ) from None
 
 
 def _first_byte(response: httpx2.Response) -> int:

@@ -4,20 +4,22 @@ import errno
 import json
 import os
 import shutil
+import socket
+import sys
 from pathlib import Path
 
 import msgspec
 import pytest
 from filelock import FileLock
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import close_session, constants, hf_hub_download
 
 from shardctl import ModelError
 from shardctl.shared.checkpoint import fallback
-from shardctl.shared.checkpoint.sources import pin
+from shardctl.shared.checkpoint.sources import open_container, pin
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import read_tensors, write_tensors
-from tests.hub import OPEN, Hub
+from tests.hub import GATED, OPEN, Hub
 from tests.models import TINY
 
 TENSORS = read_tensors(TINY)
@@ -103,6 +105,58 @@ def test_trouble_that_stays_is_named_and_the_next_try_resumes(hub, status, cause
     hub.faults.clear()
     fetch(hub.source)
     assert sum(hub.sent) == LAYER_BYTES
+
+
+@pytest.fixture
+def refusing_address():
+    """A port on loopback that is bound, so that nobody else has it, and does not listen."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
+
+
+def test_a_cdn_that_refuses_connections_is_tried_again(hub, refusing_address, monkeypatch):
+    hub.cdn = f"http://{refusing_address}"
+    with pytest.raises(ModelError, match=f"which serves the weights of {OPEN}, cannot be reached"):
+        fetch(hub.source)
+
+    def recover_while_waiting(message, *_):
+        assert "Waiting" in message
+        hub.cdn = None
+
+    monkeypatch.setattr(fallback.log, "info", recover_while_waiting)
+    fetch(hub.source)
+    assert hub.sent == [LAYER_BYTES]
+
+
+@pytest.mark.parametrize("status", [408, 429, 503])
+def test_the_cached_commit_serves_while_the_hub_is_busy(hub, status):
+    hub.api_status = status
+    assert pin(OPEN) == hub.source
+
+
+def test_a_rate_limit_is_named_if_no_commit_is_cached(hub):
+    hub.api_status = 429
+    with pytest.raises(ModelError, match="HTTP 429"):
+        pin(GATED)
+
+
+@pytest.mark.parametrize(("scheme", "advice"), [("socks5", "pip install socksio"), ("socks4", "has the form")])
+def test_an_unusable_proxy_is_named_and_a_cached_model_opens(hub, refusing_address, monkeypatch, scheme, advice):
+    fetch(hub.source)
+    tokenizer_files = open_container(hub.source).tokenizer_files()
+    monkeypatch.setitem(sys.modules, "socksio", None)
+    monkeypatch.delenv("all_proxy", raising=False)
+    monkeypatch.setenv("ALL_PROXY", f"{scheme}://user:secret@{refusing_address}")
+    close_session()
+
+    assert pin(OPEN) == hub.source
+    assert open_container(hub.source).tokenizer_files() == tokenizer_files
+    fetch(hub.source)
+    for needs_the_hub in (lambda: pin(GATED), lambda: fetch(hub.source, list(TENSORS))):
+        with pytest.raises(ModelError, match=f"ALL_PROXY.*{advice}") as raised:
+            needs_the_hub()
+        assert "secret" not in str(raised.value)
 
 
 DAMAGE = {
