@@ -75,6 +75,11 @@ class BrokerServer:
             self._close()
             raise
 
+    def remember_require_key(self, require_key: bool) -> None:
+        """Store what the next start on this port is to do, if it is not told."""
+        if self._state:
+            self._state.save_require_key(require_key)
+
     def run(self, options: ServeOptions | None, *, outlive_model: bool = False) -> None:
         """Serve until `stop`: the model in `options`, or else last time's, and those from `shardctl load`.
 

@@ -18,7 +18,7 @@ from shardctl.shared.errors import InvalidRequestError, ProtocolError, WorkerErr
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.net.keys import Key
-from shardctl.shared.net.transport import BrokerLink, Dialer, Wakeup, receive, send
+from shardctl.shared.net.transport import BrokerLink, Dialer, MechanismMismatchError, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_worker
 from shardctl.shared.protocol.messages import (
     MAX_NAME_LENGTH,
@@ -40,6 +40,7 @@ from shardctl.worker.step_loop import StepLoop
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
 # Docker kills a container 10 s after it asks it to stop.
 _HANDOVER_SECONDS = 8.0
 
@@ -84,6 +85,8 @@ class WorkerServer:
         self._discovery_key = None if broker else key  # set if the broker is to be found on the network
         self._last_found: Address | None = None
         self._has_warned = False  # that the broker cannot be reached
+        self._has_warned_of_keys = False
+        self._has_ever_joined = False
         self._wakeup = Wakeup()
         self._step_loop = StepLoop(self._dialer, self._load, on_change=self._wakeup.set)
         self._exit_deadline = math.inf  # on the monotonic clock
@@ -96,8 +99,7 @@ class WorkerServer:
         log.info("worker %r is looking for the broker %s", self.capabilities.name, where)
         while not self._must_exit:
             if self._find_broker():
-                with closing(BrokerLink(self._dialer)) as link:
-                    self._serve_connection(link)
+                self._connect()
             elif self._is_draining:  # there is nobody to hand over to
                 self.stop()
         if self._crash:
@@ -119,6 +121,19 @@ class WorkerServer:
     @property
     def _must_exit(self) -> bool:
         return time.monotonic() >= self._exit_deadline
+
+    def _connect(self) -> None:
+        try:
+            with closing(BrokerLink(self._dialer)) as link:
+                self._serve_connection(link)
+        except MechanismMismatchError as error:
+            if not self._has_ever_joined:
+                raise
+            # The key was right, so the broker is back with the wrong options, and will be started again.
+            if not self._has_warned_of_keys:
+                log.warning("%s Trying again.", error)
+            self._has_warned_of_keys = True
+            time.sleep(_RETRY_SECONDS)
 
     def _serve_connection(self, link: BrokerLink) -> None:
         """Measure the link, join, and then exchange heartbeats for assignments, until the connection is lost."""
@@ -160,6 +175,8 @@ class WorkerServer:
         self.capabilities = replace(self.capabilities, speeds=speeds, host=self._dialer.address.own_host())
         log.info("joined the broker at %s", self._dialer.address)
         self._has_warned = True  # losing it has a message of its own
+        self._has_warned_of_keys = False
+        self._has_ever_joined = True
 
     def _on_connection_lost(self, link: BrokerLink, has_joined: bool) -> None:
         if has_joined:

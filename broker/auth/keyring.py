@@ -1,5 +1,6 @@
 """A cluster's keys, on the broker's disk."""
 
+import os
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from shardctl.shared.net.keys import ROLES, Key, Role
 from shardctl.shared.net.transport import public_key
 
 FORMAT = 1
+_FILE_NAME = "keys.json"
 
 _Secret = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
@@ -29,10 +31,14 @@ class Keyring:
     """The file `keys.json`: the broker's secret, and a key for each role. It is made on first use."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "keys.json"
+        self._path = folder / _FILE_NAME
         stored = json_files.read(self._path, _Secrets, FORMAT)
         self.is_new = stored is None
         self._secrets = stored or self._update(renewed=())
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return os.access(folder / _FILE_NAME, os.R_OK)
 
     @property
     def broker_secret(self) -> bytes:

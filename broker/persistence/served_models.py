@@ -1,15 +1,16 @@
-"""The models that a broker serves, remembered across restarts. Requests are not: their clients bring them back."""
+"""What a broker remembers across restarts. Requests are not among it: their clients bring them back."""
 
 from pathlib import Path
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.persistence import json_files
 from shardctl.shared.protocol.options import ServeOptions
 
 FORMAT = 2
-# Format 1 has all that format 2 has, and each model's architecture and size besides. Reading skips those.
+# Format 1 lacks `require_key`, and has each model's architecture and size besides. Reading skips those.
 _OLDER_FORMATS = (1,)
 
 
@@ -22,8 +23,9 @@ class ServedModel(Struct, frozen=True):
     is_loaded: bool = False
 
 
-class _State(json_files.VersionedFile, frozen=True):
+class _State(json_files.VersionedFile, frozen=True, omit_defaults=True):
     models: tuple[ServedModel, ...]
+    require_key: bool = False
 
 
 class StateFile:
@@ -37,9 +39,19 @@ class StateFile:
     def models(self) -> tuple[ServedModel, ...]:
         return self._state.models
 
+    @property
+    def require_key(self) -> bool:
+        return self._state.require_key
+
     def save(self, models: tuple[ServedModel, ...]) -> None:
         """Write the file if the models have changed, or if it has an older format."""
-        state = _State(FORMAT, models)
+        self._write(replace(self._state, format=FORMAT, models=models))
+
+    def save_require_key(self, require_key: bool) -> None:
+        if require_key != self.require_key:
+            self._write(replace(self._state, format=FORMAT, require_key=require_key))
+
+    def _write(self, state: _State) -> None:
         if state != self._state:
             self._state = state
             json_files.write(self._path, state)

@@ -72,6 +72,10 @@ class Monitor:
         self.socket.close(linger=0)
 
 
+class MechanismMismatchError(AuthenticationError):
+    """One side of a connection uses keys, and the other does not."""
+
+
 class Dialer:
     """A factory of sockets to one broker, with the key set. It tells a refused key from a broker that is absent."""
 
@@ -110,7 +114,8 @@ class Dialer:
         if event in _REFUSALS or self._hang_ups >= _HANG_UPS_FOR_A_REFUSAL:
             self._hang_ups = 0
             trouble = "refused this key, or was started without keys" if self._key else "needs a key"
-            raise AuthenticationError(
+            is_mismatch = event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            raise (MechanismMismatchError if is_mismatch else AuthenticationError)(
                 f"The broker at {self.address} {trouble}. `shardctl keys` on its machine shows what to pass as --key."
             )
 

@@ -1,6 +1,7 @@
 """Outsiders stay out, and one client neither reads nor harms another. Every socket here is the test's own."""
 
 import contextlib
+import json
 import random
 import socket
 import stat
@@ -134,6 +135,41 @@ def test_a_rotated_key_stops_working_even_on_an_open_connection(processes):
     assert (new["cluster"], new["client"] != old["client"]) == (old["cluster"], True)
     with Client(processes.address, new["client"]) as client:
         assert client.status()["workers"] == []
+
+
+def test_a_command_uses_the_keys_on_its_machine_and_only_if_they_fit(locked, tmp_path):
+    shown = locked.run("status", "--json", "--broker", locked.address)
+    assert [model["id"] for model in json.loads(shown.stdout)["models"]] == [TINY]
+    Keyring(tmp_path / "state")
+    refused = locked.run("status", "--broker", locked.address, env={"SHARDCTL_HOME": str(tmp_path)})
+    assert refused.returncode == 1 and "needs a key" in refused.stderr
+
+
+@exhaustive
+def test_a_broker_asks_for_keys_until_it_is_told_otherwise_and_a_worker_keeps_trying(processes):
+    def restart(broker, *options):
+        broker.kill()
+        broker.wait()
+        return processes.broker(*options)
+
+    def workers(key):
+        with Client(processes.address, key, connect_timeout=60) as client:
+            return [worker["name"] for worker in client.status()["workers"]]
+
+    broker = processes.broker("--require-key")
+    key = processes.keys()["cluster"]
+    worker = processes.worker("a", "--key", key)
+    wait_until(lambda: workers(key) == ["a"], READY_SECONDS)
+    broker = restart(broker)
+    with pytest.raises(AuthenticationError, match="needs a key"):
+        workers(None)
+    broker = restart(broker, "--no-require-key")
+    assert workers(None) == []
+    broker = restart(broker)
+    assert workers(None) == []
+    wait_until(lambda: "refused this key" in worker.log.read_text())
+    restart(broker, "--require-key")
+    wait_until(lambda: workers(key) == ["a"])
 
 
 def test_nothing_leaves_loopback_without_keys():

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from shardctl.cli.own_key import own_key_if_needed
 from shardctl.client.admin import AdminClient
 from shardctl.client.keywords import GenerateKwargs, parse_options
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
@@ -87,7 +88,9 @@ class BrokerOptions:
         )
 
     def connect(self, connect_timeout: float = 5) -> AdminClient:
-        return AdminClient(self.address, self.read_key(), connect_timeout=connect_timeout)
+        """Without a key, a broker that asks for one is offered this machine's own."""
+        key = self.read_key() or own_key_if_needed(self.address, connect_timeout)
+        return AdminClient(self.address, key, connect_timeout=connect_timeout)
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,8 @@ def test_up_serves_until_ctrl_c(serving, processes):
 def test_up_with_keys_serves_until_sigterm_and_logs_no_key(serving, processes):
     job = serving("--require-key")
     keys = processes.keys()
-    assert processes.run("status", "--broker", processes.address).returncode == 1
+    elsewhere = {"SHARDCTL_HOME": str(processes.folder / "elsewhere")}
+    assert processes.run("status", "--broker", processes.address, env=elsewhere).returncode == 1
     admitted = processes.run("status", "--json", "--broker", processes.address, "--key", keys["client"])
     assert json.loads(admitted.stdout)["models"][0]["state"] == "ready"
     job.send(signal.SIGTERM)

@@ -43,6 +43,9 @@ def broker(
         float, typer.Option(min=0.1, help="Seconds past its expected time at which a step counts as stuck.")
     ] = 10,
     export_key: Annotated[Path | None, typer.Option(help="Write the cluster key here, for --key-file.")] = None,
+    no_require_key: Annotated[
+        bool, typer.Option("--no-require-key", help="Forget an earlier --require-key on this port.")
+    ] = False,
     private_state: Annotated[Path | None, typer.Option(hidden=True)] = None,
     log_level: LogLevel = "info",
     supervised: Supervised = False,
@@ -51,6 +54,7 @@ def broker(
     from shardctl.broker.auth.keyring import Keyring
     from shardctl.broker.core.settings import BrokerSettings
     from shardctl.broker.persistence.json_files import write_private
+    from shardctl.broker.persistence.served_models import StateFile
     from shardctl.broker.server import BrokerServer
 
     start_logging(log_level)
@@ -59,7 +63,12 @@ def broker(
             raise InvalidRequestError("The model options need --model.")
         serve_options = None if model.model is None else model.serve_options(model.model)
         address = Address(listen.host, listen.port)
-        needs_keys = listen.require_key or export_key is not None or _is_exposed(listen, http)
+        if listen.require_key and no_require_key:
+            raise InvalidRequestError("Give --require-key or --no-require-key, not both.")
+        require_key = listen.require_key
+        if not (require_key or no_require_key or supervised):
+            require_key = StateFile(state_folder(), listen.port).require_key
+        needs_keys = require_key or export_key is not None or _is_exposed(listen, http)
         keyring = Keyring(state_folder()) if needs_keys else None
         server = BrokerServer(
             address,
@@ -67,6 +76,7 @@ def broker(
             keyring=keyring,
             state_folder=private_state if supervised else state_folder(),
         )
+        server.remember_require_key(require_key)
         gateway = None
         if listen.http:
             gateway = GatewaySupervisor(
