@@ -98,6 +98,7 @@ class BrokerServer:
 
     def _load_models(self, given: ServeOptions | None) -> None:
         earlier = self._state.models if self._state else ()
+        other_names = self._state.other_names if self._state else {}
         own = given or next((served.options for served in earlier if not served.is_loaded), None)
         self._own_model = own
         wanted = [served.options for served in earlier if served.is_loaded]
@@ -113,6 +114,9 @@ class BrokerServer:
                 if not _is_unchanged(folder, pinned.source):
                     pinned = None
             self._core.models.load(options, pinned)
+            for other_name, name in other_names.items():
+                if name == options.name:
+                    self._core.models.add_name(name, other_name)
 
     def _loop(self, outlive_model: bool) -> None:
         poller = zmq.Poller()
@@ -179,8 +183,9 @@ class BrokerServer:
             options = deployment.options
             if pinned := deployment.pinned or stored.get(options):
                 models.append(ServedModel(options, pinned, is_loaded=options is not self._own_model))
+        other_names = {other: deployment.name for deployment in self._core.models for other in deployment.other_names}
         try:
-            state.save(tuple(models))
+            state.save(tuple(models), other_names)
         except BrokerError as error:
             log.warning("the model will not be remembered: %s", error)
 

@@ -27,8 +27,8 @@ class AdminClient(Client):
             return name
         return canonical_model_name(name)
 
-    def load(self, options: ServeOptions) -> None:
-        wait_for(self._call(partial(Load, order=options))).result()
+    def load(self, options: ServeOptions, other_name: str | None = None) -> None:
+        wait_for(self._call(partial(Load, order=options, other_name=other_name))).result()
 
     def unload(self, model: str) -> None:
         wait_for(self._call(partial(Unload, model=model))).result()

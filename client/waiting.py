@@ -49,11 +49,14 @@ def is_draining(status: Status, name: str) -> bool:
 
 
 def find_model(status: Status, name: str | None) -> ModelStatus:
-    """Look a served model up by its id or alias. None means the broker's first."""
+    """Look a served model up by its id, alias or other name. None means the broker's first."""
     if not status.models:
         raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
     for model in status.models:
         if name is None or model.id in (name, full_name(name)):
+            return model
+    for model in status.models:
+        if name in model.other_names:
             return model
     served = ", ".join(model.id for model in status.models)
     raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {served}.")

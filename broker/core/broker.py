@@ -198,8 +198,10 @@ class Broker:
             case m.Drain(id, worker_name):
                 self._drain(worker_name)
                 self._send_status(peer, id)
-            case m.Load(id, options):
+            case m.Load(id, options, other_name):
                 self.models.load(options)
+                if other_name:
+                    self.models.add_name(options.name, other_name)
                 self._send_status(peer, id)
             case m.Unload(id, model_name):
                 self.models.unload(model_name)

@@ -81,6 +81,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         state=_MODEL_STATES[deployment.state],
         problem=deployment.lifecycle.problem,
         shards=(),
+        other_names=deployment.other_names,
         transitions=tuple(deployment.lifecycle.transitions),
     )
     model = deployment.model

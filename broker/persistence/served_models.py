@@ -1,5 +1,6 @@
 """What a broker remembers across restarts. Requests are not among it: their clients bring them back."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -10,7 +11,7 @@ from shardctl.broker.persistence import json_files
 from shardctl.shared.protocol.options import ServeOptions
 
 FORMAT = 2
-# Format 1 lacks `require_key`, and has each model's architecture and size besides. Reading skips those.
+# Format 1 has only `models`, with each one's architecture and size besides. Reading skips those.
 _OLDER_FORMATS = (1,)
 
 
@@ -26,6 +27,7 @@ class ServedModel(Struct, frozen=True):
 class _State(json_files.VersionedFile, frozen=True, omit_defaults=True):
     models: tuple[ServedModel, ...]
     require_key: bool = False
+    other_names: dict[str, str] = field(default_factory=dict)  # a model's own name, by each of its others
 
 
 class StateFile:
@@ -43,9 +45,13 @@ class StateFile:
     def require_key(self) -> bool:
         return self._state.require_key
 
-    def save(self, models: tuple[ServedModel, ...]) -> None:
-        """Write the file if the models have changed, or if it has an older format."""
-        self._write(replace(self._state, format=FORMAT, models=models))
+    @property
+    def other_names(self) -> dict[str, str]:
+        return self._state.other_names
+
+    def save(self, models: tuple[ServedModel, ...], other_names: Mapping[str, str] | None = None) -> None:
+        """Write the file if these have changed, or if it has an older format."""
+        self._write(replace(self._state, format=FORMAT, models=models, other_names=dict(other_names or {})))
 
     def save_require_key(self, require_key: bool) -> None:
         if require_key != self.require_key:

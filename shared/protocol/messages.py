@@ -210,6 +210,7 @@ class Load(Message, frozen=True, tag="load"):
 
     id: Name
     order: ServeOptions
+    other_name: Annotated[str, Meta(max_length=4096)] | None = None  # by which requests may ask for it too
 
 
 class Unload(Message, frozen=True, tag="unload"):

@@ -71,6 +71,7 @@ class ModelStatus(Struct, frozen=True):
     predicted_tokens_per_second: float | None = None  # for one stream
     note: str | None = None  # why the placement is not what the options ask for, if it is not
     transitions: tuple[StateTransition, ...] = ()  # the latest, oldest first
+    other_names: tuple[str, ...] = ()  # that requests may use in place of `id`
 
 
 class RequestCounts(Struct, frozen=True):

@@ -44,6 +44,8 @@ class Catalogue:
             return next(iter(self))
         if deployment := self._by_name.get(name) or self._by_name.get(full_name(name)):
             return deployment
+        if deployment := next((deployment for deployment in self if name in deployment.other_names), None):
+            return deployment
         raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {', '.join(self._by_name)}.")
 
     def load(self, options: ServeOptions, remembered: PinnedModel | None = None) -> None:
@@ -69,6 +71,12 @@ class Catalogue:
             is_transfer=True,
         )
         self._cluster.outbox.run(job)
+
+    def add_name(self, name: str, other_name: str) -> None:
+        """Let requests ask for a model by another name too. Any model that had that name loses it."""
+        for deployment in self:
+            deployment.remove_name(other_name)
+        self.find(name).add_name(other_name)
 
     def unload(self, name: str) -> None:
         deployment = self.find(name)

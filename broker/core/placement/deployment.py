@@ -14,6 +14,8 @@ from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
 
+_MAX_OTHER_NAMES = 8
+
 
 class Deployment:
     """One served model: its state, its requests, and the pipelines that run them as workers come and go.
@@ -27,6 +29,7 @@ class Deployment:
     ) -> None:
         self.options = options
         self.name = options.name
+        self.other_names: tuple[str, ...] = ()  # such as the path of a folder as it was typed
         self.pinned = remembered  # from before a restart, or else from when its config has been read
         self.model: Model | None = None  # once its config has been read
         self.preparer: PromptPreparer | None = None  # once its tokenizer is open
@@ -37,6 +40,13 @@ class Deployment:
         self._router = RequestRouter(cluster)
         self._replicas = ReplicaSet(options, cluster, self._router, on_change=self._follow_pipelines)
         self._placer: Placer | None = None  # from when its config has been read until it is closed
+
+    def add_name(self, name: str) -> None:
+        """The oldest gives way, since every status carries them."""
+        self.other_names = (*self.other_names, name)[-_MAX_OTHER_NAMES:]
+
+    def remove_name(self, name: str) -> None:
+        self.other_names = tuple(other for other in self.other_names if other != name)
 
     @property
     def state(self) -> DeploymentState:

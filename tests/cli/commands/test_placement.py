@@ -106,3 +106,32 @@ def test_models_are_loaded_remembered_and_unloaded(processes):
             client.generate("Hi", model=OTHER)
         assert_fails(run("unload", OTHER), 1, "does not serve")
         assert served() == {TINY: "ready"}
+
+
+@exhaustive
+def test_a_folder_answers_to_the_name_that_was_typed_last_for_it_also_after_a_restart(processes, tmp_path):
+    def load_through_link(folder):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(folder)
+        loaded = processes.run("load", "./current", "--dtype=f32", "--broker", processes.address, cwd=tmp_path)
+        assert loaded.returncode == 0, loaded.stderr
+
+    def assert_answers_as(case):
+        client.wait_ready(READY_SECONDS, model="./current")
+        reply = client.generate(case["prompt_ids"], model="./current", temperature=0, max_tokens=16, logprobs=True)
+        assert reply.logprobs == pytest.approx(case["logprobs"], abs=0.05)
+
+    broker = processes.broker()
+    processes.worker("a")
+    with Client(processes.address, connect_timeout=60) as client:
+        client.status()
+        load_through_link(TINY)
+        assert_answers_as(tiny_case())
+        load_through_link(OTHER)
+        assert_answers_as(tiny_case("qwen3"))
+        state = processes.home / "state" / f"broker-{processes.port}.json"
+        wait_until(lambda: json.loads(state.read_text())["other_names"] == {"./current": OTHER})
+        broker.kill()
+        broker.wait()
+        processes.broker()
+        assert_answers_as(tiny_case("qwen3"))

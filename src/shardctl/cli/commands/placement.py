@@ -14,6 +14,7 @@ from shardctl.cli.terminal import plain_table, plain_text, say, start_logging, s
 from shardctl.client.admin import canonical_model_name
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
+from shardctl.shared.models.aliases import full_name
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
@@ -28,9 +29,11 @@ def load(
 ) -> None:
     """Have a running cluster serve one more model, from now on and after a restart."""
     serve_options = _serve_options(name, options)
+    typed = name or options.model or ""
+    is_known_anyway = full_name(typed) == serve_options.name
     with broker.connect() as client:
         is_new = all(model["id"] != serve_options.name for model in client.status()["models"])
-        client.load(serve_options)
+        client.load(serve_options, other_name=None if is_known_anyway else typed)
         if not wait:
             return
         try:
