@@ -1,7 +1,5 @@
 """OpenAI's /v1/chat/completions."""
 
-from msgspec import Struct
-
 from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext, ends_in_tool_calls
 from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.fields import new_id, non_empty, parse_fields, with_any_value
@@ -14,10 +12,6 @@ from shardctl.shared.protocol.messages import Token
 IGNORED = openai.IGNORED | with_any_value("prediction") | {"modalities": ["text"], "verbosity": "medium"}
 
 
-class _TemplateKwargs(Struct, forbid_unknown_fields=True):
-    enable_thinking: bool | None = None
-
-
 class _Request(openai.CompletionFields, kw_only=True):
     messages: list[Json]
     max_completion_tokens: int | None = None
@@ -28,7 +22,7 @@ class _Request(openai.CompletionFields, kw_only=True):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: _TemplateKwargs | None = None
+    chat_template_kwargs: Json | None = None
 
 
 async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
@@ -69,16 +63,9 @@ def _keywords(request: _Request) -> GenerateKwargs:
         tools=request.tools,
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
-        thinking=_thinking(request),
+        thinking=openai.thinking(request.reasoning_effort or None),
+        chat_template_kwargs=request.chat_template_kwargs,
     )
-
-
-def _thinking(request: _Request) -> bool | None:
-    if request.reasoning_effort:
-        return openai.thinking(request.reasoning_effort)
-    if request.chat_template_kwargs:
-        return request.chat_template_kwargs.enable_thinking
-    return None
 
 
 class _ChunkWriter:

@@ -211,6 +211,11 @@ def test_thinking_comes_apart_from_the_answer_everywhere(tmp_path, processes):
         oai, greedy = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="-"), {"model": "default", "temperature": 0}
         chunks = oai.chat.completions.create(messages=HI, max_tokens=30, stream=True, **greedy)
         thoughts = ["".join(getattr(chunk.choices[0].delta, "reasoning_content", "") for chunk in chunks)]
+        unthinking = {"chat_template_kwargs": {"enable_thinking": False}}
+        answer = oai.chat.completions.create(messages=HI, max_tokens=30, extra_body=unthinking, **greedy)
+        assert (
+            answer.choices[0].message.content == client.generate(HI, temperature=0, max_tokens=30, thinking=False).text
+        )
         with oai.responses.stream(input=HI, max_output_tokens=30, **greedy) as stream:
             thoughts.append(list(stream)[-1].response.output[0].content[0].text)
         body = {"model": "default", "messages": HI, "max_tokens": 30, "extra_body": {"temperature": 0}}
