@@ -49,7 +49,7 @@ class Repository(ABC):
             return {}
         try:
             content = json.loads(self.fetch(name).read_bytes())
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, RecursionError) as error:
             raise ModelError(f"{name} of {self.source.location} cannot be read: {error}.") from None
         if not isinstance(content, dict):
             raise ModelError(f"{name} of {self.source.location} does not hold a JSON object.")

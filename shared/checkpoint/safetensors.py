@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from shardctl.shared.checkpoint.container import Container, TokenizerFiles
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.checkpoint.tensors import TensorInfo
+from shardctl.shared.checkpoint.tensors import TensorInfo, find_overlap
 from shardctl.shared.errors import ModelError
 
 _INDEX = "model.safetensors.index.json"
@@ -88,7 +88,7 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         header = msgspec.json.decode(read(8, data_start), type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
         entries = {name: msgspec.json.decode(entry, type=_HeaderEntry) for name, entry in header.items()}
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ModelError(f"{file} has a corrupt header ({error}). Download it again.") from None
     tensors = {}
     for name, entry in entries.items():
@@ -99,6 +99,8 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
         if start < data_start or not info.size_matches_shape:
             raise ModelError(f"{file} has a corrupt header: the size of {name} does not match its shape.")
         tensors[name] = info
+    if overlap := find_overlap(tensors):
+        raise ModelError(f"{file} has a corrupt header: {' and '.join(overlap)} overlap. Download it again.")
     return tensors
 
 

@@ -87,7 +87,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         stored = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=_StoredManifest)
         manifest = msgspec.json.decode(stored.manifest, type=Manifest)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     if stored.format != FORMAT:
         return None
