@@ -8,8 +8,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shardctl.shared.atomic_write import atomic_write
+from shardctl.shared.checkpoint.draft_record import DraftRecord
 from shardctl.shared.checkpoint.fallback import OriginChain
-from shardctl.shared.checkpoint.tensor_cache import TensorCache, checksum, trailer
+from shardctl.shared.checkpoint.tensor_cache import TensorCache, trailer
 from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.protocol.progress import OnProgress, Progress
 
@@ -61,16 +62,23 @@ def _lock_draft(path: Path) -> Iterator[Path | None]:
 def _fetch(
     path: Path, draft: Path | None, info: TensorInfo, reader: "_RangeReader", advance: Callable[[int], None]
 ) -> None:
-    """Go on from whatever `draft` holds already."""
+    """Go on from whatever `draft` holds already, unless that is damaged."""
+    record = DraftRecord(draft) if draft else None
     with atomic_write(path, resumable_draft=draft) as file:
-        kept = file.truncate(min(file.tell(), info.size))
-        crc = checksum(draft, kept) if draft else 0
-        advance(kept)
-        for piece in reader.read(info.file, info.start + kept, info.end):
+        size, crc = record.intact_start(min(file.tell(), info.size)) if record else (0, 0)
+        file.truncate(size)
+        advance(size)
+        for piece in reader.read(info.file, info.start + size, info.end):
             file.write(piece)
+            size += len(piece)
             crc = zlib.crc32(piece, crc)
+            if record:
+                file.flush()
+                record.update(size, crc)
             advance(len(piece))
         file.write(trailer(crc))
+    if record:
+        record.remove()
 
 
 class _RangeReader:

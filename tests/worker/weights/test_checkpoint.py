@@ -175,6 +175,32 @@ def test_a_damaged_tensor_is_fetched_again(hub, damage):
     assert hub.sent == [LAYER_BYTES, len(TENSORS[LAYER[1]][2])]
 
 
+def break_off(hub):
+    """Return the draft of the tensor in which a download ended."""
+    hub.faults += ["cut", 404]
+    with pytest.raises(ModelError, match="HTTP 404"):
+        fetch(hub.source)
+    (draft,) = TensorCache(hub.source).folder.glob("tensors/*.part")
+    return draft
+
+
+@pytest.mark.parametrize("suffix", [".part", ".crc"])
+@pytest.mark.parametrize("damage", ["a flipped bit", "another format"])
+def test_a_download_does_not_resume_from_damaged_bytes(hub, damage, suffix):
+    draft = break_off(hub)
+    lost, path = draft.stat().st_size, draft.with_suffix(suffix)
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    fetch(hub.source)
+    assert sum(hub.sent) == LAYER_BYTES + lost
+    assert not list(draft.parent.glob("*.crc"))
+
+
+def test_a_draft_without_a_checksum_is_resumed(hub):
+    break_off(hub).with_suffix(".crc").unlink()
+    fetch(hub.source)
+    assert sum(hub.sent) == LAYER_BYTES
+
+
 @pytest.mark.parametrize("content", ["", '{"format": 1}', '{"format": 2, "manifest": null}'])
 def test_a_damaged_manifest_is_fetched_again(hub, content):
     (TensorCache(hub.source).folder / "manifest.json").write_text(content)
