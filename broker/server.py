@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import secrets
-import time
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
 from shardctl.shared.models.spec import Source
 from shardctl.shared.net.address import Address
+from shardctl.shared.net.awake_clock import AwakeClock
 from shardctl.shared.net.transport import Context, Wakeup
 from shardctl.shared.protocol.options import ServeOptions
 
@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 # A tick takes time for each worker, so a large cluster has fewer.
 _TICK_SECONDS_PER_WORKER = 0.0005
-# A longer gap means that this process was asleep, which must not count as its peers' silence.
-_LONGEST_GAP_SECONDS = 1.0
 
 
 class BrokerServer:
@@ -124,14 +122,11 @@ class BrokerServer:
             poller.register(source, zmq.POLLIN)
         if self._zap:
             poller.register(self._zap.socket, zmq.POLLIN)
-        now = 0.0
         next_tick = 0.0
-        last_reading = time.monotonic()
+        clock = AwakeClock()
         while not self._is_stopping:
             readable = dict(poller.poll(int(_TICK_SECONDS * 1000)))
-            reading = time.monotonic()
-            now += min(reading - last_reading, _LONGEST_GAP_SECONDS)
-            last_reading = reading
+            now = clock.read()
             self._core.set_time(now)
 
             self._read(readable)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from shardctl.shared.errors import InvalidRequestError, ProtocolError, WorkerError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.net.awake_clock import AwakeClock
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.net.keys import Key
 from shardctl.shared.net.transport import BrokerLink, Dialer, MechanismMismatchError, Wakeup, receive, send
@@ -140,7 +141,8 @@ class WorkerServer:
         poller = zmq.Poller()
         for source in (link.socket, link.monitor.socket, self._wakeup.fileno()):
             poller.register(source, zmq.POLLIN)
-        heartbeats = HeartbeatTimer(time.monotonic())
+        clock = AwakeClock()
+        heartbeats = HeartbeatTimer(clock.read())
         meter = LinkMeter()
         has_joined = False
         while not self._must_exit:
@@ -148,7 +150,7 @@ class WorkerServer:
             has_news = self._wakeup.fileno() in ready
             if has_news:
                 self._wakeup.clear()
-            now = time.monotonic()
+            now = clock.read()
             for header, *_ in receive(link.socket):
                 heartbeats.heard(now)
                 self._handle_message(header)

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from shardctl import Client
+from shardctl.shared.net.heartbeat import SILENCE_SECONDS
 from tests.cluster.streams import STREAMS, TOKENS, answer, is_empty, stages, totals, wait_for_stages
 from tests.exhaustive import exhaustive, matrix
 from tests.models import SMOL
@@ -104,3 +105,21 @@ def test_drain_hands_over(trio):
     trio.survives(lambda: trio.client.drain(name))
     assert (trio.workers[name].wait(30), totals(trio.client)["failovers"]) == (0, failovers)
     assert name not in stages(trio.client)
+
+
+@exhaustive
+def test_nothing_moves_when_every_process_was_asleep(trio):
+    everyone = [*trio.workers.values(), trio.broker]  # the workers wake first, and find the broker silent
+    before = stages(trio.client), totals(trio.client)["failovers"], trio.client.status()["models"][0]["transitions"]
+
+    def sleep_and_wake():
+        for process in everyone:
+            process.send_signal(signal.SIGSTOP)
+        time.sleep(SILENCE_SECONDS + 2)
+        for process in everyone:
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.1)
+
+    trio.survives(sleep_and_wake)
+    after = stages(trio.client), totals(trio.client)["failovers"], trio.client.status()["models"][0]["transitions"]
+    assert after == before
