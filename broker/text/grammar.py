@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from llguidance import LLMatcher, LLTokenizer
 
+from shardctl.broker.text.argument_order import any_order_rules, can_reorder
 from shardctl.broker.text.grammar_trial_process import LIMITS
 from shardctl.broker.text.grammar_trials import Trials
 from shardctl.broker.text.output_parser import END_THINK, THINK, ThinkingState
@@ -53,6 +54,17 @@ class GrammarWriter:
 
     def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState) -> Grammar:
         trials = Trials()
+        grammar = self._source(answer_format, thinking, trials, any_order=True)
+        if trials.problem(grammar):  # arguments in the schema's order can make for a smaller grammar
+            grammar = self._source(answer_format, thinking, trials, any_order=False)
+        if problem := trials.problem(grammar):
+            raise InvalidRequestError(f"The schemas cannot be enforced: {summary(problem)}")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        if matcher.is_error():
+            raise InvalidRequestError(f"The schemas cannot be enforced: {summary(matcher.get_error())}")
+        return Grammar(matcher)
+
+    def _source(self, answer_format: AnswerFormat, thinking: ThinkingState, trials: Trials, any_order: bool) -> str:
         space = '" "?' if self._adds_first_space and not answer_format.continues else ""
         rules = [f"start: {space} {_THOUGHT[thinking]} answer", r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
         if thinking != "never":
@@ -70,23 +82,18 @@ class GrammarWriter:
                 alternatives.append(r"/[^{\s](?s:.*)/")  # without a marker, a brace at the start begins a call
         if answer_format.callable_tools:
             alternatives.append("calls")
-            rules += self._call_rules(answer_format, trials)
+            rules += self._call_rules(answer_format, trials, any_order)
         rules.append(f"answer: {' | '.join(alternatives)}")
-        grammar = "\n".join(rules)
-        if problem := trials.problem(grammar):
-            raise InvalidRequestError(f"The schemas cannot be enforced: {summary(problem)}")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        if matcher.is_error():
-            raise InvalidRequestError(f"The schemas cannot be enforced: {summary(matcher.get_error())}")
-        return Grammar(matcher)
+        return "\n".join(dict.fromkeys(rules))  # tools share rules
 
-    def _call_rules(self, answer_format: AnswerFormat, trials: Trials) -> list[str]:
+    def _call_rules(self, answer_format: AnswerFormat, trials: Trials, any_order: bool) -> list[str]:
         """Define `call` as a call of any one tool, and `calls` as all the calls of an answer."""
         format = self._format
         tools = {f"call_{index}": tool for index, tool in enumerate(answer_format.callable_tools)}
         rules = []
         for rule, tool in tools.items():
-            rules.append(f'{rule}: {json.dumps(format.head(tool.name))} {self._arguments(tool, trials)} "}}"')
+            rules.append(f'{rule}: {json.dumps(format.head(tool.name))} {rule}_arguments "}}"')
+            rules += self._argument_rules(f"{rule}_arguments", tool, trials, any_order)
         rules.append(f"call: {' | '.join(tools)}")
         if not format.marker:
             tag = self._control_token("<|python_tag|>")
@@ -100,13 +107,19 @@ class GrammarWriter:
         rules.append(f"calls: opening {space} {self._literal(format.before)} call {more} {self._literal(format.after)}")
         return rules
 
-    def _arguments(self, tool: Tool, trials: Trials) -> str:
-        """Match a tool's arguments. Unless the tool is strict, a keyword that cannot be enforced is passed over."""
+    def _argument_rules(self, name: str, tool: Tool, trials: Trials, any_order: bool) -> list[str]:
+        """Define `name` as a tool's arguments. Only a strict tool is refused for a keyword that cannot be enforced."""
         schema = (tool.parameters or {"properties": {}}) | {"type": "object"}
         if "properties" in schema:
             schema.setdefault("additionalProperties", False)
         compiler = SchemaCompiler(trials, f"The schema of the tool {tool.name}", is_lenient=not tool.strict)
-        return compiler.rule(compiler.enforceable(schema))
+        schema = compiler.enforceable(schema)
+        if any_order and can_reorder(schema):
+            rules = any_order_rules(name, schema, compiler.rule)
+            # This fails for a property that no value fits, which the whole object simply leaves out.
+            if not trials.problem("\n".join([f"start: {name}", *rules])):
+                return rules
+        return [f"{name}: {compiler.rule(schema)}"]
 
     def _up_to(self, name: str, lead: str, marker: str) -> list[str]:
         """Define `name` as `lead` and then the marker, written as text or as a control token, which no text matches."""

@@ -15,7 +15,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 # The keywords that hold schemas: by name, and singly or in a list.
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
-_ANNOTATIONS = ("title", "description", "default", "examples")
+ANNOTATIONS = ("title", "description", "default", "examples")
 
 
 class SchemaCompiler:
@@ -33,9 +33,9 @@ class SchemaCompiler:
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"{self._what} is not JSON: {error}.") from None
         if self._problem(schema):
-            for path, node in _walk(schema):
+            for path, node in walk(schema):
                 self._drop_unenforceable(node, path, schema)
-        for _, node in _walk(schema):
+        for _, node in walk(schema):
             self._inline_exhausted_patterns(node)
         if problem := self._problem(schema):
             if self._is_lenient:
@@ -103,6 +103,8 @@ class SchemaCompiler:
 
 def summary(problem: str) -> str:
     """Return the cause in one of llguidance's errors, without the grammar that it quotes."""
+    if "grammar.symbols.len()" in problem:  # an assertion's text
+        return "the grammar is too large. Send fewer tools or properties."
     first, *rest = problem.split("\n")
     cause = next((line.removeprefix("error: ") for line in rest if line.startswith("error: ")), first)
     return cause.rpartition("failed to compile JSON schema: ")[2][:300]
@@ -113,19 +115,19 @@ def _may_resolve(root: Schema, reference: Any) -> bool:
     return is_anchor or "$id" in root or isinstance(resolve(root, reference), dict | bool)
 
 
-def _walk(node: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
+def walk(node: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
     """Yield a schema and then its subschemas, each with its path. The caller may edit the one in hand."""
     if isinstance(node, list):
         for index, child in enumerate(node):
-            yield from _walk(child, f"{path}/{index}")
+            yield from walk(child, f"{path}/{index}")
     elif isinstance(node, dict):
         yield path, node
         for keyword, value in node.items():
             if keyword in _SUBSCHEMAS:
-                yield from _walk(value, f"{path}/{keyword}")
+                yield from walk(value, f"{path}/{keyword}")
             elif keyword in _NAMED_SUBSCHEMAS and isinstance(value, dict):
                 for name, child in value.items():
-                    yield from _walk(child, f"{path}/{keyword}/{name}")
+                    yield from walk(child, f"{path}/{keyword}/{name}")
 
 
 def _replace_subschemas(node: Schema, replace: Callable[[Any], Any]) -> None:
@@ -138,7 +140,7 @@ def _replace_subschemas(node: Schema, replace: Callable[[Any], Any]) -> None:
 
 def _outline(node: Schema) -> Schema:
     """Return a schema's own constraints, with anything allowed in the place of each subschema."""
-    outline = {keyword: value for keyword, value in node.items() if keyword not in (*_ANNOTATIONS, "$ref")}
+    outline = {keyword: value for keyword, value in node.items() if keyword not in (*ANNOTATIONS, "$ref")}
     _replace_subschemas(outline, lambda child: True if isinstance(child, dict) else child)
     if isinstance(outline.get("oneOf"), list):  # alternatives that allow anything would overlap
         outline["oneOf"] = outline["oneOf"][:1]

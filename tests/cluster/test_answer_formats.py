@@ -21,9 +21,10 @@ SCHEMA = {
 }
 
 
-def assert_fits(text):
+def assert_fits(text, any_order=False):
     value = json.loads(text)
-    assert (list(value), len(value["digits"]), value["digits"].isdigit()) == (["digits", "sign"], 30, True)
+    keys = sorted(value) if any_order else list(value)
+    assert (keys, len(value["digits"]), value["digits"].isdigit()) == (["digits", "sign"], 30, True)
     assert value["sign"] in ("你好🦙", "-")
 
 
@@ -60,7 +61,7 @@ def test_a_call_goes_on_through_the_loss_of_a_worker_and_of_the_broker(rig, tmp_
     rig.start("ab", "--model", folder)
     keywords = {"tools": [{"name": "dial", "parameters": SCHEMA}], "tool_choice": "dial", "seed": 1}
     expected, linger, pieces = rig.client.generate(HI, **keywords), rig.processes.folder / "linger", []
-    assert_fits(expected.tool_calls[0].arguments)
+    assert_fits(expected.tool_calls[0].arguments, any_order=True)
 
     linger.write_text("0.02")
     for number, event in enumerate(rig.client.stream(HI, **keywords)):

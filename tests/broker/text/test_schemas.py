@@ -1,5 +1,6 @@
 """Schemas on their way to a grammar: the limits, the keywords that are passed over, and the child that tries them."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -14,6 +15,7 @@ from shardctl.broker.text import grammar_trial_process, grammar_trials
 from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.tool_call_formats import call_format
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
+from tests.exhaustive import exhaustive
 
 BYTES = LLTokenizer("byte")
 WRITER = GrammarWriter(BYTES, lambda text: None, call_format(""))
@@ -142,6 +144,41 @@ def test_a_closed_object_offers_another_key_only_if_its_patterns_have_one():
     assert not accepts(closed("^n$"), {"n": 6})
     assert not can_begin(closed("^n$"), b'{"n": 5,')
     assert accepts(closed("^n"), {"n": 5, "next": 4})
+
+
+@pytest.mark.parametrize("required", [[], ["c"], ["c", "a"]])
+def test_arguments_come_in_any_order_and_each_only_once(required):
+    fields = {"a": {"type": "integer"}, "b": {"$ref": "#/$defs/level"}, "c": True}
+    tool = forced(record(fields, required=required) | {"$defs": {"level": LEVEL}})
+    values = {"a": 1, "b": "low", "c": 2.5}
+    for count in range(4):
+        for keys in itertools.permutations(values, count):
+            assert accepts(tool, {key: values[key] for key in keys}) == (set(required) <= set(keys))
+    assert not accepts(tool, values | {"b": "none"})
+    assert not can_begin(tool, (HEAD + '{"c": 1, "a": 1, "c').encode())
+    assert not can_begin(tool, (HEAD + json.dumps(values)[:-1] + ",").encode())
+
+
+@pytest.mark.parametrize("count", [64, 65])
+def test_a_tool_with_many_arguments_still_needs_them_all(count):
+    values = {f"k{index}": 1 for index in range(count)}
+    tool = forced(record({key: {"const": 1} for key in values}, required=list(values)))
+    assert accepts(tool, values)
+    assert not accepts(tool, dict(list(values.items())[:-1]))
+
+
+@exhaustive
+def test_a_grammar_with_too_many_symbols_is_refused_plainly():
+    schema = record({f"k{key}": {"type": "array", "items": {"type": "object"}} for key in range(65)})
+    tools = tuple(Tool(f"t{index}", None, schema) for index in range(200))
+    with pytest.raises(InvalidRequestError, match="the grammar is too large"):
+        grammar_of(AnswerFormat(is_chat=True, tools=tools))
+
+
+def test_an_argument_that_no_value_fits_is_left_out():
+    tool = forced(record({"level": LEVEL, "never": False}), strict=True)
+    assert accepts(tool, {"level": "low"})
+    assert not can_begin(tool, (HEAD + '{"level": "low",').encode())
 
 
 def random_schema(rng, depth, has_faults):
