@@ -199,10 +199,9 @@ class Broker:
                 self._drain(worker_name)
                 self._send_status(peer, id)
             case m.Load(id, options, other_name):
-                self.models.load(options)
+                self.models.load_afresh(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
                 if other_name:
                     self.models.add_name(options.name, other_name)
-                self._send_status(peer, id)
             case m.Unload(id, model_name):
                 self.models.unload(model_name)
                 self._send_status(peer, id)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 import struct
 import zlib
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ class TensorCache:
     """
 
     def __init__(self, source: Source) -> None:
+        self._source = source
         self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, source.version))
 
     def manifest(self, origins: OriginChain, while_waiting: Callable[[], None] = lambda: None) -> Manifest:
@@ -50,6 +52,16 @@ class TensorCache:
         with suppress(OSError), atomic_write(self.folder / "manifest.json") as file:
             file.write(msgspec.json.encode(_StoredManifest(FORMAT, msgspec.Raw(encoded), zlib.crc32(encoded))))
         return manifest
+
+    def remove_other_versions(self) -> None:
+        """For a model's folder, whose earlier contents nobody can ask for again. Commits on the Hub stay."""
+        if not self._source.is_folder:
+            return
+        name, _, _ = self.folder.name.rpartition("-")
+        for other in weights_folder().glob(f"{name}-*"):
+            manifest = read_manifest(other) if other != self.folder else None
+            if manifest and manifest.source.location == self._source.location:
+                shutil.rmtree(other, ignore_errors=True)
 
     def path(self, tensor: str) -> Path:
         return self.folder / "tensors" / f"{_file_name(tensor, tensor)}.bin"

@@ -29,6 +29,7 @@ class Checkpoint:
         self._fetched: dict[str, StoredTensor] = {}
         nearest = OriginChain([broker or self._container])  # the broker has read the headers already
         self.manifest = self._cache.manifest(nearest, lambda: on_progress(Progress("downloading", 0, 0)))
+        self._cache.remove_other_versions()
 
     def fetch(self, names: Iterable[str]) -> None:
         """Ask for all at once, so that neighbours share a request and progress has one total."""

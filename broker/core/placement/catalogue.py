@@ -13,7 +13,14 @@ from shardctl.broker.core.placement.capacity_wait import OTHER_MODELS_HINT
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
 from shardctl.broker.core.planning import explain
-from shardctl.shared.errors import Failure, InvalidRequestError, ModelNotFoundError, OverloadedError, ShardctlError
+from shardctl.shared.errors import (
+    Failure,
+    InvalidRequestError,
+    ModelError,
+    ModelNotFoundError,
+    OverloadedError,
+    ShardctlError,
+)
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.models.spec import Model, Source
 from shardctl.shared.protocol.options import ServeOptions
@@ -72,6 +79,27 @@ class Catalogue:
         )
         self._cluster.outbox.run(job)
 
+    def load_afresh(
+        self, options: ServeOptions, done: Callable[[], None], failed: Callable[[ShardctlError], None]
+    ) -> None:
+        """Like `load`, but a folder that is served already is read again. If that fails, the old model stays."""
+        earlier = self._by_name.get(options.name)
+        self.load(options)
+        served = earlier.model if earlier and not earlier.is_closed else None
+        if not (earlier and served and served.source.is_folder):
+            done()
+            return
+
+        def described(model: Model) -> None:
+            if model.source != served.source and not earlier.is_closed:
+                self._retire(earlier, ModelError(f"{earlier.name} was replaced by the new files in its folder."))
+                self.load(options)
+                for other_name in earlier.other_names:
+                    self.add_name(options.name, other_name)
+            done()
+
+        self._cluster.outbox.run(Job(partial(self._resolver.describe, options), described, failed, is_transfer=True))
+
     def add_name(self, name: str, other_name: str) -> None:
         """Let requests ask for a model by another name too. Any model that had that name loses it."""
         for deployment in self:
@@ -81,11 +109,7 @@ class Catalogue:
     def unload(self, name: str) -> None:
         deployment = self.find(name)
         del self._by_name[deployment.name]
-        self._close(deployment, ModelNotFoundError(f"{deployment.name} was unloaded."))
-        self._weight_sources.clear()
-        if deployment.model:
-            for worker in self._cluster.registry:
-                worker.forget(deployment.model)
+        self._retire(deployment, ModelNotFoundError(f"{deployment.name} was unloaded."))
 
     def plan(
         self, options: ServeOptions, done: Callable[[PlanReport], None], failed: Callable[[ShardctlError], None]
@@ -123,6 +147,14 @@ class Catalogue:
         deployment.use_model(model, self._clock())  # workers can load while the tokenizer does
         open_tokenizer = partial(self._resolver.open_tokenizer, model)
         self._cluster.outbox.run(Job(open_tokenizer, done=opened, failed=partial(self._close, deployment)))
+
+    def _retire(self, deployment: Deployment, error: ShardctlError) -> None:
+        """Close a deployment, and forget what is known of its model."""
+        self._close(deployment, error)
+        self._weight_sources.clear()
+        if deployment.model:
+            for worker in self._cluster.registry:
+                worker.forget(deployment.model)
 
     def _close(self, deployment: Deployment, error: ShardctlError) -> None:
         deployment.close(Failure.of(error), self._clock())

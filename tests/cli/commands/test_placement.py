@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import uuid
 
 import pytest
 
@@ -135,3 +137,32 @@ def test_a_folder_answers_to_the_name_that_was_typed_last_for_it_also_after_a_re
         broker.wait()
         processes.broker()
         assert_answers_as(tiny_case("qwen3"))
+
+
+@exhaustive
+def test_loading_a_folder_again_serves_its_new_weights_and_removes_the_old_conversion(processes, tmp_path):
+    def load():
+        return processes.run("load", folder, "--dtype=f32", "--broker", processes.address)
+
+    def assert_answers_as(case):
+        reply = client.generate(case["prompt_ids"], temperature=0, max_tokens=16, logprobs=True)
+        assert reply.logprobs == pytest.approx(case["logprobs"], abs=0.05)
+
+    def cached_versions():
+        return list((processes.home / "cache" / "weights").glob(f"{folder.name}-*"))
+
+    folder = shutil.copytree(TINY, tmp_path / uuid.uuid4().hex)
+    processes.broker("--model", folder, "--dtype=f32")
+    processes.worker("a", "--engine=cpu")
+    with Client(processes.address, connect_timeout=60) as client:
+        client.wait_ready(READY_SECONDS)
+        [old] = cached_versions()
+        (folder / "config.json").write_text("{")
+        assert_fails(load(), 1, "config.json")
+        assert_answers_as(tiny_case())
+        shutil.rmtree(folder)
+        shutil.copytree(OTHER, folder)
+        assert load().returncode == 0
+        assert_answers_as(tiny_case("qwen3"))
+        [new] = cached_versions()
+        assert new != old
