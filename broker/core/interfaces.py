@@ -61,6 +61,9 @@ class PromptPreparer(Protocol):
     @property
     def can_think(self) -> bool: ...
 
+    @property
+    def has_chat_template(self) -> bool: ...
+
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt: ...
 
 

@@ -30,6 +30,7 @@ class Vocabulary(Protocol):
     longest_token: int  # in characters
     can_think: bool
     adds_first_space: bool  # as SentencePiece does: a text's first word is spelt with a space that is no part of it
+    has_chat_template: bool
     call_format: ToolCallFormat
 
     def encode(self, text: str) -> list[int]: ...
@@ -53,6 +54,10 @@ class PromptReader:
     @property
     def can_think(self) -> bool:
         return self._vocabulary.can_think
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._vocabulary.has_chat_template
 
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt:
         model = self._model

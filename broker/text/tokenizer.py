@@ -63,6 +63,7 @@ class Tokenizer:
             if added.content.strip() and (added.special or added.content in self._template)
         ]
         self.call_format = call_format(self._template)
+        self.has_chat_template = bool(self._tokenizer.chat_template)
         self.can_think = END_THINK in self._template
         self._reads_past_thinking = self.can_think and "reasoning_content" in self._template
         self._drops_system_prompt = cache(self._probe_system_prompt)
@@ -82,7 +83,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: list[ChatMessage], answer_format: AnswerFormat) -> list[int]:
         """Apply the chat template and tokenize. A control token written inside a message or a tool stays text."""
-        if not self._tokenizer.chat_template:
+        if not self.has_chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
         messages, tools = for_template(messages, answer_format.tools, self.call_format)
         self._check_keys([messages, tools], "a tool's schema or arguments")

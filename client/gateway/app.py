@@ -21,8 +21,10 @@ from shardctl.client.gateway.dialects import (
 from shardctl.client.gateway.dispatch import ErrorFormatter, HandlerResponse, error_response
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.handlers import Handler
+from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
 from shardctl.client.gateway.origin_check import check_origin
 from shardctl.client.gateway.settings import GatewaySettings
+from shardctl.client.gateway.truncation import DROPPED_MESSAGES_HEADER
 
 _ROUTES: dict[str, Handler] = {
     "GET /v1/models": openai.models,
@@ -56,10 +58,11 @@ _PAGE_HEADERS = {
 def create_app(settings: GatewaySettings) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     clients = ClientPool(settings)
+    ignored_fields = IgnoredFields()
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            return HandlerResponse(request, handler, _error_formatter(request), clients)
+            return HandlerResponse(request, handler, _error_formatter(request), clients, ignored_fields)
 
         return handle
 
@@ -89,6 +92,7 @@ def create_app(settings: GatewaySettings) -> ASGIApp:
         allow_origins=settings.allowed_origins,
         allow_methods=["*"],
         allow_headers=["*"],
+        expose_headers=[IGNORED_FIELDS_HEADER, DROPPED_MESSAGES_HEADER],
         allow_private_network=True,
     )
     return with_cors if settings.needs_key else _with_origin_check(with_cors, settings)

@@ -7,6 +7,7 @@ import time
 from shardctl.client.asynchronous import AsyncClient, wait_for
 from shardctl.client.core.generation import Generation
 from shardctl.client.gateway.errors import HttpError
+from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.waiting import POLL_SECONDS, find_model, why_not_ready
@@ -29,6 +30,7 @@ class GatewayClient(AsyncClient):
         self._settings = settings
         self._status: asyncio.Task[Status] | None = None
         self._status_requested_at = -math.inf
+        self.responses = ResponseStore()  # here, so that each key has its own
 
     async def recent_status(self) -> Status:
         """Return the cluster's status. Requests that come together share one query."""

@@ -4,18 +4,23 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardctl.client.asynchronous import from_any_thread
 from shardctl.client.core.generation import Generation
 from shardctl.client.gateway.client_pool import GatewayClient
+from shardctl.client.gateway.truncation import Chat, drop_oldest_turns
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply, ToolCall
-from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.messages import Token
 
 MAX_CHOICES = 128
+
+# A shortened chat leaves up to this share of the context for the answer.
+_ANSWER_SHARE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +102,8 @@ class RequestContext:
 
     def __init__(self, client: GatewayClient) -> None:
         self.client = client
+        self.ignored_fields: list[str] = []  # the paths of the fields that had no effect
+        self.dropped_messages = 0  # how many of a chat's oldest did not fit the context
         self._generations: dict[str, Generation] = {}  # by request id
 
     async def complete(self, model: str | None, request: CompletionRequest) -> Completion:
@@ -119,9 +126,34 @@ class RequestContext:
             await _next_change(generations, changed)
         return Completion(served.id, generations, changed)
 
+    async def complete_truncating(self, model: str | None, request: CompletionRequest, chat: Chat) -> Completion:
+        """Like `complete` for a request whose prompt is `chat`, but drop its oldest turns if it is past the context."""
+        try:
+            return await self.complete(model, request)
+        except ContextLengthError:
+            self.close()
+        served = await self.client.ready_model(model)
+        context_length = served.context or 0
+        answer_tokens = min(request.keywords.get("max_tokens") or context_length, int(context_length * _ANSWER_SHARE))
+
+        async def fits(shorter: Chat) -> bool:
+            count_only = CompletionRequest(prompts=[shorter], keywords=request.keywords | {"max_tokens": 0})
+            with closing(RequestContext(self.client)) as probe:
+                try:
+                    counted = await probe.complete(served.id, count_only)
+                except ContextLengthError:
+                    return False
+                return len(counted.prompt_ids()) + answer_tokens <= context_length
+
+        kept = await drop_oldest_turns(chat, fits)
+        completion = await self.complete(served.id, replace(request, prompts=[kept]))
+        self.dropped_messages = len(chat) - len(kept)
+        return completion
+
     def close(self) -> None:
         for name, generation in self._generations.items():
             self.client.end(name, generation)
+        self._generations.clear()
 
 
 def ends_in_tool_calls(reply: Reply) -> bool:

@@ -16,7 +16,9 @@ from shardctl.client.gateway.client_pool import ClientPool
 from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError, status_of
 from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
+from shardctl.client.gateway.ignored_fields import IgnoredFields
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
+from shardctl.client.gateway.truncation import DROPPED_MESSAGES_HEADER
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
@@ -44,12 +46,20 @@ def error_response(error: ShardctlError, format_error: ErrorFormatter) -> Respon
 class HandlerResponse(Response):
     """A response that runs its handler while it is being sent, so that a disconnect cancels the work at any point."""
 
-    def __init__(self, request: Request, handler: Handler, format_error: ErrorFormatter, clients: ClientPool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        handler: Handler,
+        format_error: ErrorFormatter,
+        clients: ClientPool,
+        ignored_fields: IgnoredFields,
+    ) -> None:
         super().__init__()
         self._request = request
         self._handler = handler
         self._format_error = format_error
         self._clients = clients
+        self._ignored_fields = ignored_fields
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -95,14 +105,19 @@ class HandlerResponse(Response):
         try:
             reply = await self._handler(body, context)
         except (Exception, asyncio.CancelledError) as error:
-            await error_response(_public_error(error), self._format_error)(scope, receive, send)
+            response = error_response(_public_error(error), self._format_error)
+            response.headers.update(self._ignored_fields.report(context.ignored_fields))
+            await response(scope, receive, send)
             return
+        headers = self._ignored_fields.report(context.ignored_fields)
+        if context.dropped_messages:
+            headers[DROPPED_MESSAGES_HEADER] = str(context.dropped_messages)
         if isinstance(reply, StreamedBody):
-            await _send_stream(reply, send)
+            await _send_stream(reply, headers, send)
             return
         if not isinstance(reply, RawBody):
             reply = RawBody("application/json", msgspec.json.encode(reply))
-        await Response(reply.content, media_type=reply.media_type)(scope, receive, send)
+        await Response(reply.content, headers=headers, media_type=reply.media_type)(scope, receive, send)
 
 
 def _api_key(headers: Headers) -> str | None:
@@ -113,7 +128,7 @@ def _api_key(headers: Headers) -> str | None:
     return token if scheme.lower() == "bearer" else None
 
 
-async def _send_stream(stream: StreamedBody, send: Send) -> None:
+async def _send_stream(stream: StreamedBody, headers: dict[str, str], send: Send) -> None:
     async def write(chunk: bytes, is_last: bool = False) -> None:
         await send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
@@ -124,8 +139,8 @@ async def _send_stream(stream: StreamedBody, send: Send) -> None:
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
             await write(b": waiting\n\n")
 
-    headers = {b"content-type": stream.media_type.encode(), b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
-    await send({"type": "http.response.start", "status": 200, "headers": list(headers.items())})
+    headers = headers | {"content-type": stream.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+    await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
     keep_alive_task = asyncio.create_task(keep_alive())
     ending = b""
     try:

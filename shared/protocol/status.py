@@ -72,6 +72,7 @@ class ModelStatus(Struct, frozen=True):
     note: str | None = None  # why the placement is not what the options ask for, if it is not
     transitions: tuple[StateTransition, ...] = ()  # the latest, oldest first
     other_names: tuple[str, ...] = ()  # that requests may use in place of `id`
+    has_chat_template: bool = True
 
 
 class RequestCounts(Struct, frozen=True):

@@ -39,6 +39,7 @@ class Vocabulary:
     longest_token = 3
     can_think = False
     adds_first_space = False
+    has_chat_template = True
     call_format = FALLBACK
 
     def encode(self, text):

@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Literal
 
@@ -13,15 +14,19 @@ from shardctl.client.gateway.completion import (
     parse_arguments,
 )
 from shardctl.client.gateway.dialects.content_blocks import ContentBlock, block_events
-from shardctl.client.gateway.dialects.fields import new_id, parse_fields, with_any_value
+from shardctl.client.gateway.dialects.fields import new_id, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.openai import ResponseFormat
+from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.errors import status_of
 from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply
-from shardctl.shared.errors import InvalidRequestError, ShardctlError
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ShardctlError
 
-IGNORED = with_any_value("metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed")
+_UNSUPPORTED = {"mcp_servers": None}
+
+# Claude Code begins the system prompt with a line that differs in every request, which would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -87,11 +92,14 @@ class _Request(Struct, kw_only=True):
 
 def error(failure: ShardctlError) -> Json:
     kind = _ERROR_TYPES.get(status_of(failure), "api_error")
-    return {"type": "error", "error": {"type": kind, "message": str(failure)}}
+    message = str(failure)
+    if isinstance(failure, ContextLengthError):
+        message = f"prompt is too long: {message}"  # agents compact their history when they read these words
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 async def messages(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, IGNORED)
+    request = parse_fields(_Request, body, context, _UNSUPPORTED)
     completion = await context.complete(request.model, _translate(request, request.max_tokens))
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": completion.model}
     if request.stream:
@@ -102,23 +110,20 @@ async def messages(body: Json, context: RequestContext) -> Json | StreamedBody:
 
 
 async def count_tokens(body: Json, context: RequestContext) -> Json:
-    request = parse_fields(_Request, body, IGNORED)
+    request = parse_fields(_Request, body, context, _UNSUPPORTED)
     completion = await context.complete(request.model, _translate(request, max_tokens=0))
     return {"input_tokens": len(completion.prompt_ids())}
 
 
 def _translate(request: _Request, max_tokens: int | None) -> CompletionRequest:
     chat: list[Json] = []
-    if request.system:
-        chat.append({"role": "system", "content": request.system})
+    if system := _without_billing_line(request.system or ""):
+        chat.append({"role": "system", "content": system})
     for turn in request.messages:
         chat += _chat_messages(turn)
     output_format = request.output_config.format or request.output_format
-    keywords = GenerateKwargs(
+    keywords = sampling_keywords(request.temperature, request.top_p, request.top_k) | GenerateKwargs(
         max_tokens=max_tokens,
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=request.top_k,
         seed=request.seed,
         stop=request.stop_sequences,
         json_schema=output_format.to_schema() if output_format else None,
@@ -130,6 +135,19 @@ def _translate(request: _Request, max_tokens: int | None) -> CompletionRequest:
     # A last turn of the assistant's is the start of the answer.
     is_prefilled = bool(chat) and chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
     return CompletionRequest(prompts=[chat], keywords=keywords, continues=is_prefilled)
+
+
+def _without_billing_line(system: str | list[Json]) -> str | list[Json]:
+    if isinstance(system, str):
+        return _BILLING_LINE.sub("", system)
+    blocks = []
+    for block in system:
+        text = block.get("text")
+        if not (isinstance(text, str) and _BILLING_LINE.match(text)):
+            blocks.append(block)
+        elif rest := _BILLING_LINE.sub("", text):
+            blocks.append(block | {"text": rest})
+    return blocks
 
 
 def _tool_choice(choice: _ToolChoice) -> str | Json:
@@ -151,7 +169,8 @@ def _chat_messages(turn: _Message) -> Iterator[Json]:
     for block in blocks:
         match block.get("type"):
             case "tool_result":
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content")}
+                result = text_only(block.get("content"))
+                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
             case "tool_use":
                 message["tool_calls"].append(block | {"arguments": block.get("input")})
             case "thinking" | "redacted_thinking":

@@ -3,30 +3,28 @@
 import hashlib
 import time
 from collections.abc import AsyncIterator, Callable
-from importlib.metadata import version as installed_version
 from typing import Literal
 
 from msgspec import Struct
 
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
-from shardctl.client.gateway.dialects.fields import non_empty, parse_fields, with_any_value
+from shardctl.client.gateway.dialects.fields import non_empty, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.openai import STARTED_AT, logprob_entries, timestamp
+from shardctl.client.gateway.dialects.tool_results import PICTURE_NOTE
 from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
+from shardctl.shared.models.aliases import ALIASES
 from shardctl.shared.protocol.status import ModelStatus
 
-IGNORED = with_any_value("keep_alive") | {"images": [], "context": [], "suffix": "", "template": ""}
-IGNORED_OPTIONS = {
-    **with_any_value("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"),
-    **with_any_value("f16_kv", "use_mmap", "use_mlock", "mirostat_eta", "mirostat_tau", "repeat_last_n"),
-    "mirostat": 0,
-    "typical_p": 1,
-    "tfs_z": 1,
-    "penalize_newline": True,
-}
+# The release of Ollama whose API this is: the first with logprobs. Clients choose their features by it.
+_API_VERSION = "0.12.11"
 
+_UNSUPPORTED = dict.fromkeys(("images", "context", "suffix", "template"))
+_UNSUPPORTED_OPTIONS = {"typical_p": 1}
+
+_DEFAULT_REPEAT_LAST_N = 64
 _NEVER = "2999-01-01T00:00:00Z"
 
 # Writes text, thinking and tool calls into the fields that one of the two routes has for them.
@@ -42,6 +40,7 @@ class _Options(Struct):
     min_p: float | None = None
     stop: list[str] | None = None
     repeat_penalty: float | None = None
+    repeat_last_n: int = -1
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
 
@@ -59,6 +58,7 @@ class _Request(Struct, kw_only=True):
 class _ChatRequest(_Request, kw_only=True):
     messages: list[Json] = []
     tools: list[Json] = []
+    truncate: bool = True
 
 
 class _GenerateRequest(_Request, kw_only=True):
@@ -72,21 +72,28 @@ def error(failure: ShardctlError) -> Json:
 
 
 async def chat(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_ChatRequest, body, IGNORED)
-    if any(message.get("images") for message in request.messages):
-        raise InvalidRequestError("A message has images. Only text is supported.")
-    messages = [message | {"content": message.get("content") or ""} for message in request.messages]
-    return await _respond(request, messages, request.tools, _chat_content, context)
+    request = parse_fields(_ChatRequest, body, context, _UNSUPPORTED)
+    request.messages = [_past_message(message) for message in request.messages]
+    return await _respond(request, request.messages, request.tools, _chat_content, context)
 
 
 async def generate(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_GenerateRequest, body, IGNORED)
-    return await _respond(request, _prompt(request), [], _generate_content, context)
+    request = parse_fields(_GenerateRequest, body, context, _UNSUPPORTED)
+    model = await context.client.ready_model(request.model)
+    return await _respond(request, _prompt(request, model), [], _generate_content, context)
 
 
 async def tags(body: Json, context: RequestContext) -> Json:
     status = await context.client.recent_status()
-    return {"models": [_model_entry(model) for model in status.models]}
+    entries = []
+    for model in status.models:
+        if model.state != "failed":
+            aliases = [alias for alias, id in ALIASES.items() if id == model.id]
+            entries += [
+                _model_entry(model) | {"name": name, "model": name}
+                for name in dict.fromkeys((model.id, *model.other_names, *aliases))
+            ]
+    return {"models": entries}
 
 
 async def running(body: Json, context: RequestContext) -> Json:
@@ -121,7 +128,7 @@ async def show(body: Json, context: RequestContext) -> Json:
 
 
 async def version(body: Json, context: RequestContext) -> Json:
-    return {"version": installed_version("shardctl")}
+    return {"version": _API_VERSION}
 
 
 def _chat_content(text: str, thinking: str, calls: list[Json]) -> Json:
@@ -132,9 +139,20 @@ def _generate_content(text: str, thinking: str, calls: list[Json]) -> Json:
     return {"response": text} | non_empty(thinking=thinking)
 
 
-def _prompt(request: _GenerateRequest) -> Prompt:
+def _past_message(message: Json) -> Json:
+    content = message.get("content") or ""
+    if not message.get("images"):
+        return message | {"content": content}
+    if message.get("role") != "tool":
+        raise InvalidRequestError("A message has images. Only text is supported.")
+    return message | {"content": [content, PICTURE_NOTE], "images": None}
+
+
+def _prompt(request: _GenerateRequest, model: ModelStatus) -> Prompt:
     if request.raw or not request.prompt:
         return request.prompt
+    if not model.has_chat_template:
+        return f"{request.system}\n\n{request.prompt}" if request.system else request.prompt
     question = {"role": "user", "content": request.prompt}
     if request.system:
         return [{"role": "system", "content": request.system}, question]
@@ -148,9 +166,12 @@ async def _respond(
     if not prompt:  # how clients have a model loaded
         model = await context.client.ready_model(request.model)
         return _head(request.model or model.id) | write_content("", "", []) | {"done": True, "done_reason": "load"}
-    keywords = _keywords(request) | {"tools": tools}
+    keywords = _keywords(request, context) | {"tools": tools}
     translated = CompletionRequest(prompts=[prompt], keywords=keywords, spell=request.logprobs)
-    completion = await context.complete(request.model, translated)
+    if isinstance(request, _ChatRequest) and request.truncate:
+        completion = await context.complete_truncating(request.model, translated, request.messages)
+    else:
+        completion = await context.complete(request.model, translated)
     chunks = _chunks(request, completion, write_content, started_ns)
     if request.stream:
         lines = (ndjson_line(chunk) async for chunk in chunks)
@@ -159,26 +180,38 @@ async def _respond(
     return only_chunk
 
 
-def _keywords(request: _Request) -> GenerateKwargs:
-    options = parse_fields(_Options, request.options, IGNORED_OPTIONS, prefix="options.")
-    if options.repeat_penalty not in (None, 1) and request.options.get("repeat_last_n") not in (None, -1):
-        raise InvalidRequestError(
-            "options.repeat_last_n is supported only as -1: the penalty covers the whole context."
+def _keywords(request: _Request, context: RequestContext) -> GenerateKwargs:
+    options = parse_fields(_Options, request.options, context, _UNSUPPORTED_OPTIONS, prefix="options.")
+    return (
+        sampling_keywords(options.temperature, options.top_p, options.top_k)
+        | _penalties(options, context)
+        | GenerateKwargs(
+            max_tokens=None if options.num_predict < 0 else options.num_predict,
+            seed=None if options.seed < 0 else options.seed,
+            min_p=options.min_p,
+            stop=options.stop,
+            top_logprobs=request.top_logprobs,
+            json_schema=_json_schema(request),
+            thinking=None if request.think is None else bool(request.think),
         )
+    )
+
+
+def _penalties(options: _Options, context: RequestContext) -> GenerateKwargs:
+    """Translate the penalties. They have no window, so `repeat_last_n` can only turn them off."""
+    if options.repeat_last_n == 0:
+        return GenerateKwargs()
+    if options.repeat_last_n > 0:
+        # Sending the default says no more than leaving it out.
+        if options.repeat_last_n != _DEFAULT_REPEAT_LAST_N and options.repeat_penalty not in (None, 1):
+            raise InvalidRequestError(
+                "options.repeat_last_n is supported only as -1 or 0: the penalty covers the whole context."
+            )
+        context.ignored_fields.append("options.repeat_last_n")
     return GenerateKwargs(
-        max_tokens=None if options.num_predict < 0 else options.num_predict,
-        seed=None if options.seed < 0 else options.seed,
-        temperature=options.temperature,
-        top_p=options.top_p,
-        top_k=options.top_k,
-        min_p=options.min_p,
-        stop=options.stop,
         repetition_penalty=options.repeat_penalty,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
-        top_logprobs=request.top_logprobs,
-        json_schema=_json_schema(request),
-        thinking=None if request.think is None else bool(request.think),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from shardctl.client.gateway.completion import ChoiceDelta, Completion, RequestContext
-from shardctl.client.gateway.dialects.fields import with_any_value
+from shardctl.client.gateway.dialects.fields import first_given, sampling_keywords
 from shardctl.client.gateway.errors import status_of
 from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.keywords import GenerateKwargs
@@ -16,9 +16,7 @@ from shardctl.shared.protocol.messages import Token
 from shardctl.shared.protocol.status import ModelStatus
 
 STARTED_AT = int(time.time())  # stands in for the date of every model
-IGNORED = with_any_value(
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"
-)
+UNSUPPORTED = {"best_of": 1, "use_beam_search": False, "stop_token_ids": None, "allowed_token_ids": None}
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_CODES = {ContextLengthError: "context_length_exceeded", ModelNotFoundError: "model_not_found"}
@@ -52,19 +50,23 @@ class CompletionFields(Struct, kw_only=True):
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
+    n_predict: int | None = None  # another name for max_tokens
+    repeat_penalty: float | None = None  # another name for repetition_penalty
+
+    def token_limit(self, default: int | None = None) -> int | None:
+        """Return the limit under whichever name it was given. Other local servers take -1 for none."""
+        limit = first_given(self.max_tokens, self.n_predict, default)
+        return None if limit == -1 else limit
 
     def keywords(self) -> GenerateKwargs:
         if not all(token.isdecimal() and len(token) < 11 for token in self.logit_bias or ()):
             raise InvalidRequestError("The keys of logit_bias must be token ids.")
-        return GenerateKwargs(
-            max_tokens=self.max_tokens,
-            temperature=0 if self.top_p == 0 else self.temperature,
-            top_p=self.top_p or None,
-            top_k=None if self.top_k == -1 else self.top_k,
+        return sampling_keywords(self.temperature, self.top_p, self.top_k) | GenerateKwargs(
+            max_tokens=self.token_limit(),
             min_p=self.min_p,
             seed=self.seed,
             stop=self.stop or None,
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=first_given(self.repetition_penalty, self.repeat_penalty),
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
@@ -172,7 +174,7 @@ def stream(
 async def models(body: Json, context: RequestContext) -> Json:
     """List the models, with Anthropic's fields too, since its clients ask at the same path."""
     status = await context.client.recent_status()
-    entries = [_model_entry(served) for served in status.models]
+    entries = [_model_entry(served) for served in status.models if served.state != "failed"]
     return {
         "object": "list",
         "data": entries,
@@ -200,5 +202,7 @@ def _model_entry(served: ModelStatus) -> Json:
         # Anthropic's fields
         "type": "model",
         "display_name": served.id,
+        "lifecycle": "active",
+        "max_input_tokens": served.context,
         "created_at": timestamp(STARTED_AT),
     }

@@ -2,14 +2,22 @@
 
 from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext, ends_in_tool_calls
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.dialects.fields import new_id, non_empty, parse_fields, with_any_value
+from shardctl.client.gateway.dialects.fields import first_given, new_id, non_empty, parse_fields
+from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.messages import Token
 
-IGNORED = openai.IGNORED | with_any_value("prediction") | {"modalities": ["text"], "verbosity": "medium"}
+_UNSUPPORTED = openai.UNSUPPORTED | {
+    "modalities": ["text"],
+    "audio": None,
+    "web_search_options": None,
+    "chat_template": None,
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+}
 
 
 class _Request(openai.CompletionFields, kw_only=True):
@@ -23,12 +31,25 @@ class _Request(openai.CompletionFields, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Json | None = None
+    functions: list[Json] | None = None  # the older form of tools
+    function_call: str | Json | None = None  # and of tool_choice
+
+    @property
+    def uses_functions(self) -> bool:
+        """Whether the answer must be in the older form too, which has room for one call."""
+        return bool(self.functions) and not self.tools
+
+    def token_limit(self, default: int | None = None) -> int | None:
+        if self.max_completion_tokens is None:
+            return super().token_limit(default)
+        return None if self.max_completion_tokens == -1 else self.max_completion_tokens
 
 
 async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, IGNORED)
+    request = parse_fields(_Request, body, context, _UNSUPPORTED)
+    messages = [_past_message(message) for message in request.messages]
     translated = CompletionRequest(
-        prompts=[request.messages], keywords=_keywords(request), choices=request.n, spell=request.logprobs
+        prompts=[messages], keywords=_keywords(request), choices=request.n, spell=request.logprobs
     )
     completion = await context.complete(request.model, translated)
     head = {
@@ -44,25 +65,32 @@ async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
     choices = [
         {
             "index": index,
-            "message": _message(reply),
+            "message": _message(request, reply),
             "logprobs": _logprobs(request, completion.generations[index].tokens),
-            "finish_reason": _finish_reason(reply),
+            "finish_reason": _finish_reason(request, reply),
         }
         for index, reply in enumerate(await completion.replies())
     ]
     return head | {"choices": choices, "usage": openai.usage(completion, request.n)}
 
 
+def _past_message(message: Json) -> Json:
+    if message.get("role") in ("tool", "function"):
+        return message | {"content": text_only(message.get("content"))}
+    if message.get("function_call") and not message.get("tool_calls"):
+        return message | {"tool_calls": [{"function": message["function_call"]}]}
+    return message
+
+
 def _keywords(request: _Request) -> GenerateKwargs:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.")
     return request.keywords() | GenerateKwargs(
-        max_tokens=request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens,
         top_logprobs=request.top_logprobs,
         json_schema=request.response_format.to_schema() if request.response_format else None,
-        tools=request.tools,
-        tool_choice=request.tool_choice,
-        parallel_tool_calls=request.parallel_tool_calls,
+        tools=request.tools or request.functions,
+        tool_choice=first_given(request.tool_choice, request.function_call),
+        parallel_tool_calls=False if request.uses_functions else request.parallel_tool_calls,
         thinking=openai.thinking(request.reasoning_effort or None),
         chat_template_kwargs=request.chat_template_kwargs,
     )
@@ -83,11 +111,11 @@ class _ChunkWriter:
             self._call_ids[delta.choice] = []
             choices.append(blank | {"delta": {"role": "assistant", "content": ""}})
         calls = [self._tool_call_delta(delta.choice, call) for call in delta.tool_calls]
-        added = non_empty(reasoning_content=delta.thinking, content=delta.text, tool_calls=calls)
+        added = non_empty(reasoning_content=delta.thinking, content=delta.text) | _call_fields(self._request, calls)
         if added or (self._request.logprobs and delta.tokens):
             choices.append(blank | {"delta": added, "logprobs": _logprobs(self._request, delta.tokens)})
         if delta.reply:
-            choices.append(blank | {"finish_reason": _finish_reason(delta.reply)})
+            choices.append(blank | {"finish_reason": _finish_reason(self._request, delta.reply)})
         return choices
 
     def _tool_call_delta(self, choice: int, call: ToolCall) -> Json:
@@ -98,11 +126,19 @@ class _ChunkWriter:
         return {"index": len(known) - 1} | _tool_call(call)
 
 
-def _message(reply: Reply) -> Json:
+def _message(request: _Request, reply: Reply) -> Json:
     content = None if reply.tool_calls and not reply.text else reply.text
     message: Json = {"role": "assistant", "content": content, "refusal": None}
     calls = [_tool_call(call) for call in reply.tool_calls]
-    return message | non_empty(reasoning_content=reply.thinking, tool_calls=calls)
+    return message | non_empty(reasoning_content=reply.thinking) | _call_fields(request, calls)
+
+
+def _call_fields(request: _Request, calls: list[Json]) -> Json:
+    """Return the fields that hold a message's calls, or a chunk's pieces of them."""
+    if not (calls and request.uses_functions):
+        return non_empty(tool_calls=calls)
+    arguments = "".join(call["function"]["arguments"] for call in calls)
+    return {"function_call": calls[0]["function"] | {"arguments": arguments}}
 
 
 def _tool_call(call: ToolCall) -> Json:
@@ -113,5 +149,7 @@ def _logprobs(request: _Request, tokens: list[Token]) -> Json | None:
     return {"content": openai.logprob_entries(tokens), "refusal": None} if request.logprobs else None
 
 
-def _finish_reason(reply: Reply) -> str | None:
-    return "tool_calls" if ends_in_tool_calls(reply) else reply.finish_reason
+def _finish_reason(request: _Request, reply: Reply) -> str | None:
+    if not ends_in_tool_calls(reply):
+        return reply.finish_reason
+    return "function_call" if request.uses_functions else "tool_calls"

@@ -11,7 +11,7 @@ from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.shared.errors import InvalidRequestError
 
-IGNORED = openai.IGNORED | {"best_of": 1, "suffix": ""}
+_UNSUPPORTED = openai.UNSUPPORTED | {"suffix": None}
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -24,9 +24,9 @@ class _Request(openai.CompletionFields, kw_only=True):
 
 
 async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, IGNORED)
+    request = parse_fields(_Request, body, context, _UNSUPPORTED)
     keywords = request.keywords() | GenerateKwargs(
-        max_tokens=_DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens,
+        max_tokens=request.token_limit(_DEFAULT_MAX_TOKENS),
         top_logprobs=request.logprobs,
         json_schema=request.response_format.to_schema() if request.response_format else None,
     )

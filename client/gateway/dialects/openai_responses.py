@@ -1,23 +1,23 @@
-"""OpenAI's /v1/responses, without stored conversations."""
+"""OpenAI's /v1/responses."""
 
 import itertools
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Literal
 
 from msgspec import Struct, field
 
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext
 from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.content_blocks import BlockEvent, ContentBlock, block_events
-from shardctl.client.gateway.dialects.fields import new_id, parse_fields, with_any_value
+from shardctl.client.gateway.dialects.fields import new_id, parse_fields, sampling_keywords
+from shardctl.client.gateway.dialects.responses_tools import Toolset, function_name, past_call
+from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
+from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
-IGNORED = (
-    openai.IGNORED
-    | with_any_value("stream_options", "max_tool_calls", "client_metadata")
-    | {"background": False, "truncation": "disabled"}
-)
+_UNSUPPORTED = {"background": False, "conversation": None, "prompt": None}
 
 _LOGPROBS = "message.output_text.logprobs"
 _ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
@@ -48,26 +48,40 @@ class _Request(Struct, kw_only=True):
     tools: list[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    previous_response_id: str | None = None
+    store: bool = True
+    metadata: Json = {}
 
 
 async def respond(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, IGNORED)
-    keywords = GenerateKwargs(
+    request = parse_fields(_Request, body, context, _UNSUPPORTED)
+    tools = Toolset(request.tools)
+    context.ignored_fields += tools.ignored_fields
+    keywords = sampling_keywords(request.temperature, request.top_p, None) | GenerateKwargs(
         max_tokens=request.max_output_tokens,
-        temperature=request.temperature,
-        top_p=request.top_p,
         seed=request.seed,
         top_logprobs=request.top_logprobs,
         json_schema=request.text.format.to_schema() if request.text.format else None,
-        tools=request.tools,
-        tool_choice=request.tool_choice,
+        tools=tools.functions,
+        tool_choice=_tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         thinking=openai.thinking(request.reasoning.effort),
     )
     wants_logprobs = _LOGPROBS in request.include or request.top_logprobs > 0
-    translated = CompletionRequest(prompts=[_messages(request)], keywords=keywords, spell=wants_logprobs)
-    completion = await context.complete(request.model, translated)
-    writer = _ResponseWriter(request, body, completion, wants_logprobs)
+    items = _input_items(request, context.client.responses)
+    messages = _messages(request.instructions, items)
+    translated = CompletionRequest(prompts=[messages], keywords=keywords, spell=wants_logprobs)
+    if request.truncation == "auto":
+        completion = await context.complete_truncating(request.model, translated, messages)
+    else:
+        completion = await context.complete(request.model, translated)
+
+    def store(response: Json) -> None:
+        if request.store:
+            context.client.responses.put(response["id"], items + response["output"])
+
+    writer = _ResponseWriter(request, body, completion, tools, wants_logprobs, on_finished=store)
     if request.stream:
         return StreamedBody(SSE, writer.events(), writer.failure)
     async for _ in writer.events():  # the output is gathered as its events are written
@@ -75,10 +89,20 @@ async def respond(body: Json, context: RequestContext) -> Json | StreamedBody:
     return writer.final_response()
 
 
-def _messages(request: _Request) -> list[Json]:
+def _tool_choice(choice: str | Json) -> str | Json:
+    if isinstance(choice, dict) and "name" in choice:
+        return {"name": function_name(choice)}
+    return choice
+
+
+def _input_items(request: _Request, store: ResponseStore) -> list[Json]:
+    earlier = store.get(request.previous_response_id) if request.previous_response_id else []
+    return earlier + ([{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input)
+
+
+def _messages(instructions: str | None, items: list[Json]) -> list[Json]:
     """Convert the input to chat messages. A turn's reasoning, text and calls are separate items, and are joined."""
-    messages: list[Json] = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
 
     def assistant_turn() -> Json:
         if not messages or messages[-1].get("role") != "assistant":
@@ -91,12 +115,15 @@ def _messages(request: _Request) -> list[Json]:
                 assistant_turn()["content"] = item.get("content")
             case "message":
                 messages.append({"role": item.get("role"), "content": item.get("content")})
-            case "function_call":
-                assistant_turn().setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": item})
-            case "function_call_output":
-                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
+            case "function_call" | "custom_tool_call":
+                assistant_turn().setdefault("tool_calls", []).append(past_call(item))
+            case "function_call_output" | "custom_tool_call_output":
+                result = text_only(item.get("output"))
+                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
             case "reasoning" if isinstance(parts := item.get("content") or [], list):
                 assistant_turn()["reasoning_content"] = [part.get("text") for part in parts if isinstance(part, dict)]
+            case "web_search_call":  # made by another server, and what it found is in the message after it
+                pass
             case other:
                 raise InvalidRequestError(f"Input items of type {other!r:.80} are not supported.")
     return messages
@@ -105,7 +132,17 @@ def _messages(request: _Request) -> list[Json]:
 class _ResponseWriter:
     """Writes a response object, and the events that stream it."""
 
-    def __init__(self, request: _Request, body: Json, completion: Completion, wants_logprobs: bool) -> None:
+    def __init__(
+        self,
+        request: _Request,
+        body: Json,
+        completion: Completion,
+        tools: Toolset,
+        wants_logprobs: bool,
+        on_finished: Callable[[Json], None],
+    ) -> None:
+        self._tools = tools
+        self._on_finished = on_finished
         self._completion = completion
         self._wants_logprobs = wants_logprobs
         self._id = new_id("")
@@ -124,7 +161,9 @@ class _ResponseWriter:
             "created_at": completion.created,
             "model": completion.model,
             "text": body.get("text") or {"format": {"type": "text"}},
-            "metadata": body.get("metadata") or {},
+            "metadata": request.metadata,
+            "previous_response_id": request.previous_response_id,
+            "truncation": request.truncation,
             "status": "in_progress",
             "output": self._output,
             "error": None,
@@ -137,6 +176,7 @@ class _ResponseWriter:
         async for event in block_events(self._completion):
             yield b"".join(self._events_of(event))
         response = self.final_response()
+        self._on_finished(response)  # first, since the client may continue it as soon as it has the last event
         yield self._event(response["status"], response=response)
 
     def failure(self, error: ShardctlError) -> bytes:
@@ -149,7 +189,7 @@ class _ResponseWriter:
         reasoning_tokens = sum(1 for token in generation.tokens if token.thinking)
         usage = {
             "input_tokens": reply.usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": reply.usage.cached_tokens},
+            "input_tokens_details": {"cached_tokens": reply.usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": reply.usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
             "total_tokens": reply.usage.prompt_tokens + reply.usage.completion_tokens,
@@ -172,6 +212,8 @@ class _ResponseWriter:
             if block.kind != "call":
                 yield self._event("content_part.added", **location, part=_content_part(block, []))
         elif event.change == "grew":
+            if self._is_custom_call(block):  # its input can be read only from the whole JSON
+                return
             logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
             yield self._event(f"{_EVENT_NAMES[block.kind]}.delta", **location, delta=event.added, **logprobs)
         else:
@@ -182,8 +224,13 @@ class _ResponseWriter:
         name = _EVENT_NAMES[block.kind]
         tokens = [token for token in generation.tokens[:] if not token.thinking and not token.calls]
         part = _content_part(block, openai.logprob_entries(tokens) if self._wants_logprobs else [])
-        if block.kind == "call":
-            yield self._event(f"{name}.done", **location, name=block.name, arguments=block.text)
+        if self._is_custom_call(block):
+            text = self._tools.call_item(block.call)["input"]
+            yield self._event("custom_tool_call_input.delta", **location, delta=text)
+            yield self._event("custom_tool_call_input.done", **location, input=text)
+        elif block.kind == "call":
+            tool_name = self._tools.call_item(block.call)["name"]
+            yield self._event(f"{name}.done", **location, name=tool_name, arguments=block.text)
         else:
             yield self._event(f"{name}.done", **location, text=block.text, logprobs=part.get("logprobs", []))
             yield self._event("content_part.done", **location, part=part)
@@ -194,15 +241,13 @@ class _ResponseWriter:
     def _item(self, block: ContentBlock, status: str, content: list[Json]) -> Json:
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | self._tools.call_item(block.call)
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": content}
         return item | {"type": "reasoning", "summary": [], "content": content}
+
+    def _is_custom_call(self, block: ContentBlock) -> bool:
+        return block.kind == "call" and self._tools.is_custom(block.name)
 
     def _item_id(self, block: ContentBlock) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index}"

@@ -11,3 +11,9 @@ def base_url(smol_cluster):
 def tiny(tiny_cluster):
     with httpx.Client(base_url=tiny_cluster.url, timeout=60, trust_env=False) as client:
         yield client
+
+
+@pytest.fixture
+def smol(base_url):
+    with httpx.Client(base_url=base_url, timeout=120, trust_env=False) as client:
+        yield client

@@ -1,0 +1,31 @@
+"""Shortens a chat that is past the context, by dropping its oldest turns."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+DROPPED_MESSAGES_HEADER = "x-shardctl-dropped-messages"
+
+Chat = Sequence[Mapping[str, Any]]
+
+
+async def drop_oldest_turns(chat: Chat, fits: Callable[[Chat], Awaitable[bool]]) -> Chat:
+    """Drop as few turns as make a chat fit, and at least one. The system messages and the last turn always stay.
+
+    A turn begins at a message of the user's, so a tool call is never parted from its result.
+    """
+    starts = [index for index, message in enumerate(chat) if message.get("role") == "user"][1:]
+    if not starts:
+        return chat
+    low, high = 0, len(starts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if await fits(_from(chat, starts[middle])):
+            high = middle
+        else:
+            low = middle + 1
+    return _from(chat, starts[low])
+
+
+def _from(chat: Chat, start: int) -> Chat:
+    system = [message for message in chat[:start] if message.get("role") in ("system", "developer")]
+    return [*system, *chat[start:]]
