@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from shardctl import Client
 from tests.cli.outcomes import assert_fails, reply_of
-from tests.exhaustive import matrix
+from tests.exhaustive import exhaustive, matrix
 from tests.models import TINY
+from tests.processes import wait_until
 
 GREEDY = ("--temperature=0", "--max-tokens=12")
 HI = [{"role": "user", "content": "Hi"}]
@@ -133,3 +135,14 @@ def test_status_as_json_finds_the_broker_in_the_environment(processes, tiny_clus
     first, *_, last = model["transitions"]
     assert list(first) == ["time", "from_state", "to_state", "reason"]
     assert (first["from_state"], last["to_state"]) == ("opening", "ready")
+
+
+@exhaustive
+def test_generate_says_what_it_waits_for_also_once_the_model_has_failed(processes):
+    processes.broker("--model", TINY, "--capacity-wait", 5)
+    processes.worker("small", "--memory", "1MB")
+    with Client(processes.address, connect_timeout=60) as client:
+        wait_until(lambda: client.status()["models"][0]["state"] == "failed")
+    asking = processes.start("generate", "Hi", "--broker", processes.address)
+    wait_until(asking.log.read_text)
+    assert asking.log.read_text().startswith(f"{TINY} needs ")  # an error would begin "Error: "
