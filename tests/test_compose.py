@@ -80,8 +80,9 @@ def test_answers_over_both_workers_with_no_manual_step(stack):
 
 
 @exhaustive
-def test_refuses_a_client_without_a_key_and_admits_one_with_the_client_key(stack):
-    refused = answer(stack["broker"], SHARDCTL_KEY_FILE="")
+def test_refuses_a_client_without_a_key_and_admits_one_with_the_client_key(stack, tmp_path):
+    # A home without the broker's keys, which a command would use.
+    refused = answer(stack["broker"], SHARDCTL_KEY_FILE="", SHARDCTL_HOME=str(tmp_path))
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "key" in refused.stderr
     keys = json.loads(stack["broker"].exec("shardctl", "keys", "--json").stdout)
