@@ -29,6 +29,7 @@ class GenerateKwargs(TypedDict, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    penalty_window: int | None
     logit_bias: Mapping[int, float] | None
     logprobs: bool | None
     top_logprobs: int | None
@@ -41,6 +42,7 @@ class GenerateKwargs(TypedDict, total=False):
     parallel_tool_calls: bool | None
     thinking: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    suffix: str | None
     request_id: str | None
     timeout: float | None
 
@@ -65,6 +67,8 @@ def parse_answer_format(prompt: Prompt, keywords: GenerateKwargs, continues: boo
             raise InvalidRequestError(f"tool_choice must be auto, none, required or one tool, not {other!r:.80}.")
     answer_format = _build(AnswerFormat, given)
     answer_format.check()
+    if answer_format.suffix and not isinstance(prompt, str):
+        raise InvalidRequestError("suffix needs a prompt that is text.")
     return answer_format
 
 

@@ -64,6 +64,9 @@ class PromptPreparer(Protocol):
     @property
     def has_chat_template(self) -> bool: ...
 
+    @property
+    def can_fill_in(self) -> bool: ...
+
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt: ...
 
 

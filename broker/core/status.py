@@ -97,6 +97,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         family=model.architecture.family,
         weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
         can_think=deployment.preparer is not None and deployment.preparer.can_think,
+        can_fill_in=deployment.preparer is not None and deployment.preparer.can_fill_in,
         has_chat_template=deployment.preparer is None or deployment.preparer.has_chat_template,
     )
     pipelines = deployment.pipelines

@@ -1,20 +1,20 @@
 """Turns what a client submitted into token ids and all that its answer needs, or says what is wrong with it."""
 
-import secrets
 from functools import partial
 from typing import Any, Protocol
 
 from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt
 from shardctl.broker.text.chat_messages import normalise_messages, texts_of
 from shardctl.broker.text.detokenizer import Detokenizer
+from shardctl.broker.text.fill_in import FillInFormat
 from shardctl.broker.text.output_parser import END_THINK, THINK, OutputParser, ThinkingState, ToolCallParser
+from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import Frame, decode_body
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS, Options
-from shardctl.shared.protocol.steps import Sampling
 
 # Enough tokens to spell a tag and the line breaks after it.
 _TAIL_TOKENS = 16
@@ -32,6 +32,8 @@ class Vocabulary(Protocol):
     adds_first_space: bool  # as SentencePiece does: a text's first word is spelt with a space that is no part of it
     has_chat_template: bool
     call_format: ToolCallFormat
+    fill_in_format: FillInFormat | None
+    sampling_defaults: SamplingDefaults
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -58,6 +60,10 @@ class PromptReader:
     @property
     def has_chat_template(self) -> bool:
         return self._vocabulary.has_chat_template
+
+    @property
+    def can_fill_in(self) -> bool:
+        return self._vocabulary.fill_in_format is not None
 
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt:
         model = self._model
@@ -90,12 +96,15 @@ class PromptReader:
             text.push(token)
         is_guided = wants_answer and (answer_format.json_schema is not None or answer_format.callable_tools)
         guide = vocabulary.grammar(answer_format, thinking, model.architecture.vocabulary) if is_guided else None
+        end_tokens = vocabulary.end_tokens
+        if answer_format.suffix:
+            end_tokens |= self._fill_in_format().end_tokens
         return PreparedPrompt(
             model=model,
             prompt=prompt,
             received=None if sent.version is None else list(sent.received),
-            sampling=_sampling(options),
-            end_tokens=frozenset() if options.ignore_eos and not guide else vocabulary.end_tokens,
+            sampling=vocabulary.sampling_defaults.sampling_for(options),
+            end_tokens=frozenset() if options.ignore_eos and not guide else end_tokens,
             text=text,
             spell=vocabulary.spelling_of,
             guide=guide,
@@ -105,6 +114,8 @@ class PromptReader:
     def _tokenize(self, prompt: object, answer_format: AnswerFormat, characters_allowed: int) -> list[int]:
         match prompt:
             case str():
+                if answer_format.suffix:
+                    prompt = self._fill_in_format().prompt(prompt, answer_format.suffix)
                 self._check_size(prompt, characters_allowed)
                 return self._vocabulary.encode(prompt)
             case list() if all(type(token) is int for token in prompt):
@@ -115,6 +126,13 @@ class PromptReader:
                 self._check_size(text, characters_allowed, turns=len(messages))
                 return self._vocabulary.encode_chat(messages, answer_format)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
+
+    def _fill_in_format(self) -> FillInFormat:
+        if self._vocabulary.fill_in_format is None:
+            raise InvalidRequestError(
+                "suffix needs a model with fill-in-the-middle tokens, such as Qwen2.5-Coder, and this one has none."
+            )
+        return self._vocabulary.fill_in_format
 
     def _check_size(self, text: str, characters_allowed: int, turns: int = 0) -> None:
         """Refuse what cannot fit before spending seconds on parsing, rendering and tokenizing all of it."""
@@ -177,17 +195,3 @@ class PromptReader:
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < size:
                 raise InvalidRequestError(f"{where} has the token id {token}; this model's go from 0 to {size - 1:,}.")
-
-
-def _sampling(options: Options) -> Sampling:
-    return Sampling(
-        seed=secrets.randbits(31) if options.seed is None else options.seed,
-        temperature=options.temperature,
-        top_p=options.top_p,
-        top_k=options.top_k,
-        min_p=options.min_p,
-        repetition_penalty=options.repetition_penalty,
-        presence_penalty=options.presence_penalty,
-        frequency_penalty=options.frequency_penalty,
-        logit_bias=options.logit_bias,
-    )

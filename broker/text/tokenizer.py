@@ -22,8 +22,10 @@ from shardctl.broker.text.chat_messages import (
     with_system_in_last_user_turn,
     with_thinking_apart,
 )
+from shardctl.broker.text.fill_in import fill_in_format
 from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.output_parser import END_THINK, ThinkingState
+from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.tool_call_formats import call_format
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.errors import InvalidRequestError, ModelError
@@ -63,6 +65,8 @@ class Tokenizer:
             if added.content.strip() and (added.special or added.content in self._template)
         ]
         self.call_format = call_format(self._template)
+        self.fill_in_format = fill_in_format({added.content: token for token, added in self._added.items()})
+        self.sampling_defaults = SamplingDefaults(self._name, files.generation_config)
         self.has_chat_template = bool(self._tokenizer.chat_template)
         self.can_think = END_THINK in self._template
         self._reads_past_thinking = self.can_think and "reasoning_content" in self._template

@@ -1,9 +1,9 @@
 """What a format of checkpoint files must give."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import Repository
@@ -14,6 +14,7 @@ class TokenizerFiles(NamedTuple):
 
     folder: Path
     end_tokens: frozenset[int]  # those that the checkpoint names outside its tokenizer
+    generation_config: Mapping[str, Any] = {}  # how its makers recommend to sample, under transformers' names
 
 
 class Container(ABC):

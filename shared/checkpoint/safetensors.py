@@ -52,7 +52,7 @@ class SafetensorsContainer(Container):
             stated = repository.json(name).get("eos_token_id")
             tokens = stated if isinstance(stated, list) else [stated]
             end_tokens.update(token for token in tokens if isinstance(token, int))
-        return TokenizerFiles(paths[0].parent, frozenset(end_tokens))
+        return TokenizerFiles(paths[0].parent, frozenset(end_tokens), repository.json("generation_config.json"))
 
     def _weight_files(self) -> list[str]:
         files = self.repository.files

@@ -1,4 +1,4 @@
-"""The form that an answer is to take: thinking, tool calls, or JSON."""
+"""The form that an answer is to take: thinking, tool calls, JSON, or the middle of a text."""
 
 import re
 from typing import Any, Literal
@@ -34,6 +34,7 @@ class AnswerFormat(Struct, frozen=True, omit_defaults=True):
     parallel_tool_calls: bool = True
     json_schema: dict[str, Any] | None = None
     chat_template_kwargs: dict[str, Any] | None = None  # more variables for the chat template
+    suffix: str = ""  # the text after the answer, which fills in the middle
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
@@ -50,6 +51,8 @@ class AnswerFormat(Struct, frozen=True, omit_defaults=True):
                 raise InvalidRequestError(f"The tool name {name!r:.80} must be 1 to 128 letters, digits or _ . : / -")
         if names and not self.is_chat:
             raise InvalidRequestError("tools need a prompt that is a list of messages.")
+        if self.suffix and self.is_chat:
+            raise InvalidRequestError("suffix needs a prompt that is text.")
         if self.tool_choice == "required" and not self.callable_tools:
             wanted = f"the tool {self.only_tool!r:.80}" if self.only_tool else "a tool"
             raise InvalidRequestError(f"tool_choice asks for {wanted}, but tools does not have it.")

@@ -46,19 +46,20 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
-    """The settings of one request: its model, sampling, stops and caching."""
+    """The settings of one request: its model, sampling, stops and caching. None leaves a choice to the broker."""
 
     model: str | None = None
     max_tokens: int | None = None
-    temperature: float = 0.7
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: int | None = None  # the penalties count this many of the latest tokens, of prompt and answer alike
     logit_bias: tuple[tuple[int, float], ...] = ()
     top_logprobs: int = 0
     echo: bool = False  # score and report the prompt's own tokens first
@@ -100,6 +101,7 @@ _OPTION_RULES: dict[str, _Rule] = {
     "repetition_penalty": ("between 0.01 and 100", lambda value: 0.01 <= value <= 100),
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
+    "penalty_window": _COUNT,
     "logit_bias": (
         f"at most {MAX_BIASED_TOKENS:,} token ids, each with a bias between -100 and 100",
         lambda pairs: (

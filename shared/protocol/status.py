@@ -73,6 +73,7 @@ class ModelStatus(Struct, frozen=True):
     transitions: tuple[StateTransition, ...] = ()  # the latest, oldest first
     other_names: tuple[str, ...] = ()  # that requests may use in place of `id`
     has_chat_template: bool = True
+    can_fill_in: bool = False  # it takes a `suffix`
 
 
 class RequestCounts(Struct, frozen=True):

@@ -50,10 +50,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    penalty_window: Count | None = None  # the penalties count this many of the latest tokens, whatever `prompt_length`
     logit_bias: tuple[tuple[int, float], ...] = ()
 
     @property
     def needs_history(self) -> bool:
+        if self.penalty_window == 0:
+            return False
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 from functools import lru_cache
 
+from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.tool_call_formats import FALLBACK
 from shardctl.shared.models.spec import Model, ShardSpec, Source
 from shardctl.shared.protocol.codec import encode_body
@@ -41,6 +42,8 @@ class Vocabulary:
     adds_first_space = False
     has_chat_template = True
     call_format = FALLBACK
+    fill_in_format = None
+    sampling_defaults = SamplingDefaults("simulated", {})
 
     def encode(self, text):
         return [1 + LETTERS.index(letter) for letter in text]
@@ -93,7 +96,7 @@ def expected_answer(prompt, options, context):
     if prompt_length + (options.max_tokens != 0) > context:
         return None
     end = context if options.max_tokens is None else min(context, prompt_length + options.max_tokens)
-    is_penalized = (options.repetition_penalty, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
+    is_penalized = (options.repetition_penalty or 1, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
     states, reported, spelt, text = [0] * LAYERS, [], b"", ""
     for position in range(1, end):
         states = cross_layers(range(LAYERS), states, tokens[position - 1])

@@ -121,13 +121,16 @@ def _adjusted(logits: Logits, task: SampleTask) -> Logits:
         biased = np.array([_in_vocabulary(token, logits) for token in biases], np.int32)
         store(biased, adjusted[biased] + np.array(list(biases.values()), np.float64))
     history = np.frombuffer(task.history, "<i4")
+    counted = history[task.prompt_length :]
+    if sampling.penalty_window is not None:
+        history = counted = history[max(len(history) - sampling.penalty_window, 0) :]
     if sampling.repetition_penalty != 1:
         seen = adjusted[history].astype(np.float64)
         store(history, np.where(seen < 0, seen * sampling.repetition_penalty, seen / sampling.repetition_penalty))
     if sampling.presence_penalty or sampling.frequency_penalty:
-        generated, counts = np.unique(history[task.prompt_length :], return_counts=True)
+        repeated, counts = np.unique(counted, return_counts=True)
         penalties = counts.astype(np.float64) * sampling.frequency_penalty + sampling.presence_penalty
-        store(generated, adjusted[generated] - penalties)
+        store(repeated, adjusted[repeated] - penalties)
     return adjusted
 
 

@@ -63,7 +63,7 @@ def first_given(*values: _Value | None) -> _Value | None:
 def sampling_keywords(temperature: float | None, top_p: float | None, top_k: int | None) -> GenerateKwargs:
     """Translate the values that other servers give a meaning: a `top_p` of 0 is greedy, and a `top_k` of -1 is off."""
     return GenerateKwargs(
-        temperature=0 if top_p == 0 else temperature, top_p=top_p or None, top_k=None if top_k == -1 else top_k
+        temperature=0 if top_p == 0 else temperature, top_p=top_p or None, top_k=0 if top_k == -1 else top_k
     )
 
 

@@ -3,9 +3,9 @@
 import hashlib
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
 from shardctl.client.gateway.dialects.fields import non_empty, parse_fields, sampling_keywords
@@ -21,10 +21,10 @@ from shardctl.shared.protocol.status import ModelStatus
 # The release of Ollama whose API this is: the first with logprobs. Clients choose their features by it.
 _API_VERSION = "0.12.11"
 
-_UNSUPPORTED = dict.fromkeys(("images", "context", "suffix", "template"))
+_UNSUPPORTED = dict.fromkeys(("images", "context", "template"))
 _UNSUPPORTED_OPTIONS = {"typical_p": 1}
 
-_DEFAULT_REPEAT_LAST_N = 64
+_WHOLE_CONTEXT = 2**31 - 1  # as a penalty window
 _NEVER = "2999-01-01T00:00:00Z"
 
 # Writes text, thinking and tool calls into the fields that one of the two routes has for them.
@@ -40,7 +40,7 @@ class _Options(Struct):
     min_p: float | None = None
     stop: list[str] | None = None
     repeat_penalty: float | None = None
-    repeat_last_n: int = -1
+    repeat_last_n: Annotated[int, Meta(ge=-1, le=_WHOLE_CONTEXT)] = 64
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
 
@@ -63,6 +63,7 @@ class _ChatRequest(_Request, kw_only=True):
 
 class _GenerateRequest(_Request, kw_only=True):
     prompt: str = ""
+    suffix: str = ""
     system: str = ""
     raw: bool = False
 
@@ -74,13 +75,15 @@ def error(failure: ShardctlError) -> Json:
 async def chat(body: Json, context: RequestContext) -> Json | StreamedBody:
     request = parse_fields(_ChatRequest, body, context, _UNSUPPORTED)
     request.messages = [_past_message(message) for message in request.messages]
-    return await _respond(request, request.messages, request.tools, _chat_content, context)
+    return await _respond(request, request.messages, {"tools": request.tools}, _chat_content, context)
 
 
 async def generate(body: Json, context: RequestContext) -> Json | StreamedBody:
     request = parse_fields(_GenerateRequest, body, context, _UNSUPPORTED)
     model = await context.client.ready_model(request.model)
-    return await _respond(request, _prompt(request, model), [], _generate_content, context)
+    if request.suffix and request.system:
+        context.ignored_fields.append("system")
+    return await _respond(request, _prompt(request, model), {"suffix": request.suffix}, _generate_content, context)
 
 
 async def tags(body: Json, context: RequestContext) -> Json:
@@ -109,6 +112,8 @@ async def running(body: Json, context: RequestContext) -> Json:
 async def show(body: Json, context: RequestContext) -> Json:
     model = await context.client.model(str(body.get("model") or body.get("name") or ""))
     capabilities = ["completion", "tools"]
+    if model.can_fill_in:
+        capabilities.append("insert")
     if model.can_think:
         capabilities.append("thinking")
     return {
@@ -149,7 +154,7 @@ def _past_message(message: Json) -> Json:
 
 
 def _prompt(request: _GenerateRequest, model: ModelStatus) -> Prompt:
-    if request.raw or not request.prompt:
+    if request.raw or request.suffix or not request.prompt:
         return request.prompt
     if not model.has_chat_template:
         return f"{request.system}\n\n{request.prompt}" if request.system else request.prompt
@@ -160,13 +165,17 @@ def _prompt(request: _GenerateRequest, model: ModelStatus) -> Prompt:
 
 
 async def _respond(
-    request: _Request, prompt: Prompt, tools: list[Json], write_content: _ContentWriter, context: RequestContext
+    request: _Request,
+    prompt: Prompt,
+    route_keywords: GenerateKwargs,
+    write_content: _ContentWriter,
+    context: RequestContext,
 ) -> Json | StreamedBody:
     started_ns = time.perf_counter_ns()
-    if not prompt:  # how clients have a model loaded
+    if not prompt and not route_keywords.get("suffix"):  # how clients have a model loaded
         model = await context.client.ready_model(request.model)
         return _head(request.model or model.id) | write_content("", "", []) | {"done": True, "done_reason": "load"}
-    keywords = _keywords(request, context) | {"tools": tools}
+    keywords = _keywords(request, context) | route_keywords
     translated = CompletionRequest(prompts=[prompt], keywords=keywords, spell=request.logprobs)
     if isinstance(request, _ChatRequest) and request.truncate:
         completion = await context.complete_truncating(request.model, translated, request.messages)
@@ -182,36 +191,18 @@ async def _respond(
 
 def _keywords(request: _Request, context: RequestContext) -> GenerateKwargs:
     options = parse_fields(_Options, request.options, context, _UNSUPPORTED_OPTIONS, prefix="options.")
-    return (
-        sampling_keywords(options.temperature, options.top_p, options.top_k)
-        | _penalties(options, context)
-        | GenerateKwargs(
-            max_tokens=None if options.num_predict < 0 else options.num_predict,
-            seed=None if options.seed < 0 else options.seed,
-            min_p=options.min_p,
-            stop=options.stop,
-            top_logprobs=request.top_logprobs,
-            json_schema=_json_schema(request),
-            thinking=None if request.think is None else bool(request.think),
-        )
-    )
-
-
-def _penalties(options: _Options, context: RequestContext) -> GenerateKwargs:
-    """Translate the penalties. They have no window, so `repeat_last_n` can only turn them off."""
-    if options.repeat_last_n == 0:
-        return GenerateKwargs()
-    if options.repeat_last_n > 0:
-        # Sending the default says no more than leaving it out.
-        if options.repeat_last_n != _DEFAULT_REPEAT_LAST_N and options.repeat_penalty not in (None, 1):
-            raise InvalidRequestError(
-                "options.repeat_last_n is supported only as -1 or 0: the penalty covers the whole context."
-            )
-        context.ignored_fields.append("options.repeat_last_n")
-    return GenerateKwargs(
+    return sampling_keywords(options.temperature, options.top_p, options.top_k) | GenerateKwargs(
+        max_tokens=None if options.num_predict < 0 else options.num_predict,
+        seed=None if options.seed < 0 else options.seed,
+        min_p=options.min_p,
         repetition_penalty=options.repeat_penalty,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
+        penalty_window=_WHOLE_CONTEXT if options.repeat_last_n == -1 else options.repeat_last_n,
+        stop=options.stop,
+        top_logprobs=request.top_logprobs,
+        json_schema=_json_schema(request),
+        thinking=None if request.think is None else bool(request.think),
     )
 
 

@@ -11,23 +11,25 @@ from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.shared.errors import InvalidRequestError
 
-_UNSUPPORTED = openai.UNSUPPORTED | {"suffix": None}
-
 _DEFAULT_MAX_TOKENS = 16
 
 
 class _Request(openai.CompletionFields, kw_only=True):
     prompt: str | list[Any]
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = None
     response_format: openai.ResponseFormat | None = None
 
 
 async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_Request, body, context, _UNSUPPORTED)
+    request = parse_fields(_Request, body, context, openai.UNSUPPORTED)
+    if request.suffix and request.echo:
+        raise InvalidRequestError("suffix and echo cannot be used together.")
     keywords = request.keywords() | GenerateKwargs(
         max_tokens=request.token_limit(_DEFAULT_MAX_TOKENS),
         top_logprobs=request.logprobs,
+        suffix=request.suffix,
         json_schema=request.response_format.to_schema() if request.response_format else None,
     )
     wants_logprobs = request.logprobs is not None

@@ -191,7 +191,7 @@ class AnswerOptions:
     """The flags that say how to answer a prompt."""
 
     max_tokens: Annotated[int | None, _answer("The longest answer; by default until the context is full.")] = None
-    temperature: Annotated[float | None, _answer("0 is greedy. The default is 0.7.")] = None
+    temperature: Annotated[float | None, _answer("0 is greedy. The default is the model's own, or 0.7.")] = None
     top_p: Annotated[float | None, _answer("Sample from the likeliest tokens that add up to this.")] = None
     top_k: Annotated[int | None, _answer("Sample from this many of the likeliest tokens.")] = None
     min_p: Annotated[float | None, _answer("Leave out tokens less likely than this share of the best.")] = None

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import string
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -50,7 +51,7 @@ def test_nested_fields_are_named_by_their_path(tiny):
     assert reply.headers[IGNORED_FIELDS_HEADER] == "reasoning.summary"
     options = {"num_predict": 1, "keep_alive": "1m", "mirostat": 2, "repeat_penalty": 1.1, "repeat_last_n": 64}
     reply = ask(tiny, "/api/chat", options=options)
-    assert reply.headers[IGNORED_FIELDS_HEADER] == "options.keep_alive, options.mirostat, options.repeat_last_n"
+    assert reply.headers[IGNORED_FIELDS_HEADER] == "options.keep_alive, options.mirostat"
 
 
 def test_the_log_and_the_header_are_bounded(monkeypatch):
@@ -80,6 +81,22 @@ def test_ollamas_values_for_greedy_and_off(tiny):
         return ask(tiny, "/api/generate", options={"num_predict": 12} | options).json()["response"]
 
     assert text(top_p=0, top_k=-1, repeat_penalty=0.1, repeat_last_n=0) == text(temperature=0)
+
+
+def test_ollamas_penalties_have_a_window(tiny, client):
+    prompt = string.ascii_letters + string.digits + string.punctuation
+
+    def text(**options):
+        options |= {"num_predict": 12, "temperature": 0, "repeat_penalty": 0.05}
+        return ask(tiny, "/api/generate", prompt=prompt, raw=True, options=options).json()["response"]
+
+    def expected(window):
+        keywords = {"max_tokens": 12, "temperature": 0, "repetition_penalty": 0.05}
+        return client.generate(prompt, penalty_window=window, **keywords).text
+
+    answers = [text(repeat_last_n=2), text(), text(repeat_last_n=-1)]
+    assert answers == [expected(2), expected(64), expected(None)]
+    assert len(set(answers)) == 3
 
 
 def test_functions_are_answered_in_their_own_form(base_url):

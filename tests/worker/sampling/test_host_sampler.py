@@ -155,6 +155,15 @@ def test_presence_and_frequency_penalties_count_only_generated_tokens():
     assert greedy([1, 2], presence_penalty=2.0, repetition_penalty=2.0) == 1
 
 
+@pytest.mark.parametrize(
+    "penalty", [{"repetition_penalty": 2.0}, {"presence_penalty": 2.0}, {"frequency_penalty": 2.0}]
+)
+def test_a_window_counts_the_latest_tokens_of_prompt_and_answer(penalty):
+    history = {"history": [0, 2, 2], "prompt_length": 2}
+    chosen = [greedy([4, 3, 0], penalty_window=window, **penalty, **history) for window in (0, 2, 3, 4, 2**31 - 1)]
+    assert chosen == [0, 0, 1, 1, 1]
+
+
 def test_bias_comes_before_the_repetition_penalty_and_that_before_the_others():
     settings = {"logit_bias": ((0, 6.0),), "repetition_penalty": 2.0, "presence_penalty": 1.0, "history": [0]}
     assert [greedy([2, rival], **settings) for rival in (2.9, 3.1)] == [0, 1]
