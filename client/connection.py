@@ -126,7 +126,7 @@ class Connection:
                 if session.needs_new_connection(now):
                     return
                 session.tick(now, link.is_up)
-                outgoing, session.outbox = session.outbox, []
+                outgoing = session.take_outbox()
             for message, payload in outgoing:
                 send(link.socket, message, payload)
             # The broker may have ignored the subscription, so repeat it until `Welcome` comes.

@@ -55,7 +55,7 @@ class Broker:
 
         self.totals = Totals()
         self.registry = WorkerRegistry(self._outbox, new_id)
-        self.clients = ClientRegistry(settings, self._outbox, clock=lambda: self._now)
+        self.clients = ClientRegistry(boot_id, settings, self._outbox, clock=lambda: self._now)
         self._cluster = ClusterState(
             registry=self.registry,
             settings=settings,

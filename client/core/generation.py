@@ -29,6 +29,8 @@ class Generation(PendingRequest):
         self.started: Started | None = None
         self.tokens: list[Token] = []
         self.finished: Finished | None = None
+        self.sent_to = ""  # the boot id of the broker that has it, if any
+        self.broker_deaths = 0  # how many brokers have died with it since its last event
         self.on_start: Callable[[], None] = lambda: None  # called in place of `on_change` for `Started`
         self._answer_format = answer_format
         self._body = encode_body(Body(prompt, form=answer_format))  # dropped once `Started` has the prompt's ids
@@ -64,7 +66,14 @@ class Generation(PendingRequest):
         )
         return Submit(self.id, options), encode_body(body)
 
+    def record_broker(self, boot_id: str) -> None:
+        """Note which broker answers now. If another had this request, that one has died."""
+        if self.sent_to and self.sent_to != boot_id:
+            self.broker_deaths += 1
+            self.sent_to = ""
+
     def append(self, event: RequestEvent) -> None:
+        self.broker_deaths = 0
         if isinstance(event, Token | Finished) and event.calls:
             self._tool_call_names += [delta.name for delta in event.calls if delta.name]
         match event:

@@ -1,6 +1,7 @@
 """Makes one lossless stream out of PUB, which drops messages, and of connections, which break."""
 
 import math
+from collections import deque
 
 from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import ControlRequest, PendingRequest
@@ -16,13 +17,16 @@ _LARGE_PROMPT_BYTES = 100_000
 _UPLOAD_SECONDS = 10.0
 _UPLOAD_ATTEMPTS = 3
 _MAX_REQUESTS_PER_ACK = 200  # keeps its header under the broker's limit
+_MAX_BROKER_DEATHS = 2
+# How long after a restart the prompts that may have caused it wait for resumed streams to get a token.
+_RESUME_FIRST_SECONDS = 5.0
 
 
 class Session:
     """A client's side of the protocol: it orders events, has lost ones replayed, and resumes requests.
 
     Call `start_connection` for each new connection, `receive` for each message and `tick` often, and send what
-    gathers in `outbox`.
+    `take_outbox` returns.
     """
 
     def __init__(self, broker: str, connect_timeout: float, reconnect_timeout: float, now: float) -> None:
@@ -42,6 +46,9 @@ class Session:
         self._is_forgotten = False  # the broker takes nothing more on this connection
         self._active: set[str] = set()  # requests that have had an event since the last heartbeat
         self._replaying: set[str] = set()  # requests with a replay on its way
+        self._boot_id = ""  # of the broker that last said `Welcome`
+        self._welcomed_at = now
+        self._suspects: deque[Generation] = deque()  # not yet sent again: a broker died before it had started them
 
     def start_connection(self, topic: bytes, now: float) -> None:
         self._topic = topic
@@ -49,6 +56,7 @@ class Session:
         self.is_established = False
         self._is_forgotten = False
         self.outbox.clear()
+        self._suspects.clear()
         self._replaying.clear()
         if now - self._last_tick > SILENCE_SECONDS:  # this process was suspended, which is not the broker's absence
             self._waiting_since = now
@@ -72,6 +80,14 @@ class Session:
             self._withdraw(generation)
             generation.append(m.Finished(generation.id, generation.received, "cancelled"))
 
+    def take_outbox(self) -> list[tuple[m.Message, bytes | None]]:
+        """Return the messages to send now, each with its payload."""
+        outgoing, self.outbox = self.outbox, []
+        for message, _ in outgoing:
+            if isinstance(message, m.Submit) and isinstance(generation := self.pending.get(message.id), Generation):
+                generation.sent_to = self._boot_id
+        return outgoing
+
     def fail_all(self, error: ShardctlError) -> None:
         pending, self.pending = self.pending, {}
         for request in pending.values():
@@ -83,6 +99,7 @@ class Session:
         if now >= self._next_deadline:
             self._expire(now)
         if self.is_established:
+            self._send_next_suspect(now)
             if self._heartbeat.beat(now):
                 self._send_heartbeat()
             return
@@ -105,8 +122,10 @@ class Session:
                 self.is_established = True
                 self._was_ever_established = True
                 self._broker_timeout = self._reconnect_timeout
+                self._boot_id = message.boot_id
+                self._welcomed_at = now
                 for request in list(self.pending.values()):
-                    self._send(request, now)
+                    self._resume(request, now)
             case m.StatusReply() if isinstance(call := self.pending.get(message.id), ControlRequest):
                 del self.pending[call.id]
                 call.answer(message)
@@ -117,6 +136,38 @@ class Session:
                 self.pending.pop(id).fail(failure.error())
             case m.Forgotten():
                 self._is_forgotten = True
+
+    def _resume(self, request: PendingRequest, now: float) -> None:
+        """Send a request on a new connection, unless it may be what kills the broker."""
+        if not isinstance(request, Generation):
+            self._send(request, now)
+            return
+        request.record_broker(self._boot_id)
+        if request.broker_deaths >= _MAX_BROKER_DEATHS:
+            error = BrokerError(
+                f"The broker at {self._broker} died twice in a row while this request made no progress. The request "
+                "may be the cause, so it was not sent again. The broker's log may say more."
+            )
+            self.pending.pop(request.id).fail(error)
+        elif request.broker_deaths and not request.started:
+            self._suspects.append(request)
+        else:
+            self._send(request, now)
+
+    def _send_next_suspect(self, now: float) -> None:
+        """Suspects go one at a time and after the resumed streams, so that a second death is blamed on no other."""
+        while self._suspects and self._suspects[0].id not in self.pending:
+            self._suspects.popleft()
+        if not self._suspects:
+            return
+        waits_for_streams = now - self._welcomed_at < _RESUME_FIRST_SECONDS
+        unsent = set(self._suspects)
+        for other in self.pending.values():
+            if not isinstance(other, Generation) or other in unsent:
+                continue
+            if other.broker_deaths and (waits_for_streams or not other.started):
+                return
+        self._send(self._suspects.popleft(), now)
 
     def _send(self, request: PendingRequest, now: float) -> None:
         message, payload = request.submission()

@@ -233,6 +233,8 @@ class GetPlan(Message, frozen=True, tag="getplan"):
 class Welcome(Message, frozen=True, tag="welcome"):
     """The answer to `Hello`, which shows that the token stream works."""
 
+    boot_id: str = ""  # new each time the broker starts
+
 
 class Started(Message, frozen=True, tag="started"):
     """The first event of a request, with all that a client needs to resume it."""

@@ -206,7 +206,7 @@ def test_no_subscription_but_the_owners_gets_a_token(tiny_cluster, client, raw):
     dealer = raw(zmq.DEALER, address)
     wait_until(lambda: (listener.send(b"\x01" + own), dealer.send(encode(Hello(own))), listener.poll(50))[-1])
     topic, header = listener.recv_multipart()
-    assert (topic, decode_for_client(header)) == (own, Welcome())
+    assert (topic, type(decode_for_client(header))) == (own, Welcome)
 
 
 def test_bad_frames_are_dropped_and_counted(tiny_cluster, client, raw):

@@ -1,5 +1,6 @@
 """What broker/server.py does around the core."""
 
+import math
 from functools import partial
 
 from msgspec.structs import replace
@@ -48,6 +49,7 @@ class BrokerNode(Process):
         self._cluster = cluster
         self._random = cluster.random
         self.booted = self.clock.now
+        self.died_at = math.inf
         self._peers = {}
         self._subscribers = {}
         self._is_due = False
@@ -69,6 +71,7 @@ class BrokerNode(Process):
     def kill(self, silently=False):
         """A machine that loses its power closes no connection."""
         self.is_alive, self._cluster.network.broker = False, None
+        self.died_at = self.clock.now
         for wire in self._cluster.network.wires_of(self):
             wire.is_dead |= silently
             wire.hang_up()

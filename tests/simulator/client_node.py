@@ -7,7 +7,7 @@ from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import ControlRequest
 from shardctl.client.core.session import Session
 from shardctl.shared.protocol.codec import decode_for_client
-from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus, Started, Submit, Token
 from shardctl.shared.protocol.options import Options
 from tests.simulator.broker_node import SUBSCRIBE
 from tests.simulator.clock import Process
@@ -27,7 +27,18 @@ class WatchedGeneration(Generation):
         self.asked_at = client.clock.now
         self.ended_at = None
         self.times = []
+        self.brokers_met = []  # those that it has been sent to, from the one that gave it its last event
         self.on_change = self._check
+
+    def note_submission(self, broker):
+        if broker not in self.brokers_met:
+            self.brokers_met.append(broker)
+        assert len(self.brokers_met) <= 2, f"{self.id} was sent again after two brokers had died with it"
+
+    def append(self, event):
+        if isinstance(event, Started | Token):
+            del self.brokers_met[:-1]
+        super().append(event)
 
     def _check(self):
         assert self.ended_at is None, f"{self.id} changed after its end"
@@ -123,8 +134,9 @@ class ClientNode(Process):
             self._hang_up()
             return
         session.tick(now, self.line.is_up)
-        outgoing, session.outbox = session.outbox, []
-        for message, payload in outgoing:
+        for message, payload in session.take_outbox():
+            if isinstance(message, Submit) and message.id in session.pending:
+                session.pending[message.id].note_submission(self.line.broker)
             if isinstance(message, Ack) and self._withheld is not None:
                 self._withheld.append((self.line, message))
                 message = Ack({})

@@ -85,6 +85,8 @@ class Judge:
     def _had_to_fail(self, generation):
         cluster, error, end = self._cluster, generation.error, generation.ended_at
         during = [sample for sample in self._samples if generation.asked_at <= sample[0] <= end]
+        if isinstance(error, BrokerError) and "twice in a row" in str(error):
+            return [broker.died_at <= end for broker in generation.brokers_met] == [True, True]
         if isinstance(error, BrokerError):
             # The timeout is the connection's, so an outage counts from before this request was made.
             since = min(generation.asked_at, end - cluster.setup.reconnect_timeout)

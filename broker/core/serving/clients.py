@@ -86,7 +86,8 @@ class ClientSession:
 class ClientRegistry:
     """The connected clients, with their leases and the limits on what they may submit."""
 
-    def __init__(self, settings: BrokerSettings, outbox: Outbox, clock: Callable[[], float]) -> None:
+    def __init__(self, boot_id: str, settings: BrokerSettings, outbox: Outbox, clock: Callable[[], float]) -> None:
+        self._boot_id = boot_id
         self._settings = settings
         self._outbox = outbox
         self._clock = clock
@@ -111,7 +112,7 @@ class ClientRegistry:
                 raise OverloadedError(f"The broker has {len(self._by_peer):,} clients, which is its limit. Try later.")
             client = ClientSession(peer, topic, self._clock())
             self._by_peer[peer] = client
-        self._outbox.publish(client.topic, Welcome())
+        self._outbox.publish(client.topic, Welcome(self._boot_id))
 
     def submit(self, client: ClientSession, submit: Submit, body: Frame, deployment: Deployment) -> None:
         if submit.id in client.submissions:
