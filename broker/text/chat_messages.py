@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from shardctl.broker.text.output_parser import END_THINK, THINK
+from shardctl.broker.text.thinking_formats import ThinkingFormat
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
@@ -62,15 +62,15 @@ def for_template(
     return _merge_runs(plain, ("system", "user") if has_tool_results else ("system",)), None
 
 
-def with_thinking_apart(message: ChatMessage) -> ChatMessage:
+def with_thinking_apart(message: ChatMessage, format: ThinkingFormat) -> ChatMessage:
     """Move the thinking that a past answer holds in tags to `reasoning_content`.
 
     Templates do this too, but leave stray line breaks once the tags have been marked as text.
     """
-    if message["role"] != "assistant" or "reasoning_content" in message or END_THINK not in message["content"]:
+    if message["role"] != "assistant" or "reasoning_content" in message or format.end not in message["content"]:
         return message
-    parts = message["content"].split(END_THINK)
-    thinking = parts[0].rpartition(THINK)[2]
+    parts = message["content"].split(format.end)
+    thinking = parts[0].rpartition(format.start)[2]
     return message | {"reasoning_content": thinking.strip("\n"), "content": parts[-1].lstrip("\n")}
 
 

@@ -50,3 +50,9 @@ def start_of_partial_match(text: str, stop: str) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)
+
+
+def hold_back(text: str, marker: str) -> tuple[str, str]:
+    """Split text into what is safe to release, and what may start the marker, with the white space before it."""
+    released = text[: start_of_partial_match(text, marker)].rstrip()
+    return released, text[len(released) :]

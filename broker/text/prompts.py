@@ -7,9 +7,11 @@ from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt
 from shardctl.broker.text.chat_messages import normalise_messages, texts_of
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.fill_in import FillInFormat
-from shardctl.broker.text.output_parser import END_THINK, THINK, OutputParser, ThinkingState, ToolCallParser
+from shardctl.broker.text.output_parser import OutputParser
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
+from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingFormat, ThinkingState
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
+from shardctl.broker.text.tool_call_parser import ToolCallParser
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.answer_format import AnswerFormat
@@ -28,7 +30,7 @@ class Vocabulary(Protocol):
 
     end_tokens: frozenset[int]
     longest_token: int  # in characters
-    can_think: bool
+    thinking_format: ThinkingFormat | None  # None for a model that cannot think
     adds_first_space: bool  # as SentencePiece does: a text's first word is spelt with a space that is no part of it
     has_chat_template: bool
     call_format: ToolCallFormat
@@ -55,7 +57,7 @@ class PromptReader:
 
     @property
     def can_think(self) -> bool:
-        return self._vocabulary.can_think
+        return self._vocabulary.thinking_format is not None
 
     @property
     def has_chat_template(self) -> bool:
@@ -156,28 +158,30 @@ class PromptReader:
 
     def _thinking_state(self, prompt: list[int], answer_format: AnswerFormat) -> ThinkingState:
         """Judge by the prompt's ids, which are all that a resuming client sends."""
-        if not (answer_format.is_chat and self._vocabulary.can_think):
+        format = self._vocabulary.thinking_format
+        if not (answer_format.is_chat and format):
             return "never"
         tail = b"".join(map(self._vocabulary.spelling_of, prompt[-_TAIL_TOKENS:])).rstrip()
-        if tail.endswith(THINK.encode()):
+        if tail.endswith(format.start.rstrip().encode()):
             return "begun"
-        return "never" if answer_format.continues or tail.endswith(END_THINK.encode()) else "maybe"
+        return "never" if answer_format.continues or tail.endswith(format.end.rstrip().encode()) else "maybe"
 
     def _output_parser(
         self, prompt: list[int], answer_format: AnswerFormat, thinking: ThinkingState, options: Options
     ) -> OutputParser:
         vocabulary = self._vocabulary
+        thinking_format = vocabulary.thinking_format or THINK_TAGS
         markers: set[bytes] = set()
         if thinking != "never":
-            markers.update((THINK.encode(), END_THINK.encode()))
+            markers.update(tag.encode() for tag in thinking_format.tags)
         tool_calls = None
         if tools := answer_format.callable_tools:
-            markers.add(vocabulary.call_format.marker.encode())
-            tool_calls = ToolCallParser(vocabulary.call_format, [tool.name for tool in tools])
+            markers.update(tag.encode() for tag in vocabulary.call_format.tags)
+            tool_calls = ToolCallParser(vocabulary.call_format, tools)
         bytes_of = partial(self._bytes_or_marker, markers) if markers else vocabulary.bytes_of
         begins_text = answer_format.is_chat and not answer_format.continues
         detokenizer = Detokenizer(bytes_of, options.stop, prompt, begins_text and vocabulary.adds_first_space)
-        return OutputParser(detokenizer, thinking, tool_calls)
+        return OutputParser(detokenizer, thinking, tool_calls, thinking_format)
 
     def _bytes_or_marker(self, markers: set[bytes], token: int) -> bytes:
         """Like `bytes_of`, but keep the control tokens that the output parser looks for."""

@@ -15,6 +15,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 # The keywords that hold schemas: by name, and singly or in a list.
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "allOf", "oneOf")
+DEFINITIONS = ("$defs", "definitions")
 ANNOTATIONS = ("title", "description", "default", "examples")
 
 
@@ -47,6 +48,14 @@ class SchemaCompiler:
         options = _SPACING | {"lenient": self._is_lenient, "coerce_one_of": self._is_lenient}
         return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
+    def pass_over(self, keyword: str, value: Any, path: str, reason: str) -> None:
+        """Accept that a keyword is not enforced, or refuse it if the schema is strict."""
+        if not self._is_lenient:
+            shown = value if isinstance(value, str) else json.dumps(value)
+            raise InvalidRequestError(
+                f"{self._what} cannot be enforced: {keyword:.80} `{shown:.200}` at {path:.200}: {reason}"
+            )
+
     def _problem(self, schema: Schema, text: str = "") -> str:
         return self._trials.problem(f"start: {self.rule(schema)}", text)
 
@@ -69,12 +78,7 @@ class SchemaCompiler:
                 kept[keyword] = outline[keyword]
 
     def _drop(self, node: Schema, keyword: str, path: str, reason: str) -> None:
-        value = node.pop(keyword)
-        if not self._is_lenient:
-            shown = value if isinstance(value, str) else json.dumps(value)
-            raise InvalidRequestError(
-                f"{self._what} cannot be enforced: {keyword:.80} `{shown:.200}` at {path:.200}: {reason}"
-            )
+        self.pass_over(keyword, node.pop(keyword), path, reason)
         if keyword == "patternProperties":  # or the keys that it allowed would be ruled out
             node.pop("additionalProperties", None)
 

@@ -24,8 +24,8 @@ from shardctl.broker.text.chat_messages import (
 )
 from shardctl.broker.text.fill_in import fill_in_format
 from shardctl.broker.text.grammar import GrammarWriter
-from shardctl.broker.text.output_parser import END_THINK, ThinkingState
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
+from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingState, thinking_format
 from shardctl.broker.text.tool_call_formats import call_format
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.errors import InvalidRequestError, ModelError
@@ -68,8 +68,7 @@ class Tokenizer:
         self.fill_in_format = fill_in_format({added.content: token for token, added in self._added.items()})
         self.sampling_defaults = SamplingDefaults(self._name, files.generation_config)
         self.has_chat_template = bool(self._tokenizer.chat_template)
-        self.can_think = END_THINK in self._template
-        self._reads_past_thinking = self.can_think and "reasoning_content" in self._template
+        self.thinking_format = thinking_format(self._template)
         self._drops_system_prompt = cache(self._probe_system_prompt)
         self._grammar_writer: GrammarWriter | None = None
         self._grammar_lock = threading.Lock()
@@ -92,8 +91,8 @@ class Tokenizer:
         messages, tools = for_template(messages, answer_format.tools, self.call_format)
         self._check_keys([messages, tools], "a tool's schema or arguments")
         self._check_template_kwargs(answer_format.chat_template_kwargs or {})
-        if self._reads_past_thinking:
-            messages = [with_thinking_apart(message) for message in messages]
+        if self.thinking_format and "reasoning_content" in self._template:
+            messages = [with_thinking_apart(message, self.thinking_format) for message in messages]
         if messages[0]["role"] == "system" and self._drops_system_prompt(messages[-1]["role"] == "user"):
             messages = with_system_in_last_user_turn(messages)
         try:
@@ -116,7 +115,11 @@ class Tokenizer:
                 size = max(size, self._backend.get_vocab_size())
                 tokenizer = LLTokenizer(self._json_for_grammars(), size, sorted(self.end_tokens))
                 self._grammar_writer = GrammarWriter(
-                    tokenizer, self._backend.token_to_id, self.call_format, self.adds_first_space
+                    tokenizer,
+                    self._backend.token_to_id,
+                    self.call_format,
+                    self.adds_first_space,
+                    self.thinking_format or THINK_TAGS,
                 )
         return self._grammar_writer.grammar(answer_format, thinking)
 
@@ -177,10 +180,13 @@ class Tokenizer:
             return source
         described = json.loads(source)
         vocabulary = described["model"]["vocab"]
-        if not isinstance(vocabulary, dict):  # Unigram's is a list, in which a token cannot be given an id
-            return source
         # All of them, since added tokens that the vocabulary lacks are numbered anew on loading.
-        vocabulary.update({added.content: token for token, added in self._added.items()})
+        if isinstance(vocabulary, dict):
+            vocabulary.update({added.content: token for token, added in self._added.items()})
+        else:  # Unigram's is a list of pieces with their scores, and the added tokens are numbered on from its end
+            vocabulary += [
+                [self._added[token].content, 0.0] for token in sorted(self._added) if token >= len(vocabulary)
+            ]
         described["added_tokens"] = [added for added in described["added_tokens"] if added["id"] not in text_tokens]
         return json.dumps(described)
 

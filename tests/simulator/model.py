@@ -38,7 +38,7 @@ def memory_to_share(model, workers):
 class Vocabulary:
     end_tokens = frozenset({END_OF_TEXT})
     longest_token = 3
-    can_think = False
+    thinking_format = None
     adds_first_space = False
     has_chat_template = True
     call_format = FALLBACK

@@ -8,10 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardctl.broker.text.detokenizer import Detokenizer
-from shardctl.broker.text.output_parser import OutputParser, ToolCallParser
+from shardctl.broker.text.output_parser import OutputParser
 from shardctl.broker.text.tool_call_formats import LLAMA, MISTRAL, QWEN
+from shardctl.broker.text.tool_call_parser import ToolCallParser
+from shardctl.shared.protocol.answer_format import Tool
 
 AWKWARD = {"text": 'a "}" \\', "nested": {"list": [{}], "é": '{"name": "get", "arguments": '}}
+TOOLS = [
+    Tool("get", None, {"properties": {"text": {"type": "string"}, "nested": {"type": "object"}}}),
+    Tool("get_more"),
+]
 TWO = [("get", AWKWARD), ("get_more", {})]
 SPELT = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in TWO]
 
@@ -48,9 +54,7 @@ CASES = [
 def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, cuts):
     raw = written.encode()
     tokens = [raw[a:b] for a, b in itertools.pairwise(sorted({0, len(raw)} | {c for c in cuts if c < len(raw)}))]
-    parser = OutputParser(
-        Detokenizer(tokens.__getitem__, (), []), start, format and ToolCallParser(format, ["get", "get_more"])
-    )
+    parser = OutputParser(Detokenizer(tokens.__getitem__, (), []), start, format and ToolCallParser(format, TOOLS))
     pieces = [*map(parser.push, range(len(tokens))), parser.flush()]
     found = []
     for piece in (call for each in pieces for call in each.calls):
@@ -67,7 +71,7 @@ CALLS = st.lists(st.sampled_from(TWO), max_size=2)
 def parse(tokens, start, format, drops_first_space):
     """Return all that a client would see of an answer."""
     detokenizer = Detokenizer(tokens.__getitem__, ("STOP",), [], drops_first_space)
-    parser = OutputParser(detokenizer, start, format and ToolCallParser(format, ["get", "get_more"]))
+    parser = OutputParser(detokenizer, start, format and ToolCallParser(format, TOOLS))
     pieces = []
     for token in range(len(tokens)):
         pieces.append(parser.push(token))

@@ -169,8 +169,9 @@ def test_a_tool_with_many_arguments_still_needs_them_all(count):
 
 @exhaustive
 def test_a_grammar_with_too_many_symbols_is_refused_plainly():
-    schema = record({f"k{key}": {"type": "array", "items": {"type": "object"}} for key in range(65)})
-    tools = tuple(Tool(f"t{index}", None, schema) for index in range(200))
+    fields = {f"k{key}": {"type": "array", "items": {"type": "object"}} for key in range(65)}
+    # Tools with the same schema would share their rules.
+    tools = tuple(Tool(f"t{index}", None, record(fields | {f"own{index}": {}})) for index in range(200))
     with pytest.raises(InvalidRequestError, match="the grammar is too large"):
         grammar_of(AnswerFormat(is_chat=True, tools=tools))
 
