@@ -1,7 +1,7 @@
 """Child processes that end with their parent: the parent's side, and then the child's.
 
-A child reports in one line of its standard output whether it has started. It exits when its standard input closes,
-which happens however the parent ends.
+A child reports in one line of its standard output whether it has started. It watches its parent's process, and
+exits however that ends.
 """
 
 import contextlib
@@ -9,12 +9,18 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
 
 import msgspec
+import psutil
 from msgspec import Struct
 
 from shardctl.shared.errors import Failure, ShardctlError
+
+# `os.getppid()` will not do: the parent may be gone before the child asks, and Windows puts a launcher between them.
+_PARENT_VARIABLE = "SHARDCTL_PARENT_PID"
+_POLL_SECONDS = 0.25
 
 
 class StartupReport(Struct, frozen=True):
@@ -32,13 +38,14 @@ class ChildProcess:
         self.name = name
         flags = [flag for option, value in options.items() for flag in _flags(option.replace("_", "-"), value)]
         environment = os.environ.copy()
+        environment[_PARENT_VARIABLE] = str(os.getpid())
         environment.pop("SHARDCTL_KEY", None)
         environment.pop("SHARDCTL_KEY_FILE", None)
         if key:
             environment["SHARDCTL_KEY"] = key  # not a flag, which other users could see
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "shardctl", command, "--supervised", *flags],
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=environment,
             start_new_session=True,
@@ -69,9 +76,8 @@ class ChildProcess:
     def kill(self) -> None:
         """End it at once. Nothing is lost: what a child stores, it replaces atomically."""
         self._process.kill()
-        for pipe in (self._process.stdin, self._process.stdout):
-            if pipe:
-                pipe.close()
+        if self._process.stdout:
+            self._process.stdout.close()
 
     def stop(self, grace_seconds: float) -> None:
         """Ask it to end, and kill it if it has not in that time."""
@@ -114,9 +120,14 @@ def _flags(option: str, value: object) -> list[str]:
 
 
 def _exit_with_parent() -> None:
+    """Poll the parent. On Windows, a thread that waited on a pipe from it would block NumPy's import."""
+    parent_pid = int(os.environ.get(_PARENT_VARIABLE, os.getppid()))
+
     def watch() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            pass
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(parent_pid)
+            while parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL_SECONDS)
         os._exit(0)
 
     threading.Thread(target=watch, name="parent", daemon=True).start()
