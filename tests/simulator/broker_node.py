@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.text.prompts import PromptReader
-from shardctl.shared.errors import ShardctlError
+from shardctl.shared.errors import ModelError, ShardctlError
 from shardctl.shared.models.blocks import Mlp
 from shardctl.shared.models.spec import Source
 from shardctl.shared.protocol.options import ServeOptions
@@ -26,6 +26,8 @@ class ToyResolver:
 
     def describe(self, options, pinned=None):
         """Models give the same answers whatever their name, but some names make them differ otherwise."""
+        if options.name == "absent":
+            raise ModelError("There is no such model.")
         model = self._model
         if options.name in ("toy", "alias of toy"):
             return model

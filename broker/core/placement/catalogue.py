@@ -66,7 +66,7 @@ class Catalogue:
         if not earlier and len(self._by_name) >= _MAX_MODELS:
             raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
         deployment = Deployment(options, remembered, self._cluster, self._clock())
-        if not self._by_name:
+        if all(other.is_closed and not other.pinned for other in self):  # no model, or only names that were not found
             self._default_name = options.name
         self._by_name[options.name] = deployment
         if options.name == self._default_name:

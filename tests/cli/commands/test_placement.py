@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 
+import httpx
 import pytest
 
 from shardctl import Client, ModelNotFoundError
@@ -73,6 +74,24 @@ def test_a_plan_for_a_live_cluster_has_measured_speeds_and_changes_nothing(ask, 
     speeds = [worker["speeds"] for worker in client.status()["workers"]]
     assert speeds[0] != speeds[1]
     assert "served with --kv-tokens 4096 --stages 2;" in reply_of(ask("plan", TINY, "--json"))["note"]
+
+
+def test_a_load_that_fails_with_no_one_waiting_shows_only_in_the_status(ask, client, tiny_cluster, tmp_path):
+    def states():
+        return {model["id"]: model["state"] for model in client.status()["models"]}
+
+    name = str(tmp_path / "absent")
+    try:
+        assert ask("load", name, "--no-wait").returncode == 0
+        wait_until(lambda: states() == {TINY: "ready", name: "failed"})
+        assert "does not exist" in " ".join(ask("status").stdout.split())
+        assert [model["id"] for model in reply_of(ask("models", "--json"))["served"]] == [TINY]
+        with httpx.Client(base_url=tiny_cluster.url, trust_env=False) as http:
+            assert [model["id"] for model in http.get("/v1/models").json()["data"]] == [TINY]
+            for path in ("/api/tags", "/api/ps"):
+                assert [model["name"] for model in http.get(path).json()["models"]] == [TINY]
+    finally:
+        ask("unload", name)
 
 
 @exhaustive

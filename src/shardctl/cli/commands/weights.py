@@ -52,7 +52,7 @@ def models(broker: BrokerOptions, as_json: JsonFlag = False) -> None:
     why_none = "The broker serves no model."
     try:
         with broker.connect(connect_timeout=1) as client:
-            served = client.status()["models"]
+            served = [model for model in client.status()["models"] if model["state"] != "failed"]
     except BrokerError:
         if broker != BrokerOptions():  # the user named a broker, so its absence is an error
             raise

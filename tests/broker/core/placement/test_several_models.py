@@ -56,6 +56,15 @@ def test_the_default_is_the_default_again_when_it_is_loaded_again():
     complete(cluster, generate(cluster.start_client(), 5))
 
 
+def test_a_name_that_was_not_found_does_not_stay_the_default():
+    cluster = planned(1)
+    cluster.broker.core.models.unload("toy")
+    load(cluster, "absent")
+    load(cluster, "second")
+    assert [(model.id, model.state) for model in cluster.status().models] == [("second", "ready"), ("absent", "failed")]
+    complete(cluster, generate(cluster.start_client(), 5))
+
+
 def test_a_new_model_takes_the_place_of_a_spare_replica_and_gives_it_back():
     cluster = planned(2)
     client = cluster.start_client()
