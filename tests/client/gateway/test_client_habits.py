@@ -46,6 +46,23 @@ def test_unknown_fields_are_ignored_and_named(tiny, path):
         assert reply.headers[IGNORED_FIELDS_HEADER] == "verbosity, ???x"
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        (CHAT, "reasoning", {"enabled": False}),
+        (CHAT, "keep_alive", "5m"),
+        (RESPONSES, "prompt_cache_options", {"ttl": "30m"}),
+        (RESPONSES, "client_metadata", {"session_id": "1"}),
+        (MESSAGES, "diagnostics", {"previous_message_id": "msg_1"}),
+        (MESSAGES, "context_management", {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
+        ("/api/chat", "shift", True),
+        ("/api/chat", "options", {"num_predict": 1, "think": False, "tfs_z": 1.0, "mirostat": None}),
+    ],
+)
+def test_a_harmless_field_of_a_real_client_changes_no_prompt(tiny, path, field, value):
+    assert prompt_size(tiny, path, **{field: value}) == prompt_size(tiny, path)
+
+
 def test_nested_fields_are_named_by_their_path(tiny):
     reply = ask(tiny, RESPONSES, reasoning={"effort": "none", "summary": "auto"})
     assert reply.headers[IGNORED_FIELDS_HEADER] == "reasoning.summary"
