@@ -34,7 +34,7 @@ def read(path: Path, kind: type[_Contents], format: int, older_formats: tuple[in
         return None
     except OSError as error:
         raise BrokerError(f"{path} cannot be read: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BrokerError(f"{path} is damaged ({error}). Restore it, or delete it to start afresh.") from None
 
 

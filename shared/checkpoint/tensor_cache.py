@@ -27,7 +27,8 @@ FORMAT = 1
 _TRAILER = struct.Struct("<8sII")
 
 
-class _StoredManifest(Struct):
+# Unknown fields are refused, or damage to the word "checksum" would turn the check off.
+class _StoredManifest(Struct, forbid_unknown_fields=True):
     format: int
     manifest: msgspec.Raw
     checksum: int | None = None  # the CRC-32 of `manifest`, which the first release left out

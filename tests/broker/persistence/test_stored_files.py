@@ -12,6 +12,7 @@ from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.shared.models.spec import Source
 from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.options import ServeOptions
+from tests.mutation import mutated
 
 STORED = Path(__file__).with_name("stored")
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,7 +56,13 @@ def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [('{"format": 3}', "has format 3"), ('{"format": 1, "bro', "damaged"), ("", "damaged")]
+    ("content", "words"),
+    [
+        ('{"format": 3}', "has format 3"),
+        ('{"format": 1, "bro', "damaged"),
+        ("", "damaged"),
+        pytest.param('{"a":' * 100_000, "damaged", id="deep nesting"),
+    ],
 )
 def test_a_file_that_is_not_understood_is_named_and_left_alone(tmp_path, content, words):
     for name, read in (("keys.json", Keyring), ("broker-1.json", lambda folder: StateFile(folder, 1))):
@@ -63,6 +70,27 @@ def test_a_file_that_is_not_understood_is_named_and_left_alone(tmp_path, content
         with pytest.raises(BrokerError, match=rf"{name} .*{words}"):
             read(tmp_path)
         assert (tmp_path / name).read_text() == content
+
+
+def is_read_after_mutation(folder, stored, seed):
+    """Having checked that the file is either usable, or named in the error and left alone."""
+    path = folder / ("keys.json" if stored.startswith("keys") else "broker-1.json")
+    content = mutated(json.loads((STORED / stored).read_text()), seed)
+    path.write_text(content)
+    try:
+        if path.name == "keys.json":
+            assert len(Keyring(folder).key("client").secret) == 32
+        else:
+            assert all(isinstance(model, ServedModel) for model in StateFile(folder, 1).models)
+    except BrokerError as error:
+        assert (str(path) in str(error), path.read_text()) == (True, content)
+        return False
+    return True
+
+
+@pytest.mark.parametrize("stored", ["broker-format-1.json", "broker-format-2.json", "keys-format-1.json"])
+def test_a_mutated_file_is_read_or_named(tmp_path, stored):
+    assert {is_read_after_mutation(tmp_path, stored, seed) for seed in range(200)} == {True, False}
 
 
 def test_keys_are_random_private_and_kept(tmp_path):

@@ -34,6 +34,14 @@ def test_a_manifest(source, data):
     assert found in (None, manifest)
 
 
+def test_a_manifest_whose_checksum_has_lost_its_name(source):
+    manifest, folder = load_manifest(source), TensorCache(source).folder
+    assert read_manifest(folder) == manifest
+    path = folder / "manifest.json"
+    path.write_text(path.read_text().replace('"checksum"', '"cheCksum"').replace("rope_theta", "rope_thetb"))
+    assert read_manifest(folder) is None
+
+
 @seeded
 @given(damaged(CONTENT.tobytes() + trailer(zlib.crc32(CONTENT))))
 def test_a_fetched_tensor(source, content):
