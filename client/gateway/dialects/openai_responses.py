@@ -11,6 +11,7 @@ from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.content_blocks import BlockEvent, ContentBlock, block_events
 from shardctl.client.gateway.dialects.fields import new_id, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.responses_tools import Toolset, function_name, past_call
+from shardctl.client.gateway.dialects.text_tokens import TextTokens
 from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.gateway.response_store import ResponseStore
@@ -144,7 +145,8 @@ class _ResponseWriter:
         self._tools = tools
         self._on_finished = on_finished
         self._completion = completion
-        self._wants_logprobs = wants_logprobs
+        self._text_tokens = TextTokens(completion.generations[0]) if wants_logprobs else None
+        self._logprobs: list[Json] = []  # of the open block
         self._id = new_id("")
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []
@@ -208,22 +210,30 @@ class _ResponseWriter:
         if block.kind != "call":
             location["content_index"] = 0
         if event.change == "opened":
+            self._logprobs = []
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, "in_progress", []))
             if block.kind != "call":
                 yield self._event("content_part.added", **location, part=_content_part(block, []))
         elif event.change == "grew":
             if self._is_custom_call(block):  # its input can be read only from the whole JSON
                 return
-            logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+            logprobs: Json = {"logprobs": self._new_logprobs(event)} if block.kind == "text" else {}
             yield self._event(f"{_EVENT_NAMES[block.kind]}.delta", **location, delta=event.added, **logprobs)
         else:
             yield from self._closing_events(block, location)
 
+    def _new_logprobs(self, event: BlockEvent) -> list[Json]:
+        if self._text_tokens is None:
+            return []
+        tokens = self._text_tokens.take(event.added, opens_block=event.added == event.block.text)
+        entries = openai.logprob_entries(tokens)
+        self._logprobs += entries
+        return entries
+
     def _closing_events(self, block: ContentBlock, location: Json) -> Iterator[bytes]:
         generation = self._completion.generations[0]
         name = _EVENT_NAMES[block.kind]
-        tokens = [token for token in generation.tokens[:] if not token.thinking and not token.calls]
-        part = _content_part(block, openai.logprob_entries(tokens) if self._wants_logprobs else [])
+        part = _content_part(block, self._logprobs)
         if self._is_custom_call(block):
             text = self._tools.call_item(block.call)["input"]
             yield self._event("custom_tool_call_input.delta", **location, delta=text)
