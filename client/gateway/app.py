@@ -18,13 +18,12 @@ from shardctl.client.gateway.dialects import (
     openai_completions,
     openai_responses,
 )
-from shardctl.client.gateway.dispatch import ErrorFormatter, HandlerResponse, error_response
+from shardctl.client.gateway.dispatch import DROPPED_MESSAGES_HEADER, ErrorFormatter, HandlerResponse, error_response
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.handlers import Handler
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
 from shardctl.client.gateway.origin_check import check_origin
 from shardctl.client.gateway.settings import GatewaySettings
-from shardctl.client.gateway.truncation import DROPPED_MESSAGES_HEADER
 
 _ROUTES: dict[str, Handler] = {
     "GET /v1/models": openai.models,

@@ -11,16 +11,13 @@ from typing import Any
 from shardctl.client.asynchronous import from_any_thread
 from shardctl.client.core.generation import Generation
 from shardctl.client.gateway.client_pool import GatewayClient
-from shardctl.client.gateway.truncation import Chat, drop_oldest_turns
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply, ToolCall
+from shardctl.client.truncation import Chat, drop_oldest_turns, prompt_limit
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.messages import Token
 
 MAX_CHOICES = 128
-
-# A shortened chat leaves up to this share of the context for the answer.
-_ANSWER_SHARE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,8 +130,7 @@ class RequestContext:
         except ContextLengthError:
             self.close()
         served = await self.client.ready_model(model)
-        context_length = served.context or 0
-        answer_tokens = min(request.keywords.get("max_tokens") or context_length, int(context_length * _ANSWER_SHARE))
+        limit = prompt_limit(served.context or 0, request.keywords.get("max_tokens"))
 
         async def fits(shorter: Chat) -> bool:
             count_only = CompletionRequest(prompts=[shorter], keywords=request.keywords | {"max_tokens": 0})
@@ -143,7 +139,7 @@ class RequestContext:
                     counted = await probe.complete(served.id, count_only)
                 except ContextLengthError:
                     return False
-                return len(counted.prompt_ids()) + answer_tokens <= context_length
+                return len(counted.prompt_ids()) <= limit
 
         kept = await drop_oldest_turns(chat, fits)
         completion = await self.complete(served.id, replace(request, prompts=[kept]))

@@ -18,7 +18,6 @@ from shardctl.client.gateway.errors import HttpError, status_of
 from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
 from shardctl.client.gateway.ignored_fields import IgnoredFields
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
-from shardctl.client.gateway.truncation import DROPPED_MESSAGES_HEADER
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
 
@@ -26,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # Writes an error as one API's clients expect it.
 ErrorFormatter = Callable[[ShardctlError], Json]
+
+DROPPED_MESSAGES_HEADER = "x-shardctl-dropped-messages"
 
 _BODY_TIMEOUT_SECONDS = 60
 # Proxies give up on a silent stream, and a long prompt or a failover is silent.

@@ -33,6 +33,7 @@ class _Request(openai.CompletionFields, kw_only=True):
     chat_template_kwargs: Json | None = None
     functions: list[Json] | None = None  # the older form of tools
     function_call: str | Json | None = None  # and of tool_choice
+    truncate: bool = False  # not OpenAI's: drop the oldest turns of a chat that is past the context
 
     @property
     def uses_functions(self) -> bool:
@@ -51,7 +52,10 @@ async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
     translated = CompletionRequest(
         prompts=[messages], keywords=_keywords(request), choices=request.n, spell=request.logprobs
     )
-    completion = await context.complete(request.model, translated)
+    if request.truncate:
+        completion = await context.complete_truncating(request.model, translated, messages)
+    else:
+        completion = await context.complete(request.model, translated)
     head = {
         "id": new_id("chatcmpl-"),
         "object": "chat.completion",

@@ -24,6 +24,11 @@ export class Answer {
     this.node.append(this.#fold, this.#body, this.#footer);
   }
 
+  noteDropped(messages) {
+    const note = `The chat outgrew the model's context, so its oldest ${count(messages, "message")} were dropped.`;
+    this.node.prepend(element("p", { class: "dropped", role: "note" }, note));
+  }
+
   add({ text, thinking, tokens, finishReason }) {
     this.text += text;
     this.#thinking += thinking;

@@ -9,12 +9,20 @@ export async function fetchStatus() {
   return (await request("status", settings)).json();
 }
 
-/** Yield `{ text, thinking, tokens, finishReason }` for each chunk of the answer. `tokens` counts all so far. */
-export async function* streamAnswer(model, messages, signal) {
+/**
+ * Resolve to `{ dropped, chunks }` once the answer has begun. `dropped` is how many of the oldest messages did not fit
+ * the model's context.
+ */
+export async function startAnswer(model, messages, signal) {
   const options = { include_usage: true, continuous_usage_stats: true };
-  const body = JSON.stringify({ model, messages, stream: true, stream_options: options });
+  const body = JSON.stringify({ model, messages, truncate: true, stream: true, stream_options: options });
   const response = await request("v1/chat/completions", () => ({ method: "POST", body, signal }));
-  for await (const data of serverEvents(response.body)) {
+  return { dropped: Number(response.headers.get("x-shardctl-dropped-messages")), chunks: answerChunks(response.body) };
+}
+
+/** Yield `{ text, thinking, tokens, finishReason }` for each chunk of the answer. `tokens` counts all so far. */
+async function* answerChunks(body) {
+  for await (const data of serverEvents(body)) {
     if (data === "[DONE]") return;
     const { error, choices, usage } = JSON.parse(data);
     if (error) throw new Error(error.message);

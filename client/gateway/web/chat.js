@@ -1,7 +1,7 @@
 // The conversation, and the form that adds to it.
 
 import { Answer } from "./answer.js";
-import { streamAnswer } from "./api.js";
+import { startAnswer } from "./api.js";
 import { byId, element, update } from "./dom.js";
 import { shortName } from "./format.js";
 
@@ -45,21 +45,27 @@ async function send() {
   byId("turns").append(element("article", { class: "question", "aria-label": "You" }, content), answer.node);
   answer.node.scrollIntoView();
   setRunning(new AbortController());
-  await receive(answer, [...messages, question], running.signal);
+  const dropped = await receive(answer, [...messages, question], running.signal);
   setRunning(null);
   byId("spoken").textContent = answer.spoken;
   // Many chat templates insist that turns alternate, so a question without an answer is not sent again.
-  if (answer.text) messages.push(question, { role: "assistant", content: answer.text });
+  if (answer.text) messages = [...messages.slice(dropped), question, { role: "assistant", content: answer.text }];
   else field.value ||= content;
 }
 
+/** Draw the answer as it comes, and return how many of the oldest messages it went without. */
 async function receive(answer, conversation, signal) {
+  let dropped = 0;
   try {
-    for await (const chunk of streamAnswer(picker.value || undefined, conversation, signal)) answer.add(chunk);
+    const started = await startAnswer(picker.value || undefined, conversation, signal);
+    dropped = started.dropped;
+    if (dropped) answer.noteDropped(dropped);
+    for await (const chunk of started.chunks) answer.add(chunk);
     answer.end();
   } catch (error) {
     answer.end(signal.aborted ? { wasStopped: true } : { problem: error.message });
   }
+  return dropped;
 }
 
 function setRunning(controller) {

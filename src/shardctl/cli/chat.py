@@ -1,14 +1,20 @@
 """A conversation on standard input, for `chat` and `run`."""
 
+import asyncio
 import contextlib
 import re
 import sys
+
+import msgspec
 
 from shardctl.cli.answering import print_answer, system_turn
 from shardctl.cli.options import AnswerOptions
 from shardctl.cli.terminal import say, say_error, stderr
 from shardctl.client.blocking import Client
-from shardctl.shared.errors import InvalidRequestError
+from shardctl.client.truncation import Chat, drop_oldest_turns, prompt_limit
+from shardctl.client.waiting import find_model
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError
+from shardctl.shared.protocol.status import Status
 
 _QUOTES = '"""'
 _HELP = (
@@ -53,15 +59,41 @@ class _Conversation:
         self._options = options
         self._model = model
         self._system = options.system
-        self._turns: list[dict[str, str]] = []
+        self._turns: Chat = []
 
     def take(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line.strip()):
             self._obey(command[1], command[2] or "")
         elif text := _whole_text(line):
-            turns = [*self._turns, {"role": "user", "content": text}]
-            reply = print_answer(self._client, [*system_turn(self._system), *turns], self._options, self._model)
-            self._turns = [*turns, {"role": "assistant", "content": reply.text}]
+            self._answer(text)
+
+    def _answer(self, question: str) -> None:
+        system = system_turn(self._system)
+        chat: Chat = [*system, *self._turns, {"role": "user", "content": question}]
+        try:
+            reply = print_answer(self._client, chat, self._options, self._model)
+        except ContextLengthError:
+            if not self._turns:
+                raise
+            kept = self._shortened(chat)
+            reply = print_answer(self._client, kept, self._options, self._model)
+            dropped = len(chat) - len(kept)
+            say(f"The chat outgrew the model's context, so its oldest {dropped:,} messages were dropped.", "dim")
+            chat = kept
+        self._turns = [*chat[len(system) :], {"role": "assistant", "content": reply.text}]
+
+    def _shortened(self, chat: Chat) -> Chat:
+        served = find_model(msgspec.convert(self._client.status(), Status), self._model)
+        limit = prompt_limit(served.context or 0, self._options.max_tokens)
+        count_only = self._options.keywords() | {"model": served.id, "max_tokens": 0}
+
+        def fits(shorter: Chat) -> bool:
+            try:
+                return len(self._client.generate(shorter, **count_only).prompt_ids) <= limit
+            except ContextLengthError:
+                return False
+
+        return asyncio.run(drop_oldest_turns(chat, lambda shorter: asyncio.to_thread(fits, shorter)))
 
     def _obey(self, command: str, argument: str) -> None:
         if command == "/system":

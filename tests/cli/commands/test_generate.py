@@ -104,6 +104,27 @@ def test_a_chat_sends_the_same_prompt_ids_as_the_client(ask, greedy):
     assert second["prompt_ids"] == greedy(messages).prompt_ids
 
 
+def test_a_chat_past_the_context_loses_its_oldest_turns_and_says_so(ask, client, greedy):
+    def size_of(chat):
+        return len(client.generate(chat, max_tokens=0).prompt_ids)
+
+    questions = [f"Question {number}" for number in range(8)]
+    result = ask("chat", "--system=Be brief.", "--json", *GREEDY, input="\n".join([*questions, "x" * 300]))
+    assert result.returncode == 1 and "the context holds" in result.stderr.splitlines()[-1]
+    system, turns, dropped = [{"role": "system", "content": "Be brief."}], [], []
+    for question, line in zip(questions, result.stdout.splitlines(), strict=True):
+        turns.append({"role": "user", "content": question})
+        before = len(turns)
+        if size_of(system + turns) >= 256:
+            while size_of(system + turns) > 256 - 12:
+                del turns[:2]
+            dropped.append(str(before - len(turns)))
+        expected = greedy(system + turns)
+        assert json.loads(line)["prompt_ids"] == expected.prompt_ids
+        turns.append({"role": "assistant", "content": expected.text})
+    assert re.findall(r"its oldest (\d+) messages were dropped", result.stderr) == dropped != []
+
+
 def test_a_prompt_past_the_context_is_refused_and_the_next_is_served(ask):
     assert_fails(ask("generate", "x" * 300, "--raw"), 1, "300", "256", "context")
     assert reply_of(ask("generate", "Hi", "--json", *GREEDY))["tokens"]

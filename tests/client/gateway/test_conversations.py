@@ -7,13 +7,16 @@ from openai.types.responses import Response
 
 from shardctl.client.gateway import response_store
 from shardctl.client.gateway.dialects.responses_tools import Toolset, past_call
+from shardctl.client.gateway.dispatch import DROPPED_MESSAGES_HEADER
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER
 from shardctl.client.gateway.response_store import ResponseStore
-from shardctl.client.gateway.truncation import DROPPED_MESSAGES_HEADER
 from shardctl.client.replies import ToolCall
 from shardctl.shared.errors import InvalidRequestError
 from tests.client.gateway.test_client_habits import ask, prompt_size
-from tests.client.gateway.test_dialects import BODIES, CITY, HI, RESPONSES
+from tests.client.gateway.test_dialects import BODIES, CHAT, CITY, HI, RESPONSES
+from tests.client.gateway.waiting import connect
+from tests.models import TINY
+from tests.processes import READY_SECONDS, wait_until
 
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
 MAPS = {"type": "namespace", "name": "maps", "tools": [{"type": "function", "name": "go", "parameters": CITY}]}
@@ -64,6 +67,24 @@ def test_a_stored_response_is_continued_without_its_instructions(tiny):
     assert (reply.status_code, "is not stored" in reply.text) == (400, True)
 
 
+def test_a_stored_response_is_private_to_its_key(processes):
+    processes.broker("--model", TINY, "--http", "--require-key")
+    keys = processes.keys()
+    processes.worker("a", "--key", keys["cluster"])
+    owner, other = ({"x-api-key": keys[role]} for role in ("client", "cluster"))
+    with connect(processes.url) as http:
+
+        def respond(headers, **changes):
+            return http.post(RESPONSES, json=BODIES[RESPONSES] | changes, headers=headers)
+
+        wait_until(lambda: http.get("/ready", headers=owner).is_success, READY_SECONDS)
+        owners, others = (respond(headers).json()["id"] for headers in (owner, other))
+        assert respond(owner, previous_response_id=owners).status_code == 200
+        assert respond(other, previous_response_id=others).status_code == 200
+        refused, unknown = (respond(other, previous_response_id=id) for id in (owners, "resp_0"))
+        assert (refused.status_code, refused.text.replace(owners, "resp_0")) == (400, unknown.text)
+
+
 @pytest.mark.parametrize(("limit", "value"), [("MAX_STORED_RESPONSES", 2), ("MAX_STORED_BYTES", 70)])
 def test_the_store_forgets_the_least_recently_used(monkeypatch, limit, value):
     monkeypatch.setattr(response_store, limit, value)
@@ -79,7 +100,11 @@ def test_the_store_forgets_the_least_recently_used(monkeypatch, limit, value):
 
 @pytest.mark.parametrize(
     ("path", "field", "on", "off"),
-    [("/api/chat", "messages", {}, {"truncate": False}), (RESPONSES, "input", {"truncation": "auto"}, {})],
+    [
+        ("/api/chat", "messages", {}, {"truncate": False}),
+        (RESPONSES, "input", {"truncation": "auto"}, {}),
+        (CHAT, "messages", {"truncate": True}, {}),
+    ],
 )
 def test_the_oldest_turns_go_and_the_system_prompt_stays(tiny, path, field, on, off):
     def chat(turns):

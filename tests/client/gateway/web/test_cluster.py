@@ -82,3 +82,18 @@ def test_the_key_is_asked_for_once_and_stays_out_of_urls(processes, visit):
     visit.ask("Hello")
     expect(visit.answer.get_by_role("alert")).to_contain_text("model")  # the broker's own refusal: the key was sent
     assert not [url for url in visit.requests if key in url or "wrong" in url]
+
+
+def test_a_chat_past_the_context_loses_its_oldest_turns_and_says_so(visit, tiny_cluster):
+    sent = []
+    visit.page.on("request", lambda request: request.post_data and sent.append(request.post_data_json["messages"]))
+    visit.add_to_chats(seed=1, max_tokens=4, logit_bias=LETTERS)
+    visit.open(tiny_cluster.url)
+    questions = ["x" * 130, "y" * 130, "z"]
+    for number, question in enumerate(questions, 1):
+        visit.ask(question)
+        expect(visit.page.get_by_role("article", name="Answer")).to_have_count(number)
+        visit.wait_for_answer()
+    expect(visit.page.get_by_role("note")).to_have_text([re.compile("its oldest 2 messages were dropped")])
+    asked = [[message["content"] for message in messages[::2]] for messages in sent]
+    assert asked == [questions[:1], questions[:2], questions[1:]]

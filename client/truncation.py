@@ -3,9 +3,15 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-DROPPED_MESSAGES_HEADER = "x-shardctl-dropped-messages"
+# A shortened chat leaves up to this share of the context for the answer.
+_ANSWER_SHARE = 0.25
 
 Chat = Sequence[Mapping[str, Any]]
+
+
+def prompt_limit(context: int, max_tokens: int | None) -> int:
+    """Return how many tokens a shortened chat may have, so that there is room to answer it."""
+    return context - min(max_tokens or context, int(context * _ANSWER_SHARE))
 
 
 async def drop_oldest_turns(chat: Chat, fits: Callable[[Chat], Awaitable[bool]]) -> Chat:
