@@ -3,11 +3,11 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardctl.broker.text.thinking_formats import ThinkingFormat
-from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
@@ -28,7 +28,7 @@ _ROLES = {
 def normalise_messages(messages: list[dict[Any, Any]]) -> list[ChatMessage]:
     """Give every message a role and a text. The arguments of calls stay as they came, since parsing them is slow."""
     normalised = [_normalise_message(number, message) for number, message in enumerate(messages, 1)]
-    return _merge_runs(normalised, ("system",))
+    return merge_runs(normalised, ("system",))
 
 
 def texts_of(messages: list[ChatMessage], answer_format: AnswerFormat) -> Iterator[str]:
@@ -36,37 +36,26 @@ def texts_of(messages: list[ChatMessage], answer_format: AnswerFormat) -> Iterat
     for message in messages:
         yield message["content"]
         yield message.get("reasoning_content", "")
+        yield message.get("name", "")
         for call in message.get("tool_calls", ()):
             yield call["function"]["name"]
             yield _as_text(call["function"]["arguments"])
     for tool in answer_format.tools:
-        yield _as_text(_tool_definition(tool))
+        yield _as_text(tool_definition(tool))
     yield _as_text(answer_format.chat_template_kwargs or "")
 
 
-def for_template(
-    messages: list[ChatMessage], tools: tuple[Tool, ...], format: ToolCallFormat
-) -> tuple[list[ChatMessage], Any]:
-    """Return the messages and the tools to give the template. One that knows no tools gets them in the messages."""
-    messages = [_with_parsed_arguments(message) for message in messages]
-    definitions = [{"type": "function", "function": _tool_definition(tool)} for tool in tools]
-    if format.is_native:
-        if not format.marker:
-            messages = list(_one_call_each(messages))
-        return messages, definitions or None
-    plain = [_in_plain_text(message, format) for message in messages]
-    if tools:
-        leading_system = list(itertools.takewhile(lambda message: message["role"] == "system", plain))
-        plain.insert(len(leading_system), {"role": "system", "content": _tool_instructions(definitions, format)})
-    has_tool_results = any(message["role"] == "tool" for message in messages)  # which are now the user's
-    return _merge_runs(plain, ("system", "user") if has_tool_results else ("system",)), None
+def with_thinking_tags(message: ChatMessage, format: ThinkingFormat, trust: Callable[[str], str]) -> ChatMessage:
+    """Trust the tags of the thought that begins a past answer. The prompt may have held the opening one."""
+    thought, end, answer = message["content"].partition(format.end)
+    space, start, rest = thought.partition(format.start)
+    if message["role"] != "assistant" or not end or (start and space.strip()):
+        return message
+    return message | {"content": space + trust(start) + rest + trust(end) + answer}
 
 
 def with_thinking_apart(message: ChatMessage, format: ThinkingFormat) -> ChatMessage:
-    """Move the thinking that a past answer holds in tags to `reasoning_content`.
-
-    Templates do this too, but leave stray line breaks once the tags have been marked as text.
-    """
+    """Move the thinking that an answer holds in tags to `reasoning_content`."""
     if message["role"] != "assistant" or "reasoning_content" in message or format.end not in message["content"]:
         return message
     parts = message["content"].split(format.end)
@@ -92,7 +81,7 @@ def with_alternating_roles(messages: list[ChatMessage]) -> list[ChatMessage]:
     without_system = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
     alternating: list[ChatMessage] = []
     due = "user"
-    for message in _merge_runs(without_system, ("user", "assistant")):
+    for message in merge_runs(without_system, ("user", "assistant")):
         if message["role"] != "tool":
             if message["role"] != due:
                 alternating.append({"role": due, "content": ""})
@@ -123,6 +112,8 @@ def _normalise_message(number: int, given: dict[Any, Any]) -> ChatMessage:
     message: ChatMessage = {"role": role, "content": _content_text(number, given.get("content"))}
     if role == "tool":
         message["tool_call_id"] = _call_id(given.get("tool_call_id"))
+        if isinstance(given.get("name"), str):
+            message["name"] = given["name"]
     if role == "assistant" and (thinking := given.get("reasoning_content") or given.get("thinking")):
         message["reasoning_content"] = _content_text(number, thinking)
     if role == "assistant" and (calls := given.get("tool_calls")):
@@ -169,62 +160,19 @@ def _as_text(value: object) -> str:
         ) from None
 
 
-def _with_parsed_arguments(message: ChatMessage) -> ChatMessage:
-    if "tool_calls" not in message:
-        return message
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = _arguments_object(call["function"]["arguments"])
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls}
-
-
-def _arguments_object(arguments: object) -> dict[str, Any]:
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "null")
-        except (ValueError, RecursionError):  # cut short, and the model should see that it was
-            return {"unparsed_arguments": arguments}
-    if arguments is None:
-        return {}
-    return arguments if isinstance(arguments, dict) else {"value": arguments}
-
-
 def _call_id(given: object) -> str:
-    """Hash an id to nine letters and digits, on which Mistral's templates insist."""
+    """Make an id nine letters and digits, on which Mistral's templates insist."""
+    if isinstance(given, str) and re.fullmatch(r"[A-Za-z0-9]{9}", given):
+        return given
     return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 
 
-def _tool_definition(tool: Tool) -> ChatMessage:
+def tool_definition(tool: Tool) -> ChatMessage:
     parameters = tool.parameters or {"type": "object", "properties": {}}
     return {"name": tool.name, "description": tool.description or "", "parameters": parameters}
 
 
-def _tool_instructions(tools: list[ChatMessage], format: ToolCallFormat) -> str:
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = format.write([("NAME", {"PARAMETER": "VALUE"})])
-    return f"You can use these tools:\n{listing}\n\nTo use one, write this and wait for the result:\n{example}"
-
-
-def _in_plain_text(message: ChatMessage, format: ToolCallFormat) -> ChatMessage:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    if "tool_calls" not in message:
-        return message
-    functions = [call["function"] for call in message["tool_calls"]]
-    calls = format.write([(function["name"], function["arguments"]) for function in functions])
-    return {"role": "assistant", "content": f"{message['content']}\n{calls}".lstrip()}
-
-
-def _one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            yield from (message | {"tool_calls": [call]} for call in calls)
-        else:
-            yield message
-
-
-def _merge_runs(messages: list[ChatMessage], roles: tuple[str, ...]) -> list[ChatMessage]:
+def merge_runs(messages: list[ChatMessage], roles: tuple[str, ...]) -> list[ChatMessage]:
     """Join each run of messages that have one of these roles. A message with tool calls stays apart."""
     merged: list[ChatMessage] = []
     for role, run in itertools.groupby(messages, lambda message: None if "tool_calls" in message else message["role"]):

@@ -1,5 +1,6 @@
 """Holds an answer to a JSON schema or to tool calls, by telling the sampler which tokens may come next."""
 
+import json
 from collections.abc import Callable
 
 from llguidance import LLMatcher, LLTokenizer
@@ -11,13 +12,15 @@ from shardctl.broker.text.rules import ANY_TEXT, Rules
 from shardctl.broker.text.schemas import SchemaCompiler, summary
 from shardctl.broker.text.tagged_arguments import TaggedRules
 from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingFormat, ThinkingState
-from shardctl.broker.text.tool_call_formats import ToolCallFormat
+from shardctl.broker.text.tool_call_formats import TAG, ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
 _SPACE = r"/[ \n]{1,4}/?"
 # How deep into a tool's schema keys may come in any order. Each is tried in turn, since less makes a smaller grammar.
 _ANY_ORDER_DEPTHS = (MAX_DEPTH, 1, 0)
+# llguidance tokenizes text that must come next, and if that gives a control token, offers it and then rejects it.
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 class Grammar:
@@ -76,11 +79,27 @@ class GrammarWriter:
                 alternatives.append(ANY_TEXT)
             else:
                 alternatives.append(r"/[^{\s](?s:.*)/")  # without a marker, a brace at the start begins a call
+            alternatives = [self._framed(rules, alternatives[0], answer_format)]
         if answer_format.callable_tools:
             calls = [self._call(rules, tool, trials, depth) for tool in answer_format.callable_tools]
             alternatives.append(self._calls(rules, rules.rule(" | ".join(calls)), answer_format))
         space = '" "?' if self._adds_first_space and not answer_format.continues else ""
-        return rules.source(f"{space} {self._thought(rules, thinking)} {rules.rule(' | '.join(alternatives))}")
+        source = rules.source(f"{space} {self._thought(rules, thinking)} {rules.rule(' | '.join(alternatives))}")
+        return _NO_FORCING + source if self._spells_control_token(answer_format) else source
+
+    def _spells_control_token(self, answer_format: AnswerFormat) -> bool:
+        schemas = [answer_format.json_schema, *(tool.parameters for tool in answer_format.callable_tools)]
+        text = json.dumps(schemas, ensure_ascii=False).replace("\\", "")  # a pattern may escape a token's characters
+        return any(self._control_token(tag) is not None for tag in set(TAG.findall(text)))
+
+    def _framed(self, rules: Rules, answer: str, answer_format: AnswerFormat) -> str:
+        """Match an answer that is not a call, with or without the tags that the model's format puts around one."""
+        format = self._thinking_format
+        if format.before_answer and answer_format.is_chat:
+            answer = f"({rules.literal(format.before_answer)})? {answer}"
+        if format.after_answer and answer_format.is_chat:
+            answer = f"{answer} ({rules.literal(format.after_answer)})?"
+        return answer
 
     def _thought(self, rules: Rules, thinking: ThinkingState) -> str:
         """Match what may come before the answer proper."""
@@ -101,7 +120,7 @@ class GrammarWriter:
         may_call_again = answer_format.parallel_tool_calls and not answer_format.only_tool
         opening = rules.up_to(ANY_TEXT if may_speak_first else "", format.marker)
         space = '" "?' if format.allows_space else ""
-        more = f"({rules.literal(format.between)} {call})*" if may_call_again else ""
+        more = f"({rules.literal(format.between)} {call})*" if may_call_again and format.between is not None else ""
         return f"{opening} {space} {rules.literal(format.before)} {call} {more} {rules.literal(format.after)}"
 
     def _call(self, rules: Rules, tool: Tool, trials: Trials, depth: int) -> str:

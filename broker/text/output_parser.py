@@ -3,7 +3,7 @@
 from typing import Literal
 
 from shardctl.broker.core.interfaces import TextDelta
-from shardctl.broker.text.detokenizer import Detokenizer, hold_back
+from shardctl.broker.text.detokenizer import Detokenizer, hold_back, start_of_partial_match
 from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingFormat, ThinkingState
 from shardctl.broker.text.tool_call_parser import ToolCallParser
 from shardctl.shared.protocol.answer_format import ToolCallDelta
@@ -21,6 +21,7 @@ class OutputParser:
     ) -> None:
         self._detokenizer = detokenizer
         self._thinking = None if thinking == "never" else _ThinkingParser(thinking_format, is_begun=thinking == "begun")
+        self._frame = _AnswerFrame(thinking_format) if thinking_format.before_answer else None
         self._tool_calls = tool_calls
 
     @property
@@ -38,6 +39,8 @@ class OutputParser:
         calls: tuple[ToolCallDelta, ...] = ()
         if self._thinking:
             thinking, text = self._thinking.push(text, is_last)
+        if self._frame:
+            text = self._frame.push(text, is_last)
         if self._tool_calls:
             text, calls = self._tool_calls.push(text, is_last)
         return TextDelta(text, thinking, calls)
@@ -83,3 +86,28 @@ class _ThinkingParser:
         if text:
             self._follows_tag = False
         return text
+
+
+class _AnswerFrame:
+    """Drops the tags that some formats put around the answer proper."""
+
+    def __init__(self, format: ThinkingFormat) -> None:
+        self._format = format
+        self._is_at_start = True
+        self._held = ""  # text that may be the start of a tag, or the closing tag
+
+    def push(self, text: str, is_last: bool) -> str:
+        before, after = self._format.before_answer, self._format.after_answer
+        text = self._held + text
+        self._held = ""
+        if self._is_at_start:
+            if before.startswith(text) and text != before and not is_last:
+                self._held = text
+                return ""
+            self._is_at_start = False
+            text = text.removeprefix(before)
+        if is_last or not after:
+            return text.removesuffix(after)
+        safe = start_of_partial_match(text, after)
+        self._held = text[safe:]
+        return text[:safe]

@@ -170,9 +170,9 @@ class PromptReader:
         self, prompt: list[int], answer_format: AnswerFormat, thinking: ThinkingState, options: Options
     ) -> OutputParser:
         vocabulary = self._vocabulary
-        thinking_format = vocabulary.thinking_format or THINK_TAGS
+        thinking_format = (vocabulary.thinking_format if answer_format.is_chat else None) or THINK_TAGS
         markers: set[bytes] = set()
-        if thinking != "never":
+        if thinking != "never" or thinking_format.before_answer:
             markers.update(tag.encode() for tag in thinking_format.tags)
         tool_calls = None
         if tools := answer_format.callable_tools:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 
-from shardctl.broker.text.tool_call_formats import TAG
+from shardctl.broker.text.tool_call_formats import ID, ID_PATTERN, TAG
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
@@ -49,6 +49,8 @@ class Rules:
 
     def literal(self, text: str) -> str:
         """Match exactly this text, with a control token for each tag that has one."""
+        if ID in text:
+            return f" /{ID_PATTERN}/ ".join(map(self.literal, text.split(ID)))
         parts = []
         plain = ""
         for index, piece in enumerate(TAG.split(text)):
@@ -67,7 +69,11 @@ class Rules:
         self.define(f"{as_text}[lazy]", body)
         if self.literal(marker) == quoted(marker):
             return as_text
-        return self.rule(f"{as_text} | {lead} {self.literal(marker)}")
+        # The lexer does not go back, so text before the first tag must be one terminal with the lead.
+        plain = TAG.split(marker)[0]
+        if plain:
+            lead = self.terminal(f"{lead} {quoted(plain)}")
+        return self.rule(f"{as_text} | {lead} {self.literal(marker.removeprefix(plain))}")
 
     def in_any_order(self, required: list[str], optional: list[str], repeated: str | None, separator: str = "") -> str:
         """Match each required entry once, each optional one at most once, and any number of the repeated one."""

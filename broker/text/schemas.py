@@ -33,6 +33,7 @@ class SchemaCompiler:
             schema = dict(json.loads(json.dumps(schema, allow_nan=False)))
         except (TypeError, ValueError) as error:
             raise InvalidRequestError(f"{self._what} is not JSON: {error}.") from None
+        self._drop_circular_references(schema)
         if self._problem(schema):
             for path, node in walk(schema):
                 self._drop_unenforceable(node, path, schema)
@@ -58,6 +59,20 @@ class SchemaCompiler:
 
     def _problem(self, schema: Schema, text: str = "") -> str:
         return self._trials.problem(f"start: {self.rule(schema)}", text)
+
+    def _drop_circular_references(self, root: Schema) -> None:
+        """Remove references that lead only back to themselves. They compile, and leave an answer no way on."""
+        followed: set[int] = set()
+        for path, node in walk(root):
+            chain: set[int] = set()
+            link: Any = node
+            while isinstance(link, dict) and "$ref" in link and id(link) not in followed:
+                followed.add(id(link))
+                chain.add(id(link))
+                target = resolve(root, link["$ref"])
+                if id(target) in chain:
+                    self._drop(link, "$ref", path, "it leads back to itself")
+                link = target
 
     def _drop_unenforceable(self, node: Schema, path: str, root: Schema) -> None:
         """Remove the keywords of this one subschema that do not compile, or refuse the first of them."""

@@ -52,7 +52,9 @@ class TaggedRules:
         before_key, before_value = rules.literal(self._tags.before_key), rules.literal(self._tags.before_value)
         entries = {}
         for key, schema in arguments.properties.items():
-            if value := value_of(key, schema):
+            if self._tags.before_value in key:
+                self._compiler.pass_over("the key", key, "#/properties", "it holds the text that ends a key")
+            elif value := value_of(key, schema):
                 entries[key] = f"{before_key} {quoted(key)} {before_value} {value}"
         other = None
         if value := value_of("*", arguments.others):

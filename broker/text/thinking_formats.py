@@ -15,18 +15,31 @@ class ThinkingFormat:
 
     start: str
     end: str
+    before_answer: str = ""  # what a model may put around the answer proper, unless that is a tool call
+    after_answer: str = ""
+    sign: str = ""  # to look for in the template instead, if `end` is not there in one piece
 
     @property
     def tags(self) -> set[str]:
         """The control tokens, if the tokenizer has them, that the parser must see."""
-        return {*TAG.findall(self.start), *TAG.findall(self.end)}
+        return set(TAG.findall(" ".join((self.start, self.end, self.before_answer, self.after_answer))))
 
 
 THINK_TAGS = ThinkingFormat(start="<think>", end="</think>")
 # The first row that fits a template is its format.
-THINKING_FORMATS = (THINK_TAGS, ThinkingFormat(start="[THINK]", end="[/THINK]"))
+THINKING_FORMATS = (
+    THINK_TAGS,
+    ThinkingFormat(start="[THINK]", end="[/THINK]"),
+    ThinkingFormat(start="<seed:think>", end="</seed:think>"),
+    ThinkingFormat(
+        start="<|START_THINKING|>",
+        end="<|END_THINKING|>",
+        before_answer="<|START_RESPONSE|>",
+        after_answer="<|END_RESPONSE|>",
+    ),
+)
 
 
 def thinking_format(template: str) -> ThinkingFormat | None:
     """Recognise the format from the text of a chat template. A model without one cannot think."""
-    return next((row for row in THINKING_FORMATS if row.end in template), None)
+    return next((row for row in THINKING_FORMATS if (row.sign or row.end) in template), None)

@@ -16,17 +16,19 @@ from llguidance import LLTokenizer
 from shardctl.broker.core.interfaces import GrammarMatcher
 from shardctl.broker.text.chat_messages import (
     ChatMessage,
-    for_template,
     nested_keys,
     with_alternating_roles,
     with_system_in_last_user_turn,
     with_thinking_apart,
+    with_thinking_tags,
 )
 from shardctl.broker.text.fill_in import fill_in_format
 from shardctl.broker.text.grammar import GrammarWriter
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingState, thinking_format
 from shardctl.broker.text.tool_call_formats import call_format
+from shardctl.broker.text.tools_in_messages import for_template
+from shardctl.broker.text.trusted_tags import TrustedTags
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.protocol.answer_format import AnswerFormat
@@ -88,18 +90,18 @@ class Tokenizer:
         """Apply the chat template and tokenize. A control token written inside a message or a tool stays text."""
         if not self.has_chat_template:
             raise InvalidRequestError(f"{self._name} has no chat template. Send plain text, or use --raw.")
-        messages, tools = for_template(messages, answer_format.tools, self.call_format)
+        tags = TrustedTags(self._control_tokens)
+        messages, tools = for_template(messages, answer_format.tools, self.call_format, tags.trust)
+        messages = self._with_past_thinking(messages, answer_format.continues, tags)
         self._check_keys([messages, tools], "a tool's schema or arguments")
         self._check_template_kwargs(answer_format.chat_template_kwargs or {})
-        if self.thinking_format and "reasoning_content" in self._template:
-            messages = [with_thinking_apart(message, self.thinking_format) for message in messages]
         if messages[0]["role"] == "system" and self._drops_system_prompt(messages[-1]["role"] == "user"):
             messages = with_system_in_last_user_turn(messages)
         try:
-            return self._apply_template(messages, tools, answer_format)
+            return self._apply_template(messages, tools, answer_format, tags)
         except Exception as error:  # a template may raise anything
             with suppress(Exception):
-                return self._apply_template(with_alternating_roles(messages), tools, answer_format)
+                return self._apply_template(with_alternating_roles(messages), tools, answer_format, tags)
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
 
     def spelling_of(self, token: int) -> bytes:
@@ -137,12 +139,27 @@ class Tokenizer:
             raise InvalidRequestError(f"chat_template_kwargs cannot set {taken[0]}.")
         self._check_keys(given, "chat_template_kwargs")
 
-    def _apply_template(self, messages: list[ChatMessage], tools: Any, answer_format: AnswerFormat) -> list[int]:
+    def _with_past_thinking(self, messages: list[ChatMessage], continues: bool, tags: TrustedTags) -> list[ChatMessage]:
+        format = self.thinking_format
+        if not format:
+            return messages
+        if not continues:
+            return [with_thinking_tags(message, format, tags.trust) for message in messages]
+        # transformers looks for the text of an unfinished answer in the prompt, and would miss one with trusted tags.
+        *past, last = messages
+        if "reasoning_content" in self._template:
+            last = with_thinking_apart(last, format)
+        return [*(with_thinking_tags(message, format, tags.trust) for message in past), last]
+
+    def _apply_template(
+        self, messages: list[ChatMessage], tools: Any, answer_format: AnswerFormat, tags: TrustedTags
+    ) -> list[int]:
         # Without a date, Llama 3.1's template gives one in 2024. A resumed request sends ids, so its date stays.
         template_kwargs: dict[str, Any] = {"date_string": date.today().strftime("%d %b %Y")}
         template_kwargs |= answer_format.chat_template_kwargs or {}
         if answer_format.thinking is not None:
             template_kwargs["enable_thinking"] = answer_format.thinking
+        template_kwargs |= tags.template_options(self._tokenizer.get_chat_template(tools=tools))
         with self._lock:
             ids: list[int] = self._tokenizer.apply_chat_template(
                 messages,
@@ -191,7 +208,8 @@ class Tokenizer:
         return json.dumps(described)
 
     def _ends_of_turn(self) -> list[int]:
-        used = [spelling for spelling in _ENDS_OF_TURN if spelling in self._template]
+        within_answer = self.thinking_format.tags if self.thinking_format else set()
+        used = [spelling for spelling in _ENDS_OF_TURN if spelling in self._template and spelling not in within_answer]
         return [token for token, added in self._added.items() if added.content in used]
 
     def _bytes_of(self, token: int) -> bytes:

@@ -7,6 +7,9 @@ from typing import Any
 
 # The parts of a format's text that a tokenizer may have as control tokens.
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+# In a format's text, the place of an id that the model makes up. It is dropped: the client gives each call its own.
+ID = "\0"
+ID_PATTERN = "[A-Za-z0-9]{1,9}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +20,7 @@ class ArgumentTags:
     before_value: str
     after_value: str
     python_constants: bool = False  # the template shows `True`, `False` and `None`, so a model may write them
+    string_wrapper: tuple[str, str] | None = None  # what a model may put around a string
 
     def write(self, arguments: dict[str, Any]) -> str:
         written = ""
@@ -35,22 +39,31 @@ class ToolCallFormat:
 
     signs: tuple[str, ...]  # a chat template that holds all of these has this format
     unless: tuple[str, ...] = ()  # but not if it holds one of these
-    marker: str  # without one, a call can only begin an answer, and is its only call
+    marker: str  # without one, a call can only begin an answer
     allows_space: bool = False  # after the marker, where some of the family's models write one
     optional_token: str = ""  # a control token that may come before a call that has no marker
     before: str = ""
-    between: str = ""
+    between: str | None = None  # None if an answer can hold only one call
     after: str = ""
     before_name: str = '{"name": "'
     after_name: str = '", "arguments": '
     argument_tags: ArgumentTags | None = None  # without them, the arguments are a JSON object
     after_arguments: str = "}"
-    is_native: bool = True  # the chat template shows tools and past calls by itself
+    shows_tools: bool = True  # the chat template does; otherwise a system message lists them
+    shows_calls: bool = True  # the chat template does; otherwise past calls are written into their message
+
+    def fits(self, template: str) -> bool:
+        signs = list(self.signs)
+        if self.shows_tools:
+            signs.append("tools")
+        if self.shows_calls:
+            signs.append("tool_calls")
+        return all(sign in template for sign in signs) and not any(sign in template for sign in self.unless)
 
     @property
     def tags(self) -> set[str]:
         """The control tokens, if the tokenizer has them, that the parser must see."""
-        parts = [self.marker, self.before, self.between, self.after]
+        parts = [self.marker, self.before, self.between or "", self.after]
         parts += [self.before_name, self.after_name, self.after_arguments]
         if tags := self.argument_tags:
             parts += [tags.before_key, tags.before_value, tags.after_value]
@@ -60,9 +73,12 @@ class ToolCallFormat:
         """Return a call up to its arguments."""
         return self.before_name + name + self.after_name
 
-    def write(self, calls: list[tuple[str, Any]]) -> str:
-        written = (self.head(name) + self._write_arguments(given) + self.after_arguments for name, given in calls)
-        return self.marker + self.before + self.between.join(written) + self.after
+    def write(self, calls: list[tuple[str, Any]], call_id: str = "0") -> str:
+        written = [
+            self.head(name).replace(ID, call_id) + self._write_arguments(given) + self.after_arguments
+            for name, given in calls
+        ]
+        return self.marker + self.before + (self.between or "").join(written) + self.after
 
     def _write_arguments(self, arguments: dict[str, Any]) -> str:
         if self.argument_tags:
@@ -72,22 +88,45 @@ class ToolCallFormat:
 
 QWEN = ToolCallFormat(
     signs=("<tool_call>",),
-    unless=("<function=", "<arg_key>"),
+    unless=("<function=", "<arg_key>", "<tool_calls>"),
     marker="<tool_call>",
     before="\n",
     between="\n</tool_call>\n<tool_call>\n",
     after="\n</tool_call>",
 )
-QWEN_CODER = ToolCallFormat(
+QWEN_CODER = replace(
+    QWEN,
     signs=("<tool_call>", "<function=", "<parameter="),
-    marker="<tool_call>",
-    before="\n",
-    between="\n</tool_call>\n<tool_call>\n",
-    after="\n</tool_call>",
+    unless=(),
     before_name="<function=",
     after_name=">\n",
     argument_tags=ArgumentTags(
         before_key="<parameter=", before_value=">\n", after_value="\n</parameter>\n", python_constants=True
+    ),
+    after_arguments="</function>",
+)
+SEED = replace(
+    QWEN_CODER,
+    signs=("<seed:tool_call>",),
+    marker="<seed:tool_call>",
+    between="\n</seed:tool_call>\n<seed:tool_call>\n",
+    after="\n</seed:tool_call>",
+    argument_tags=ArgumentTags(
+        before_key="<parameter=", before_value=">", after_value="</parameter>\n", python_constants=True
+    ),
+)
+MINICPM = ToolCallFormat(
+    signs=('<function name="', '<param name="'),
+    marker='<function name="',
+    between='\n<function name="',
+    before_name="",
+    after_name='">',
+    argument_tags=ArgumentTags(
+        before_key='<param name="',
+        before_value='">',
+        after_value="</param>",
+        python_constants=True,
+        string_wrapper=("<![CDATA[", "]]>"),
     ),
     after_arguments="</function>",
 )
@@ -102,11 +141,45 @@ MISTRAL = ToolCallFormat(
 )
 DEVSTRAL = ToolCallFormat(
     signs=("[TOOL_CALLS]", "[ARGS]"),
+    unless=("[CALL_ID]",),
     marker="[TOOL_CALLS]",
     between="[TOOL_CALLS]",
     before_name="",
     after_name="[ARGS]",
     after_arguments="",
+)
+MISTRAL_SMALL = replace(DEVSTRAL, signs=(*DEVSTRAL.signs, "[CALL_ID]"), unless=(), after_name=f"[CALL_ID]{ID}[ARGS]")
+GRANITE = replace(MISTRAL, signs=("<|tool_call|>", "available_tools"), marker="<|tool_call|>", shows_calls=False)
+APRIEL = ToolCallFormat(
+    signs=("<tool_calls>[", "]</tool_calls>"), marker="<tool_calls>", before="[", between=", ", after="]</tool_calls>"
+)
+COMMAND_R = ToolCallFormat(
+    signs=("Action:", '"tool_name": "'),
+    unless=("<|START_ACTION|>",),
+    marker="Action:\n```json",
+    before="\n[\n",
+    between=",\n",
+    after="\n]```",
+    before_name='    {\n        "tool_name": "',
+    after_name='",\n        "parameters": ',
+    after_arguments="\n    }",
+)
+COMMAND_R7B = ToolCallFormat(
+    signs=("<|START_ACTION|>",),
+    marker="<|START_ACTION|>",
+    before="[\n",
+    between=",\n",
+    after="\n]<|END_ACTION|>",
+    before_name=f'    {{"tool_call_id": "{ID}", "tool_name": "',
+    after_name='", "parameters": ',
+)
+FUNCTIONARY = ToolCallFormat(
+    signs=("ipython", "<function="),
+    marker="<function=",
+    between="<function=",
+    before_name="",
+    after_name=">",
+    after_arguments="</function>",
 )
 LLAMA = ToolCallFormat(
     signs=("ipython", '"parameters"'),
@@ -114,17 +187,46 @@ LLAMA = ToolCallFormat(
     optional_token="<|python_tag|>",
     after_name='", "parameters": ',
 )
+GLM_4_5 = ToolCallFormat(
+    signs=("<tool_call>{function-name}\n<arg_key>",),
+    marker="<tool_call>",
+    between="\n<tool_call>",
+    before_name="",
+    after_name="\n",
+    argument_tags=ArgumentTags(
+        before_key="<arg_key>", before_value="</arg_key>\n<arg_value>", after_value="</arg_value>\n"
+    ),
+    after_arguments="</tool_call>",
+)
+GLM_4_7 = replace(
+    GLM_4_5,
+    signs=("<tool_call>{function-name}<arg_key>",),
+    between="<tool_call>",
+    after_name="",
+    argument_tags=ArgumentTags(
+        before_key="<arg_key>", before_value="</arg_key><arg_value>", after_value="</arg_value>"
+    ),
+)
+DEEPSEEK_V3_1 = ToolCallFormat(
+    signs=("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"),
+    unless=("```json",),
+    marker="<｜tool▁calls▁begin｜>",
+    between="",
+    after="<｜tool▁calls▁end｜>",
+    before_name="<｜tool▁call▁begin｜>",
+    after_name="<｜tool▁sep｜>",
+    after_arguments="<｜tool▁call▁end｜>",
+    shows_tools=False,
+)
 # The first row that fits a template is its format.
-TOOL_CALL_FORMATS = (QWEN, QWEN_CODER, MISTRAL, DEVSTRAL, LLAMA)
+TOOL_CALL_FORMATS = (
+    QWEN, QWEN_CODER, SEED, MINICPM, MISTRAL, DEVSTRAL, MISTRAL_SMALL, GRANITE, APRIEL, COMMAND_R, COMMAND_R7B,
+    FUNCTIONARY, LLAMA, GLM_4_5, GLM_4_7, DEEPSEEK_V3_1,
+)  # fmt: skip
 # For any other template. A system message then teaches the model this format.
-FALLBACK = replace(QWEN, is_native=False)
+FALLBACK = replace(QWEN, shows_tools=False, shows_calls=False)
 
 
 def call_format(template: str) -> ToolCallFormat:
     """Recognise the format from the text of a chat template."""
-    if "tool_calls" not in template or "tools" not in template:
-        return FALLBACK
-    for row in TOOL_CALL_FORMATS:
-        if all(sign in template for sign in row.signs) and not any(sign in template for sign in row.unless):
-            return row
-    return FALLBACK
+    return next((row for row in TOOL_CALL_FORMATS if row.fits(template)), FALLBACK)

@@ -5,12 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-import msgspec
-
 from shardctl.broker.text.argument_types import ALL_TYPES, arguments_of, type_of, types_of
 from shardctl.broker.text.detokenizer import hold_back, start_of_partial_match
 from shardctl.broker.text.schemas import Schema
-from shardctl.broker.text.tool_call_formats import ArgumentTags, ToolCallFormat
+from shardctl.broker.text.tool_call_formats import ID, ID_PATTERN, ArgumentTags, ToolCallFormat
 from shardctl.shared.protocol.answer_format import Tool, ToolCallDelta
 
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -54,7 +52,7 @@ class ToolCallParser:
     def _begin_call(self, name: str) -> "_JsonArguments | _TaggedArguments":
         format = self._format
         self._index += 1
-        self._next_head = _head_pattern(format, format.after_arguments + format.between)
+        self._next_head = _head_pattern(format, format.after_arguments + (format.between or ""))
         if format.argument_tags is None:
             return _JsonArguments()
         return _TaggedArguments(format.argument_tags, format.after_arguments, self._schemas.get(name, {}))
@@ -82,8 +80,9 @@ class ToolCallParser:
 
 def _head_pattern(format: ToolCallFormat, lead: str) -> re.Pattern[str]:
     """Match `lead` and a call up to its arguments. The group is the name, which is whole once something follows it."""
-    before = re.escape((lead + format.before_name).lstrip())
-    return re.compile(rf"\s*{before}([\w.:/-]+)(?=[^\w.:/-]){re.escape(format.after_name)}")
+    before = re.escape((lead + format.before_name).lstrip()).replace(ID, ID_PATTERN)
+    after = re.escape(format.after_name).replace(ID, ID_PATTERN)
+    return re.compile(rf"\s*{before}([\w.:/-]+)(?=[^\w.:/-]){after}")
 
 
 class _JsonScanner:
@@ -162,7 +161,7 @@ class _TaggedArguments:
 
 
 class _TaggedValue:
-    """One value up to its closing tag. One that can only be a string is streamed; any other comes whole."""
+    """One value up to its closing tag. One that can only be a bare string is streamed; any other comes whole."""
 
     def __init__(self, tags: ArgumentTags, types: set[str]) -> None:
         self.is_whole = False
@@ -176,7 +175,7 @@ class _TaggedValue:
         is_first = not self._pieces
         piece, text = self._split(text)
         self._pieces.append(piece)
-        if self._types != {"string"}:
+        if self._types != {"string"} or self._tags.string_wrapper:
             return self._as_json("".join(self._pieces)) if self.is_whole else "", text
         opening = '"' if is_first else ""
         closing = '"' if self.is_whole else ""
@@ -198,10 +197,19 @@ class _TaggedValue:
     def _as_json(self, text: str) -> str:
         """Take the text as JSON if that gives another type that the schema allows, or else as a string."""
         spelt = _PYTHON_CONSTANTS.get(text, text) if self._tags.python_constants else text
-        try:
-            kind = type_of(msgspec.json.decode(spelt))
-        except (ValueError, RecursionError):
-            kind = "string"
+        kind = _json_type(spelt)
         if kind != "string" and (kind in self._types or "string" not in self._types):
             return spelt
+        before, after = self._tags.string_wrapper or ("", "")
+        if text.startswith(before) and text.endswith(after):
+            text = text.removeprefix(before).removesuffix(after)
         return json.dumps(text, ensure_ascii=False)
+
+
+def _json_type(text: str) -> str:
+    """Return the type of this JSON, or `string` if it is none."""
+    try:
+        # `float` takes any number of digits, and `int` refuses NaN and Infinity, which are no JSON.
+        return type_of(json.loads(text, parse_int=float, parse_constant=int))
+    except (ValueError, RecursionError):
+        return "string"

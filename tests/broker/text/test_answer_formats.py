@@ -43,6 +43,13 @@ FAMILIES = {
         "<tool_call> </tool_call> <think> </think>",
         False,
     ),
+    "coder": (
+        template(
+            "<tool_call>\n<function={{ c.function.name }}>{{ '<parameter=' if c.function.arguments }}</tool_call>"
+        ),
+        "<tool_call> </tool_call>",
+        False,
+    ),
     "mistral": (template("[TOOL_CALLS]{{ c.function | tojson }} {{ c.id | length }}"), "[TOOL_CALLS]", True),
     "llama": (
         template('ipython "parameters" {{ c.function.name }} of {{ m.tool_calls | length }}'),
@@ -50,6 +57,7 @@ FAMILIES = {
         True,
     ),
     "plain": (_STRICT + "<eos>{{ m.content }}{% endfor %}", "", True),
+    "plain with tokens": ("{% for m in messages %}<eos>{{ m.content }}{% endfor %}", "<tool_call> </tool_call>", True),
 }
 
 
@@ -106,6 +114,7 @@ OSLO, TIME = ("weather", {"city": "Oslo"}), ("time", {})
 TAGGED = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 TWO_TAGGED = TAGGED + '\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 LISTED = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "time", "arguments": {}}]'
+FUNCTION = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
 
 
@@ -122,6 +131,10 @@ BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
         ("qwen", TAGGED, {"tool_choice": {"type": "function", "function": {"name": "time"}}}, None),
         ("qwen", '<think>a</think>\n{"city": "Lima"}', {"json_schema": CITY}, ("a", '{"city": "Lima"}', [])),
         ("qwen", TAGGED, {"json_schema": CITY}, ("", "", [OSLO])),
+        ("coder", f"I will look.\n\n{FUNCTION}\n{FUNCTION}", {}, ("", "I will look.", [OSLO, OSLO])),
+        ("coder", FUNCTION.replace("Oslo", "Rome"), {}, None),
+        ("coder", TAGGED, {}, None),
+        ("plain with tokens", TWO_TAGGED, {"tool_choice": "required"}, ("", "", [OSLO, TIME])),
         ("mistral", LISTED, {}, ("", "", [OSLO, TIME])),
         ("mistral", LISTED.replace("][", "] ["), {}, ("", "", [OSLO, TIME])),
         ("mistral", LISTED.replace("][", "] ["), {"tool_choice": "required"}, ("", "", [OSLO, TIME])),
@@ -195,6 +208,14 @@ def test_what_a_model_is_shown(families, family, parts):
     assert [part for part in parts if part not in shown] == []
 
 
+def test_the_fallback_shows_its_tags_as_the_tokens_that_the_model_must_write(families):
+    family = families["plain with tokens"]
+    prompt = family.prepare(HISTORY, tools=TOOLS).prompt
+    shown = family.backend.decode(prompt, skip_special_tokens=False)
+    assert TWO_TAGGED in shown
+    assert prompt == family.backend.encode(shown).ids
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_field_that_a_user_fills_becomes_a_control_token(families, family):
     def controls(text):
@@ -212,7 +233,7 @@ def test_no_field_that_a_user_fills_becomes_a_control_token(families, family):
         ([{"role": "<eos>", "content": ""}], []),
         (HI, [{"name": "f", "parameters": {"<eos>": 1}}]),
     ):
-        if tools and family == "plain":
+        if tools and family.startswith("plain"):
             continue  # there a schema is part of a message's text
         with pytest.raises(InvalidRequestError, match=r"role|control token <eos>"):
             families[family].prepare(messages, tools=tools)

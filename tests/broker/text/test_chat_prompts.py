@@ -1,5 +1,6 @@
 """What a chat's prompt holds, with templates that are strict or lossy in the ways of real ones."""
 
+import re
 import shutil
 from datetime import date
 from types import SimpleNamespace
@@ -9,7 +10,8 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.broker.text import chat_messages, tokenizer
+from shardctl.broker.text import tokenizer, tools_in_messages
+from shardctl.broker.text.chat_messages import normalise_messages
 from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.client.keywords import parse_answer_format
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
@@ -18,6 +20,7 @@ from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import Options, ServeOptions
 from tests.checkpoints import edit_json
 from tests.models import TINY
+from tests.reference import check_templates
 
 # Wants turns to alternate, not counting calls and results, and shows the system prompt only in a final user turn.
 LOSSY = """
@@ -86,7 +89,7 @@ CALL = call("{}")
     ids=["content", "arguments", "parsed arguments", "thinking", "description", "schema"],
 )
 def test_all_text_counts_toward_the_limit_before_it_is_parsed_or_rendered(lossy, monkeypatch, request_with, length):
-    monkeypatch.delattr(chat_messages, "_arguments_object")
+    monkeypatch.delattr(tools_in_messages, "_arguments_object")
     monkeypatch.delattr(Tokenizer, "encode_chat")
     messages, tools = request_with("x" * length)
     with pytest.raises(ContextLengthError, match="characters, at least"):
@@ -123,6 +126,37 @@ def test_thinking_in_the_text_of_a_past_answer_is_shown_as_the_template_means_it
     answer = turn("assistant", "<think>\nHm.\n</think>\n\nA")
     expected = "U<eos>A<eos>U<eos><think>Hm.</think>A<eos>"
     assert model.prompt([USER, answer, USER, answer]) == model.backend.encode(expected).ids
+
+
+def test_only_the_tags_of_a_thought_that_begins_a_past_answer_are_tokens(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}|{% endfor %}{{ '</think>' if false }}{{ '<think>' if false }}"
+    model = ChatModel(tmp_path / "model", template, ["<think>", "</think>"])
+    start, end = map(model.backend.token_to_id, ("<think>", "</think>"))
+
+    def tags(*messages):
+        assert model.shown(list(messages)) == "".join(f"{message['content']}|" for message in messages)
+        return [token for token in model.prompt(list(messages)) if token in (start, end)]
+
+    thought = "<think>a<think>b</think>c</think>"
+    assert tags(*[USER, turn("assistant", thought)] * 130) == [start, end] * 130
+    assert tags(USER, turn("assistant", "a</think>b")) == [end]
+    assert tags(turn("user", thought), turn("assistant", f"Write {thought}")) == []
+
+
+def test_the_check_of_templates_tells_equal_prompts_from_fuller_and_different_ones(tmp_path, capsys):
+    plain = "{% for m in messages %}<turn>{{ m.content }}{% endfor %}"
+    (tmp_path / "plain.jinja").write_text(plain)
+    assert check_templates.main([str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("4 same, 3 fuller\n")
+    (tmp_path / "plain.jinja").write_text(plain + "{{ tools }}{{ messages | map(attribute='tool_calls') | list }}")
+    assert check_templates.main([str(tmp_path)]) == 1
+
+
+@pytest.mark.parametrize(("given", "is_kept"), [("a1B2c3D4e", True), ("call_1", False), (None, False)])
+def test_a_calls_id_is_made_nine_letters_and_digits_unless_it_is(given, is_kept):
+    [result] = normalise_messages([RESULT | {"tool_call_id": given}])
+    assert re.fullmatch("[A-Za-z0-9]{9}", result["tool_call_id"])
+    assert (result["tool_call_id"] == given) == is_kept
 
 
 @pytest.fixture(scope="module")

@@ -20,9 +20,11 @@ SCHEMA = {"type": "object", "additionalProperties": {"type": "string"}}
 
 
 class SentencePieceModel:
-    def __init__(self, folder, adds_first_space):
+    def __init__(self, folder, adds_first_space, is_unigram=False):
         shutil.copytree(TINY, folder)
         self.backend = Backend(models.BPE({piece: id for id, piece in enumerate(PIECES)}, [], byte_fallback=True))
+        if is_unigram:
+            self.backend = Backend(models.Unigram([(piece, -1.0) for piece in PIECES], 256, byte_fallback=True))
         self.backend.normalizer = normalizers.Replace(" ", "▁")
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         self.backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(adds_first_space), 0)])
@@ -69,6 +71,11 @@ def unspaced(tmp_path_factory):
     return SentencePieceModel(tmp_path_factory.mktemp("unspaced") / "model", adds_first_space=False)
 
 
+@pytest.fixture(scope="module")
+def unigram(tmp_path_factory):
+    return SentencePieceModel(tmp_path_factory.mktemp("unigram") / "model", adds_first_space=False, is_unigram=True)
+
+
 def test_only_the_space_before_the_first_word_of_a_chats_answer_is_dropped(spaced, unspaced):
     assert spaced.answer(["▁Paris", "▁Paris"]) == "Paris Paris"
     assert spaced.answer(["<image>", "▁", "▁Paris"]) == " Paris"
@@ -94,6 +101,8 @@ def test_one_space_may_come_before_json_or_a_forced_call(spaced, unspaced):
 @pytest.mark.parametrize(
     ("tag", "is_text"), [("<table>", True), ("<div>", True), ("<turn>", False), ("<image>", False)]
 )
-def test_added_tokens_are_text_unless_they_are_special_or_the_template_uses_them(unspaced, tag, is_text):
-    assert unspaced.answer(["A", tag], tools=[{"name": "f"}]) == (f"A{tag}" if is_text else None)
-    assert unspaced.answer(['{"', 'a": "', tag], json_schema=SCHEMA) == (f'{{"a": "{tag}' if is_text else None)
+@pytest.mark.parametrize("kind", ["unspaced", "unigram"])
+def test_added_tokens_are_text_unless_they_are_special_or_the_template_uses_them(request, kind, tag, is_text):
+    model = request.getfixturevalue(kind)
+    assert model.answer(["A", tag], tools=[{"name": "f"}]) == (f"A{tag}" if is_text else None)
+    assert model.answer(['{"', 'a": "', tag], json_schema=SCHEMA) == (f'{{"a": "{tag}' if is_text else None)

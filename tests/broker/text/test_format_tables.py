@@ -1,0 +1,164 @@
+"""Every row of the tables of formats: its grammar lets through what it writes, and its parser reads that back."""
+
+import itertools
+import json
+
+import pytest
+
+from shardctl import InvalidRequestError
+from shardctl.broker.text import tool_call_formats
+from shardctl.broker.text.thinking_formats import THINKING_FORMATS, ThinkingFormat
+from shardctl.broker.text.tool_call_formats import FALLBACK, MINICPM, QWEN, QWEN_CODER, SEED, ToolCallFormat
+from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
+from tests.broker.text import fuzz
+from tests.broker.text.scripted import ScriptedModel
+
+ROWS = {name: row for name, row in vars(tool_call_formats).items() if isinstance(row, ToolCallFormat)}
+PLACE = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}, "required": ["y"]}
+FIELDS = {"text": {"type": "string"}, "level": {"enum": ["low", "high"]}, "place": PLACE}
+TOOLS = (Tool("get", None, {"properties": FIELDS, "required": ["level"]}), Tool("get_more"))
+GET = ("get", {"place": {"y": 1, "x": 2}, "level": "low", "text": 'é "1"\n}<b>\\'})
+ANY_TOOL = AnswerFormat(is_chat=True, tools=TOOLS)
+
+
+def parsed(result):
+    return result and (*result[:2], [(name, json.loads(arguments)) for name, arguments in result[2]])
+
+
+def forced(properties, strict=None):
+    return AnswerFormat(
+        is_chat=True, tools=(Tool("f", None, {"properties": properties}, strict),), tool_choice="required"
+    )
+
+
+@pytest.mark.parametrize("has_tokens", [True, False])
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_a_row_enforces_and_parses_its_own_calls(row, has_tokens):
+    model = ScriptedModel(row, has_tokens)
+    calls = [GET] if row.between is None else [GET, ("get_more", {}), GET]
+    text = "I will look." if row.marker else ""
+    assert parsed(model.say(ANY_TOOL, text + row.write(calls))) == ("", text, calls)
+    assert model.say(ANY_TOOL, "No need.") == ("", "No need.", [])
+    for wrong in ({}, {"level": "none"}, {"level": "low", "other": 1}, {"level": "low", "place": {"x": 1}}):
+        assert model.say(ANY_TOOL, row.write([("get", wrong)])) is None
+    assert model.say(ANY_TOOL, row.write([("other", {})])) is None
+
+
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_a_template_with_a_rows_signs_is_given_that_row(row):
+    template = "" if row is FALLBACK else " ".join(["tools tool_calls", *row.signs])
+    assert tool_call_formats.call_format(template) is row
+
+
+@pytest.mark.parametrize("has_tokens", [True, False])
+@pytest.mark.parametrize("row", THINKING_FORMATS, ids=lambda row: row.start)
+def test_a_thought_comes_apart_from_an_answer_under_a_schema(row, has_tokens):
+    model, schema = ScriptedModel(QWEN, has_tokens, row), AnswerFormat(is_chat=True, json_schema=PLACE)
+    answer = row.before_answer + '{"y": 1}' + row.after_answer
+    assert model.say(schema, f"{row.start}Hm.{row.end}{answer}", "maybe") == ("Hm.", '{"y": 1}', [])
+    assert model.say(schema, f"Hm.{row.end}{answer}", "begun") == ("Hm.", '{"y": 1}', [])
+    assert model.say(schema, answer, "never") == ("", '{"y": 1}', [])
+    assert model.say(schema, f"{row.start}Hm.{row.end}No.", "maybe") is None
+
+
+def test_channels_and_fenced_arguments_need_only_rows():
+    channels = ThinkingFormat(
+        start="<|channel|>analysis<|message|>",
+        end="<|end|><|start|>assistant",
+        before_answer="<|channel|>final<|message|>",
+    )
+    to_function = ToolCallFormat(
+        signs=(),
+        marker="<|channel|>commentary to=functions.",
+        before_name="",
+        after_name=" <|constrain|>json<|message|>",
+        after_arguments="",
+    )
+    fenced = ToolCallFormat(
+        signs=(),
+        marker="<calls>",
+        between="\n",
+        after="</calls>",
+        before_name="<call>function<sep>",
+        after_name="\n```json\n",
+        after_arguments="\n```</call>",
+    )
+    model, thought = ScriptedModel(to_function, True, channels), f"{channels.start}Hm.{channels.end}"
+    assert parsed(model.say(ANY_TOOL, thought + to_function.write([GET]), "maybe")) == ("Hm.", "", [GET])
+    assert model.say(ANY_TOOL, f"{thought}{channels.before_answer}No.", "maybe") == ("Hm.", "No.", [])
+    assert parsed(ScriptedModel(fenced).say(ANY_TOOL, fenced.write([GET, GET]))) == ("", "", [GET, GET])
+
+
+@pytest.mark.parametrize("row", [QWEN, QWEN_CODER], ids=["json", "tags"])
+def test_arguments_and_nested_keys_come_in_any_order_and_each_only_once(row):
+    model = ScriptedModel(row)
+    for keys, place in zip(itertools.permutations(GET[1]), itertools.cycle([{"x": 1, "y": 2}, {"y": 2, "x": 1}])):
+        call = ("get", {key: place if key == "place" else GET[1][key] for key in keys})
+        assert model.say(ANY_TOOL, row.write([call]))[2] == [("get", json.dumps(call[1], ensure_ascii=False))]
+    assert model.say(ANY_TOOL, row.write([GET]).replace('"x"', '"y"')) is None
+    twice = row.write([("get", {"level": "low", "text": "low"})]).replace("text", "level")
+    assert model.say(ANY_TOOL, twice) is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "expected"),
+    [
+        ({"type": "string"}, "12", '"12"'),
+        ({"type": "string"}, "\n  a\n", '"\\n  a\\n"'),
+        ({"type": "string"}, "", '""'),
+        ({"type": "string", "pattern": "^a+$", "maxLength": 2}, "aa", '"aa"'),
+        ({"type": "string", "pattern": "^a+$", "maxLength": 2}, "aaa", None),
+        ({"type": "integer"}, "12", "12"),
+        ({"type": "integer"}, "twelve", None),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "boolean"}, "True", "true"),
+        ({"type": ["string", "null"]}, "None", "null"),
+        ({"type": ["string", "null"]}, "12", '"12"'),
+        ({}, "NaN", '"NaN"'),
+        ({"type": "array"}, '["\\n</parameter>\\n"]', '["\\n</parameter>\\n"]'),
+    ],
+)
+def test_the_schema_gives_a_bare_value_its_type(schema, written, expected):
+    call = QWEN_CODER.write([("f", {"a": written})])
+    result = ScriptedModel(QWEN_CODER, has_tokens=False).say(forced({"a": schema}), call)
+    assert result == (expected and ("", "", [("f", f'{{"a": {expected}}}')]))
+
+
+def test_a_bare_string_is_streamed():
+    pieces = [b"<tool_call>\n<function=get>\n<parameter=text>\n", b"one", b"\n", b"two", b"\n</parameter>\n</function>"]
+    deltas = ScriptedModel(QWEN_CODER).deltas(TOOLS, pieces)
+    assert [call.arguments for delta in deltas for call in delta.calls] == ['{"text": "', "one", "\\ntwo", '"}']
+
+
+def test_a_strings_wrapper_is_no_part_of_it():
+    call = MINICPM.write([("f", {"a": "<![CDATA[1 < 2]]>"})])
+    assert ScriptedModel(MINICPM).say(forced({"a": {"type": "string"}}), call)[2] == [("f", '{"a": "1 < 2"}')]
+
+
+def test_a_key_that_the_format_cannot_write_is_left_out_or_refused():
+    model, properties = ScriptedModel(SEED), {"a>b": {}, "c": {}}
+    assert model.say(forced(properties), SEED.write([("f", {"c": 1})]))[2] == [("f", '{"c": 1}')]
+    assert model.say(forced(properties), SEED.write([("f", {"a>b": 1})])) is None
+    with pytest.raises(InvalidRequestError, match="the key `a>b`"):
+        model.say(forced(properties, strict=True), "")
+
+
+@pytest.mark.parametrize("text", ["a<tool_call>b", "<eos>"])
+def test_a_schema_may_spell_a_control_token(text):
+    answer = ScriptedModel(QWEN).write(AnswerFormat(json_schema={"const": text}), min)
+    assert answer == ("", json.dumps(text), [])
+
+
+def test_a_reference_to_itself_is_passed_over_or_refused():
+    model, properties = ScriptedModel(QWEN), {"a": {"$ref": "#/properties/b"}, "b": {"$ref": "#/properties/a"}}
+    assert model.say(forced(properties), QWEN.write([("f", {"a": 1})]))[2] == [("f", '{"a": 1}')]
+    with pytest.raises(InvalidRequestError, match="leads back to itself"):
+        model.say(AnswerFormat(json_schema={"properties": properties}), "")
+
+
+def test_random_schemas_are_refused_plainly_or_enforced():
+    assert {fuzz.check_schema(seed) for seed in range(40)} >= {"valid", "answered", "refused"}
+
+
+def test_random_answers_are_parsed_alike_however_they_are_cut():
+    assert {fuzz.check_parser(seed) for seed in range(150)} == {"with calls", "without calls"}
