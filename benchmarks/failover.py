@@ -1,33 +1,38 @@
-"""How long four streams pause when a process is lost, and whether their tokens change.
+"""How long streams pause when a process is lost, and whether their tokens change.
 
-Run as `python -m benchmarks.failover`.
+Run as `python -m benchmarks.failover` for four short streams, or with `--context 4000` for one after a long prompt.
 """
 
+import argparse
 import itertools
+import random
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from benchmarks.models import SMOL
 from benchmarks.processes import Process, Processes
 from benchmarks.results import spread
 from shardctl import Client
+from shardctl.client.keywords import Prompt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKERS = 3
 
-_REPEATS = 5
 _STREAMS = 4
 _TOKENS = 32
 _FAULT_AT_TOKEN = 10
+_PROMPT_IDS = range(100, 40_000)  # ordinary tokens
 
 
 class Cluster:
     """Three workers of one thread, each of which can be lost and replaced."""
 
-    def __init__(self, processes: Processes, client: Client) -> None:
+    def __init__(self, processes: Processes, client: Client, model: str = MODEL) -> None:
         self._processes = processes
+        self._model = model
         self._client = client
         self.broker = self._start_broker()
         self.workers: dict[str, Process] = {name: processes.worker(name) for name in "abc"}
@@ -56,12 +61,18 @@ class Cluster:
         self._client.wait_ready(timeout=300)
 
     def _start_broker(self) -> Process:
-        return self._processes.broker("--model", MODEL, "--min-workers", WORKERS, "--stages", WORKERS)
+        return self._processes.broker("--model", self._model, "--min-workers", WORKERS, "--stages", WORKERS)
 
 
 def main() -> None:
+    options = _parse_arguments()
+    prompts: list[Prompt]
+    if options.context:
+        prompts = [random.Random(0).choices(_PROMPT_IDS, k=options.context)]
+    else:
+        prompts = [[{"role": "user", "content": f"Tell me a story about the number {n}."}] for n in range(_STREAMS)]
     with Processes() as processes, Client(processes.address) as client:
-        cluster = Cluster(processes, client)
+        cluster = Cluster(processes, client, SMOL if options.context else MODEL)
         faults: dict[str, Callable[[], None]] = {
             "None": lambda: None,
             "SIGKILL of the first worker": partial(cluster.signal_stage, 0, signal.SIGKILL),
@@ -70,24 +81,37 @@ def main() -> None:
             "SIGSTOP of the middle worker": partial(cluster.signal_stage, 1, signal.SIGSTOP),
             "SIGKILL and restart of the broker": cluster.restart_broker,
         }
+        if options.context:  # each run takes long, and which worker is lost makes little difference
+            for name in ("SIGKILL of the first worker", "SIGKILL of the last worker", "SIGSTOP of the middle worker"):
+                del faults[name]
         cluster.wait_until_whole()
-        expected, _ = _answer(client, faults["None"])
+        expected, _ = _answer(client, prompts, faults["None"])
         print("| Fault | Longest pause, s | Same tokens |\n|---|---|---|")
         for name, fault in faults.items():
             runs = []
-            for _ in range(_REPEATS):
+            for _ in range(options.repeats):
                 cluster.wait_until_whole()
-                runs.append(_answer(client, fault))
+                runs.append(_answer(client, prompts, fault))
             pauses = [pause for _, pause in runs]
             same = [tokens for tokens, _ in runs].count(expected)
-            print(f"| {name} | {spread(pauses, 2)} | {same} of {_REPEATS} |", flush=True)
+            print(f"| {name} | {spread(pauses, 2)} | {same} of {options.repeats} |", flush=True)
 
 
-def _answer(client: Client, fault: Callable[[], None]) -> tuple[list[list[int]], float]:
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.failover", description=__doc__)
+    parser.add_argument("--context", type=int, metavar="TOKENS", help="run one stream of SmolLM2-360M after so many")
+    parser.add_argument("--repeats", type=int, default=5, help="of each fault (default: %(default)s)")
+    options = parser.parse_args()
+    if options.repeats < 1 or (options.context is not None and options.context < 1):
+        parser.error("--repeats and --context must be at least 1")
+    return options
+
+
+def _answer(client: Client, prompts: Sequence[Prompt], fault: Callable[[], None]) -> tuple[list[list[int]], float]:
     """Return each stream's tokens, and the longest wait between two tokens of any."""
 
     def follow(stream: int) -> list[tuple[int, float]]:
-        prompt = [{"role": "user", "content": f"Tell me a story about the number {stream}."}]
+        prompt = prompts[stream]
         arrivals = []
         for event in client.stream(prompt, seed=stream, temperature=0.9, max_tokens=_TOKENS, ignore_eos=True):
             if event.token is not None:
@@ -96,8 +120,8 @@ def _answer(client: Client, fault: Callable[[], None]) -> tuple[list[list[int]],
                     fault()
         return arrivals
 
-    with ThreadPoolExecutor(_STREAMS) as pool:
-        streams = list(pool.map(follow, range(_STREAMS)))
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        streams = list(pool.map(follow, range(len(prompts))))
     pause = max(later - earlier for stream in streams for (_, earlier), (_, later) in itertools.pairwise(stream))
     return [[token for token, _ in stream] for stream in streams], pause
 

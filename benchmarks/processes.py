@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Self
 
@@ -32,6 +33,18 @@ class Processes:
 
     def broker(self, *options: object) -> Process:
         return self.python("shardctl", "broker", "--port", self.port, "--no-http", *options)
+
+    def gateway(self) -> tuple[Process, int]:
+        """Start a gateway, and return it with its port once it listens."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        process = self.python("shardctl", "gateway", "--broker", self.address, "--http-port", port)
+        while process.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    return process, port
+            time.sleep(0.1)
+        raise OSError("The gateway did not start.")
 
     def worker(self, name: str, threads: int = 1, broker: str | None = None) -> Process:
         options = ("--broker", broker or self.address, "--name", name, "--threads", threads, "--memory", "4GB")

@@ -50,12 +50,17 @@ class JobRunner:
 
     def _work(self, queue: _JobQueue) -> None:
         while job := queue.get():
-            try:
-                outcome = partial(job.done, job.work())
-            except ShardctlError as error:
-                outcome = partial(job.failed, error)
-            except Exception as error:
-                log.debug("a job failed", exc_info=True)
-                outcome = partial(job.failed, BrokerError(f"The broker could not do this: {error!r}"))
-            self._outcomes.put(outcome)
+            self._outcomes.put(_run(job))
+            del job  # or it would keep its prompt until the next comes
             self._wakeup.set()
+
+
+def _run(job: Job[Any]) -> Callable[[], None]:
+    """Do a job, and return the call that reports its outcome."""
+    try:
+        return partial(job.done, job.work())
+    except ShardctlError as error:
+        return partial(job.failed, error)
+    except Exception as error:
+        log.debug("a job failed", exc_info=True)
+        return partial(job.failed, BrokerError(f"The broker could not do this: {error!r}"))

@@ -19,6 +19,7 @@ from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.broker.sockets import PublisherSocket, RouterSocket, bind, room_for_clients
 from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
+from shardctl.shared.heap import start_trimming
 from shardctl.shared.models.spec import Source
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.awake_clock import AwakeClock
@@ -83,6 +84,7 @@ class BrokerServer:
 
         If the first cannot be opened that is raised, unless `outlive_model` leaves it for clients to be told of.
         """
+        start_trimming()
         try:
             self._load_models(options)
             self._loop(outlive_model)

@@ -59,6 +59,8 @@ class BaseClient:
         echo: bool = False,
         spell: bool = False,
         continues: bool = False,
+        user: str | None = None,
+        group: str | None = None,
     ) -> tuple[str, Generation]:
         """Check and send a request. Return it with the request id that the caller knows it by."""
         name = keywords.get("request_id") or secrets.token_hex(8)
@@ -75,6 +77,8 @@ class BaseClient:
             wants_logprobs=keywords.get("logprobs") is not False,
             nonce=secrets.token_hex(10),
         )
+        generation.user = user
+        generation.group = group
         with self._lock:
             if name in self._generations and not self._generations[name].is_over:
                 raise InvalidRequestError(f"The request {name!r} is still running. Choose another request_id.")

@@ -11,7 +11,8 @@ from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.catalogue import Catalogue
-from shardctl.broker.core.serving.clients import ClientRegistry, ClientSession
+from shardctl.broker.core.serving.client_session import ClientSession
+from shardctl.broker.core.serving.clients import ClientRegistry
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.workers import watchdog

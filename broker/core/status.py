@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.lifecycle import DeploymentState
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.serving.clients import ClientSession
+from shardctl.broker.core.serving.client_session import ClientSession
 from shardctl.broker.core.serving.stage import StageRank
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import ShardSpec

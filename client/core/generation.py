@@ -29,6 +29,8 @@ class Generation(PendingRequest):
         self.started: Started | None = None
         self.tokens: list[Token] = []
         self.finished: Finished | None = None
+        self.user: str | None = None  # this and the next are as in `Submit`
+        self.group: str | None = None
         self.sent_to = ""  # the boot id of the broker that has it, if any
         self.broker_deaths = 0  # how many brokers have died with it since its last event
         self.on_start: Callable[[], None] = lambda: None  # called in place of `on_change` for `Started`
@@ -52,10 +54,15 @@ class Generation(PendingRequest):
             count += 1
         return count
 
+    @property
+    def unanswered_bytes(self) -> int:
+        """The size of its prompt until the broker has taken it, and then 0."""
+        return len(self._body)
+
     def submission(self) -> tuple[Submit, bytes]:
         started = self.started
         if started is None:
-            return Submit(self.id, self.options), self._body
+            return Submit(self.id, self.options, self.user, self.group), self._body
         # To resume, pin all that the broker chose the first time.
         options = replace(self.options, model=started.model, seed=started.seed)
         body = Body(
@@ -64,7 +71,7 @@ class Generation(PendingRequest):
             received=tuple(event.token for event in self.tokens),
             form=self._answer_format,
         )
-        return Submit(self.id, options), encode_body(body)
+        return Submit(self.id, options, self.user, self.group), encode_body(body)
 
     def record_broker(self, boot_id: str) -> None:
         """Note which broker answers now. If another had this request, that one has died."""

@@ -56,10 +56,18 @@ class GatewayClient(AsyncClient):
         return model
 
     def start(
-        self, prompt: Prompt, keywords: GenerateKwargs, *, echo: bool, spell: bool, continues: bool
+        self,
+        prompt: Prompt,
+        keywords: GenerateKwargs,
+        *,
+        echo: bool,
+        spell: bool,
+        continues: bool,
+        user: str,
+        group: str | None,
     ) -> tuple[str, Generation]:
         keywords = keywords | {"timeout": self._settings.response_timeout}
-        return self._start(prompt, keywords, echo=echo, spell=spell, continues=continues)
+        return self._start(prompt, keywords, echo=echo, spell=spell, continues=continues, user=user, group=group)
 
     def end(self, name: str, generation: Generation) -> None:
         self._end(name, generation)

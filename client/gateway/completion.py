@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import closing
@@ -18,6 +19,10 @@ from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.messages import Token
 
 MAX_CHOICES = 128
+
+# Each choice carries its own copy of the prompt, so only this much of one request waits for the broker at a time.
+_MAX_STARTING_CHOICES = 16
+_MAX_STARTING_BYTES = 256_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +102,9 @@ class Completion:
 class RequestContext:
     """One HTTP request's use of the cluster. Closing it cancels whatever still runs."""
 
-    def __init__(self, client: GatewayClient) -> None:
+    def __init__(self, client: GatewayClient, user: str) -> None:
         self.client = client
+        self._user = user
         self.ignored_fields: list[str] = []  # the paths of the fields that had no effect
         self.dropped_messages = 0  # how many of a chat's oldest did not fit the context
         self._generations: dict[str, Generation] = {}  # by request id
@@ -109,12 +115,21 @@ class RequestContext:
             raise InvalidRequestError(f"The number of prompts times n must be between 1 and {MAX_CHOICES}.")
         served = await self.client.ready_model(model)
         seed = request.keywords.get("seed")
+        group = secrets.token_hex(8) if request.choices * len(request.prompts) > 1 else None
         changed = asyncio.Event()
         for prompt in request.prompts:
             for choice in range(request.choices):
+                while self._must_wait_to_start():
+                    await _next_change(list(self._generations.values()), changed)
                 keywords = request.keywords | {"model": served.id, "seed": None if seed is None else seed + choice}
                 name, generation = self.client.start(
-                    prompt, keywords, echo=request.echo, spell=request.spell, continues=request.continues
+                    prompt,
+                    keywords,
+                    echo=request.echo,
+                    spell=request.spell,
+                    continues=request.continues,
+                    user=self._user,
+                    group=group,
                 )
                 self._generations[name] = generation
                 generation.on_start = generation.on_change = from_any_thread(changed.set)
@@ -134,7 +149,7 @@ class RequestContext:
 
         async def fits(shorter: Chat) -> bool:
             count_only = CompletionRequest(prompts=[shorter], keywords=request.keywords | {"max_tokens": 0})
-            with closing(RequestContext(self.client)) as probe:
+            with closing(RequestContext(self.client, self._user)) as probe:
                 try:
                     counted = await probe.complete(served.id, count_only)
                 except ContextLengthError:
@@ -149,7 +164,13 @@ class RequestContext:
     def close(self) -> None:
         for name, generation in self._generations.items():
             self.client.end(name, generation)
+            if generation.error:  # its traceback leads back to it, and that cycle would keep the prompt in memory
+                generation.error.__traceback__ = None
         self._generations.clear()
+
+    def _must_wait_to_start(self) -> bool:
+        sizes = [generation.unanswered_bytes for generation in self._generations.values() if not generation.started]
+        return len(sizes) >= _MAX_STARTING_CHOICES or sum(sizes) >= _MAX_STARTING_BYTES
 
 
 def ends_in_tool_calls(reply: Reply) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import closing
@@ -71,7 +72,7 @@ class HandlerResponse(Response):
             return
         except ClientDisconnect:
             return
-        with closing(RequestContext(client)) as context:
+        with closing(RequestContext(client, _take_user(self._request, body))) as context:
             reply_task = asyncio.create_task(self._reply(body, context, scope, receive, send))
             disconnect_task = asyncio.create_task(_wait_for_disconnect(receive))
             try:
@@ -127,6 +128,13 @@ def _api_key(headers: Headers) -> str | None:
         return key
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token if scheme.lower() == "bearer" else None
+
+
+def _take_user(request: Request, body: Json) -> str:
+    """Return a name for the sender, by its address and OpenAI's `user` field, which this removes from the body."""
+    host = request.client.host if request.client else ""
+    named = body.pop("user", None)
+    return hashlib.sha256(repr((host, named if isinstance(named, str) else "")).encode()).hexdigest()[:16]
 
 
 async def _send_stream(stream: StreamedBody, headers: dict[str, str], send: Send) -> None:

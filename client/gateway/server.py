@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
+from shardctl.shared.heap import start_trimming
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
 
@@ -29,6 +30,7 @@ class GatewayServer:
 
         from shardctl.client.gateway.app import create_app
 
+        start_trimming()
         config = uvicorn.Config(
             create_app(self._settings),
             lifespan="off",

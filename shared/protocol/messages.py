@@ -168,6 +168,8 @@ class Submit(Message, frozen=True, tag="submit"):
 
     id: Name
     options: Options
+    user: Name | None = None  # whom it is for, if the client serves several; users take turns
+    group: Name | None = None  # requests with the same one are the choices of one answer, and take one turn
 
 
 class Body(Struct, frozen=True, omit_defaults=True):

@@ -11,25 +11,33 @@ MAX_SCHEMA_DEPTH = 256  # objects and arrays within each other, where a referenc
 
 def check_depth(schema: dict[str, Any], what: str) -> None:
     """Refuse a schema that is nested too deeply. A recursive reference is followed only once."""
-    heights: dict[int, int] = {}  # by identity: the levels from an object or array downwards
+    _DepthCheck(schema, what).height_of(schema, 0)
 
-    def height_of(node: Any, depth: int) -> int:
+
+class _DepthCheck:
+    """One walk through a schema. A recursive closure would be a cycle, which keeps the schema until a collection."""
+
+    def __init__(self, schema: dict[str, Any], what: str) -> None:
+        self._schema = schema
+        self._what = what
+        self._heights: dict[int, int] = {}  # by identity: the levels from an object or array downwards
+
+    def height_of(self, node: Any, depth: int) -> int:
         if not isinstance(node, dict | list | tuple):
             return 0
+        heights = self._heights
         if depth + heights.get(id(node), 1) > MAX_SCHEMA_DEPTH:
             raise InvalidRequestError(
-                f"{what} is nested more than {MAX_SCHEMA_DEPTH} levels deep, references included."
+                f"{self._what} is nested more than {MAX_SCHEMA_DEPTH} levels deep, references included."
             )
         if id(node) not in heights:
             heights[id(node)] = 0  # what a reference back to it adds
-            children = [*node.values(), resolve(schema, node.get("$ref"))] if isinstance(node, dict) else node
+            children = [*node.values(), resolve(self._schema, node.get("$ref"))] if isinstance(node, dict) else node
             below = 0
             for child in children:
-                below = max(below, height_of(child, depth + 1))
+                below = max(below, self.height_of(child, depth + 1))
             heights[id(node)] = below + 1
         return heights[id(node)]
-
-    height_of(schema, 0)
 
 
 def resolve(root: dict[str, Any], reference: Any) -> Any:

@@ -66,9 +66,10 @@ class ClientNode(Process):
         self._is_greeting = False
         self.every(_POLL_SECONDS, self._turn)
 
-    def ask(self, prompt, timeout=math.inf, **options):
+    def ask(self, prompt, timeout=math.inf, user=None, group=None, **options):
         prompt = prompt if isinstance(prompt, str) else tuple(prompt)
         generation = WatchedGeneration(next(self._ids), prompt, Options(**options), self, self._cluster.model.context)
+        generation.user, generation.group = user, group
         self._cluster.generations.append(generation)
         return self._begin(generation, timeout)
 

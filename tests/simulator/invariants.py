@@ -25,7 +25,10 @@ class BrokerWatch:
         clients = self._core.clients
         live = self._deployment._router.routes
         submissions = [submission for client in clients for submission in client.submissions.values()]
-        assert len(submissions) == clients._submission_count <= self._settings.max_requests, "requests are miscounted"
+        further = sum(submission.is_further_choice for submission in submissions)
+        assert len(submissions) == clients._submission_count, "requests are miscounted"
+        assert further == clients._further_choices == sum(c.further_choices for c in clients), "choices are miscounted"
+        assert max(further, len(submissions) - further) <= self._settings.max_requests, "requests are over their limit"
         unfinished = {
             s.request for s in submissions if s.request and not s.stream.is_closed and s.deployment is self._deployment
         }

@@ -8,6 +8,7 @@ from shardctl.shared.protocol.options import Options
 from tests.simulator.cluster import Setup
 from tests.simulator.model import LETTERS, POISON, expected_answer
 
+_SENDERS = {}, {"group": "g"}, {"group": "g"}, {"user": "u"}, {"user": "u", "group": "h"}
 _UNLIKE_ENGINES = Limits(), Limits(step_tokens=7, sampled_rows=3, sequences=5), Limits(step_tokens=40, sequences=3)
 
 
@@ -57,7 +58,10 @@ def random_setup(random):
 def random_workload(random, context):
     clients, shared = random.randint(1, 3), random_tokens(random, context // 3)
     if context > 100 and random.random() < 0.2:  # more requests than an engine has sequences
-        return [Ask(n % clients, random_tokens(random, 2), {"max_tokens": 2, "seed": n}, 0.0) for n in range(80)]
+        return [
+            Ask(n % clients, random_tokens(random, 2), {"max_tokens": 2, "seed": n} | _SENDERS[n % 5], 0.0)
+            for n in range(80)
+        ]
     asks = []
     for _ in range(random.randint(3, 8)):
         options = _options(random)
@@ -65,6 +69,7 @@ def random_workload(random, context):
             asks.append(ask)
         else:
             after = random.choice([0, 0, random.uniform(0, 1.5)])
+            options |= _SENDERS[len(asks) % 5]
             asks.append(Ask(random.randrange(clients), _prompt(random, shared, context), options, after))
     return asks
 
@@ -90,7 +95,8 @@ def _prompt(random, shared, context):
 def _second_turn(random, asks, options, context):
     follows = random.randrange(len(asks))
     first = asks[follows]
-    answer = expected_answer(first.prompt, Options(**first.options), context)
+    first_options = {name: value for name, value in first.options.items() if name not in ("user", "group")}
+    answer = expected_answer(first.prompt, Options(**first_options), context)
     if answer is None or isinstance(first.prompt, str) or first.options.get("echo"):
         return None
     prompt = (*first.prompt, *(token for token, _, _ in answer.tokens), *random_tokens(random, 2))

@@ -3,84 +3,20 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt, PromptPreparer
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.deployment import Deployment
+from shardctl.broker.core.serving.client_session import ClientSession, Submission
 from shardctl.broker.core.serving.request import EventStream, Request
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import Failure, OverloadedError, ShardctlError
 from shardctl.shared.protocol.codec import Frame, check_body_size
 from shardctl.shared.protocol.messages import Ack, Acked, Refused, RequestEvent, Submit, Welcome
-from shardctl.shared.protocol.options import Options
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Submission:
-    """A client's request, from its `Submit` until the client has acknowledged the last event."""
-
-    stream: EventStream
-    options: Options
-    deployment: Deployment
-    request: Request | None = None  # once its prompt is tokenized
-
-    def start(self, request: Request) -> None:
-        self.request = request
-        request.start(self.deployment.name)
-        if not self.stream.is_closed:
-            self.deployment.add(request)
-
-    def cancel(self) -> None:
-        if self.request and not self.stream.is_closed:
-            log.info("request %r cancelled", self.stream.id)
-            self.deployment.remove(self.request)
-
-
-class ClientSession:
-    """One connected client and its open requests.
-
-    Its prompts are tokenized one at a time, which keeps their order and leaves threads for other clients.
-    """
-
-    def __init__(self, peer: Peer, topic: bytes, now: float) -> None:
-        self.peer = peer
-        self.topic = topic  # of its token stream
-        self.last_heard_at = now
-        self.submissions: dict[str, Submission] = {}  # by request id
-        self.pending_prompts: dict[Submission, Frame] = {}  # not yet tokenized, oldest first
-        self.is_tokenizing = False
-
-    def renew_lease(self, now: float) -> None:
-        self.last_heard_at = now
-
-    def add(self, submission: Submission, body: Frame) -> None:
-        self.submissions[submission.stream.id] = submission
-        self.pending_prompts[submission] = body
-
-    def remove(self, id: str) -> Submission:
-        submission = self.submissions.pop(id)
-        self.pending_prompts.pop(submission, None)
-        return submission
-
-    def next_to_tokenize(self) -> Submission | None:
-        """The oldest pending prompt whose model is not still being opened, unless one is being tokenized."""
-        if self.is_tokenizing:
-            return None
-        return next((pending for pending in self.pending_prompts if not pending.deployment.is_opening), None)
-
-    def begin_tokenizing(self, submission: Submission) -> Frame:
-        self.is_tokenizing = True
-        return self.pending_prompts[submission]
-
-    def end_tokenizing(self, submission: Submission) -> bool:
-        """Return whether the request is still wanted. It may have been cancelled meanwhile."""
-        self.is_tokenizing = False
-        return self.pending_prompts.pop(submission, None) is not None
 
 
 class ClientRegistry:
@@ -94,6 +30,7 @@ class ClientRegistry:
         self._by_peer: dict[Peer, ClientSession] = {}
         self._request_numbers = itertools.count()
         self._submission_count = 0  # of all clients
+        self._further_choices = 0  # how many of those are
 
     def __iter__(self) -> Iterator[ClientSession]:
         return iter(list(self._by_peer.values()))
@@ -118,10 +55,21 @@ class ClientRegistry:
         if submit.id in client.submissions:
             return
         submit.options.check()
-        self._check_limits(client, len(body))
+        is_further_choice = client.has_group(submit.group)
+        self._check_limits(client, len(body), is_further_choice)
         stream = EventStream(submit.id, partial(self._outbox.publish, client.topic), self._settings.max_backlog)
-        client.add(Submission(stream, submit.options, deployment), body)
+        submission = Submission(
+            stream=stream,
+            options=submit.options,
+            deployment=deployment,
+            user=submit.user,
+            group=submit.group,
+            is_further_choice=is_further_choice,
+        )
+        client.add(submission, body)
         self._submission_count += 1
+        if is_further_choice:
+            self._further_choices += 1
         self.tokenize_next(client)
 
     def acknowledge(self, client: ClientSession, ack: Ack) -> None:
@@ -140,8 +88,11 @@ class ClientRegistry:
     def cancel(self, client: ClientSession, id: str) -> None:
         """Forget a request, and stop it if it still runs."""
         if id in client.submissions:
+            submission = client.remove(id)
             self._submission_count -= 1
-            client.remove(id).cancel()
+            if submission.is_further_choice:
+                self._further_choices -= 1
+            submission.cancel()
 
     def disconnected(self, peer: Peer) -> None:
         if client := self._by_peer.pop(peer, None):
@@ -177,7 +128,8 @@ class ClientRegistry:
     def _start(self, client: ClientSession, submission: Submission, prepared: PreparedPrompt) -> None:
         request = Request(
             number=next(self._request_numbers),
-            client=client,
+            user=(client, submission.user),
+            group=(client, submission.group) if submission.group else None,
             stream=submission.stream,
             options=submission.options,
             prepared=prepared,
@@ -196,13 +148,18 @@ class ClientRegistry:
         self.cancel(client, id)
         self._outbox.send(client.peer, Refused(Failure.of(error), id))
 
-    def _check_limits(self, client: ClientSession, body_bytes: int) -> None:
+    def _check_limits(self, client: ClientSession, body_bytes: int, is_further_choice: bool) -> None:
+        """Further choices are counted apart, so that they take no other request's place."""
         settings = self._settings
         check_body_size(body_bytes)
-        if len(client.submissions) >= settings.max_requests_per_client:
-            full = f"This client has {len(client.submissions):,} requests open"
-        elif self._submission_count >= settings.max_requests:
-            full = f"The broker has {self._submission_count:,} requests open"
+        own_requests = len(client.submissions) - client.further_choices
+        all_requests = self._submission_count - self._further_choices
+        if is_further_choice and self._further_choices >= settings.max_requests:
+            full = f"The broker has {self._further_choices:,} further choices of answers open"
+        elif not is_further_choice and own_requests >= settings.max_requests_per_client:
+            full = f"This client has {own_requests:,} requests open"
+        elif not is_further_choice and all_requests >= settings.max_requests:
+            full = f"The broker has {all_requests:,} requests open"
         elif sum(map(len, client.pending_prompts.values())) + body_bytes > settings.max_pending_bytes:
             full = f"This client has {format_bytes(settings.max_pending_bytes)} of prompts waiting to be tokenized"
         else:

@@ -1,13 +1,13 @@
-"""Which requests hold room in the KV cache: admission, fairness between clients, and preemption."""
+"""Which requests hold room in the KV cache: admission and preemption."""
 
 import itertools
 from bisect import insort
-from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
 from shardctl.broker.core.serving.prefix_cache import PrefixCache
 from shardctl.broker.core.serving.request import Request
+from shardctl.broker.core.serving.shares import Shares
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.status import Totals
 from shardctl.shared.protocol.steps import CacheOperation, Free, SamplingSetup, Truncate
@@ -54,7 +54,7 @@ class KvPool:
         self.running: dict[Request, KvSequence] = {}
         self.operations: list[CacheOperation] = []  # for the next step to carry to the stages
         self.cache = PrefixCache(self.operations.append)
-        self._waiting: dict[object, list[Request]] = {}  # by client, oldest first
+        self._waiting: dict[object, list[Request]] = {}  # by user, oldest first
         self._admits_new_requests = True
         self._kv_tokens = model.kv_tokens
         self._max_sequences = max_sequences
@@ -67,7 +67,7 @@ class KvPool:
         return sum(len(request.tokens) for request in self.running)
 
     def add(self, request: Request) -> None:
-        insort(self._waiting.setdefault(request.client, []), request, key=attrgetter("number"))
+        insort(self._waiting.setdefault(request.user, []), request, key=attrgetter("number"))
 
     def remove(self, request: Request, keep_prefix: bool) -> None:
         sequence = self.running.pop(request, None)
@@ -97,24 +97,23 @@ class KvPool:
     def balance(self, last_step: int) -> None:
         """Make room for what running requests have grown by, then admit whoever is next."""
         while (room := self._kv_tokens - self.running_tokens) < 0:
-            self._preempt(self._choose_victim())
+            self._preempt(Shares(self.running).victim())
         self.cache.shrink(room, self._max_sequences - len(self.running))
         while self._waiting and self._admit_next(last_step):
             pass
 
     def _admit_next(self, last_step: int) -> bool:
         """Admit the next request, or preempt another for its sake. Return whether either was done."""
-        shares = self._running_by_client()
-        firsts = (next(filter(self._may_enter, queue), None) for queue in self._waiting.values())
-        request = min(filter(None, firsts), key=lambda first: (shares[first.client], first.number), default=None)
-        if request is None:
+        shares = Shares(self.running)
+        newcomers = shares.next_of_each_user(filter(self._may_enter, queue) for queue in self._waiting.values())
+        if not newcomers:
             return False
+        request = newcomers[0]
         room = self._kv_tokens - self.running_tokens - len(request.tokens)
         if room >= _HEADROOM_TOKENS * len(self.running) and len(self.running) < self._max_sequences:
             self._admit(request, room, last_step)
             return True
-        victim = self._choose_victim()
-        if victim.stream.is_full or shares[victim.client] > shares[request.client] + 1:
+        if victim := shares.victim_for(newcomers):
             self._preempt(victim)
             return True
         return False
@@ -132,22 +131,14 @@ class KvPool:
         request.record_admission(cached)
         self.running[request] = KvSequence(request, handle, scheduled=cached, confirmed=cached, last_step=last_step)
 
-    def _running_by_client(self) -> Counter[object]:
-        return Counter(request.client for request in self.running)
-
-    def _choose_victim(self) -> Request:
-        """A request whose client has stopped reading, or else the newest of the client with the most."""
-        shares = self._running_by_client()
-        return max(self.running, key=lambda request: (request.stream.is_full, shares[request.client], request.number))
-
     def _preempt(self, request: Request) -> None:
         self._totals.count_preemption()
         self.requeue(request)
 
     def _stop_waiting(self, request: Request) -> None:
-        self._waiting[request.client].remove(request)
-        if not self._waiting[request.client]:
-            del self._waiting[request.client]
+        self._waiting[request.user].remove(request)
+        if not self._waiting[request.user]:
+            del self._waiting[request.user]
 
     def _uses_cache(self, request: Request) -> bool:
         return self._can_share_prefixes and request.options.prefix_cache and request.options.kv_cache

@@ -59,7 +59,8 @@ class Request:
         self,
         *,
         number: int,
-        client: object,
+        user: object,
+        group: object | None,
         stream: EventStream,
         options: Options,
         prepared: PreparedPrompt,
@@ -67,7 +68,10 @@ class Request:
         now: float,
     ) -> None:
         self.number = number  # in order of arrival
-        self.client = client  # only compared, to share the cluster fairly
+        # `user` and `group` are only compared, to share the cluster fairly.
+        self.user = user  # a client, or one of those that it serves
+        self.group = stream if group is None else group  # the same for the choices of one answer
+        self.is_choice = group is not None
         self.stream = stream
         self.options = options
         self.arrived_at = now

@@ -11,6 +11,9 @@ from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.status import Totals
 from shardctl.shared.protocol.steps import CacheOperation, Sample, SampleRequest, SamplingSetup, Span
 
+# What answers with several choices get of a step, all together, while a single answer is running too.
+_CHOICE_ROWS_IN_A_SHARED_STEP = 16
+
 
 @dataclass(eq=False, slots=True)
 class ScheduledStep:
@@ -65,7 +68,7 @@ class Scheduler:
         self._chunk_tokens = settings.chunk_tokens
         self._totals = totals
         self._last_step = -1
-        self._last_turns: dict[object, int] = {}  # by client: the last step in which its prompts went first
+        self._last_turns: dict[object, float] = {}  # by user: the last step in which its prompts went first
         self._steps_in_flight = 0
 
     def next_step(self) -> ScheduledStep | None:
@@ -118,23 +121,36 @@ class Scheduler:
             return
         ready = [sequence for sequence in ready if not sequence.request.worker_failures]
 
+        running = self._pool.running
+        single_answers = [sequence for sequence in ready if not sequence.request.is_choice]
+        choices = [sequence for sequence in ready if sequence.request.is_choice]
+        # Choices keep the pipeline busy for long, so a newcomer is likely, and it waits for the steps in flight.
+        others_wait = decoding > 0 or self._stage_count > 1 or bool(choices)
+        budget = self._chunk_tokens if others_wait else self._limits.step_tokens
+        if choices and any(not (request.is_choice or request.stream.is_full) for request in running):
+            self._add(step, single_answers, decoding, budget)
+            rows = _CHOICE_ROWS_IN_A_SHARED_STEP
+            for sequence in choices:
+                rows -= step.add(sequence, rows)
+        else:
+            self._add(step, ready, decoding, budget)
+
+    def _add(self, step: ScheduledStep, ready: list[KvSequence], decoding: int, prefill_budget: int) -> None:
         decodes = [sequence for sequence in ready if _is_decoding(sequence)]
         for sequence in decodes[: math.ceil(decoding / self._stage_count)]:
             step.add(sequence, 1)
-
-        prefills = [sequence for sequence in ready if not _is_decoding(sequence)]
-        if not prefills:
-            return
-        others_wait = decoding > 0 or self._stage_count > 1
-        budget = self._chunk_tokens if others_wait else self._limits.step_tokens
-        for sequence in self._take_turns(prefills):
-            budget -= step.add(sequence, budget)
+        if prefills := [sequence for sequence in ready if not _is_decoding(sequence)]:
+            for sequence in self._take_turns(prefills):
+                prefill_budget -= step.add(sequence, prefill_budget)
 
     def _take_turns(self, prefills: list[KvSequence]) -> list[KvSequence]:
-        """Put first the client that has waited longest, however many prompts each has."""
-        self._last_turns = {request.client: self._last_turns.get(request.client, -1) for request in self._pool.running}
-        in_turn = sorted(prefills, key=lambda sequence: self._last_turns[sequence.request.client])
-        self._last_turns[in_turn[0].request.client] = self._last_step
+        """Put first the user that has waited longest, however many prompts each has."""
+        # A newcomer goes ahead only of whoever went in the step before, so that a run of newcomers starves nobody.
+        newcomer_turn = self._last_step - 1.5
+        users = (request.user for request in self._pool.running)
+        self._last_turns = {user: self._last_turns.get(user, newcomer_turn) for user in users}
+        in_turn = sorted(prefills, key=lambda sequence: self._last_turns[sequence.request.user])
+        self._last_turns[in_turn[0].request.user] = self._last_step
         return in_turn
 
 
