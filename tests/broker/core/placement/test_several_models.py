@@ -259,7 +259,10 @@ def test_after_any_upheaval_every_model_is_served_again_and_stays_put(seed):
         cluster.run_for(10)
         mend()
     cluster.finish(*requests)
-    assert {type(request.error) for request in requests if request.error} <= {
+    given_up = [request for request in requests if "died twice in a row" in str(request.error)]
+    for request in given_up:
+        assert [broker.died_at <= request.ended_at for broker in request.brokers_met] == [True, True]
+    assert {type(request.error) for request in requests if request.error and request not in given_up} <= {
         CapacityError,
         ModelNotFoundError,
         WorkerError,
