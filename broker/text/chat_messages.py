@@ -73,10 +73,20 @@ def with_system_in_last_user_turn(messages: list[ChatMessage]) -> list[ChatMessa
     return [system | {"role": "user"}, *turns]
 
 
-def with_alternating_roles(messages: list[ChatMessage]) -> list[ChatMessage]:
+def stricter_chats(messages: list[ChatMessage], shows_system: bool) -> Iterator[list[ChatMessage]]:
+    """Yield rewritings of a chat that a template has refused, the most faithful first."""
+    fillers = ("", "...")  # some templates refuse an empty turn
+    if shows_system and messages[0]["role"] == "system":
+        for filler in fillers:
+            yield [messages[0], *_with_alternating_roles(messages[1:], filler)]
+    for filler in fillers:
+        yield _with_alternating_roles(messages, filler)
+
+
+def _with_alternating_roles(messages: list[ChatMessage], filler: str) -> list[ChatMessage]:
     """Rewrite a chat for templates that take no system role, and want the user and the assistant to speak in turn.
 
-    An empty turn stands in for each one that is missing. To such templates, calls and their results are no turns.
+    `filler` stands in for each turn that is missing. To such templates, calls and their results are no turns.
     """
     without_system = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
     alternating: list[ChatMessage] = []
@@ -84,7 +94,7 @@ def with_alternating_roles(messages: list[ChatMessage]) -> list[ChatMessage]:
     for message in merge_runs(without_system, ("user", "assistant")):
         if message["role"] != "tool":
             if message["role"] != due:
-                alternating.append({"role": due, "content": ""})
+                alternating.append({"role": due, "content": filler})
             awaits_answer = message["role"] == "user" or "tool_calls" in message
             due = "assistant" if awaits_answer else "user"
         alternating.append(message)

@@ -17,7 +17,7 @@ from shardctl.broker.core.interfaces import GrammarMatcher
 from shardctl.broker.text.chat_messages import (
     ChatMessage,
     nested_keys,
-    with_alternating_roles,
+    stricter_chats,
     with_system_in_last_user_turn,
     with_thinking_apart,
     with_thinking_tags,
@@ -100,8 +100,9 @@ class Tokenizer:
         try:
             return self._apply_template(messages, tools, answer_format, tags)
         except Exception as error:  # a template may raise anything
-            with suppress(Exception):
-                return self._apply_template(with_alternating_roles(messages), tools, answer_format, tags)
+            for rewritten in stricter_chats(messages, shows_system=not self._drops_system_prompt(False)):
+                with suppress(Exception):
+                    return self._apply_template(rewritten, tools, answer_format, tags)
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
 
     def spelling_of(self, token: int) -> bytes:

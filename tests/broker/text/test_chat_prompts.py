@@ -116,6 +116,15 @@ def test_a_strict_template_shows_every_turn_in_any_order(lossy, messages, shown)
     assert lossy.shown(messages) == shown
 
 
+def test_a_template_that_refuses_an_empty_answer_still_keeps_the_system_role(tmp_path):
+    alternation = LOSSY[: LOSSY.index("{%- for m in turns %}")]
+    content = "'[TOOL_CALLS]' if m.tool_calls else m.content or raise_exception('empty')"
+    shows = "{%- for m in messages %}{{ m.role }}({{ " + content + " }}){% endfor %}"
+    model = ChatModel(tmp_path / "model", alternation + shows + "{# tools #}")
+    shown = "system(S)user(U)assistant([TOOL_CALLS])tool(R)assistant(...)user(U)"
+    assert model.shown([SYSTEM, USER, CALL, RESULT, USER]) == shown
+
+
 def test_the_system_prompt_reaches_an_answer_that_has_been_begun(lossy):
     shown = lossy.shown([SYSTEM, USER, ANSWER, USER, ANSWER], continues=True)
     assert shown == "user(U)assistant(A)user(S\n\nU)assistant(A"
