@@ -88,21 +88,14 @@ class JsonRules:
         if (others := schema.get("additionalProperties", True)) is not False:
             label = self._rules.terminal(f"{_PLAIN_KEY} & ~({' | '.join(labels.values())})")
             other = f"{label} {self.value(others, depth)}"
-        members = self._rules.in_any_order(
-            required=[entry for key, entry in entries.items() if key in required],
-            optional=[entry for key, entry in entries.items() if key not in required],
-            repeated=other,
-            separator='", "',
-        )
+        members = self._rules.members(entries, required, other, separator='", "')
         return self._rules.rule(f'"{{" {members} "}}"')
 
     def _array(self, schema: Schema, depth: int) -> str | None:
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if most == 0 or not (item := self._taken_apart(schema.get("items"), depth)):
             return None
-        items = f'{item} (", " {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
-        if most == 1:
-            items = item
+        items = self._rules.repeated(item, '", "', max(least, 1), None if most is None else int(most))
         return self._rules.rule(f'"[" {items} "]"' if least else f'"[" ({items})? "]"')
 
 

@@ -36,7 +36,7 @@ class Arguments:
 
 
 def arguments_of(schema: Schema) -> Arguments:
-    ways = [_arguments_in(branch) for branch in branches(schema, schema)]
+    ways = [arguments_in(branch) for branch in branches(schema, schema)]
     if not ways:
         return Arguments()
     choices: dict[str, list[Any]] = {}
@@ -50,7 +50,7 @@ def arguments_of(schema: Schema) -> Arguments:
     )
 
 
-def _arguments_in(branch: Branch) -> Arguments:
+def arguments_in(branch: Branch) -> Arguments:
     demands: dict[str, list[Any]] = {}
     required: set[str] = set()
     for part in branch:
@@ -58,6 +58,11 @@ def _arguments_in(branch: Branch) -> Arguments:
             for key, value in part["properties"].items():
                 demands.setdefault(key, []).append(value)
         required.update(key for key in _listed(part, "required") if isinstance(key, str))
+    for part in branch:  # what one part does not declare must fit its `additionalProperties`
+        if "additionalProperties" in part and not part.get("patternProperties"):
+            own = part["properties"] if isinstance(part.get("properties"), dict) else {}
+            for key in demands.keys() - own.keys():
+                demands[key].append(part["additionalProperties"])
     stated = [part["additionalProperties"] for part in branch if "additionalProperties" in part]
     others = _joined("allOf", stated) if stated else not demands
     if any("patternProperties" in part and part["patternProperties"] for part in branch):
@@ -65,6 +70,10 @@ def _arguments_in(branch: Branch) -> Arguments:
     for key in sorted(required - demands.keys()):
         demands[key] = [others or True]
     return Arguments({key: _joined("allOf", values) for key, values in demands.items()}, required, others)
+
+
+def all_of(schemas: list[Any]) -> Any:
+    return _joined("allOf", schemas) if schemas else True
 
 
 def _joined(keyword: str, schemas: list[Any]) -> Any:

@@ -8,11 +8,12 @@ from llguidance import LLMatcher, LLTokenizer
 from shardctl.broker.text.argument_order import MAX_DEPTH, JsonRules
 from shardctl.broker.text.grammar_trial_process import LIMITS
 from shardctl.broker.text.grammar_trials import Trials
+from shardctl.broker.text.quoted_arguments import QuotedRules
 from shardctl.broker.text.rules import ANY_TEXT, Rules
 from shardctl.broker.text.schemas import SchemaCompiler, summary
 from shardctl.broker.text.tagged_arguments import TaggedRules
 from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingFormat, ThinkingState
-from shardctl.broker.text.tool_call_formats import TAG, ToolCallFormat
+from shardctl.broker.text.tool_call_formats import TAG, ArgumentTags, QuoteTag, ToolCallFormat
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 
@@ -135,8 +136,11 @@ class GrammarWriter:
             schema.setdefault("additionalProperties", False)
         compiler = SchemaCompiler(trials, f"The schema of the tool {tool.name}", is_lenient=not tool.strict)
         schema = compiler.enforceable(schema)
-        if tags := self._format.argument_tags:
-            return TaggedRules(tags, compiler, trials, schema).arguments(rules, depth)
+        match self._format.arguments:
+            case ArgumentTags() as tags:
+                return TaggedRules(tags, compiler, trials, schema).arguments(rules, depth)
+            case QuoteTag() as quote:
+                return QuotedRules(quote, compiler, trials, schema, rules).arguments()
         for tried_depth in (each for each in _ANY_ORDER_DEPTHS if 0 < each <= depth):
             draft = rules.draft()
             arguments = JsonRules(draft, compiler, schema).value(schema, tried_depth)

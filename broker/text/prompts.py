@@ -164,7 +164,8 @@ class PromptReader:
         tail = b"".join(map(self._vocabulary.spelling_of, prompt[-_TAIL_TOKENS:])).rstrip()
         if tail.endswith(format.start.rstrip().encode()):
             return "begun"
-        return "never" if answer_format.continues or tail.endswith(format.end.rstrip().encode()) else "maybe"
+        is_closed = tail.endswith(format.end.rstrip().encode()) and not format.ends_every_prompt
+        return "never" if answer_format.continues or is_closed else "maybe"
 
     def _output_parser(
         self, prompt: list[int], answer_format: AnswerFormat, thinking: ThinkingState, options: Options

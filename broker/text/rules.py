@@ -75,7 +75,31 @@ class Rules:
             lead = self.terminal(f"{lead} {quoted(plain)}")
         return self.rule(f"{as_text} | {lead} {self.literal(marker.removeprefix(plain))}")
 
-    def in_any_order(self, required: list[str], optional: list[str], repeated: str | None, separator: str = "") -> str:
+    def repeated(self, item: str, separator: str, least: int, most: int | None) -> str:
+        """Match a list of at least one item."""
+        if most == 1:
+            return item
+        return f"{item} ({separator} {item}){{{least - 1},{'' if most is None else most - 1}}}"
+
+    def members(self, entries: dict[str, str], required: set[str], other: str | None, separator: str) -> str:
+        """Match the entries of an object by their keys: in any order if they are few enough, or else in this one."""
+        if 1 <= len(entries) <= MAX_IN_ANY_ORDER:
+            return self._in_any_order(
+                required=[entry for key, entry in entries.items() if key in required],
+                optional=[entry for key, entry in entries.items() if key not in required],
+                repeated=other,
+                separator=separator,
+            )
+        # Built from the end: what may come from here on, if nothing has come yet, and if something has.
+        later = self.rule(f"({separator} {other})*") if other else NOTHING
+        first = self.rule(f"({other} {later})?") if other else NOTHING
+        for key, entry in reversed(entries.items()):
+            skips = key not in required
+            first = self.rule(f"{entry} {later}" + (f" | {first}" if skips else ""))
+            later = self.rule(f"{separator} {entry} {later}" + (f" | {later}" if skips else ""))
+        return first
+
+    def _in_any_order(self, required: list[str], optional: list[str], repeated: str | None, separator: str = "") -> str:
         """Match each required entry once, each optional one at most once, and any number of the repeated one."""
         entries = required + optional
         rest = name_of(repr((required, optional, repeated, separator)))  # its parameter has a bit for each entry seen

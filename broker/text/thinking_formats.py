@@ -18,6 +18,7 @@ class ThinkingFormat:
     before_answer: str = ""  # what a model may put around the answer proper, unless that is a tool call
     after_answer: str = ""
     sign: str = ""  # to look for in the template instead, if `end` is not there in one piece
+    ends_every_prompt: bool = False  # `end` does, so there it is no sign that thinking is turned off
 
     @property
     def tags(self) -> set[str]:
@@ -36,6 +37,14 @@ THINKING_FORMATS = (
         end="<|END_THINKING|>",
         before_answer="<|START_RESPONSE|>",
         after_answer="<|END_RESPONSE|>",
+    ),
+    ThinkingFormat(start="<|channel>thought\n", end="<channel|>"),
+    ThinkingFormat(
+        start="<|channel|>analysis<|message|>",
+        end="<|end|><|start|>assistant",
+        before_answer="<|channel|>final<|message|>",
+        sign="<|channel|>analysis<|message|>",
+        ends_every_prompt=True,
     ),
 )
 

@@ -30,6 +30,23 @@ class ArgumentTags:
         return written
 
 
+@dataclass(frozen=True)
+class QuoteTag:
+    """What stands on both sides of a string, where arguments are like JSON but have bare keys and no escapes."""
+
+    tag: str
+
+    def write(self, value: Any) -> str:
+        match value:
+            case str():
+                return self.tag + value + self.tag
+            case dict():
+                return "{" + ",".join(f"{key}:{self.write(item)}" for key, item in value.items()) + "}"
+            case list():
+                return "[" + ",".join(map(self.write, value)) + "]"
+        return json.dumps(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolCallFormat:
     """One way to write an answer's calls: `marker`, `before`, the calls with `between` between them, and `after`.
@@ -47,7 +64,7 @@ class ToolCallFormat:
     after: str = ""
     before_name: str = '{"name": "'
     after_name: str = '", "arguments": '
-    argument_tags: ArgumentTags | None = None  # without them, the arguments are a JSON object
+    arguments: ArgumentTags | QuoteTag | None = None  # None for a JSON object
     after_arguments: str = "}"
     shows_tools: bool = True  # the chat template does; otherwise a system message lists them
     shows_calls: bool = True  # the chat template does; otherwise past calls are written into their message
@@ -65,8 +82,11 @@ class ToolCallFormat:
         """The control tokens, if the tokenizer has them, that the parser must see."""
         parts = [self.marker, self.before, self.between or "", self.after]
         parts += [self.before_name, self.after_name, self.after_arguments]
-        if tags := self.argument_tags:
-            parts += [tags.before_key, tags.before_value, tags.after_value]
+        match self.arguments:
+            case ArgumentTags() as tags:
+                parts += [tags.before_key, tags.before_value, tags.after_value]
+            case QuoteTag(tag):
+                parts.append(tag)
         return {tag for part in parts for tag in TAG.findall(part)}
 
     def head(self, name: str) -> str:
@@ -81,8 +101,8 @@ class ToolCallFormat:
         return self.marker + self.before + (self.between or "").join(written) + self.after
 
     def _write_arguments(self, arguments: dict[str, Any]) -> str:
-        if self.argument_tags:
-            return self.argument_tags.write(arguments)
+        if self.arguments:
+            return self.arguments.write(arguments)
         return json.dumps(arguments, ensure_ascii=False)
 
 
@@ -100,7 +120,7 @@ QWEN_CODER = replace(
     unless=(),
     before_name="<function=",
     after_name=">\n",
-    argument_tags=ArgumentTags(
+    arguments=ArgumentTags(
         before_key="<parameter=", before_value=">\n", after_value="\n</parameter>\n", python_constants=True
     ),
     after_arguments="</function>",
@@ -111,7 +131,7 @@ SEED = replace(
     marker="<seed:tool_call>",
     between="\n</seed:tool_call>\n<seed:tool_call>\n",
     after="\n</seed:tool_call>",
-    argument_tags=ArgumentTags(
+    arguments=ArgumentTags(
         before_key="<parameter=", before_value=">", after_value="</parameter>\n", python_constants=True
     ),
 )
@@ -121,7 +141,7 @@ MINICPM = ToolCallFormat(
     between='\n<function name="',
     before_name="",
     after_name='">',
-    argument_tags=ArgumentTags(
+    arguments=ArgumentTags(
         before_key='<param name="',
         before_value='">',
         after_value="</param>",
@@ -193,7 +213,7 @@ GLM_4_5 = ToolCallFormat(
     between="\n<tool_call>",
     before_name="",
     after_name="\n",
-    argument_tags=ArgumentTags(
+    arguments=ArgumentTags(
         before_key="<arg_key>", before_value="</arg_key>\n<arg_value>", after_value="</arg_value>\n"
     ),
     after_arguments="</tool_call>",
@@ -203,9 +223,7 @@ GLM_4_7 = replace(
     signs=("<tool_call>{function-name}<arg_key>",),
     between="<tool_call>",
     after_name="",
-    argument_tags=ArgumentTags(
-        before_key="<arg_key>", before_value="</arg_key><arg_value>", after_value="</arg_value>"
-    ),
+    arguments=ArgumentTags(before_key="<arg_key>", before_value="</arg_key><arg_value>", after_value="</arg_value>"),
 )
 DEEPSEEK_V3_1 = ToolCallFormat(
     signs=("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"),
@@ -218,10 +236,35 @@ DEEPSEEK_V3_1 = ToolCallFormat(
     after_arguments="<｜tool▁call▁end｜>",
     shows_tools=False,
 )
+GEMMA_4 = ToolCallFormat(
+    signs=("<|tool_call>call:",),
+    marker="<|tool_call>",
+    between="<|tool_call>",
+    before_name="call:",
+    after_name="",
+    arguments=QuoteTag('<|"|>'),
+    after_arguments="<tool_call|>",
+)
+# The template shows the recipient before the channel, and gpt-oss writes it after.
+HARMONY = ToolCallFormat(
+    signs=("<|start|>assistant to=", "<|call|>"),
+    unless=("<|constrain|> json",),
+    marker="<|channel|>commentary to=functions.",
+    before_name="",
+    after_name=" <|constrain|>json<|message|>",
+    after_arguments="",
+)
+LLM_JP = replace(
+    HARMONY,
+    signs=(*HARMONY.signs, "<|constrain|> json"),
+    unless=(),
+    marker="to=functions.",
+    after_name="<|channel|>commentary <|constrain|> json<|message|>",
+)
 # The first row that fits a template is its format.
 TOOL_CALL_FORMATS = (
     QWEN, QWEN_CODER, SEED, MINICPM, MISTRAL, DEVSTRAL, MISTRAL_SMALL, GRANITE, APRIEL, COMMAND_R, COMMAND_R7B,
-    FUNCTIONARY, LLAMA, GLM_4_5, GLM_4_7, DEEPSEEK_V3_1,
+    FUNCTIONARY, LLAMA, GLM_4_5, GLM_4_7, DEEPSEEK_V3_1, GEMMA_4, HARMONY, LLM_JP,
 )  # fmt: skip
 # For any other template. A system message then teaches the model this format.
 FALLBACK = replace(QWEN, shows_tools=False, shows_calls=False)

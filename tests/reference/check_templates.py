@@ -38,7 +38,7 @@ from shardctl.shared.protocol.options import ServeOptions
 from tests.checkpoints import edit_json
 from tests.models import TINY
 
-TAG = re.compile(r"<[^<>\s'\"{}\\~+=]+>|\[/?[A-Z_]{3,}\]")
+TAG = re.compile(r"<[^<>\s'\"{}\\~+=]+>|<\|\"\|>|\[/?[A-Z_]{3,}\]")
 # How the names begin of llama.cpp's templates for architectures that shardctl does not run. `--all` checks these too.
 OTHER_FAMILIES = (
     "Apertus", "deepseek-ai-DeepSeek-V", "GigaChat3", "google-gemma-4", "IFM", "inclusionai", "Kimi", "LFM", "MiniMax",

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 
 from shardctl.broker.text.thinking_formats import THINKING_FORMATS
-from shardctl.broker.text.tool_call_formats import QWEN, QWEN_CODER, TOOL_CALL_FORMATS
+from shardctl.broker.text.tool_call_formats import GEMMA_4, QWEN, QWEN_CODER, TOOL_CALL_FORMATS, ArgumentTags, QuoteTag
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 from shardctl.shared.protocol.schema_limits import resolve
@@ -152,7 +152,9 @@ class TooLongError(Exception):
 def random_writer(rng, model, format):
     """Choose tokens at random, with a taste for those that close what is open, or no answer would ever end."""
     closers = [b'"', b"}", b"]", b",", format.after_arguments.encode()]
-    if tags := format.argument_tags:
+    if isinstance(format.arguments, QuoteTag):
+        closers += [format.arguments.tag.encode(), b":"] * 2
+    if isinstance(tags := format.arguments, ArgumentTags):
         closers += [tags.after_value.encode(), tags.before_value.encode()] * 2
     count, plan = itertools.count(), b""
 
@@ -180,7 +182,7 @@ def check_schema(seed):
     if rng.random() < 0.15:
         schema = {rng.choice(["anyOf", "allOf"]): [schema, random_object(rng, 2, is_damaged)]}
     schema["$defs"] = {"d": random_object(rng, 2, is_damaged), "e": random_schema(rng, 1, is_damaged)}
-    format = rng.choice([QWEN, QWEN_CODER, rng.choice(TOOL_CALL_FORMATS)])
+    format = rng.choice([QWEN, QWEN_CODER, GEMMA_4, rng.choice(TOOL_CALL_FORMATS)])
     use = rng.choice(["lax", "lax", "strict", "strict", "response"])
     answer_format = AnswerFormat(json_schema=schema)
     if use != "response":

@@ -56,6 +56,11 @@ FAMILIES = {
         "<|python_tag|>",
         True,
     ),
+    "harmony": (
+        template("<|start|>assistant to=<|channel|>analysis<|message|><|call|>", "<|end|><|start|>assistant"),
+        "<|start|> <|end|> <|channel|> <|constrain|> <|message|>",
+        True,
+    ),
     "plain": (_STRICT + "<eos>{{ m.content }}{% endfor %}", "", True),
     "plain with tokens": ("{% for m in messages %}<eos>{{ m.content }}{% endfor %}", "<tool_call> </tool_call>", True),
 }
@@ -115,6 +120,8 @@ TAGGED = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</too
 TWO_TAGGED = TAGGED + '\n<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 LISTED = '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}}, {"name": "time", "arguments": {}}]'
 FUNCTION = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+COMMENTARY = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}'
 BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
 
 
@@ -135,6 +142,8 @@ BARE = '{"name": "weather", "parameters": {"city": "Oslo"}}'
         ("coder", FUNCTION.replace("Oslo", "Rome"), {}, None),
         ("coder", TAGGED, {}, None),
         ("plain with tokens", TWO_TAGGED, {"tool_choice": "required"}, ("", "", [OSLO, TIME])),
+        ("harmony", ANALYSIS + COMMENTARY, {}, ("Hm.", "", [OSLO])),
+        ("harmony", f"{ANALYSIS}<|channel|>final<|message|>No need.", {}, ("Hm.", "No need.", [])),
         ("mistral", LISTED, {}, ("", "", [OSLO, TIME])),
         ("mistral", LISTED.replace("][", "] ["), {}, ("", "", [OSLO, TIME])),
         ("mistral", LISTED.replace("][", "] ["), {"tool_choice": "required"}, ("", "", [OSLO, TIME])),
@@ -152,7 +161,7 @@ def test_what_a_model_may_write(families, family, written, keywords, expected):
     assert families[family].say(written, tools=TOOLS, **keywords) == expected
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "harmony"])  # which may think without end
 def test_even_a_model_that_writes_at_random_makes_a_forced_call(families, family):
     for seed in range(10):
         _, text, calls = families[family].write(

@@ -2,13 +2,25 @@
 
 import itertools
 import json
+import re
+from dataclasses import replace
 
 import pytest
 
 from shardctl import InvalidRequestError
 from shardctl.broker.text import tool_call_formats
-from shardctl.broker.text.thinking_formats import THINKING_FORMATS, ThinkingFormat
-from shardctl.broker.text.tool_call_formats import FALLBACK, MINICPM, QWEN, QWEN_CODER, SEED, ToolCallFormat
+from shardctl.broker.text.thinking_formats import THINKING_FORMATS, thinking_format
+from shardctl.broker.text.tool_call_formats import (
+    DEEPSEEK_V3_1,
+    FALLBACK,
+    GEMMA_4,
+    HARMONY,
+    MINICPM,
+    QWEN,
+    QWEN_CODER,
+    SEED,
+    ToolCallFormat,
+)
 from shardctl.shared.protocol.answer_format import AnswerFormat, Tool
 from tests.broker.text import fuzz
 from tests.broker.text.scripted import ScriptedModel
@@ -61,41 +73,35 @@ def test_a_thought_comes_apart_from_an_answer_under_a_schema(row, has_tokens):
     assert model.say(schema, f"{row.start}Hm.{row.end}No.", "maybe") is None
 
 
-def test_channels_and_fenced_arguments_need_only_rows():
-    channels = ThinkingFormat(
-        start="<|channel|>analysis<|message|>",
-        end="<|end|><|start|>assistant",
-        before_answer="<|channel|>final<|message|>",
-    )
-    to_function = ToolCallFormat(
-        signs=(),
-        marker="<|channel|>commentary to=functions.",
-        before_name="",
-        after_name=" <|constrain|>json<|message|>",
-        after_arguments="",
-    )
-    fenced = ToolCallFormat(
-        signs=(),
-        marker="<calls>",
-        between="\n",
-        after="</calls>",
-        before_name="<call>function<sep>",
-        after_name="\n```json\n",
-        after_arguments="\n```</call>",
-    )
-    model, thought = ScriptedModel(to_function, True, channels), f"{channels.start}Hm.{channels.end}"
-    assert parsed(model.say(ANY_TOOL, thought + to_function.write([GET]), "maybe")) == ("Hm.", "", [GET])
+def test_a_thought_and_a_call_may_begin_with_the_same_token():
+    channels = thinking_format("<|channel|>analysis<|message|>")
+    model, thought = ScriptedModel(HARMONY, True, channels), f"{channels.start}Hm.{channels.end}"
+    assert parsed(model.say(ANY_TOOL, thought + HARMONY.write([GET]), "maybe")) == ("Hm.", "", [GET])
+    assert parsed(model.say(ANY_TOOL, HARMONY.write([GET]), "maybe")) == ("", "", [GET])
     assert model.say(ANY_TOOL, f"{thought}{channels.before_answer}No.", "maybe") == ("Hm.", "No.", [])
+
+
+def test_arguments_in_a_fence_need_only_a_row():
+    fenced = replace(DEEPSEEK_V3_1, between="\n", after_name="\n```json\n", after_arguments="\n```<end>")
     assert parsed(ScriptedModel(fenced).say(ANY_TOOL, fenced.write([GET, GET]))) == ("", "", [GET, GET])
 
 
-@pytest.mark.parametrize("row", [QWEN, QWEN_CODER], ids=["json", "tags"])
+@pytest.mark.parametrize("row", [QWEN, QWEN_CODER, GEMMA_4], ids=["json", "tags", "quotes"])
+def test_more_arguments_than_can_come_in_any_order_are_still_enforced(row):
+    properties = {f"k{index}": {"const": 1} for index in range(70)}
+    tool = AnswerFormat(is_chat=True, tools=(Tool("f", None, {"properties": properties, "required": ["k9"]}),))
+    for keys in (["k9"], ["k0", "k9", "k69"], ["k0", "k69"]):
+        call = ("f", dict.fromkeys(keys, 1))
+        assert parsed(ScriptedModel(row).say(tool, row.write([call]))) == (("", "", [call]) if "k9" in keys else None)
+
+
+@pytest.mark.parametrize("row", [QWEN, QWEN_CODER, GEMMA_4], ids=["json", "tags", "quotes"])
 def test_arguments_and_nested_keys_come_in_any_order_and_each_only_once(row):
     model = ScriptedModel(row)
     for keys, place in zip(itertools.permutations(GET[1]), itertools.cycle([{"x": 1, "y": 2}, {"y": 2, "x": 1}])):
         call = ("get", {key: place if key == "place" else GET[1][key] for key in keys})
         assert model.say(ANY_TOOL, row.write([call]))[2] == [("get", json.dumps(call[1], ensure_ascii=False))]
-    assert model.say(ANY_TOOL, row.write([GET]).replace('"x"', '"y"')) is None
+    assert model.say(ANY_TOOL, re.sub(r"\bx\b", "y", row.write([GET]))) is None
     twice = row.write([("get", {"level": "low", "text": "low"})]).replace("text", "level")
     assert model.say(ANY_TOOL, twice) is None
 
@@ -122,6 +128,14 @@ def test_the_schema_gives_a_bare_value_its_type(schema, written, expected):
     call = QWEN_CODER.write([("f", {"a": written})])
     result = ScriptedModel(QWEN_CODER, has_tokens=False).say(forced({"a": schema}), call)
     assert result == (expected and ("", "", [("f", f'{{"a": {expected}}}')]))
+
+
+@pytest.mark.parametrize("row", [QWEN, QWEN_CODER, GEMMA_4], ids=["json", "tags", "quotes"])
+def test_a_closed_part_of_a_schema_rules_out_the_arguments_of_the_others(row):
+    parts = [{"properties": {"a": {}}, "additionalProperties": False}, {"properties": {"b": {}}}]
+    tool = AnswerFormat(is_chat=True, tools=(Tool("f", None, {"allOf": parts}),))
+    assert ScriptedModel(row).say(tool, row.write([("f", {"a": 1})])) == ("", "", [("f", '{"a": 1}')])
+    assert ScriptedModel(row).say(tool, row.write([("f", {"b": 1})])) is None
 
 
 def test_a_bare_string_is_streamed():
