@@ -11,8 +11,11 @@ from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.status import Totals
 from shardctl.shared.protocol.steps import CacheOperation, Sample, SampleRequest, SamplingSetup, Span
 
-# What answers with several choices get of a step, all together, while a single answer is running too.
-_CHOICE_ROWS_IN_A_SHARED_STEP = 16
+# The rows of a step that all choices together get while a single answer is running too.
+_CHOICE_ROWS_BESIDE_A_STREAM = 16
+_CHOICE_ROWS_BESIDE_A_PROMPT = 2
+# What their prompts still get when their streams fill a step.
+_SMALLEST_CHUNK_TOKENS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -121,19 +124,32 @@ class Scheduler:
             return
         ready = [sequence for sequence in ready if not sequence.request.worker_failures]
 
-        running = self._pool.running
-        single_answers = [sequence for sequence in ready if not sequence.request.is_choice]
         choices = [sequence for sequence in ready if sequence.request.is_choice]
         # Choices keep the pipeline busy for long, so a newcomer is likely, and it waits for the steps in flight.
         others_wait = decoding > 0 or self._stage_count > 1 or bool(choices)
         budget = self._chunk_tokens if others_wait else self._limits.step_tokens
-        if choices and any(not (request.is_choice or request.stream.is_full) for request in running):
-            self._add(step, single_answers, decoding, budget)
-            rows = _CHOICE_ROWS_IN_A_SHARED_STEP
+        if not choices:
+            self._add(step, ready, decoding, budget)
+        elif rows := self._rows_for_choices():
+            self._add(step, [sequence for sequence in ready if not sequence.request.is_choice], decoding, budget)
             for sequence in choices:
                 rows -= step.add(sequence, rows)
         else:
-            self._add(step, ready, decoding, budget)
+            spare_rows = max(self._limits.sampled_rows - decoding, _SMALLEST_CHUNK_TOKENS)
+            self._add(step, choices, decoding, min(budget, spare_rows))
+
+    def _rows_for_choices(self) -> int | None:
+        """Return None if no single answer is running, so that they may have the whole step."""
+        single_answers = [
+            sequence
+            for request, sequence in self._pool.running.items()
+            if not request.is_choice and not request.stream.is_full
+        ]
+        if not single_answers:
+            return None
+        if all(map(_is_decoding, single_answers)):
+            return _CHOICE_ROWS_BESIDE_A_STREAM
+        return _CHOICE_ROWS_BESIDE_A_PROMPT
 
     def _add(self, step: ScheduledStep, ready: list[KvSequence], decoding: int, prefill_budget: int) -> None:
         decodes = [sequence for sequence in ready if _is_decoding(sequence)]

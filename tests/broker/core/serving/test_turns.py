@@ -26,7 +26,7 @@ def test_one_token_does_not_wait_for_many_choices(user):
     complete(cluster, modest)
     assert not any(generation.is_over for generation in crowd)
     *_, (_, _, last) = (entry for entry in cluster.stages[0].steps if entry[1] <= modest.ended_at)
-    assert sum(span.count for span in last.spans) <= 8 + 16, "the choices should leave its steps short"
+    assert sum(span.count for span in last.spans) <= 8 + 2, "the choices should leave its steps short"
     complete(cluster, *crowd)
     check_nothing_is_left(cluster)
 
