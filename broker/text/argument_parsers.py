@@ -129,7 +129,7 @@ class TaggedArguments:
                 written += f"{self._separator}{json.dumps(key, ensure_ascii=False)}: "
                 self._separator = ", "
                 types = types_of(self._arguments.schema_of(key), self._schema)
-                self._value = _TaggedValue(tags, types or set(ALL_TYPES))
+                self._value = _TaggedValue(tags, types or set(ALL_TYPES - {"string"}))
             else:
                 return written, text
 
@@ -142,6 +142,7 @@ class _TaggedValue:
         self._tags = tags
         self._types = types
         self._pieces: list[str] = []
+        self._first = ""  # character
         self._scanner = _JsonScanner()
 
     def take(self, text: str) -> tuple[str, str]:
@@ -158,7 +159,8 @@ class _TaggedValue:
     def _split(self, text: str) -> tuple[str, str]:
         """Return the part of the text that surely belongs to the value, and what is left."""
         end = self._tags.after_value
-        if "string" in self._types:
+        self._first = self._first or text[:1]
+        if "string" in self._types or self._first not in "[{":
             at = text.find(end) if end in text else start_of_partial_match(text, end)
         else:  # a string within the JSON may hold the tag
             at = 0

@@ -13,7 +13,8 @@ from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-LIMITS = LLParserLimits(verbose_errors=False)
+# The default fuel, 200,000, is too little for a bare string with both a pattern and a length, in a large vocabulary.
+LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=500_000)
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 4 << 20  # half of the usual, so that what passes here has room to spare in the broker
 

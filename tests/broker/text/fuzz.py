@@ -70,7 +70,7 @@ def random_schema(rng, depth, is_damaged):
         "uniqueItems": lambda: True,
     }
     for keyword in ("minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems", "maxProperties"):
-        makers[keyword] = lambda: rng.randint(0, 3)
+        makers[keyword] = lambda: rng.choice([0, 1, 2, 3, 45])
     if depth > 0:
         makers |= dict.fromkeys(("items", "additionalProperties", "not"), child)
         makers |= dict.fromkeys(("anyOf", "oneOf", "allOf", "prefixItems"), lambda: some(child))

@@ -114,6 +114,9 @@ def test_arguments_and_nested_keys_come_in_any_order_and_each_only_once(row):
         ({"type": "string"}, "", '""'),
         ({"type": "string", "pattern": "^a+$", "maxLength": 2}, "aa", '"aa"'),
         ({"type": "string", "pattern": "^a+$", "maxLength": 2}, "aaa", None),
+        ({"type": "string", "minLength": 1, "maxLength": 2000}, "a", '"a"'),
+        ({"type": "string", "minLength": 1, "maxLength": 2000}, "", None),
+        ({"type": "string", "minLength": 1, "maxLength": 50}, "a" * 51, None),
         ({"type": "integer"}, "12", "12"),
         ({"type": "integer"}, "twelve", None),
         ({"type": "number"}, "1e999", "1e999"),
@@ -136,6 +139,19 @@ def test_a_closed_part_of_a_schema_rules_out_the_arguments_of_the_others(row):
     tool = AnswerFormat(is_chat=True, tools=(Tool("f", None, {"allOf": parts}),))
     assert ScriptedModel(row).say(tool, row.write([("f", {"a": 1})])) == ("", "", [("f", '{"a": 1}')])
     assert ScriptedModel(row).say(tool, row.write([("f", {"b": 1})])) is None
+
+
+def test_a_long_bare_string_stays_within_the_lexers_budget():
+    call = QWEN_CODER.write([("f", {"a": "text"})])
+    for bounds in ({"maxLength": 2000}, {"minLength": 1, "maxLength": 2000}, {"pattern": "^[\\s\\S]{1,2000}$"}):
+        tool = forced({"a": {"type": "string"} | bounds}, strict=True)
+        assert ScriptedModel(QWEN_CODER, has_tokens=False).say(tool, call)[2] == [("f", '{"a": "text"}')]
+
+
+def test_an_argument_whose_keywords_contradict_each_other_is_still_json():
+    tool, value = forced({"a": {"type": "array", "enum": [None]}, "b": {"enum": [1]}}), ["</parameter>\n"]
+    tool.tools[0].parameters["required"] = ["a"]
+    assert parsed(ScriptedModel(SEED, False).say(tool, SEED.write([("f", {"a": value})])))[2] == [("f", {"a": value})]
 
 
 def test_a_bare_string_is_streamed():
