@@ -16,6 +16,8 @@ TINY = str(REFERENCE / "tiny" / "llama")
 TOLERANCE = 0.05
 # Those that every engine runs, and those that only mlx does.
 FAMILIES = [name for name, family in families().items() if not family.delegated_to]
+# Every tiny checkpoint: one for each family, and some more.
+CHECKPOINTS = [*FAMILIES, "llama_biased", "gemma4_experts"]
 DELEGATED_FAMILIES = [name for name in families() if name not in FAMILIES]
 
 
@@ -35,6 +37,11 @@ def smol_cases():
 
 def tiny_case(family="llama"):
     return json.loads((REFERENCE / "tiny" / family / "expected.json").read_text())
+
+
+def allowed_cuts(model):
+    architecture = model.architecture
+    return tuple(cut for cut in range(1, architecture.layer_count) if cut not in architecture.forbidden_cuts)
 
 
 def describe(name, dtype, context=256, kv_tokens=1024):

@@ -1,5 +1,6 @@
 """All that there is to know of a checkpoint before fetching its weights."""
 
+import math
 from typing import Any
 
 from msgspec import Struct
@@ -33,8 +34,10 @@ class Manifest(Struct, frozen=True):
         return self.tensors[name]
 
     def encoding_of(self, name: str, shape: tuple[int, ...]) -> Encoding:
-        """Of a tensor whose weights, by the config, have that shape."""
+        """Of a tensor whose weights, by the config, have that shape. A vector may be stored in any of its size."""
         info = self.find(name)
+        if shape == (math.prod(info.shape),):
+            shape = info.shape
         where = f"{name} in {self.source.location}"
         kind = find_encoding(info.dtype, self._quantisation())
         if kind is None:

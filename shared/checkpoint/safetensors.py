@@ -18,7 +18,9 @@ _CONFIGS = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 _LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
-_OTHER_MODALITY = re.compile(r"(?:model\.)?(?:vision_tower|multi_modal_projector)\.")
+_OTHER_MODALITY = re.compile(
+    r"(?:model\.)?(?:vision_tower|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+)
 
 _MAX_HEADER_BYTES = 100_000_000
 

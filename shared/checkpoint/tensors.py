@@ -57,11 +57,18 @@ class StoredTensor:
     offset: int  # of its first byte in `path`
     info: TensorInfo
 
-    def row_bytes(self, start: int = 0, end: int | None = None) -> NDArray[np.uint8]:
-        """Those rows as they are stored. Rows run along the last axis, except that a vector has rows of one value."""
-        shape = self.info.shape
-        rows = math.prod(shape[:-1] or shape)
-        row_size = self.info.size // rows
-        end = rows if end is None else min(end, rows)
-        content = read_range(self.path, self.offset + start * row_size, self.offset + end * row_size)
-        return np.frombuffer(content, np.uint8).reshape(-1, row_size)
+    @property
+    def rows(self) -> int:
+        """Rows run along the last axis, except that a vector has rows of one value."""
+        return math.prod(self.info.shape[:-1] or self.info.shape)
+
+    def row_bytes(self, start: int = 0, end: int | None = None, within: range | None = None) -> NDArray[np.uint8]:
+        """Those rows as they are stored, or only the bytes `within` each."""
+        row_size = self.info.size // self.rows
+        end = self.rows if end is None else min(end, self.rows)
+        first, last = self.offset + start * row_size, self.offset + end * row_size
+        if within is None or len(within) == row_size:
+            return np.frombuffer(read_range(self.path, first, last), np.uint8).reshape(-1, row_size)
+        read_range(self.path, last - 1, last)  # names a file that is gone or cut off
+        mapped = np.memmap(self.path, np.uint8, "r", first, (end - start, row_size))
+        return np.array(mapped[:, within.start : within.stop])

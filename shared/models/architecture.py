@@ -6,7 +6,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from shardctl.shared.models.blocks import Attention, Block
+from shardctl.shared.models.blocks import Attention, Block, LatentAttention
 from shardctl.shared.models.blocks.base import check_positive
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.tensor_parallel import MAX_RANKS
@@ -47,6 +47,7 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
     gain_offset: float = 0.0  # added to every norm's stored gain
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_softcap: float | None = None  # a logit becomes `cap * tanh(logit / cap)`
     # Layers that no stage may begin with, because they read the state of an earlier one.
     forbidden_cuts: tuple[int, ...] = ()
     # Set if the layers give only their sizes, and this engine's own library knows the rest.
@@ -56,6 +57,8 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
         check_positive(self, "hidden", "vocabulary", "max_context")
         if self.norm_eps < 0:
             raise ValueError("its norms' epsilon is negative")
+        if self.logit_softcap is not None and self.logit_softcap <= 0:
+            raise ValueError(f"its logits are capped at {self.logit_softcap}")
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -80,9 +83,8 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
         return kinds if all(weights == first for weights in others) else kinds | {UNLIKE_LAYERS}
 
     @property
-    def can_truncate(self) -> bool:
-        """Whether a sequence can be cut back to any length."""
-        return all(block.can_truncate for block in self.blocks)
+    def has_layer_embeddings(self) -> bool:
+        return any(layer.embedding for layer in self.layer_list.distinct)
 
     @property
     def max_ranks(self) -> int:
@@ -94,7 +96,7 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
     @property
     def short_context(self) -> int:
         """The longest context that leaves the rotation alone. Beyond it, longrope rotates every position otherwise."""
-        ropes = [block.rope for block in self.blocks if isinstance(block, Attention)]
+        ropes = [block.rope for block in self.blocks if isinstance(block, Attention | LatentAttention)]
         return min([self.max_context, *(rope.original_context for rope in ropes if rope.kind == "longrope")])
 
 

@@ -40,6 +40,8 @@ class Family:
     model_types: ClassVar[tuple[str, ...]]
     # The `model_type` of checkpoints that hold it under `text_config`, beside a vision tower.
     multimodal_type: ClassVar[str | None] = None
+    # Other values of `model_type` that mean the same.
+    other_types: ClassVar[tuple[str, ...]] = ()
     # The one engine that runs it, if its layers are not described in full.
     delegated_to: ClassVar[str | None] = None
 
@@ -53,6 +55,8 @@ class Family:
     }
     activation_key: ClassVar[str] = "hidden_act"
     has_partial_rope: ClassVar[bool] = False
+    # Settings that it implements, and that other families refuse.
+    implemented: ClassVar[tuple[str, ...]] = ()
 
     model_tensors: ClassVar[TensorNames] = {
         "embedding": ("model.embed_tokens",),
@@ -74,10 +78,14 @@ class Family:
         "up": ("mlp.up_proj", "mlp.gate_up_proj"),
         "down": ("mlp.down_proj",),
         "router": ("mlp.gate",),
-        "expert_gate": ("mlp.experts.{expert}.gate_proj", "mlp.switch_mlp.gate_proj"),
-        "expert_up": ("mlp.experts.{expert}.up_proj", "mlp.switch_mlp.up_proj"),
-        "expert_down": ("mlp.experts.{expert}.down_proj", "mlp.switch_mlp.down_proj"),
+        "expert_gate": ("mlp.experts.{expert}.gate_proj", "mlp.switch_mlp.gate_proj", "mlp.experts.gate_up_proj"),
+        "expert_up": ("mlp.experts.{expert}.up_proj", "mlp.switch_mlp.up_proj", "mlp.experts.gate_up_proj"),
+        "expert_down": ("mlp.experts.{expert}.down_proj", "mlp.switch_mlp.down_proj", "mlp.experts.down_proj"),
     }
+    # Modules whose roles take turns row by row, and do not lie one after another.
+    interleaved_modules: ClassVar[tuple[str, ...]] = ()
+    # Tensors, by their names with any suffix, that hold the transposes of their matrices.
+    transposed_tensors: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = Config(self.defaults | dict(config))
@@ -85,7 +93,7 @@ class Family:
     def check(self) -> None:
         """Refuse the settings that would otherwise be ignored."""
         for key in _NOT_IMPLEMENTED:
-            if self.config.flag(key):
+            if self.config.flag(key) and key not in self.implemented:
                 raise unsupported(key, self.config.values[key])
 
     def architecture(self) -> Architecture:
@@ -135,13 +143,20 @@ class Family:
     def stated_window(self, index: int, slides_by_default: bool) -> int | None:
         """For families with a `sliding_window`: that, if `layer_types` or else the default says that it applies."""
         window = self.config.optional("sliding_window", int)
-        kinds = self.config.optional("layer_types", list[str])
-        if window is None or not kinds:
-            return window if slides_by_default else None
-        is_known = set(kinds) <= {"sliding_attention", "full_attention"}
-        if not is_known or len(kinds) != self.config.required("num_hidden_layers", int):
-            raise unsupported("layer_types", kinds)
-        return window if kinds[index] == "sliding_attention" else None
+        if window is None:
+            return None
+        kind = self.stated_kind("layer_types", index, "sliding_attention", "full_attention")
+        slides = kind == "sliding_attention" if kind else slides_by_default
+        return window if slides else None
+
+    def stated_kind(self, key: str, index: int, *known: str) -> str | None:
+        """The layer's entry in a list such as `layer_types`, if the config has that list."""
+        kinds = self.config.optional(key, list[str])
+        if not kinds:
+            return None
+        if not set(kinds) <= set(known) or len(kinds) != self.config.required("num_hidden_layers", int):
+            raise unsupported(key, kinds)
+        return kinds[index]
 
     def rope(self) -> Rope:
         """That of the layers that see the whole context."""

@@ -5,9 +5,9 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shardctl.shared.models.blocks import Block, FeedForward, Mixer
+from shardctl.shared.models.blocks import Block, FeedForward, LayerEmbedding, Mixer
 from shardctl.shared.models.tensor_parallel import WHOLE, Rank
-from shardctl.shared.models.tensors import WeightSpec, gain
+from shardctl.shared.models.tensors import WeightSpec, gain, vector
 
 
 class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -17,9 +17,13 @@ class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     feed_forward: FeedForward
     output_norms: bool = False  # each block's output passes through an RMS norm too
     residual_scale: float = 1.0  # multiplies each block's output before it is added
+    embedding: LayerEmbedding | None = None  # comes after the other two
+    output_scale: bool = False  # a stored number multiplies the hidden state at the end
 
     @property
     def blocks(self) -> tuple[Block, ...]:
+        if self.embedding:
+            return self.mixer, self.feed_forward, self.embedding
         return self.mixer, self.feed_forward
 
     def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
@@ -32,6 +36,10 @@ class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         if self.output_norms:
             weights["mixer_output_norm"] = gain("mixer_output_norm", hidden)
             weights["feed_forward_output_norm"] = gain("feed_forward_output_norm", hidden)
+        if self.embedding:
+            weights |= self.embedding.weights(hidden, rank)
+        if self.output_scale:
+            weights["output_scale"] = vector("output_scale", 1)
         return weights
 
     def sliced(self, rank: Rank) -> Self:

@@ -22,6 +22,12 @@ class Rope(Struct, frozen=True, omit_defaults=True):
     magnitude: float = 1.0
     # The part of each head that is rotated.
     share: float = 1.0
+    # The part of those pairs that turn at all. Unlike `share`, it changes neither the pairing nor the frequencies.
+    turning: float = 1.0
+    # A pair is two neighbouring dimensions, and not one from each half of the rotated part.
+    interleaved: bool = False
+    # Of yarn: the range of pairs that are stretched in part is widened to whole pairs.
+    truncated: bool = True
 
     def pairs(self, head_dim: int) -> int:
         """How many pairs of a head's dimensions it rotates."""
@@ -29,12 +35,15 @@ class Rope(Struct, frozen=True, omit_defaults=True):
 
     def check(self, head_dim: int) -> None:
         pairs = self.pairs(head_dim)
-        if not 0 < self.share <= 1 or pairs < 1:
-            raise ValueError(f"its partial_rotary_factor is {self.share}")
+        for part in (self.share, self.turning):
+            if not 0 < part <= 1 or pairs < 1:
+                raise ValueError(f"its partial_rotary_factor is {part}")
         if self.theta <= 1 or min([self.factor, *self.short_factors, *self.long_factors]) <= 0:
             raise ValueError("its rope has a theta or a factor that is too small")
         if self.kind == "longrope" and not pairs == len(self.short_factors) == len(self.long_factors):
             raise ValueError(f"its rope needs {pairs} short and long factors")
-        has_range = 0 < self.low_freq_factor < self.high_freq_factor and self.original_context > 0
+        width = self.high_freq_factor - self.low_freq_factor  # yarn's may be 0, which makes its ramp a step
+        is_wide = width >= 0 if self.kind == "yarn" else width > 0
+        has_range = is_wide and self.low_freq_factor > 0 and self.original_context > 0
         if self.kind in ("llama3", "yarn") and not has_range:
             raise ValueError("its rope's frequency range or original context is empty")

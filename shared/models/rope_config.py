@@ -33,6 +33,8 @@ def read_rope(config: Config, settings: dict[str, Any]) -> Rope:
             return plain
         case "linear":
             return replace(plain, kind="linear", factor=given.required("factor", float))
+        case "proportional":
+            return replace(plain, kind="linear", factor=given.get("factor", 1.0), share=1.0, turning=plain.share)
         case "llama3":
             return _llama3(plain, given)
         case "yarn":
@@ -54,10 +56,11 @@ def _llama3(plain: Rope, given: Config) -> Rope:
 
 
 def _yarn(plain: Rope, given: Config, config: Config) -> Rope:
-    _refuse_others(given, mscale=None, mscale_all_dim=None, truncate=True)
     limit = config.required("max_position_embeddings", int)
     original = given.optional("original_max_position_embeddings", int) or limit
     factor = given.optional("factor", float) or limit / original
+    own, of_all = given.optional("mscale", float), given.optional("mscale_all_dim", float)
+    magnitude = yarn_mscale(factor, own) / yarn_mscale(factor, of_all) if own and of_all else yarn_mscale(factor)
     return replace(
         plain,
         kind="yarn",
@@ -65,8 +68,14 @@ def _yarn(plain: Rope, given: Config, config: Config) -> Rope:
         low_freq_factor=given.get("beta_slow", 1.0),
         high_freq_factor=given.get("beta_fast", 32.0),
         original_context=original,
-        magnitude=given.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1))),
+        magnitude=given.get("attention_factor", magnitude),
+        truncated=given.get("truncate", True),
     )
+
+
+def yarn_mscale(factor: float, strength: float = 1.0) -> float:
+    """By how much yarn sharpens attention, to make up for a context that is `factor` times as long."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _longrope(plain: Rope, given: Config, config: Config) -> Rope:

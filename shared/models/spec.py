@@ -6,13 +6,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, BoundedState, bounded_state
 from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, is_dtype
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.support import Limits, Support
 from shardctl.shared.models.tensor_parallel import Rank
-
-# Engines may keep their KV cache in pages of up to this many tokens, and so waste that much on every sequence.
-MAX_PAGE_TOKENS = 32
 
 _FLOAT32_BYTES = 4
 
@@ -57,6 +55,10 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     def footprint(self) -> Footprint:
         return self.measured or _computed_footprint(self.architecture, self.dtype)
 
+    @property
+    def bounded_state(self) -> BoundedState:
+        return bounded_state(self.architecture, self.context, self.kv_tokens)
+
     def runs_on(self, support: Support) -> bool:
         return not self.missing_from(support)
 
@@ -73,6 +75,7 @@ class LayerSizes(NamedTuple):
     read_per_token: int  # of the weights; experts that a token does not choose are not read
     state_per_token: int
     state_per_sequence: int
+    held_window: int | None  # for how many tokens a sequence keeps `state_per_token`; None stands for all
 
 
 class ShardSpec(Struct, frozen=True, omit_defaults=True):
@@ -120,9 +123,14 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         return self._own_part(self.model.footprint.head) if self.is_last else 0
 
     @property
+    def embeds(self) -> bool:
+        """Whether it looks tokens up in the embedding."""
+        return self.is_first or self.model.architecture.has_layer_embeddings
+
+    @property
     def embedding_bytes(self) -> int:
         is_also_the_head = self.is_last and self.model.architecture.tied_head
-        return self._own_part(self.model.footprint.embedding) if self.is_first and not is_also_the_head else 0
+        return self._own_part(self.model.footprint.embedding) if self.embeds and not is_also_the_head else 0
 
     @property
     def weight_bytes(self) -> int:
@@ -133,17 +141,20 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         """The weights that are read for every new token. Of the embedding, only one row is."""
         return sum(layer.read_per_token for layer in self.layer_sizes) + self.head_bytes
 
-    @property
-    def kv_capacity(self) -> int:
-        """The tokens that its KV cache has room for, with those that part-filled pages waste."""
+    def kv_capacity(self, window: int | None = None) -> int:
+        """The tokens that a layer's KV cache has room for, by its held window. Part-filled pages waste some."""
+        if window:
+            return self.model.bounded_state.window_pages(window, self.limits.step_tokens) * MAX_PAGE_TOKENS
         return self.model.kv_tokens + self.limits.sequences * MAX_PAGE_TOKENS
+
+    def cache_bytes(self, layer: LayerSizes) -> int:
+        """All that one layer keeps between steps."""
+        recurrent = self.model.bounded_state.slots * layer.state_per_sequence
+        return recurrent + self.kv_capacity(layer.held_window) * layer.state_per_token
 
     @property
     def kv_bytes(self) -> int:
-        """All that its layers keep between steps."""
-        per_token = sum(layer.state_per_token for layer in self.layer_sizes)
-        per_sequence = sum(layer.state_per_sequence for layer in self.layer_sizes)
-        return self.kv_capacity * per_token + self.limits.sequences * per_sequence
+        return sum(map(self.cache_bytes, self.layer_sizes))
 
     @property
     def scratch_bytes(self) -> int:
@@ -186,6 +197,7 @@ def _layer_sizes(model: Model, rank: Rank) -> tuple[LayerSizes, ...]:
                 read_per_token=weights * counts.active // counts.held,
                 state_per_token=sum(block.state_bytes_per_token for block in own.blocks),
                 state_per_sequence=sum(block.state_bytes_per_sequence for block in own.blocks),
+                held_window=own.mixer.held_window(model.context),
             )
         )
     return tuple(sizes)

@@ -36,7 +36,24 @@ class Free(Struct, frozen=True, tag="free"):
     handle: int
 
 
-CacheOperation = Fork | Truncate | Free
+class Snapshot(Struct, frozen=True, tag="snapshot"):
+    """The operation that keeps a sequence's bounded state as it is now, at `length`, to fork from or to cut back to.
+
+    A fork inherits the snapshots within its length, and a truncation drops those beyond.
+    """
+
+    handle: int
+    length: Count
+
+
+class DropSnapshot(Struct, frozen=True, tag="drop_snapshot"):
+    """The operation that gives up a sequence's snapshot."""
+
+    handle: int
+    length: Count
+
+
+CacheOperation = Fork | Truncate | Free | Snapshot | DropSnapshot
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

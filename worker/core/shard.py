@@ -43,6 +43,9 @@ class Shard(Protocol):
 
     It holds up to `limits.sequences` sequences whose lengths add up to the model's `kv_tokens`, however they came
     about. A fork whose parent is freed straight afterwards needs no room beyond that.
+
+    If the model has a `BoundedState`, its sequences and their snapshots stay within that budget, and a sequence is
+    forked or truncated only at its end, at 0, or at a snapshot.
     """
 
     def step(self, inputs: StepInputs) -> StepOutputs: ...
@@ -52,6 +55,10 @@ class Shard(Protocol):
     def truncate(self, handle: int, length: int) -> None: ...
 
     def free(self, handle: int) -> None: ...
+
+    def snapshot(self, handle: int, length: int) -> None: ...
+
+    def drop_snapshot(self, handle: int, length: int) -> None: ...
 
     def lengths(self) -> dict[int, int]:
         """The number of tokens that each sequence holds, by handle."""

@@ -5,7 +5,7 @@ import numpy as np
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step
-from shardctl.shared.protocol.steps import CacheOperation, Fork, Free, Truncate
+from shardctl.shared.protocol.steps import CacheOperation, DropSnapshot, Fork, Free, Snapshot, Truncate
 from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.shard import SampleTask, Shard, StepInputs, StepOutputs
 
@@ -31,6 +31,10 @@ def apply_operation(operation: CacheOperation, shard: Shard) -> None:
             shard.truncate(handle, length)
         case Free(handle):
             shard.free(handle)
+        case Snapshot(handle, length):
+            shard.snapshot(handle, length)
+        case DropSnapshot(handle, length):
+            shard.drop_snapshot(handle, length)
 
 
 def _sample_tasks(log: SequenceLog, step: Step) -> list[SampleTask]:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.encodings.base import Encoding, Format, PackedEncoding
+from shardctl.shared.checkpoint.tensor_finder import TensorSlice
 from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.dtypes import Dtype, is_dtype
@@ -23,20 +24,6 @@ _LARGEST: dict[Dtype, float] = {
     "q8": LARGEST_FLOAT16,
     "q4": LARGEST_FLOAT16,
 }
-
-
-@dataclass(frozen=True)
-class TensorSlice:
-    """Some rows and columns of a tensor in a checkpoint."""
-
-    tensor: str
-    shape: tuple[int, ...]  # of the whole tensor, in weights, however it is packed
-    rows: range  # counted through every axis but the last
-    columns: range | None = None  # None stands for all
-
-    @classmethod
-    def whole(cls, tensor: str, shape: tuple[int, ...]) -> Self:
-        return cls(tensor, shape, range(math.prod(shape[:-1] or shape)))
 
 
 class Weight:
@@ -57,18 +44,18 @@ class Weight:
         first = slices[0]
         self.name = first.tensor  # for messages
         self.is_matrix = len(first.shape) > 1
-        self._columns = range(1)  # a vector has rows of one value
-        if self.is_matrix:
-            self._columns = first.columns or range(first.shape[-1])
-        self.rows = sum(len(each.rows) for each in slices)
-        self.columns = len(self._columns)
+        self.rows = sum(each.size[0] for each in slices)
+        self.columns = first.size[1]
         self._checkpoint = checkpoint
         self._slices = slices
         self._offset = offset  # added to every value
         self._scale = scale  # multiplies that sum
         self._keep_float32 = keep_float32 or not self.is_matrix
-        self._encodings = {each.tensor: checkpoint.manifest.encoding_of(each.tensor, each.shape) for each in slices}
-        self._stored_format = _common_format(self._encodings.values(), self._columns)
+        shapes = {each.tensor: each.shape for each in slices}
+        self._encodings = {name: checkpoint.manifest.encoding_of(name, shape) for name, shape in shapes.items()}
+        self._stored_format = _common_format(self._encodings.values(), first.stored_columns)
+        if first.transposed and isinstance(self._stored_format, PackedEncoding):
+            self._stored_format = "f16"  # its blocks run the other way
 
     @property
     def tensors(self) -> list[str]:
@@ -83,23 +70,25 @@ class Weight:
 
     def floats(self, start: int, end: int, fitting: Dtype = "f32") -> NDArray[np.float32]:
         """Those rows, decoded: the fallback for every encoding. Raises if a value is too large for `fitting`."""
-        runs = [encoding.decode(tensors, rows.start, rows.stop) for encoding, tensors, rows in self._runs(start, end)]
-        values = runs[0] if len(runs) == 1 else np.concatenate(runs)
-        values = np.ascontiguousarray(values[:, self._columns.start : self._columns.stop])
+        runs = self._matrix_runs(start, end) if self.is_matrix else self._vector_runs(start, end)
+        values = np.ascontiguousarray(runs[0] if len(runs) == 1 else np.concatenate(runs))
         if self._offset:
             values = values + np.float32(self._offset)
         if self._scale != 1:
             values = values * np.float32(self._scale)
         self.check_fits(values, fitting)
-        return values if self.is_matrix else values.ravel()
+        return values
 
     def packed(self, start: int, end: int) -> tuple[NDArray[Any], ...]:
         """Those rows of a weight whose format is a `PackedEncoding`, as that encoding's `read_packed` gives them."""
         target = self._stored_format
         runs = []
-        for encoding, tensors, rows in self._runs(start, end):
+        for part in self._parts(start, end):
+            encoding = self._encodings[part.tensor]
             assert isinstance(encoding, PackedEncoding) and isinstance(target, PackedEncoding)
-            runs.append(encoding.read_packed(tensors, rows.start, rows.stop, self._columns, target))
+            rows = part.rows
+            arrays = encoding.read_packed(self._stored(part.tensor), rows[0], rows[-1] + 1, part.stored_columns, target)
+            runs.append([array[:: rows.step] for array in arrays])
         return tuple(map(np.concatenate, zip(*runs, strict=True)))
 
     def check_fits(self, values: NDArray[np.float32], dtype: Dtype) -> None:
@@ -110,14 +99,38 @@ class Weight:
                 f"{dtype}. Use --dtype f32."
             )
 
-    def _runs(self, start: int, end: int) -> Iterator[tuple[Encoding, list[StoredTensor], range]]:
-        """The rows that each slice adds to those of the stack."""
+    def _matrix_runs(self, start: int, end: int) -> list[NDArray[np.float32]]:
+        runs = []
+        for part in self._parts(start, end):
+            rows, columns = part.rows, part.stored_columns
+            covered = range(columns[0], columns[-1] + 1)
+            encoding = self._encodings[part.tensor]
+            values = encoding.decode_columns(self._stored(part.tensor), rows[0], rows[-1] + 1, covered)
+            values = values[:: rows.step, :: columns.step]
+            runs.append(values.T if part.transposed else values)
+        return runs
+
+    def _vector_runs(self, start: int, end: int) -> list[NDArray[np.float32]]:
+        """A vector's tensors are small and may have any shape, so each is decoded whole."""
+        decoded = {}
+        for name, encoding in self._encodings.items():
+            tensors = self._stored(name)
+            decoded[name] = encoding.decode(tensors, 0, tensors[0].rows).ravel()
+        return [decoded[part.tensor][part.rows] for part in self._parts(start, end)]
+
+    def _parts(self, start: int, end: int) -> Iterator[TensorSlice]:
+        """What each slice adds to those rows of the stack."""
         first_row = 0
         for each in self._slices:
-            if rows := each.rows[max(start - first_row, 0) : max(end - first_row, 0)]:
-                encoding = self._encodings[each.tensor]
-                yield encoding, [self._checkpoint[name] for name in encoding.tensor_names(each.tensor)], rows
-            first_row += len(each.rows)
+            wanted = slice(max(start - first_row, 0), max(end - first_row, 0))
+            first_row += each.size[0]
+            if each.transposed and (columns := each.stored_columns[wanted]):
+                yield replace(each, columns=columns)
+            elif not each.transposed and (rows := each.rows[wanted]):
+                yield replace(each, rows=rows)
+
+    def _stored(self, tensor: str) -> list[StoredTensor]:
+        return [self._checkpoint[name] for name in self._encodings[tensor].tensor_names(tensor)]
 
 
 def _common_format(encodings: Iterable[Encoding], columns: range) -> Format:

@@ -35,12 +35,7 @@ class ShardSizes:
 
     def __init__(self, whole: ShardSpec) -> None:
         layers = whole.layer_sizes
-        held = (
-            layer.weights
-            + whole.kv_capacity * layer.state_per_token
-            + whole.limits.sequences * layer.state_per_sequence
-            for layer in layers
-        )
+        held = (layer.weights + whole.cache_bytes(layer) for layer in layers)
         self.layer_count = len(layers)
         self.memory_up_to = [0, *accumulate(held)]
         self._read_up_to = [0, *accumulate(layer.read_per_token for layer in layers)]

@@ -58,7 +58,7 @@ class KvPool:
         self._admits_new_requests = True
         self._kv_tokens = model.kv_tokens
         self._max_sequences = max_sequences
-        self._can_share_prefixes = model.architecture.can_truncate
+        self._can_share_prefixes = not model.bounded_state.exists
         self._handles = itertools.count()
         self._totals = totals
 

@@ -63,6 +63,12 @@ class Encoding(ABC):
     def decode(self, tensors: Sequence[StoredTensor], start: int, end: int) -> NDArray[np.float32]:
         """Those rows of weights. `tensors` are those of `tensor_names`."""
 
+    def decode_columns(
+        self, tensors: Sequence[StoredTensor], start: int, end: int, columns: range
+    ) -> NDArray[np.float32]:
+        """Part of `decode`. Override it if that can be had for less: a layer may need a small part of a wide table."""
+        return self.decode(tensors, start, end)[:, columns.start : columns.stop]
+
 
 class PackedEncoding(Encoding):
     """An encoding that stays as it is in memory, on the engines that declare its `name`."""

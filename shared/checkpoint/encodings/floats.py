@@ -46,10 +46,18 @@ class FloatEncoding(Encoding):
     def decode(self, tensors: Sequence[StoredTensor], start: int, end: int) -> NDArray[np.float32]:
         return read_floats(tensors[0], start, end)
 
+    def decode_columns(
+        self, tensors: Sequence[StoredTensor], start: int, end: int, columns: range
+    ) -> NDArray[np.float32]:
+        within = range(columns.start * self.block_bytes, columns.stop * self.block_bytes)
+        return read_floats(tensors[0], start, end, within)
 
-def read_floats(tensor: StoredTensor, start: int = 0, end: int | None = None) -> NDArray[np.float32]:
+
+def read_floats(
+    tensor: StoredTensor, start: int = 0, end: int | None = None, within: range | None = None
+) -> NDArray[np.float32]:
     """Those rows of a tensor of floats. Widening is exact."""
-    content = tensor.row_bytes(start, end)
+    content = tensor.row_bytes(start, end, within)
     values: NDArray[np.float32]
     if tensor.info.dtype == "BF16":  # the upper half of a float32, which NumPy has no type for
         values = np.left_shift(content.view("<u2"), 16, dtype=np.uint32).view(np.float32)

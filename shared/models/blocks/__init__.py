@@ -2,11 +2,27 @@
 
 from shardctl.shared.models.blocks.attention import Attention
 from shardctl.shared.models.blocks.base import Block
-from shardctl.shared.models.blocks.experts import Experts
+from shardctl.shared.models.blocks.experts import ClampedSwiglu, Experts, ExpertsBesideMlp
+from shardctl.shared.models.blocks.gated_delta import GatedDelta
+from shardctl.shared.models.blocks.latent_attention import LatentAttention
+from shardctl.shared.models.blocks.layer_embedding import LayerEmbedding
 from shardctl.shared.models.blocks.mlp import Activation, Mlp
 
 # The half of a layer that lets a token see earlier ones, and the half that works on each token by itself.
-Mixer = Attention
-FeedForward = Mlp | Experts
+Mixer = Attention | LatentAttention | GatedDelta
+FeedForward = Mlp | Experts | ExpertsBesideMlp
 
-__all__ = ["Activation", "Attention", "Block", "Experts", "FeedForward", "Mixer", "Mlp"]
+__all__ = [
+    "Activation",
+    "Attention",
+    "Block",
+    "ClampedSwiglu",
+    "Experts",
+    "ExpertsBesideMlp",
+    "FeedForward",
+    "GatedDelta",
+    "LatentAttention",
+    "LayerEmbedding",
+    "Mixer",
+    "Mlp",
+]

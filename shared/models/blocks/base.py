@@ -9,7 +9,7 @@ from shardctl.shared.models.tensors import WeightSpec
 
 
 class Block(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
-    """Half of a layer, as data: its settings, its tensors and what it keeps between steps.
+    """A part of a layer, as data: its settings, its tensors and what it keeps between steps.
 
     Loading, memory and planning follow from these answers. The arithmetic is in each engine's `model.py`.
     """
@@ -46,10 +46,9 @@ class Block(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
         """What it keeps for a sequence of any length, as a recurrent block does."""
         return 0
 
-    @property
-    def can_truncate(self) -> bool:
-        """Whether a sequence's state can be cut back to any length. Without that there is no prefix cache."""
-        return True
+    def held_window(self, context: int) -> int | None:
+        """For how many of its latest tokens a sequence keeps `state_bytes_per_token`. None stands for all."""
+        return None
 
     @property
     def max_ranks(self) -> int:

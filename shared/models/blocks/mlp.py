@@ -21,12 +21,13 @@ class Mlp(Block, frozen=True, tag="mlp"):
     def __post_init__(self) -> None:
         check_positive(self, "width")
 
-    def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
+    def weights(self, hidden: int, rank: Rank = WHOLE, prefix: str = "") -> dict[str, WeightSpec]:
+        """`prefix` goes before the names of its roles and weights, where it is a part of another block."""
         own = rank.share_of_columns(self.width)
-        gate = TensorSpec("gate", (self.width, hidden), rows=own)
-        up = TensorSpec("up", (self.width, hidden), rows=own)
-        down = TensorSpec("down", (hidden, self.width), columns=own)
-        return linear("gate_up", [gate, up], self.bias) | linear("down", [down], self.bias)
+        gate = TensorSpec(f"{prefix}gate", (self.width, hidden), rows=own)
+        up = TensorSpec(f"{prefix}up", (self.width, hidden), rows=own)
+        down = TensorSpec(f"{prefix}down", (hidden, self.width), columns=own)
+        return linear(f"{prefix}gate_up", [gate, up], self.bias) | linear(f"{prefix}down", [down], self.bias)
 
     def scratch_floats(self, hidden: int) -> int:
         return 2 * self.width

@@ -25,10 +25,10 @@ def family_of(config: Mapping[str, Any]) -> Family:
     """The family of a checkpoint's language model, holding that model's settings."""
     model_type = config.get("model_type")
     for name, family in families().items():
-        if model_type == name:
-            return family(config)
         if model_type and model_type == family.multimodal_type and isinstance(config.get("text_config"), dict):
             return family({**config, **config["text_config"], "model_type": name})
+        if model_type in (name, *family.other_types):
+            return family({**config, "model_type": name})
     raise ModelError(f"The architecture {model_type!r} is not supported. Supported: {_listing()}.")
 
 

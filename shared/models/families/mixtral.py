@@ -5,12 +5,12 @@ from shardctl.shared.models.families.mistral import Mistral
 from shardctl.shared.models.family import Family
 
 
-def _expert_names(published: str, usual: str) -> tuple[str, ...]:
+def _expert_names(role: str, published: str, usual: str) -> tuple[str, ...]:
     """As published, as MLX stacks them, and as other families call them."""
     return (
         f"block_sparse_moe.experts.{{expert}}.{published}",
         f"block_sparse_moe.switch_mlp.{usual}",
-        f"mlp.experts.{{expert}}.{usual}",
+        *Family.layer_tensors[role],
     )
 
 
@@ -26,9 +26,9 @@ class Mixtral(Mistral):
     }
     layer_tensors = Family.layer_tensors | {
         "router": ("block_sparse_moe.gate", "mlp.gate"),
-        "expert_gate": _expert_names("w1", "gate_proj"),
-        "expert_up": _expert_names("w3", "up_proj"),
-        "expert_down": _expert_names("w2", "down_proj"),
+        "expert_gate": _expert_names("expert_gate", "w1", "gate_proj"),
+        "expert_up": _expert_names("expert_up", "w3", "up_proj"),
+        "expert_down": _expert_names("expert_down", "w2", "down_proj"),
     }
 
     def feed_forward(self, index: int) -> Experts:

@@ -38,11 +38,34 @@ def test_a_silent_config_means_what_it_does_to_transformers(family, switches):
     from transformers import AutoConfig
 
     sizes = {"hidden_size": 2048, "intermediate_size": 512, "num_hidden_layers": 30, "num_attention_heads": 32}
-    sizes |= {"vocab_size": 64_000, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    sizes |= {"vocab_size": 64_000, "num_local_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     complete = AutoConfig.for_model(family, **sizes, **switches).to_dict()
     # Without our defaults, so that nothing that transformers leaves out is filled in by them.
     unaided = type("Unaided", (families()[family],), {"defaults": {"rope_theta": None, "rope_local_base_freq": None}})
     assert parse_config({"model_type": family} | sizes | switches) == unaided(complete).architecture()
+
+
+def test_gemma_4_as_it_is_published():
+    """Its config names the sizes of the full layers, where transformers now writes them layer by layer."""
+    older = tiny("gemma4_experts", global_head_dim=32, num_global_key_value_heads=2)
+    del older["per_layer_config"]
+    assert parse_config({"model_type": "gemma4", "text_config": older}) == parse_config(tiny("gemma4_experts"))
+
+
+def test_no_stage_begins_after_a_layer_whose_cache_is_shared():
+    a = parse_config(tiny("gemma4_text"))
+    assert [layer.mixer.kv_layer for layer in a.layers] == [None, None, None, None, 3, 2]
+    assert a.forbidden_cuts == (3, 4, 5)
+
+
+def test_kimi_k2_is_deepseek_v3_with_a_step_for_a_ramp():
+    scaling = {"type": "yarn", "factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0}
+    a = parse_config(tiny("deepseek_v3", model_type="kimi_k2", rope_scaling=scaling))
+    assert (a.family, a.layers[0].mixer.rope.high_freq_factor) == ("deepseek_v3", 1)
+
+
+def test_latent_attention_caches_only_the_latent_and_one_key():
+    assert parse_config(tiny("deepseek_v3")).layers[0].mixer.state_bytes_per_token == 2 * (32 + 16)
 
 
 def test_a_window_that_qwen_names_but_does_not_use():
@@ -73,14 +96,20 @@ def test_both_names_for_the_number_of_experts():
     [
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, "proportional"),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, "axial"),
         ("llama", {"rope_traditional": True}, "rope_traditional"),
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
         ("llama", {"quantization_config": {"load_in_4bit": True}}, "quantised with"),
         ("llama", {"quantization": {"bits": 3, "group_size": 64}}, "bits to 3"),
         ("llama", {"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "mxfp4"),
         ("llama", {"quantization": {"bits": 4, "lm_head": {"bits": 6}}}, "bits to 6"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1.1}}, "mscale"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ("qwen3_5_text", {"linear_num_value_heads": 3}, "3 linear value heads"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 4}, "num_kv_shared_layers"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"topk_group": 1}, "3 experts in 1 of 4 groups"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -61,10 +61,10 @@ class Pipeline:
         """Append `tokens[handle]` to each sequence. Return the logits of every row, unless told which."""
         lengths = self.shards[0].lengths()
         spans = [Span(handle, lengths.get(handle, 0), len(ids)) for handle, ids in tokens.items()]
-        values = np.array([token for ids in tokens.values() for token in ids], np.int32)
+        values = all_ids = np.array([token for ids in tokens.values() for token in ids], np.int32)
         logit_rows = range(len(values)) if logit_rows is None else logit_rows
         for shard in self.shards:
-            values = shard.forward(spans, values, logit_rows)
+            values = shard.forward(spans, values, logit_rows, all_ids)
         return values.copy()
 
     def feed(self, handle, tokens, chunk=64):

@@ -8,7 +8,18 @@ import pytest
 from tests.checkpoints import VARIANTS, make_variant, with_a_vision_tower
 from tests.engines import ENGINES
 from tests.exhaustive import exhaustive, matrix
-from tests.models import FAMILIES, REFERENCE, SMOL, TINY, TOLERANCE, describe, smol_cases, tiny_case
+from tests.models import (
+    CHECKPOINTS,
+    FAMILIES,
+    REFERENCE,
+    SMOL,
+    TINY,
+    TOLERANCE,
+    allowed_cuts,
+    describe,
+    smol_cases,
+    tiny_case,
+)
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
 ROUNDED_TOLERANCE = 0.3
@@ -20,16 +31,17 @@ def worst(engine, model, case, cuts=()):
         return np.max(follow(pipeline, case))
 
 
-@matrix("cuts", [(), (1,), (2,), (3,), (1, 2, 3)], quick=[(2,)], ids=str)
-@pytest.mark.parametrize("family", [*FAMILIES, "llama_biased"])
-def test_each_family(engine, family, cuts):
-    assert worst(engine, describe(REFERENCE / "tiny" / family, "f32"), tiny_case(family), cuts) < TOLERANCE
+@matrix("is_split", [True, False], ids=["at every cut", "whole"])
+@pytest.mark.parametrize("family", CHECKPOINTS)
+def test_each_family(engine, family, is_split):
+    model = describe(REFERENCE / "tiny" / family, "f32")
+    assert worst(engine, model, tiny_case(family), allowed_cuts(model) if is_split else ()) < TOLERANCE
 
 
 @matrix("family", FAMILIES, quick=["llama"])
 def test_each_family_as_it_is_published(engine, family):
     tolerance = TOLERANCE if engine == "cpu" else ROUNDED_TOLERANCE
-    assert worst(engine, describe(REFERENCE / "tiny" / family, "auto"), tiny_case(family), (2,)) < tolerance
+    assert worst(engine, describe(REFERENCE / "tiny" / family, "auto"), tiny_case(family), (1,)) < tolerance
 
 
 @pytest.mark.parametrize("dtype", ["f16", "q8"])

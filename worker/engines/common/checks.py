@@ -14,6 +14,8 @@ def check_layers(spec: ShardSpec) -> None:
     layers = spec.model.architecture.layer_count
     if not 0 <= spec.start < spec.end <= layers:
         raise ValueError(f"A model of {layers} layers has no layers {spec.start} to {spec.end}.")
+    if spec.start in spec.model.architecture.forbidden_cuts:
+        raise ValueError(f"No shard may begin with layer {spec.start}: later layers read the cache of an earlier one.")
 
 
 def check_step(spec: ShardSpec, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> None:
@@ -28,10 +30,16 @@ def check_step(spec: ShardSpec, spans: Sequence[Span], inputs: NDArray[Any], log
     shape = (rows,) if spec.is_first else (rows, architecture.hidden)
     if inputs.dtype != dtype or inputs.shape != shape:
         raise ValueError(f"The step needs {dtype.__name__} inputs of shape {shape}, not {inputs.dtype} {inputs.shape}.")
-    if spec.is_first and not all(0 <= token < architecture.vocabulary for token in inputs.tolist()):
-        raise ValueError(f"A token id is outside the vocabulary of {architecture.vocabulary}.")
     if not all(0 <= row < rows for row in logit_rows):
         raise ValueError(f"The step has {rows} rows, but logits are wanted for a row outside them.")
+
+
+def check_tokens(spec: ShardSpec, tokens: NDArray[np.int32] | None, rows: int) -> None:
+    vocabulary = spec.model.architecture.vocabulary
+    if tokens is None or tokens.shape != (rows,):
+        raise ValueError(f"The step needs a token id for each of its {rows} rows.")
+    if not all(0 <= token < vocabulary for token in tokens.tolist()):
+        raise ValueError(f"A token id is outside the vocabulary of {vocabulary}.")
 
 
 def check_spans(spec: ShardSpec, spans: Sequence[Span], lengths: Mapping[int, int]) -> None:

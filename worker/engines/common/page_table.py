@@ -1,91 +1,180 @@
-"""Which pages of a KV cache each sequence holds. A fork shares its parent's pages until either writes to one."""
+"""Which parts of a shard's cache each sequence holds. A fork or a snapshot shares them until someone writes."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from heapq import heappop, heappush
+from dataclasses import dataclass, field
+from functools import partial
 
-from shardctl.shared.models.spec import MAX_PAGE_TOKENS, ShardSpec
+from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, pages_for
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
+from shardctl.worker.engines.common.block_pool import BlockPool
 from shardctl.worker.engines.common.checks import check_prefix, check_spans
 
 PAGE_TOKENS = MAX_PAGE_TOKENS
 
+# Layers with the same held window share one pool of pages. None stands for those that keep every token.
+Window = int | None
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+
+def pool_pages(spec: ShardSpec, window: Window = None) -> int:
+    return spec.kv_capacity(window) // PAGE_TOKENS
 
 
-def pool_pages(spec: ShardSpec) -> int:
-    return spec.kv_capacity // PAGE_TOKENS
+@dataclass(slots=True)
+class PageRun:
+    """Consecutive pages of a sequence. Those before a sliding window have been given back."""
+
+    first: int = 0  # the place of `pages[0]` in the sequence
+    pages: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _State:
+    """All that a sequence holds, or a snapshot of the part that is bounded."""
+
+    runs: dict[Window, PageRun]
+    slots: list[int]  # that of its recurrent state, once it has one
 
 
 class PageTable:
-    """The pages that each sequence holds in a paged KV cache, shared copy-on-write. The engine owns their memory."""
+    """The pages and the recurrent slot of each sequence, shared copy-on-write. The engine owns their memory.
 
-    def __init__(self, spec: ShardSpec, copy_page: Callable[[int, int], None]) -> None:
+    A slot is not cleared for a new sequence: kernels take the state before position 0 to be zero.
+    """
+
+    def __init__(
+        self,
+        spec: ShardSpec,
+        copy_page: Callable[[Window, int, int], None],
+        copy_slot: Callable[[int, int], None],
+    ) -> None:
+        """Both functions take a source and a target, and copy it in every layer that it belongs to."""
         self.lengths: dict[int, int] = {}  # in tokens, by handle
-        self.pages: dict[int, list[int]] = {}  # in order, by handle
         self._spec = spec
-        self._copy_page = copy_page  # takes a source and a target
-        self._ref_counts = [0] * pool_pages(spec)  # for each page, the number of sequences that hold it
-        # Lowest first, so that memory is touched only as far as the cache has ever been full.
-        self._free = list(range(pool_pages(spec)))
+        self._states: dict[int, _State] = {}  # by handle
+        self._snapshots: dict[int, dict[int, _State]] = {}  # by handle and length
+        self._last_extended: list[int] = []
+        windows = {layer.held_window for layer in spec.layer_sizes if layer.state_per_token}
+        self._pools = {window: BlockPool(pool_pages(spec, window), partial(copy_page, window)) for window in windows}
+        self._is_recurrent = any(layer.state_per_sequence for layer in spec.layer_sizes)
+        self._slots = BlockPool(spec.model.bounded_state.slots, copy_slot)
+        self._cuts_anywhere = not spec.model.bounded_state.exists
+
+    def pages(self, handle: int, window: Window = None) -> PageRun:
+        return self._states[handle].runs[window]
+
+    def slot(self, handle: int) -> int:
+        return self._states[handle].slots[0]
 
     def extend(self, spans: Sequence[Span]) -> None:
-        """Give every span pages of its own to write to, or raise and change nothing."""
+        """Give every span pages and a slot of its own to write to, or raise and change nothing."""
         check_spans(self._spec, spans, self.lengths)
-        self._check_room(spans)
+        self._slide_windows()
+        self._check_room([span for span in spans if span.count])
         for span in spans:
-            pages = self.pages.setdefault(span.handle, [])
-            if self._writes_to_shared_page(span):
-                shared = pages[-1]
-                own = self._allocate_page()
-                self._copy_page(shared, own)
-                self._ref_counts[shared] -= 1
-                pages[-1] = own
+            if span.handle not in self.lengths:
+                self._states[span.handle] = self._empty_state()
+                self._snapshots[span.handle] = {}
             self.lengths[span.handle] = span.start + span.count
-            while len(pages) < pages_for(span.start + span.count):
-                pages.append(self._allocate_page())
+            if span.count:
+                self._make_writable(self._states[span.handle], span)
+        self._last_extended = [span.handle for span in spans]
 
     def fork(self, handle: int, parent: int, length: int) -> None:
         if handle in self.lengths:
             raise ValueError(f"The sequence {handle} exists already.")
-        check_prefix(parent, length, self.lengths)
+        self._states[handle] = self._state_at(parent, length)
+        self._snapshots[handle] = {
+            at: self._shared(kept) for at, kept in self._snapshots[parent].items() if at <= length
+        }
         self.lengths[handle] = length
-        self.pages[handle] = self.pages[parent][: pages_for(length)]
-        for page in self.pages[handle]:
-            self._ref_counts[page] += 1
 
     def truncate(self, handle: int, length: int) -> None:
-        check_prefix(handle, length, self.lengths)
+        shorter = self._state_at(handle, length)
+        self._release(self._states[handle])
+        self._states[handle] = shorter
         self.lengths[handle] = length
-        self._release(handle, keep=pages_for(length))
+        for beyond in [at for at in self._snapshots[handle] if at > length]:
+            self.drop_snapshot(handle, beyond)
 
     def free(self, handle: int) -> None:
         check_prefix(handle, 0, self.lengths)
-        self._release(handle, keep=0)
-        del self.lengths[handle], self.pages[handle]
+        for state in (self._states.pop(handle), *self._snapshots.pop(handle).values()):
+            self._release(state)
+        del self.lengths[handle]
 
-    def _release(self, handle: int, keep: int) -> None:
-        while len(self.pages[handle]) > keep:
-            page = self.pages[handle].pop()
-            self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
-                heappush(self._free, page)
+    def snapshot(self, handle: int, length: int) -> None:
+        check_prefix(handle, length, self.lengths)
+        if length != self.lengths[handle] or length in self._snapshots[handle]:
+            raise ValueError(f"The sequence {handle} cannot take a snapshot at {length}: it has one, or has gone on.")
+        self._slide_windows()
+        state = self._states[handle]
+        windows: dict[Window, PageRun] = {window: run for window, run in state.runs.items() if window}
+        self._snapshots[handle][length] = self._shared(_State(windows, state.slots))
+
+    def drop_snapshot(self, handle: int, length: int) -> None:
+        self._release(self._find_snapshot(handle, length))
+        del self._snapshots[handle][length]
+
+    def _find_snapshot(self, handle: int, length: int) -> _State:
+        check_prefix(handle, length, self.lengths)
+        if length not in self._snapshots[handle]:
+            raise ValueError(f"The sequence {handle} has no snapshot at {length}.")
+        return self._snapshots[handle][length]
+
+    def _state_at(self, handle: int, length: int) -> _State:
+        """A share of what the sequence held at that length."""
+        check_prefix(handle, length, self.lengths)
+        if not length:
+            return self._empty_state()
+        self._slide_windows()
+        current = self._states[handle]
+        is_current = self._cuts_anywhere or length == self.lengths[handle]
+        bounded = current if is_current else self._find_snapshot(handle, length)
+        runs = dict(bounded.runs)
+        if None in current.runs:
+            runs[None] = PageRun(0, current.runs[None].pages[: pages_for(length)])
+        return self._shared(_State(runs, bounded.slots))
+
+    def _empty_state(self) -> _State:
+        return _State({window: PageRun() for window in self._pools}, [])
+
+    def _shared(self, state: _State) -> _State:
+        for window, run in state.runs.items():
+            self._pools[window].share(run.pages)
+        self._slots.share(state.slots)
+        return _State({window: PageRun(run.first, [*run.pages]) for window, run in state.runs.items()}, [*state.slots])
+
+    def _release(self, state: _State) -> None:
+        for window, run in state.runs.items():
+            self._pools[window].release(run.pages)
+        self._slots.release(state.slots)
+
+    def _slide_windows(self) -> None:
+        """Give back the pages that the last step read, and that no later token will see."""
+        for handle in filter(self.lengths.__contains__, self._last_extended):
+            for window, run in self._states[handle].runs.items():
+                if window and (passed := (self.lengths[handle] + 1 - window) // PAGE_TOKENS - run.first) > 0:
+                    self._pools[window].release(run.pages[:passed])
+                    del run.pages[:passed]
+                    run.first += passed
+        self._last_extended = []
 
     def _check_room(self, spans: Sequence[Span]) -> None:
-        needed = sum(pages_for(span.start + span.count) - pages_for(span.start) for span in spans)
-        copies = Counter(self.pages[span.handle][-1] for span in spans if self._writes_to_shared_page(span))
-        # The last holder of a page keeps it.
-        needed += sum(min(count, self._ref_counts[page] - 1) for page, count in copies.items())
-        if needed > len(self._free):
-            raise ValueError(f"The KV cache is full: a step needs {needed} more pages, and {len(self._free)} are free.")
+        new_pages = sum(pages_for(span.start + span.count) - pages_for(span.start) for span in spans)
+        appending = [self._states[span.handle] for span in spans if span.start % PAGE_TOKENS]
+        for window, pool in self._pools.items():
+            pool.check_room(new_pages, (state.runs[window].pages[-1] for state in appending), "pages")
+        if self._is_recurrent:
+            written = [self.slot(span.handle) for span in spans if span.start]
+            self._slots.check_room(len(spans) - len(written), written, "recurrent states")
 
-    def _writes_to_shared_page(self, span: Span) -> bool:
-        appends_to_last_page = span.count > 0 and span.start % PAGE_TOKENS > 0
-        return appends_to_last_page and self._ref_counts[self.pages[span.handle][-1]] > 1
-
-    def _allocate_page(self) -> int:
-        page = heappop(self._free)
-        self._ref_counts[page] = 1
-        return page
+    def _make_writable(self, state: _State, span: Span) -> None:
+        for window, run in state.runs.items():
+            pool = self._pools[window]
+            if span.start % PAGE_TOKENS:
+                run.pages[-1] = pool.for_writing(run.pages[-1])
+            while run.first + len(run.pages) < pages_for(span.start + span.count):
+                run.pages.append(pool.allocate())
+        if self._is_recurrent:
+            state.slots = [self._slots.for_writing(state.slots[0]) if span.start else self._slots.allocate()]

@@ -16,6 +16,7 @@ def frequencies(rope: Rope, head_dim: int, context: int) -> NDArray[np.float32]:
     """Radians for each position, for each rotated pair of a head's dimensions."""
     pairs = rope.pairs(head_dim)
     plain = np.array([float(_EXACT.power(Decimal(rope.theta), _EXACT.divide(-i, pairs))) for i in range(pairs)])
+    plain[int(pairs * rope.turning) :] = 0
     if rope.kind == "longrope":
         # Chosen by the context that is served: changing over in mid-answer would spoil the cached keys.
         factors = rope.long_factors if context > rope.original_context else rope.short_factors
@@ -26,8 +27,11 @@ def frequencies(rope: Rope, head_dim: int, context: int) -> NDArray[np.float32]:
         turns = rope.original_context * plain / _TURN
         kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
     elif rope.kind == "yarn":
-        fast = max(math.floor(_pair_that_turns(rope.high_freq_factor, rope, pairs)), 0)
-        slow = min(math.ceil(_pair_that_turns(rope.low_freq_factor, rope, pairs)), 2 * pairs - 1)
+        fast = _pair_that_turns(rope.high_freq_factor, rope, pairs)
+        slow = _pair_that_turns(rope.low_freq_factor, rope, pairs)
+        if rope.truncated:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
         kept = 1 - np.clip((np.arange(pairs) - fast) / (slow - fast or 1e-3), 0, 1)
     return np.asarray(kept * plain + (1 - kept) * plain / rope.factor, np.float32)
 

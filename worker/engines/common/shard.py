@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.shard import StepInputs, StepOutputs
-from shardctl.worker.engines.common.checks import check_step
+from shardctl.worker.engines.common.checks import check_step, check_tokens
+
+Tokens = NDArray[np.int32]
 
 
 class SequenceCache(Protocol):
@@ -25,6 +27,10 @@ class SequenceCache(Protocol):
     def truncate(self, handle: int, length: int) -> None: ...
 
     def free(self, handle: int) -> None: ...
+
+    def snapshot(self, handle: int, length: int) -> None: ...
+
+    def drop_snapshot(self, handle: int, length: int) -> None: ...
 
 
 class LoadedModel(Protocol):
@@ -45,7 +51,7 @@ class HostSampledShard(ABC):
 
     def step(self, inputs: StepInputs) -> StepOutputs:
         rows = inputs.tokens if inputs.hidden is None else inputs.hidden
-        output = self.forward(inputs.spans, rows, [task.row for task in inputs.sample_tasks])
+        output = self.forward(inputs.spans, rows, [task.row for task in inputs.sample_tasks], inputs.tokens)
         if not self.spec.is_last:
             return StepOutputs(hidden=output)
         if self.spec.rank > 0 or not inputs.sample_tasks:
@@ -56,8 +62,12 @@ class HostSampledShard(ABC):
         return StepOutputs(samples=sample(output, inputs.sample_tasks))
 
     @abstractmethod
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
+    def forward(
+        self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int], tokens: Tokens | None = None
+    ) -> NDArray[np.float32]:
         """Compute the spans, from token ids on the first stage and from hidden states on the others.
+
+        A later stage needs `tokens` as well if the model has per-layer embeddings.
 
         The result is the hidden states of all rows or, on the last stage, the logits of `logit_rows` (ascending). It
         is valid until the next call.
@@ -71,18 +81,28 @@ class BaseShard(HostSampledShard, Generic[_Loaded]):
         super().__init__(spec)
         self._loaded: _Loaded | None = loaded
 
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
+    def forward(
+        self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int], tokens: Tokens | None = None
+    ) -> NDArray[np.float32]:
         loaded = self._open()
         logit_rows = logit_rows if self.spec.is_last else ()
+        tokens = inputs if self.spec.is_first else tokens
         check_step(self.spec, spans, inputs, logit_rows)
+        if self.spec.embeds:
+            check_tokens(self.spec, tokens, len(inputs))
         loaded.cache.extend(spans)
-        return self._compute(loaded, spans, inputs, logit_rows)
+        return self._compute(loaded, spans, inputs, logit_rows, tokens if self.spec.embeds else None)
 
     @abstractmethod
     def _compute(
-        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+        self,
+        loaded: _Loaded,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None,
     ) -> NDArray[np.float32]:
-        """`forward`, once its arguments are checked and the cache has room for the spans."""
+        """`forward`, once its arguments are checked and the cache has room. There are `tokens` if the shard embeds."""
 
     def fork(self, handle: int, parent: int, length: int) -> None:
         self._open().cache.fork(handle, parent, length)
@@ -92,6 +112,12 @@ class BaseShard(HostSampledShard, Generic[_Loaded]):
 
     def free(self, handle: int) -> None:
         self._open().cache.free(handle)
+
+    def snapshot(self, handle: int, length: int) -> None:
+        self._open().cache.snapshot(handle, length)
+
+    def drop_snapshot(self, handle: int, length: int) -> None:
+        self._open().cache.drop_snapshot(handle, length)
 
     def lengths(self) -> dict[int, int]:
         return dict(self._open().cache.lengths)

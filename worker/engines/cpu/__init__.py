@@ -5,10 +5,11 @@ from shardctl.shared.models.architecture import UNLIKE_LAYERS
 from shardctl.shared.models.support import Slicing, Support
 from shardctl.worker.engines.base import Device, Engine
 
+_DIVIDED = frozenset({"attention", "latent_attention", "gated_delta", "mlp", "experts", "experts_beside_mlp"})
 SUPPORT = Support(
-    blocks=frozenset({"attention", "mlp", "experts", UNLIKE_LAYERS}),
+    blocks=_DIVIDED | {"layer_embedding", UNLIKE_LAYERS},
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
-    slicing=Slicing(blocks=frozenset({"attention", "mlp", "experts", UNLIKE_LAYERS})),
+    slicing=Slicing(blocks=_DIVIDED | {UNLIKE_LAYERS}),
 )
 
 

@@ -1,79 +1,103 @@
 """Where the rows of a step stand, written where the compiled phases read it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from shardctl.shared.models.blocks import Attention
+from shardctl.shared.models.bounded_state import pages_for
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.engines.common.page_table import pages_for
+from shardctl.worker.engines.common.page_table import PageTable, Window
 from shardctl.worker.engines.cpu.jobs import Pointer, integers, scalar
-from shardctl.worker.engines.cpu.kernels.attention import QUERY_TILE, BatchTables
+from shardctl.worker.engines.cpu.kernels.attention import QUERY_TILE, PageTables, QueryTiles
+from shardctl.worker.engines.cpu.kernels.gated_delta import SpanTable
 
 
 class StepBatch:
-    """The tables and counts that change from step to step. Phases are compiled once, and hold only their addresses."""
+    """The tables and counts that change from step to step. Phases are compiled once, and hold only their addresses.
+
+    A table is filled in only if a phase has asked for it.
+    """
 
     def __init__(self, spec: ShardSpec) -> None:
         self._max_rows = spec.limits.step_tokens
+        self._context = spec.model.context
         self.rows = scalar()
         self.tokens = integers(self._max_rows)
         self.positions = integers(self._max_rows)
         self.every_row = Pointer(np.arange(self._max_rows))
         self.logit_rows = integers(self._max_rows)
         self.logit_count = scalar()
-        self._table_starts = integers(self._max_rows)
-        self._page_tables = integers(self._max_rows * pages_for(spec.model.context))
         self._row_multiples: dict[int, Pointer] = {}
+        self._span_multiples: dict[int, Pointer] = {}
+        self._page_tables: dict[Window, PageTables] = {}
         self._tilings: dict[tuple[int, int], QueryTiling] = {}  # by key-value heads and group
+        self._span_table: SpanTable | None = None
 
     def rows_times(self, factor: int) -> Pointer:
         """The number of chunks of a phase that has so many for each row."""
         return self._row_multiples.setdefault(factor, scalar())
 
+    def spans_times(self, factor: int) -> Pointer:
+        """Likewise, for each sequence in the step."""
+        return self._span_multiples.setdefault(factor, scalar())
+
+    def page_tables(self, window: Window) -> PageTables:
+        if window not in self._page_tables:
+            self._page_tables[window] = PageTables(
+                rows=self.rows,
+                positions=self.positions,
+                starts=integers(self._max_rows),
+                pages=integers(self._max_rows * pages_for(self._context)),
+            )
+        return self._page_tables[window]
+
     def tiling(self, attention: Attention) -> "QueryTiling":
         shape = attention.kv_heads, attention.group
         if shape not in self._tilings:
-            tables = BatchTables(
-                rows=self.rows,
-                positions=self.positions,
-                table_starts=self._table_starts,
-                page_tables=self._page_tables,
-                tiles=scalar(),
-                tile_starts=integers(self._max_rows * attention.group + 1),
-            )
-            self._tilings[shape] = QueryTiling(tables, chunks=scalar())
+            tiles = QueryTiles(total=scalar(), starts=integers(self._max_rows * attention.group + 1))
+            self._tilings[shape] = QueryTiling(tiles, chunks=scalar())
         return self._tilings[shape]
 
-    def prepare(self, spans: Sequence[Span], pages: Mapping[int, list[int]], logit_rows: Sequence[int]) -> None:
-        """Describe the next step. `pages` are those of each sequence, with room for the spans already."""
+    def span_table(self) -> SpanTable:
+        if self._span_table is None:
+            self._span_table = SpanTable(
+                positions=self.positions,
+                spans=integers(self._max_rows),
+                first_rows=integers(self._max_rows + 1),
+                slots=integers(self._max_rows),
+            )
+        return self._span_table
+
+    def prepare(self, spans: Sequence[Span], cache: PageTable, logit_rows: Sequence[int]) -> None:
+        """Describe the next step. The cache has room for the spans already."""
         spans = [span for span in spans if span.count]
-        positions: list[int] = []
-        table_starts: list[int] = []
-        page_tables: list[int] = []
-        for span in spans:
-            positions += range(span.start, span.start + span.count)
-            table_starts += [len(page_tables)] * span.count
-            page_tables += pages[span.handle]
-        rows = len(positions)
-        self.rows[0] = rows
-        self.positions.array[:rows] = positions
-        self._table_starts.array[:rows] = table_starts
-        self._page_tables.array[: len(page_tables)] = page_tables
+        positions = [position for span in spans for position in range(span.start, span.start + span.count)]
+        self.rows[0] = len(positions)
+        _fill(self.positions, positions)
         self.logit_count[0] = len(logit_rows)
-        self.logit_rows.array[: len(logit_rows)] = logit_rows
+        _fill(self.logit_rows, logit_rows)
         for factor, count in self._row_multiples.items():
-            count[0] = factor * rows
+            count[0] = factor * len(positions)
+        for factor, count in self._span_multiples.items():
+            count[0] = factor * len(spans)
+        for window, tables in self._page_tables.items():
+            _fill_page_tables(tables, spans, cache, window)
         for (kv_heads, group), tiling in self._tilings.items():
             tiling.prepare(spans, kv_heads, group)
+        if table := self._span_table:
+            _fill(table.spans, [index for index, span in enumerate(spans) for _ in range(span.count)])
+            _fill(table.first_rows, [0, *accumulate(span.count for span in spans)])
+            _fill(table.slots, [cache.slot(span.handle) for span in spans])
 
 
 class QueryTiling(NamedTuple):
     """How a step's queries are cut into tiles, for attention of one shape. No tile has queries of two sequences."""
 
-    tables: BatchTables
+    tiles: QueryTiles
     chunks: Pointer  # one for each tile of each key-value head
 
     def prepare(self, spans: Sequence[Span], kv_heads: int, group: int) -> None:
@@ -82,6 +106,21 @@ class QueryTiling(NamedTuple):
         for span in spans:
             starts += range(end, end + span.count * group, QUERY_TILE)
             end += span.count * group
-        self.tables.tile_starts.array[: len(starts) + 1] = [*starts, end]
-        self.tables.tiles[0] = len(starts)
+        _fill(self.tiles.starts, [*starts, end])
+        self.tiles.total[0] = len(starts)
         self.chunks[0] = kv_heads * len(starts)
+
+
+def _fill_page_tables(tables: PageTables, spans: Sequence[Span], cache: PageTable, window: Window) -> None:
+    starts: list[int] = []
+    pages: list[int] = []
+    for span in spans:
+        run = cache.pages(span.handle, window)
+        starts += [len(pages) - run.first] * span.count
+        pages += run.pages
+    _fill(tables.starts, starts)
+    _fill(tables.pages, pages)
+
+
+def _fill(table: Pointer, values: Sequence[int]) -> None:
+    table.array[: len(values)] = values

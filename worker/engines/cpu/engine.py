@@ -7,23 +7,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.models.blocks import Attention, Experts, Mlp
+from shardctl.shared.models.blocks import (
+    Attention,
+    Block,
+    Experts,
+    ExpertsBesideMlp,
+    GatedDelta,
+    LatentAttention,
+    LayerEmbedding,
+    Mlp,
+)
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
-from shardctl.worker.engines.common.shard import BaseShard
+from shardctl.worker.engines.common.shard import BaseShard, Tokens
 from shardctl.worker.engines.cpu import SUPPORT, benchmark
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
-from shardctl.worker.engines.cpu.model import CpuModel, Phases
+from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights
+from shardctl.worker.engines.cpu.workspace import Phases
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 
@@ -81,15 +91,20 @@ class CpuShard(BaseShard[_Loaded]):
         self._vocabulary = spec.vocabulary
 
     def _compute(
-        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+        self,
+        loaded: _Loaded,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None,
     ) -> NDArray[np.float32]:
         model = loaded.model
         communicator = self._communicator
         rows = len(inputs)
-        model.batch.prepare(spans, model.cache.pages, logit_rows)
-        if self.spec.is_first:
-            model.batch.tokens.array[:rows] = self._rows_of_own_embedding(inputs) if communicator else inputs
-        else:
+        model.batch.prepare(spans, model.cache, logit_rows)
+        if tokens is not None:
+            model.batch.tokens.array[:rows] = self._rows_of_own_embedding(tokens) if communicator else tokens
+        if not self.spec.is_first:
             model.hidden.data.array[:rows] = inputs
         for program in loaded.programs:
             if isinstance(program, Program):
@@ -129,12 +144,33 @@ def _check_sizes(spec: ShardSpec) -> None:
     _check_multiple("hidden size", spec.model.architecture.hidden, GROUP)
     for layer in spec.layers.values():
         for block in layer.blocks:
-            match block:
-                case Mlp() | Experts():
-                    _check_multiple("MLP size", block.width, GROUP)
-                case Attention():
-                    _check_multiple("head size", block.head_dim, LANES)
-                    _check_multiple("attention size", block.heads * block.head_dim, GROUP)
+            _check_block(block)
+
+
+def _check_block(block: Block | None) -> None:
+    match block:
+        case Mlp():
+            _check_multiple("MLP size", block.width, GROUP)
+        case Experts():
+            _check_multiple("MLP size", block.width, GROUP)
+            _check_block(block.shared)
+        case ExpertsBesideMlp():
+            _check_block(block.mlp)
+            _check_block(block.experts)
+        case Attention():
+            _check_multiple("head size", block.head_dim, LANES)
+            _check_multiple("attention size", block.heads * block.head_dim, GROUP)
+        case LatentAttention():
+            _check_multiple("latent size", block.latent_dim, LANES)
+            _check_multiple("query latent size", block.query_rank or 0, LANES)
+            _check_multiple("value head size", block.value_dim, LANES)
+            _check_multiple("attention size", block.heads * block.value_dim, GROUP)
+        case GatedDelta():
+            _check_multiple("linear key head size", block.key_dim, LANES)
+            _check_multiple("linear value head size", block.value_dim, LANES)
+            _check_multiple("linear attention size", block.value_heads * block.value_dim, GROUP)
+        case LayerEmbedding():
+            _check_multiple("per-layer embedding size", block.width, LANES)
 
 
 def _check_multiple(name: str, size: int, multiple: int) -> None:

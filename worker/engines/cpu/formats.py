@@ -40,15 +40,27 @@ class Rows(NamedTuple):
     data: Pointer
     stride: int  # from one row to the next, in elements of `data`
 
+    def from_column(self, column: int) -> "Rows":
+        return Rows(self.data + column, self.stride)
+
 
 def panel_count(rows: int) -> int:
     return -(-rows // LANES)
 
 
+def whole_vectors(size: int) -> int:
+    return LANES * panel_count(size)
+
+
+def whole_groups(size: int) -> int:
+    """A matrix has zeros in the columns that this adds."""
+    return -(-size // GROUP) * GROUP
+
+
 def matrix_bytes(format: Format, rows: int, columns: int) -> int:
     if isinstance(format, PackedEncoding):
         return panel_count(rows) * columns // format.block_columns * block_bytes(_element(format)[0])
-    return int(panel_count(rows) * LANES * columns * BYTES_PER_WEIGHT[format])
+    return int(panel_count(rows) * LANES * whole_groups(columns) * BYTES_PER_WEIGHT[format])
 
 
 def matrix_in(memory: NDArray[np.uint8], format: Format, rows: int, columns: int) -> PanelMatrix:
@@ -59,7 +71,7 @@ def matrix_in(memory: NDArray[np.uint8], format: Format, rows: int, columns: int
         data=Pointer(data, element),
         panels=panel_count(rows),
         panel_size=matrix_bytes(format, 1, columns) // data.itemsize,
-        columns=columns,
+        columns=whole_groups(columns),
     )
 
 

@@ -21,8 +21,10 @@ def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProg
     order = model.architecture.layer_list.order
     phases: list[Phase] = []
     first_of_each_kind = {order.index(kind) for kind in set(order)}
+    starts = set(range(len(order))) - set(model.architecture.forbidden_cuts)
     for layer in {0, len(order) - 1} | first_of_each_kind:
-        phases += _phases_without_weights(replace(spec, model=model, start=layer, end=layer + 1), checkpoint)
+        start = max(start for start in starts if start <= layer)
+        phases += _phases_without_weights(replace(spec, model=model, start=start, end=layer + 1), checkpoint)
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
     total = len(distinct) + 1

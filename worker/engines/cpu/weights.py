@@ -10,9 +10,17 @@ from shardctl.shared.checkpoint.encodings.base import PackedEncoding
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
-from shardctl.worker.engines.cpu.formats import PanelMatrix, matrix_bytes, matrix_in, packed_panels, panel_count
+from shardctl.worker.engines.cpu.formats import (
+    PanelMatrix,
+    matrix_bytes,
+    matrix_in,
+    packed_panels,
+    panel_count,
+    whole_vectors,
+)
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, scalar
 from shardctl.worker.engines.cpu.kernels.packing import STAGING, PackJob, pack
+from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -35,6 +43,7 @@ class MappedWeights:
     memory: NDArray[np.uint8]
 
     def vector(self, name: str) -> Pointer:
+        """Padded with zeros to whole vectors."""
         return Pointer(self._bytes_of(name).view(np.float32))
 
     def matrix(self, name: str) -> PanelMatrix:
@@ -90,8 +99,8 @@ def load_weights(
 def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tuple[Phase, PanelMatrix]:
     """A phase that packs these rows, and the matrix that it fills."""
     count, columns = rows.shape
-    if count % LANES:
-        rows = np.pad(rows, ((0, -count % LANES), (0, 0)))
+    if count % LANES or columns % GROUP:
+        rows = np.pad(rows, ((0, -count % LANES), (0, -columns % GROUP)))
     matrix = matrix_in(np.empty(matrix_bytes(dtype, count, columns), np.uint8), dtype, count, columns)
     job = PackJob(Pointer(rows), matrix, Pointer(allocate(np.float32, threads, STAGING)))
     return Phase(pack, job, scalar(matrix.panels)), matrix
@@ -100,7 +109,7 @@ def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tupl
 def _converted_bytes(weight: Weight, dtype: str) -> int:
     if weight.is_matrix:
         return matrix_bytes(weight.format(dtype), weight.rows, weight.columns)
-    return weight.rows * np.float32().itemsize
+    return whole_vectors(weight.rows) * np.float32().itemsize
 
 
 def _convert_group(
@@ -116,7 +125,7 @@ def _convert_group(
 
 def _convert(weight: Weight, dtype: str, pool: ThreadPool) -> Iterator[NDArray[np.uint8]]:
     if not weight.is_matrix:
-        yield weight.floats(0, weight.rows).view(np.uint8)
+        yield np.pad(weight.floats(0, weight.rows), (0, -weight.rows % LANES)).view(np.uint8)
         return
     format = weight.format(dtype)
     step = LANES * panel_count(1 + _WEIGHTS_AT_ONCE // weight.columns)

@@ -12,12 +12,13 @@ from mlx import nn
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, affine_names
+from shardctl.shared.checkpoint.tensor_finder import TensorSlice
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.families import families
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.weights.checkpoint import Checkpoint
-from shardctl.worker.weights.stacked import TensorSlice, Weight
+from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 20
 _DTYPES: dict[mx.Dtype, Dtype] = {mx.float32: "f32", mx.float16: "f16", mx.bfloat16: "bf16"}

@@ -8,15 +8,15 @@ import pytest
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
 from shardctl.shared.models.spec import ShardSpec
 from tests.exhaustive import exhaustive, matrix
-from tests.models import FAMILIES, REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
+from tests.models import CHECKPOINTS, REFERENCE, SMOL, TOLERANCE, describe, smol_cases, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 
-# Its experts are a single group of columns wide.
-SLICEABLE = [family for family in FAMILIES if family != "qwen3_moe"]
+# Their experts are a single group of columns wide, or they have per-layer embeddings.
+UNSLICEABLE = ("qwen3_moe", "glm4_moe", "deepseek_v3", "gemma4_text")
 
 
 @matrix("cuts", [(), (1, 3)], ids=str)
-@pytest.mark.parametrize("family", [*SLICEABLE, "llama_biased"])
+@pytest.mark.parametrize("family", [name for name in CHECKPOINTS if name not in UNSLICEABLE])
 def test_two_ranks_of_each_family(family, cuts):
     with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2) as pipeline:
         assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE

@@ -7,41 +7,50 @@ of them shares every load, whether they are the heads of one token or come from 
 
 from typing import NamedTuple
 
+from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.products import add_products
 from shardctl.worker.engines.cpu.kernels.rope import RopeTable, rotate
 from shardctl.worker.engines.cpu.kernels.rowwise import softmax
-from shardctl.worker.engines.cpu.simd.elementary import clamp
+from shardctl.worker.engines.cpu.simd.elementary import clamp, exp
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import load, load_tile, scatter_halves, store, store_tile
-from shardctl.worker.engines.cpu.simd.vectors import zeros
+from shardctl.worker.engines.cpu.simd.vectors import lane, splat, zeros
 from shardctl.worker.weights.stacked import LARGEST_FLOAT16
 
 PAGE_TOKENS = 2 * LANES
 QUERY_TILE = 4
 
 
-class BatchTables(NamedTuple):
-    """Where the rows of a step stand in their sequences."""
+class PageTables(NamedTuple):
+    """Where the rows of a step stand in their sequences, and those in one pool of pages."""
 
     rows: Pointer  # their number
     positions: Pointer  # for each row
-    table_starts: Pointer  # for each row, where its sequence begins in `page_tables`
-    page_tables: Pointer  # the pages of each sequence, one sequence after another
-    tiles: Pointer  # the number of tiles of queries
-    tile_starts: Pointer  # the first query of each tile, and then the number of queries
+    starts: Pointer  # for each row, where its sequence's first page is in `pages`, or was before a window passed it
+    pages: Pointer  # those of each sequence, one sequence after another
+
+
+class QueryTiles(NamedTuple):
+    """The runs of queries that are computed together."""
+
+    total: Pointer
+    starts: Pointer  # the first query of each, and then the number of queries
 
 
 class AttentionJob(NamedTuple):
     """The arguments of `store_kv` and `attend`, for one layer."""
 
-    batch: BatchTables
+    batch: PageTables
+    tiles: QueryTiles
     kv_heads: int
     group: int  # query heads for each key-value head
     head_dim: int
     window: int  # the most tokens that a query sees
     scale: float
+    sinks: Pointer  # for each query head; minus infinity if there are none
+    stores_kv: bool  # false if another layer has filled the cache, and `projected` has only queries
     projected: Rows  # queries, keys and values, as the matrix product leaves them
     rope_table: RopeTable
     queries: Rows  # a row for each key-value head
@@ -60,12 +69,14 @@ def store_kv(job: AttentionJob, chunk: int, thread: int) -> None:
     queries = job.queries.data + (head * job.queries.stride + row * job.group * size)
     for member in range(job.group):
         rotate(projected + (head * job.group + member) * size, queries + member * size, size, job.rope_table, row)
+    if not job.stores_kv:
+        return
     key = projected + (job.kv_heads * job.group + head) * size
     value = key + job.kv_heads * size
     rotate(key, key, size, job.rope_table, row)
 
     index, slot = divmod(job.batch.positions[row], PAGE_TOKENS)
-    page = head * job.keys.stride + job.batch.page_tables[job.batch.table_starts[row] + index] * PAGE_TOKENS * size
+    page = head * job.keys.stride + job.batch.pages[job.batch.starts[row] + index] * PAGE_TOKENS * size
     key_lane = job.keys.data + (page + slot // LANES * LANES * size + slot % LANES)
     for at in range(0, size, LANES):
         scatter_halves(key_lane + at * LANES, LANES, clamp(load(key, at), -LARGEST_FLOAT16, LARGEST_FLOAT16))
@@ -73,15 +84,39 @@ def store_kv(job: AttentionJob, chunk: int, thread: int) -> None:
         store(job.values.data, page + at * PAGE_TOKENS + slot * LANES, saturated)
 
 
+@inline
+def mix_values(
+    values: Pointer,
+    page_size: int,
+    size: int,
+    table: Pointer,
+    first_page: int,
+    end_page: int,
+    scores: Pointer,
+    stride: int,
+    mixed: Pointer,
+) -> None:
+    """For a tile of queries, add up the first `size` dimensions of the values in those pages, by their weights."""
+    for index in range(first_page, end_page):
+        page = values + table[index] * page_size
+        ahead = values + table[min(index + 1, end_page - 1)] * page_size
+        weights = scores + index * PAGE_TOKENS
+        for dimension in range(0, size, LANES):
+            at = dimension * PAGE_TOKENS
+            totals = load_tile(mixed + dimension, size, QUERY_TILE) if index > first_page else zeros(QUERY_TILE)
+            totals = add_products(page + at, PAGE_TOKENS, weights, stride, totals, QUERY_TILE, ahead + at, 1)
+            store_tile(mixed + dimension, size, totals)
+
+
 def attend(job: AttentionJob, chunk: int, thread: int) -> None:
     """One tile of the queries of one key-value head."""
     batch = job.batch
     size = job.head_dim
     stride = job.scores.stride
-    head, tile = divmod(chunk, batch.tiles[0])
-    first, end = batch.tile_starts[tile], batch.tile_starts[tile + 1]
+    head, tile = divmod(chunk, job.tiles.total[0])
+    first, end = job.tiles.starts[tile], job.tiles.starts[tile + 1]
     last_row = (end - 1) // job.group
-    table = batch.page_tables + batch.table_starts[last_row]
+    table = batch.pages + batch.starts[last_row]
     pages = batch.positions[last_row] // PAGE_TOKENS + 1
     keys = job.keys.data + head * job.keys.stride
     values = job.values.data + head * job.values.stride
@@ -105,18 +140,10 @@ def attend(job: AttentionJob, chunk: int, thread: int) -> None:
     for query in range(first, end):
         visible = batch.positions[query // job.group] + 1
         own = scores + (query - first) * stride
-        softmax(own, first_page * PAGE_TOKENS, visible - job.window, visible, padded, job.scale)
+        peak = softmax(own, first_page * PAGE_TOKENS, visible - job.window, visible, padded, job.scale)
+        own[padded] += lane(exp(splat(job.sinks[head * job.group + query % job.group]) - peak * job.scale), 0)
 
-    # The sum of the values, by those weights.
-    for index in range(first_page, pages):
-        page = values + table[index] * page_size
-        ahead = values + table[min(index + 1, pages - 1)] * page_size
-        weights = scores + index * PAGE_TOKENS
-        for dimension in range(0, size, LANES):
-            at = dimension * PAGE_TOKENS
-            totals = load_tile(mixed + dimension, size, QUERY_TILE) if index > first_page else zeros(QUERY_TILE)
-            totals = add_products(page + at, PAGE_TOKENS, weights, stride, totals, QUERY_TILE, ahead + at, 1)
-            store_tile(mixed + dimension, size, totals)
+    mix_values(values, page_size, size, table, first_page, pages, scores, stride, mixed)
 
     # The division.
     for query in range(first, end):

@@ -1,11 +1,13 @@
 """A mixture of experts. Each choice of each token gets a slot among those of the same expert, which then form tiles."""
 
+import math
 from typing import NamedTuple
 
+from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
-from shardctl.worker.engines.cpu.kernels.products import ProductJob, ProductSlice, multiply_slice
 from shardctl.worker.engines.cpu.kernels.rowwise import encode_row, softmax
+from shardctl.worker.engines.cpu.simd.elementary import sigmoid
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
@@ -19,7 +21,13 @@ class ExpertRouting(NamedTuple):
     experts: int
     active: int  # the choices that each row makes
     is_normalised: bool  # whether a row's weights are scaled to add up to 1
+    is_sigmoid: bool  # whether the router's outputs become scores each by itself, and not by a softmax
+    groups: int
+    active_groups: int
+    choice_bias: Pointer  # for each expert
+    scales: Pointer  # for each expert, what its weight is multiplied by
     scores: Rows  # the router's output
+    scratch: Rows  # for each thread, room for two numbers for each expert
     chosen: Pointer  # for each choice of each row, its expert
     weights: Pointer  # for each choice, its share of the result
     slots: Pointer  # for each choice, its row in the experts' buffers
@@ -49,30 +57,69 @@ class CombineJob(NamedTuple):
     accumulate: bool  # whether the sum is added to the target, or replaces it
 
 
-class ExpertProductJob(NamedTuple):
-    """The arguments of `multiply_experts`, which multiplies each expert's slots by its own matrix."""
+class ExpertBiasJob(NamedTuple):
+    """The arguments of `add_expert_bias`, whose chunks are choices."""
 
     routing: ExpertRouting
-    product: ProductJob  # its weights are those of all experts, stacked
+    target: Rows  # by slot
+    width: int
+    biases: Pointer  # those of all experts, one after another
+
+
+@inline
+def _best(values: Pointer, start: int, end: int) -> int:
+    """Among equals, the lowest."""
+    best = start
+    for index in range(start + 1, end):
+        best = index if values[index] > values[best] else best
+    return best
+
+
+@inline
+def _drop_worst_groups(job: ExpertRouting, ranking: Pointer, ratings: Pointer) -> None:
+    size = job.experts // job.groups
+    for group in range(job.groups):
+        first = _best(ranking, group * size, (group + 1) * size)
+        highest = ranking[first]
+        ranking[first] = -math.inf
+        second = ranking[_best(ranking, group * size, (group + 1) * size)]
+        ranking[first] = highest
+        ratings[group] = highest + second if size > 1 else highest
+    for _ in range(job.active_groups):
+        ratings[_best(ratings, 0, job.groups)] = -math.inf
+    for group in range(job.groups):
+        if ratings[group] > -math.inf:
+            for expert in range(group * size, (group + 1) * size):
+                ranking[expert] = -math.inf
 
 
 def route(job: ExpertRouting, row: int, thread: int) -> None:
     """Choose a row's experts and their weights. Among equal scores, the lower expert goes first."""
     scores = job.scores.data + row * job.scores.stride
     padded = (job.experts + LANES - 1) // LANES * LANES
-    softmax(scores, 0, 0, job.experts, padded, 1.0)
+    ranking = job.scratch.data + thread * job.scratch.stride
+    if job.is_sigmoid:
+        for at in range(0, padded, LANES):
+            store(scores, at, sigmoid(load(scores, at)))
+        scores[padded] = 1.0
+    else:
+        softmax(scores, 0, 0, job.experts, padded, 1.0)
+    for at in range(0, padded, LANES):
+        store(ranking, at, load(scores, at) + load(job.choice_bias, at))
+    if job.active_groups < job.groups:
+        _drop_worst_groups(job, ranking, ranking + padded)
+
     choices = range(row * job.active, (row + 1) * job.active)
     kept = 0.0
     for choice in choices:
-        best = 0
-        for expert in range(1, job.experts):
-            best = expert if scores[expert] > scores[best] else best
+        best = _best(ranking, 0, job.experts)
         job.chosen[choice] = best
         job.weights[choice] = scores[best]
         kept += scores[best]
-        scores[best] = -1.0
+        ranking[best] = -math.inf
     for choice in choices:
         job.weights[choice] /= kept if job.is_normalised else scores[padded]
+        job.weights[choice] *= job.scales[job.chosen[choice]]
 
 
 def assign_slots(job: ExpertRouting, chunk: int, thread: int) -> None:
@@ -102,13 +149,11 @@ def dispatch(job: DispatchJob, choice: int, thread: int) -> None:
     encode_row(source, job.target.data + job.routing.slots[choice] * job.target.stride, job.width)
 
 
-def multiply_experts(job: ExpertProductJob, chunk: int, thread: int) -> None:
-    routing = job.routing
-    panels = job.product.weights.panels // job.routing.experts
-    turn, own_chunk = divmod(chunk, (panels + 1) // 2)
-    expert = routing.busy[turn]
-    part = ProductSlice(expert * panels, panels, routing.first_slots[expert], routing.slots_taken[expert])
-    multiply_slice(job.product, part, own_chunk)
+def add_expert_bias(job: ExpertBiasJob, choice: int, thread: int) -> None:
+    target = job.target.data + job.routing.slots[choice] * job.target.stride
+    bias = job.biases + job.routing.chosen[choice] * job.width
+    for column in range(0, job.width, LANES):
+        store(target, column, load(target, column) + load(bias, column))
 
 
 def combine(job: CombineJob, row: int, thread: int) -> None:

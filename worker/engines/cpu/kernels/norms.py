@@ -27,12 +27,10 @@ class NormJob(NamedTuple):
 class HeadNormJob(NamedTuple):
     """The arguments of `normalise_heads`."""
 
-    projected: Rows  # queries, keys and values, as the matrix product leaves them
+    rows: Rows  # from the first head on
     heads: int
-    kv_heads: int
     head_dim: int
-    query_gain: Pointer
-    key_gain: Pointer
+    gain: Pointer
     epsilon: float
 
 
@@ -64,10 +62,9 @@ def add_normalised(job: NormJob, row: int, thread: int) -> None:
 
 
 def normalise_heads(job: HeadNormJob, row: int, thread: int) -> None:
-    """Normalise each query and each key, in place."""
-    for head in range(job.heads + job.kv_heads):
-        values = job.projected.data + (row * job.projected.stride + head * job.head_dim)
-        gain = job.query_gain if head < job.heads else job.key_gain
+    """Normalise each of some consecutive parts of a row, in place."""
+    for head in range(job.heads):
+        values = job.rows.data + (row * job.rows.stride + head * job.head_dim)
         scale = _inverse_rms(values, job.head_dim, job.epsilon)
         for column in range(0, job.head_dim, LANES):
-            store(values, column, load(values, column) * scale * load(gain, column))
+            store(values, column, load(values, column) * scale * load(job.gain, column))

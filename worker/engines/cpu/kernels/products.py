@@ -202,5 +202,24 @@ def multiply_slice(job: ProductJob, part: ProductSlice, chunk: int) -> None:
             _multiply_rows(job, part, panel)
 
 
+class GroupedProductJob(NamedTuple):
+    """The arguments of `multiply_groups`, in which each expert or head multiplies rows of its own by its own matrix."""
+
+    product: ProductJob  # its weights are those of all groups, stacked
+    groups: int
+    busy: Pointer  # the groups that have any rows
+    first_rows: Pointer  # for each group
+    row_counts: Pointer  # for each group, `count_stride` apart
+    count_stride: int  # 0 if all groups have the same number
+
+
+def multiply_groups(job: GroupedProductJob, chunk: int, thread: int) -> None:
+    panels = job.product.weights.panels // job.groups
+    turn, own_chunk = divmod(chunk, (panels + 1) // 2)
+    group = job.busy[turn]
+    part = ProductSlice(group * panels, panels, job.first_rows[group], job.row_counts[group * job.count_stride])
+    multiply_slice(job.product, part, own_chunk)
+
+
 def multiply(job: ProductJob, chunk: int, thread: int) -> None:
     multiply_slice(job, ProductSlice(0, job.weights.panels, 0, job.rows[0]), chunk)

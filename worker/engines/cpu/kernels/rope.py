@@ -22,6 +22,7 @@ class RopeTable(NamedTuple):
     frequencies: Pointer  # for each pair, in radians for each position
     pairs: int  # of a head's dimensions that are rotated
     magnitude: float  # scales the cosines and the sines
+    interleaved: bool  # a pair is two neighbours, and not one from each half
     table: Rows  # the cosines, then the sines
 
 
@@ -41,13 +42,21 @@ def tabulate(job: RopeTable, row: int, thread: int) -> None:
 
 
 @inline
+def _rotate_pair(source: Pointer, target: Pointer, first: int, second: int, cosine: float, sine: float) -> None:
+    x, y = source[first], source[second]
+    target[first] = x * cosine - y * sine
+    target[second] = y * cosine + x * sine
+
+
+@inline
 def rotate(source: Pointer, target: Pointer, size: int, rope_table: RopeTable, row: int) -> None:
     pairs = rope_table.pairs
     table = rope_table.table.data + row * rope_table.table.stride
-    for pair in range(pairs):
-        x, y = source[pair], source[pairs + pair]
-        cosine, sine = table[pair], table[pairs + pair]
-        target[pair] = x * cosine - y * sine
-        target[pairs + pair] = y * cosine + x * sine
+    if rope_table.interleaved:
+        for pair in range(pairs):
+            _rotate_pair(source, target, 2 * pair, 2 * pair + 1, table[pair], table[pairs + pair])
+    else:
+        for pair in range(pairs):
+            _rotate_pair(source, target, pair, pairs + pair, table[pair], table[pairs + pair])
     for unrotated in range(2 * pairs, size):
         target[unrotated] = source[unrotated]

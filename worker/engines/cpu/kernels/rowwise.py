@@ -38,6 +38,8 @@ class EncodeJob(NamedTuple):
     source: Rows
     target: Rows
     width: int
+    parts: int = 1  # a chunk takes this many rows, as when each head has its own
+    part_rows: int = 0  # which lie this far apart
 
 
 @inline
@@ -46,39 +48,10 @@ def encode_row(source: Pointer, target: Pointer, width: int) -> None:
         put_group(target, column, load(source, column), load(source, column + LANES))
 
 
-def encode(job: EncodeJob, row: int, thread: int) -> None:
-    encode_row(job.source.data + row * job.source.stride, job.target.data + row * job.target.stride, job.width)
-
-
-class ActivationJob(NamedTuple):
-    """The arguments of `activate`: the gated activation of an MLP."""
-
-    source: Rows  # the gates, and then the values that they scale
-    target: Rows
-    width: int
-    rows: Pointer  # for each chunk, the row that it works on
-    # A gate x becomes x * sigmoid(linear * x + cubic * x**3).
-    linear: float
-    cubic: float
-
-
-_GELU = math.sqrt(8 / math.pi)
-# `ActivationJob.linear` and `cubic`, for each activation.
-ACTIVATION_COEFFICIENTS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU, 0.044715 * _GELU)}
-
-
-@inline
-def _gated(job: ActivationJob, gates: Pointer, column: int) -> Floats:
-    x = load(gates, column)
-    return x / (1.0 + exp(-x * fma(x * job.cubic, x, job.linear))) * load(gates, job.width + column)
-
-
-def activate(job: ActivationJob, chunk: int, thread: int) -> None:
-    row = job.rows[chunk]
-    gates = job.source.data + row * job.source.stride
-    target = job.target.data + row * job.target.stride
-    for column in range(0, job.width, GROUP):
-        put_group(target, column, _gated(job, gates, column), _gated(job, gates, column + LANES))
+def encode(job: EncodeJob, chunk: int, thread: int) -> None:
+    for part in range(job.parts):
+        row = chunk + part * job.part_rows
+        encode_row(job.source.data + row * job.source.stride, job.target.data + row * job.target.stride, job.width)
 
 
 class BiasJob(NamedTuple):
@@ -111,9 +84,23 @@ def add_scaled(job: ResidualJob, row: int, thread: int) -> None:
         store(target, column, fma(load(source, column), job.scale, load(target, column)))
 
 
+class ScaleJob(NamedTuple):
+    """The arguments of `scale_rows`, which multiplies the target by a stored number."""
+
+    target: Rows
+    width: int
+    factor: Pointer
+
+
+def scale_rows(job: ScaleJob, row: int, thread: int) -> None:
+    target = job.target.data + row * job.target.stride
+    for column in range(0, job.width, LANES):
+        store(target, column, load(target, column) * job.factor[0])
+
+
 @inline
-def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, end: int, scale: float) -> None:
-    """Turn whole vectors of scores into weights, and leave the weights' sum at `end`.
+def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, end: int, scale: float) -> float:
+    """Turn whole vectors of scores into weights, leave the weights' sum at `end`, and return the highest score.
 
     What is not visible gets a weight of exactly 0, so `start` and `end` change no bit.
     """
@@ -125,9 +112,10 @@ def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, e
     sums = splat(0.0)
     for at in range(start, end, LANES):
         peaks = maximum(load(scores, at), peaks)
-    peak = max_of(peaks)
+    peak: float = max_of(peaks)
     for at in range(start, end, LANES):
         weights = exp((load(scores, at) - peak) * scale)
         store(scores, at, weights)
         sums += weights
     scores[end] = sum_of(sums)
+    return peak

@@ -49,6 +49,19 @@ def exp(x: Floats) -> Floats:
 
 
 @inline
+def sigmoid(x: Floats) -> Floats:
+    return 1.0 / (1.0 + exp(-x))
+
+
+@inline
+def softplus(x: Floats) -> Floats:
+    """log(1 + exp(x)), corrected for the rounding of the sum, so that it keeps its precision far below 0."""
+    small = exp(-abs(x))
+    total = 1.0 + small
+    return maximum(0.0, x) + select(total == 1.0, small, log(total) * small / (total - 1.0))
+
+
+@inline
 def log(x: Floats) -> Floats:
     """Within 3 units in the last place, for positive, normal x. It is -inf at 0."""
     # x = mantissa * 2**twos, with the mantissa between sqrt(1/2) and sqrt(2).

@@ -5,7 +5,7 @@ shifts zeros in. Nothing is ever fused or reordered: a fused multiply-add is wri
 """
 
 import operator
-from functools import wraps
+from functools import partial, reduce, wraps
 from typing import Any, TypeAlias
 
 from numba import types
@@ -195,6 +195,12 @@ def fold(b: Builder, vector: Tile, combine: Emitter) -> Value:
 @intrinsic
 def sum_of(b: Builder, vector: Tile) -> Value:
     return fold(b, vector, _add)
+
+
+@intrinsic
+def add_vectors(b: Builder, tile: Tile) -> Tile:
+    """The sum of a tile's vectors, from first to last."""
+    return [reduce(partial(_add, b), tile)]
 
 
 @intrinsic
