@@ -164,7 +164,6 @@ def _check_block(block: Block | None) -> None:
             _check_multiple("latent size", block.latent_dim, LANES)
             _check_multiple("query latent size", block.query_rank or 0, LANES)
             _check_multiple("value head size", block.value_dim, LANES)
-            _check_multiple("attention size", block.heads * block.value_dim, GROUP)
         case GatedDelta():
             _check_multiple("linear key head size", block.key_dim, LANES)
             _check_multiple("linear value head size", block.value_dim, LANES)

@@ -72,7 +72,7 @@ def latent_attention(
     yield Phase(attend_latents, job, batch.rows_times(tiles))
 
     values = by_head("head values", block.value_dim)
-    attended = space.floats("attended", heads * block.value_dim)
+    attended = space.floats("attended", whole_groups(heads * block.value_dim))
     yield from _multiply_heads(space, heads, weights.matrix("value_up"), mixed_latents, values)
     gather = CopyJob(heads, block.value_dim, values, head_rows * values.stride, attended, block.value_dim)
     yield Phase(copy_heads, gather, batch.rows)
