@@ -1,0 +1,1 @@
+"""Checkpoints as llama.cpp saves them."""
