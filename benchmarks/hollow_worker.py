@@ -35,6 +35,10 @@ class HollowShard:
 
     def free(self, handle: int) -> None: ...
 
+    def snapshot(self, handle: int, length: int) -> None: ...
+
+    def drop_snapshot(self, handle: int, length: int) -> None: ...
+
     def lengths(self) -> dict[int, int]:
         return {}
 

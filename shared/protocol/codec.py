@@ -14,7 +14,7 @@ from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Mess
 # Programs are written against the clients' protocol, so it only ever gains optional fields.
 CLIENT_VERSION = 1
 # Workers are upgraded together with their broker.
-WORKER_VERSION = 2
+WORKER_VERSION = 3
 
 MAX_FRAME_BYTES = 64_000_000
 MAX_BODY_BYTES = 8_000_000

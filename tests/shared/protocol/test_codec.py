@@ -100,9 +100,10 @@ def test_a_message_in_the_wrong_direction_or_version_is_refused():
 
 
 @pytest.mark.parametrize("message", [{"type": "ping"}, {"type": "heartbeat", "capabilities": {"families": ["llama"]}}])
-def test_a_worker_of_version_1_is_told_to_upgrade_in_words_that_it_can_read(message):
-    with pytest.raises(codec.VersionError, match=r"protocols \(1 and 2\). Upgrade shardctl") as refusal:
-        codec.decode_for_broker(msgspec.msgpack.encode({"version": 1, "message": message}))
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_worker_is_told_to_upgrade_in_words_that_it_can_read(version, message):
+    with pytest.raises(codec.VersionError, match=rf"protocols \({version} and 3\). Upgrade shardctl") as refusal:
+        codec.decode_for_broker(msgspec.msgpack.encode({"version": version, "message": message}))
     answer = codec.encode(m.Refused(Failure.of(refusal.value)))
     assert msgspec.msgpack.decode(answer)["version"] == 1
     assert codec.decode_for_worker(answer).failure.message == str(refusal.value)

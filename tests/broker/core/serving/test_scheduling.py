@@ -2,10 +2,8 @@
 
 import pytest
 
-from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.codec import encode
-from shardctl.shared.protocol.steps import Free
 from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken, start
 from tests.simulator.verdict import check_nothing_is_left
 
@@ -191,11 +189,3 @@ def test_steps_grow_and_shrink_with_what_every_engine_of_the_pipeline_allows():
 
     assert largest_step(Limits(step_tokens=300), Limits(step_tokens=400)) == 300
     assert largest_step(Limits(), Limits(step_tokens=20)) == 20
-
-
-def test_a_model_whose_state_cannot_be_cut_shares_no_prefix(monkeypatch):
-    monkeypatch.setattr(Attention, "can_truncate", False)
-    cluster = ready(2)
-    client = cluster.start_client()
-    assert [cached_tokens(cluster, client, prompt(50)) for _ in range(2)] == [0, 0]
-    assert all(isinstance(operation, Free) for _, _, step in cluster.stages[0].steps for operation in step.operations)
