@@ -83,8 +83,9 @@ class Scheduler:
         active = [sequence for request, sequence in pool.running.items() if not request.stream.is_full]
         decoding = len([sequence for sequence in active if _is_decoding(sequence)])
         # One step for each stage keeps them all busy. One more hides the hop, but would scatter the decoding
-        # sequences over more and smaller batches.
-        if self._steps_in_flight == self._stage_count and decoding:
+        # sequences over more and smaller batches, and keep a newcomer waiting behind one more step of choices.
+        has_choices = any(sequence.request.is_choice for sequence in active)
+        if self._steps_in_flight == self._stage_count and (decoding or has_choices):
             return None
         ready = [sequence for sequence in active if _can_be_scheduled(sequence)]
         # Cache operations get a step of their own only when the pipeline is idle.
