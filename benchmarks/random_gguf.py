@@ -1,0 +1,209 @@
+"""Seeded random GGUF files in the shapes of two models with experts, cut to 4 layers and SmolLM2's vocabulary.
+
+The blocks are drawn as they are stored, in the types of the published files, since quantising billions of random
+weights would take longer than the benchmark.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+_LAYERS = 4
+_VOCABULARY = 49_152
+_DEVIATION = 0.02
+
+# By name: the type, and the shape in weights.
+Tensors = dict[str, tuple[Type, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class GgufShape:
+    """What llama.cpp's converter would write for a model, but for the values of its weights."""
+
+    architecture: str
+    hidden: int
+    metadata: Mapping[str, Any]  # under the architecture's prefix
+    embedding_type: Type
+    head_type: Type
+    layer_tensors: Callable[[int], Tensors]
+
+
+def _hybrid_layer(layer: int) -> Tensors:
+    finer = Type.Q6_K if layer % 2 else Type.Q4_K  # Q4_K_M spends more on half of its layers
+    attention: Tensors = {
+        "attn_q.weight": (Type.Q4_K, (8192, 2048)),
+        "attn_k.weight": (Type.Q4_K, (512, 2048)),
+        "attn_v.weight": (finer, (512, 2048)),
+        "attn_output.weight": (Type.Q4_K, (2048, 4096)),
+        "attn_q_norm.weight": (Type.F32, (256,)),
+        "attn_k_norm.weight": (Type.F32, (256,)),
+    }
+    gated_delta: Tensors = {
+        "attn_qkv.weight": (finer, (8192, 2048)),
+        "attn_gate.weight": (Type.Q4_K, (4096, 2048)),
+        "ssm_alpha.weight": (Type.Q4_K, (32, 2048)),
+        "ssm_beta.weight": (Type.Q4_K, (32, 2048)),
+        "ssm_conv1d.weight": (Type.F32, (8192, 4)),
+        "ssm_dt.bias": (Type.F32, (32,)),
+        "ssm_a": (Type.F32, (32,)),
+        "ssm_norm.weight": (Type.F32, (128,)),
+        "ssm_out.weight": (Type.Q4_K, (2048, 4096)),
+    }
+    return (attention if layer % 4 == 3 else gated_delta) | {
+        "ffn_gate_inp.weight": (Type.F32, (256, 2048)),
+        "ffn_gate_exps.weight": (Type.Q4_K, (256, 512, 2048)),
+        "ffn_up_exps.weight": (Type.Q4_K, (256, 512, 2048)),
+        "ffn_down_exps.weight": (finer, (256, 2048, 512)),
+        "ffn_gate_inp_shexp.weight": (Type.F32, (2048,)),
+        "ffn_gate_shexp.weight": (Type.Q4_K, (512, 2048)),
+        "ffn_up_shexp.weight": (Type.Q4_K, (512, 2048)),
+        "ffn_down_shexp.weight": (finer, (2048, 512)),
+    }
+
+
+def _gpt_oss_layer(_: int) -> Tensors:
+    matrices: Tensors = {
+        "attn_q": (Type.Q8_0, (4096, 2880)),
+        "attn_k": (Type.Q8_0, (512, 2880)),
+        "attn_v": (Type.Q8_0, (512, 2880)),
+        "attn_output": (Type.Q8_0, (2880, 4096)),
+        "ffn_gate_inp": (Type.F32, (32, 2880)),
+        "ffn_gate_exps": (Type.MXFP4, (32, 2880, 2880)),
+        "ffn_up_exps": (Type.MXFP4, (32, 2880, 2880)),
+        "ffn_down_exps": (Type.MXFP4, (32, 2880, 2880)),
+    }
+    tensors: Tensors = {"attn_sinks.weight": (Type.F32, (64,))}
+    for module, (stored_type, shape) in matrices.items():
+        tensors[f"{module}.weight"] = stored_type, shape
+        tensors[f"{module}.bias"] = Type.F32, shape[:-1]
+    return tensors
+
+
+QWEN3_5_35B_A3B = GgufShape(
+    architecture="qwen35moe",
+    hidden=2048,
+    metadata={
+        "attention.head_count": 16,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 256,
+        "attention.value_length": 256,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e7,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "full_attention_interval": 4,
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": 128,
+        "ssm.group_count": 16,
+        "ssm.time_step_rank": 32,
+        "ssm.inner_size": 4096,
+        "expert_count": 256,
+        "expert_used_count": 8,
+        "expert_feed_forward_length": 512,
+        "expert_shared_feed_forward_length": 512,
+    },
+    embedding_type=Type.Q4_K,
+    head_type=Type.Q6_K,
+    layer_tensors=_hybrid_layer,
+)
+GPT_OSS_20B = GgufShape(
+    architecture="gpt-oss",
+    hidden=2880,
+    metadata={
+        "attention.head_count": 64,
+        "attention.head_count_kv": 8,
+        "attention.key_length": 64,
+        "attention.value_length": 64,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "attention.sliding_window": 128,
+        "rope.freq_base": 150_000.0,
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+        "feed_forward_length": 2880,
+        "expert_count": 32,
+        "expert_used_count": 4,
+        "expert_feed_forward_length": 2880,
+    },
+    embedding_type=Type.Q8_0,
+    head_type=Type.Q8_0,
+    layer_tensors=_gpt_oss_layer,
+)
+
+
+def write_random_gguf(path: Path, shape: GgufShape, tokenizer_donor: Path) -> None:
+    writer = gguf.GGUFWriter(path, shape.architecture, use_temp_file=True)
+    sizes = {"block_count": _LAYERS, "embedding_length": shape.hidden, "context_length": 131_072}
+    for key, value in {**sizes, **shape.metadata}.items():
+        value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{shape.architecture}.{key}", value, value_type)
+    _add_tokenizer(writer, tokenizer_donor)
+    random = np.random.default_rng(0)
+    for name, (stored_type, size) in _tensors(shape).items():
+        writer.add_tensor(name, _values(random, name, stored_type, size), raw_dtype=stored_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, donor: Path) -> None:
+    tokenizer = json.loads((donor / "tokenizer.json").read_bytes())
+    words = tokenizer["model"]["vocab"]
+    controls = {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(words, key=words.get))
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if token in controls else gguf.TokenType.NORMAL for token in range(len(words))]
+    )
+    gguf.SpecialVocab(donor, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def _tensors(shape: GgufShape) -> Tensors:
+    norm = Type.F32, (shape.hidden,)
+    tensors: Tensors = {
+        "token_embd.weight": (shape.embedding_type, (_VOCABULARY, shape.hidden)),
+        "output_norm.weight": norm,
+        "output.weight": (shape.head_type, (_VOCABULARY, shape.hidden)),
+    }
+    for layer in range(_LAYERS):
+        own = {"attn_norm.weight": norm, "post_attention_norm.weight": norm} | shape.layer_tensors(layer)
+        tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
+    return tensors
+
+
+def _values(random: np.random.Generator, name: str, stored_type: Type, shape: tuple[int, ...]) -> NDArray[Any]:
+    if "norm" in name:
+        return np.ones(shape, np.float32)
+    if name.endswith("ssm_a"):  # the logarithm of a decay
+        return -random.uniform(0.1, 1, shape).astype(np.float32)
+    if stored_type == Type.F32:
+        return random.standard_normal(shape, np.float32) * _DEVIATION
+    # An embedding that outweighs the layers keeps tokens apart, so that they pick many experts as real ones do.
+    deviation = 10.0 if name == "token_embd.weight" else _DEVIATION
+    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[stored_type]
+    count = math.prod(shape) // block_weights
+    blocks = random.integers(256, size=(count, block_bytes), dtype=np.uint8)
+    offset, scales = _scales(stored_type, deviation)
+    blocks[:, offset : offset + scales.nbytes] = scales.view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def _scales(stored_type: Type, deviation: float) -> tuple[int, NDArray[Any]]:
+    """Where a block has its scales, and those that give its random bytes about that deviation."""
+    by_type: dict[Type, tuple[int, NDArray[Any]]] = {
+        Type.Q8_0: (0, np.array([deviation / 74], "<f2")),
+        Type.Q4_K: (0, np.array([deviation / 260, 7.5 * deviation / 260], "<f2")),  # the second centres the weights
+        Type.Q6_K: (208, np.array([deviation / 1370], "<f2")),
+        Type.MXFP4: (0, np.array([127 + round(math.log2(deviation / 2.9))], np.uint8)),
+    }
+    return by_type[stored_type]
