@@ -1,8 +1,10 @@
 """Tensors stacked into the matrix or vector that an engine wants, read a few rows at a time."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -44,7 +46,8 @@ class Weight:
         first = slices[0]
         self.name = first.tensor  # for messages
         self.is_matrix = len(first.shape) > 1
-        self.rows = sum(each.size[0] for each in slices)
+        self._first_rows = [0, *accumulate(each.size[0] for each in slices)]  # of each slice, and then the end
+        self.rows = self._first_rows[-1]
         self.columns = first.size[1]
         self._checkpoint = checkpoint
         self._slices = slices
@@ -61,6 +64,11 @@ class Weight:
     def tensors(self) -> list[str]:
         """The names of all that must be fetched for it."""
         return [name for tensor, encoding in self._encodings.items() for name in encoding.tensor_names(tensor)]
+
+    def select(self, runs: Iterable[range]) -> "Weight":
+        """Those runs of its rows, as a weight of their own. Its format follows from their tensors alone."""
+        slices = [part for run in runs for part in self._parts(run.start, run.stop)]
+        return Weight(self._checkpoint, slices, offset=self._offset, scale=self._scale, keep_float32=self._keep_float32)
 
     def format(self, dtype: str) -> Format:
         """How to hold it in a model of that dtype. In one that is served as stored, each weight keeps its own."""
@@ -120,10 +128,9 @@ class Weight:
 
     def _parts(self, start: int, end: int) -> Iterator[TensorSlice]:
         """What each slice adds to those rows of the stack."""
-        first_row = 0
-        for each in self._slices:
-            wanted = slice(max(start - first_row, 0), max(end - first_row, 0))
-            first_row += each.size[0]
+        covering = slice(bisect_right(self._first_rows, start) - 1, bisect_left(self._first_rows, end))
+        for each, first_row in zip(self._slices[covering], self._first_rows[covering], strict=False):
+            wanted = slice(max(start - first_row, 0), end - first_row)
             if each.transposed and (columns := each.stored_columns[wanted]):
                 yield replace(each, columns=columns)
             elif not each.transposed and (rows := each.rows[wanted]):
