@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from shardctl.shared.checkpoint.encodings import check_quantisation, find_encoding
 from shardctl.shared.checkpoint.encodings.base import Encoding
+from shardctl.shared.checkpoint.encodings.floats import FLOAT_DTYPES
 from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.architecture import Architecture
@@ -63,7 +64,7 @@ class Manifest(Struct, frozen=True):
 
     def matrix_encodings(self) -> set[Encoding]:
         """Those that its matrices are stored in. The tensors tell, since a config's `dtype` can be wrong."""
-        matrices = {name: tensor for name, tensor in self.tensors.items() if len(tensor.shape) == 2}
+        matrices = {name: tensor for name, tensor in self.tensors.items() if _holds_matrices(tensor)}
         found = {encoding for name, encoding in self.announced_encodings().items() if name in matrices}
         if not found:
             stored = " and ".join(sorted({tensor.dtype for tensor in matrices.values()})) or "nothing"
@@ -75,3 +76,8 @@ class Manifest(Struct, frozen=True):
         config = Config(self.config)
         config = Config(config.values | config.section("text_config"))
         return config.section("quantization") or config.section("quantization_config")
+
+
+def _holds_matrices(tensor: TensorInfo) -> bool:
+    """Experts have a third axis. So do convolutions, which are floats and held as vectors."""
+    return len(tensor.shape) == 2 or (len(tensor.shape) > 2 and tensor.dtype not in FLOAT_DTYPES)

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,11 @@ class Weight:
         self._keep_float32 = keep_float32 or not self.is_matrix
         shapes = {each.tensor: each.shape for each in slices}
         self._encodings = {name: checkpoint.manifest.encoding_of(name, shape) for name, shape in shapes.items()}
-        self._stored_format = _common_format(self._encodings.values(), first.stored_columns)
-        if first.transposed and isinstance(self._stored_format, PackedEncoding):
-            self._stored_format = "f16"  # its blocks run the other way
+        # What an engine holds it as, if it has no kernels for its format.
+        self.widened_format = _common_dtype(self._encodings.values())
+        # The blocks of a transposed tensor run the other way.
+        packed = None if first.transposed else _common_packing(self._encodings.values(), first.stored_columns)
+        self._stored_format = packed or self.widened_format
 
     @property
     def tensors(self) -> list[str]:
@@ -75,6 +77,23 @@ class Weight:
         if self._keep_float32:
             return "f32"
         return dtype if is_dtype(dtype) else self._stored_format
+
+    def split(self, dtype: str, copies: int = 1) -> list["Weight"]:
+        """Runs of its rows, in order, such that each can stay in the format of its own tensors.
+
+        If it stacks `copies` matrices, such as experts, then each run has the same rows of every one.
+        """
+        if self._keep_float32 or is_dtype(dtype) or isinstance(self._stored_format, PackedEncoding):
+            return [self]
+        period = len(self._slices) // copies
+        formats = [self._encodings[each.tensor].default_format for each in self._slices[:period]]
+        runs = [list(run) for _, run in groupby(range(period), key=formats.__getitem__)]
+        if len(runs) == 1:
+            return [self]
+        return [
+            Weight(self._checkpoint, [self._slices[copy * period + place] for copy in range(copies) for place in run])
+            for run in runs
+        ]
 
     def floats(self, start: int, end: int, fitting: Dtype = "f32") -> NDArray[np.float32]:
         """Those rows, decoded: the fallback for every encoding. Raises if a value is too large for `fitting`."""
@@ -140,13 +159,21 @@ class Weight:
         return [self._checkpoint[name] for name in self._encodings[tensor].tensor_names(tensor)]
 
 
-def _common_format(encodings: Iterable[Encoding], columns: range) -> Format:
-    """One that holds those columns of all the tensors without loss. Float32 always does."""
+def _common_packing(encodings: Iterable[Encoding], columns: range) -> PackedEncoding | None:
+    """One that holds those columns of all the tensors without loss, if there is any."""
+    common: Format | None
     common, *others = dict.fromkeys(encoding.default_format for encoding in encodings)
     for other in others:
         if not (isinstance(common, PackedEncoding) and isinstance(other, PackedEncoding)):
-            return "f32"
-        common = common.joined_with(other) or "f32"
-    if isinstance(common, PackedEncoding):
-        return common.for_columns(columns) or "f32"
-    return common
+            return None
+        common = common.joined_with(other)
+    return common.for_columns(columns) if isinstance(common, PackedEncoding) else None
+
+
+def _common_dtype(encodings: Iterable[Encoding]) -> Dtype:
+    """One that does none of the tensors harm. Float32 never does."""
+    formats = (encoding.default_format for encoding in encodings)
+    dtypes = {format.widened_format if isinstance(format, PackedEncoding) else format for format in formats}
+    if len(dtypes) > 1:
+        dtypes.discard("q8")  # every float is as fine
+    return dtypes.pop() if len(dtypes) == 1 else "f32"

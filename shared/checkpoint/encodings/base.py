@@ -73,7 +73,7 @@ class Encoding(ABC):
 class PackedEncoding(Encoding):
     """An encoding that stays as it is in memory, on the engines that declare its `name`."""
 
-    name: ClassVar[str]
+    name: str
 
     @property
     @abstractmethod
@@ -83,6 +83,11 @@ class PackedEncoding(Encoding):
     @property
     def default_format(self) -> "Format":
         return self
+
+    @property
+    def widened_format(self) -> Dtype:
+        """The narrowest dtype that does its weights no harm, for where they cannot stay packed."""
+        return "f16"
 
     def joined_with(self, other: "PackedEncoding") -> Self | None:
         """One that holds the weights of both without loss, for tensors that are stacked. None if there is none."""
