@@ -44,8 +44,9 @@ class Shard(Protocol):
     It holds up to `limits.sequences` sequences whose lengths add up to the model's `kv_tokens`, however they came
     about. A fork whose parent is freed straight afterwards needs no room beyond that.
 
-    If the model has a `BoundedState`, its sequences and their snapshots stay within that budget, and a sequence is
-    forked or truncated only at its end, at 0, or at a snapshot.
+    If the model has a `BoundedState`, a sequence is forked or truncated only at its end, at 0, or at a snapshot.
+    That state must be shared until a step writes to it. So the budget holds only at each `step`, counts a snapshot once
+    however many forks have inherited it, and counts nothing for a sequence that ends at a snapshot and is not extended.
     """
 
     def step(self, inputs: StepInputs) -> StepOutputs: ...

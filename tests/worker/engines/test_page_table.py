@@ -73,6 +73,7 @@ def test_bounded_state_is_cut_only_at_snapshots(family):
         table.snapshot(0, 15)
     table.fork(1, 0, 20)
     table.free(0)
+    table.snapshot(1, 20)
     table.truncate(1, 10)
     table.drop_snapshot(1, 10)
     with pytest.raises(ValueError, match="no snapshot at 10"):

@@ -93,9 +93,9 @@ class PageTable:
         shorter = self._state_at(handle, length)
         self._release(self._states[handle])
         self._states[handle] = shorter
-        self.lengths[handle] = length
         for beyond in [at for at in self._snapshots[handle] if at > length]:
             self.drop_snapshot(handle, beyond)
+        self.lengths[handle] = length
 
     def free(self, handle: int) -> None:
         check_prefix(handle, 0, self.lengths)
