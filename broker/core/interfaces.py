@@ -40,12 +40,20 @@ class GrammarMatcher(Protocol):
         """Return the mask for the token after these."""
 
 
+class Boundaries(NamedTuple):
+    """The lengths at which later prompts are likely to part from one. Zero stands for none."""
+
+    stable: int = 0  # what the next turn keeps of it, and the same prompt when it comes again
+    lasting: tuple[int, ...] = ()  # what prompts will return to even after the next turn
+
+
 @dataclass(frozen=True)
 class PreparedPrompt:
     """A tokenized prompt, with all that its request needs to run."""
 
     model: Model
     prompt: list[int]
+    boundaries: Boundaries  # empty unless the request takes snapshots
     received: list[int] | None  # the tokens that a resuming client has; `text` and `guide` have seen them
     sampling: Sampling
     end_tokens: frozenset[int]

@@ -1,9 +1,11 @@
 """Turns what a client submitted into token ids and all that its answer needs, or says what is wrong with it."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt
+from shardctl.broker.core.interfaces import Boundaries, GrammarMatcher, PreparedPrompt
+from shardctl.broker.text.boundaries import chat_boundaries
 from shardctl.broker.text.chat_messages import normalise_messages, texts_of
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.fill_in import FillInFormat
@@ -101,9 +103,11 @@ class PromptReader:
         end_tokens = vocabulary.end_tokens
         if answer_format.suffix:
             end_tokens |= self._fill_in_format().end_tokens
+        takes_snapshots = is_computed and options.prefix_cache and model.bounded_state.exists
         return PreparedPrompt(
             model=model,
             prompt=prompt,
+            boundaries=self._boundaries(sent.prompt, prompt, answer_format) if takes_snapshots else Boundaries(),
             received=None if sent.version is None else list(sent.received),
             sampling=vocabulary.sampling_defaults.sampling_for(options),
             end_tokens=frozenset() if options.ignore_eos and not guide else end_tokens,
@@ -128,6 +132,14 @@ class PromptReader:
                 self._check_size(text, characters_allowed, turns=len(messages))
                 return self._vocabulary.encode_chat(messages, answer_format)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
+
+    def _boundaries(self, sent: object, prompt: list[int], answer_format: AnswerFormat) -> Boundaries:
+        """A resumed chat comes as ids, and has only its format to show that it is one."""
+        messages = normalise_messages(sent) if isinstance(sent, list) and isinstance(sent[0], dict) else []
+        if (messages or answer_format.is_chat) and not answer_format.continues:
+            with suppress(InvalidRequestError):  # a template may reject a made-up chat
+                return chat_boundaries(self._vocabulary.encode_chat, prompt, messages, answer_format)
+        return Boundaries(stable=len(prompt) - 1)  # when it comes again, its last token is computed again
 
     def _fill_in_format(self) -> FillInFormat:
         if self._vocabulary.fill_in_format is None:

@@ -25,6 +25,8 @@ class Setup:
     needed: int = 1
     context: int = 1024
     kv_tokens: int = 4096
+    # Those of the layers, in turn: "full", "sliding" or "recurrent".
+    mixers: tuple = ("full",)
     settings: BrokerSettings = field(default_factory=BrokerSettings)
     # Those of the workers' engines, in turn.
     limits: tuple = (Limits(),)
@@ -47,7 +49,7 @@ class Cluster:
     def __init__(self, setup, seed=0, trace=None):
         self.setup = setup
         self.settings = setup.settings
-        self.model = toy_model(setup.context, setup.kv_tokens)
+        self.model = toy_model(setup.context, setup.kv_tokens, setup.mixers)
         self.random = Random(seed)
         self.clock = Clock(trace)
         self.network = Network(self.clock, self.random, setup.latency)

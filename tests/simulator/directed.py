@@ -56,6 +56,12 @@ def complete(cluster, *generations, within=120.0):
         check_answer(generation)
 
 
+def cached_tokens(cluster, client, prompt_ids, tokens=2, **options):
+    generation = generate(client, tokens, prompt_ids, **options)
+    complete(cluster, generation)
+    return generation.reply().usage.cached_tokens
+
+
 def longest_pause(generation):
     return max(later - earlier for earlier, later in pairwise(generation.times))
 

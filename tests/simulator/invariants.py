@@ -117,6 +117,19 @@ class BrokerWatch:
         assert pool.cache.tokens == sum(map(len, cached.values())), "the prefix cache is miscounted"
         assert pool.running_tokens + pool.cache.tokens <= self._deployment.model.kv_tokens, "the pool is overdrawn"
         assert len(pool.running) + len(cached) <= pipeline.limits.sequences, "the pool has too many sequences"
+        if not pool.snapshots.cuts_anywhere:
+            self._check_snapshots(pool, self._deployment.model.bounded_state)
+
+    def _check_snapshots(self, pool, state):
+        ledger, cached = pool.snapshots, pool.cache._entries
+        distinct = {snapshot for held in ledger._held.values() for snapshot in held}
+        assert ledger.bytes == sum(state.charge(snapshot.length) for snapshot in distinct), "snapshots are miscounted"
+        running = sum(state.charge(len(request.tokens)) for request in pool.running)
+        assert running + ledger.bytes <= state.budget, "the budget of bounded state is overdrawn"
+        live = cached.keys() | {sequence.handle for sequence in pool.running.values()}
+        assert ledger._held.keys() <= live, "a sequence that is gone has snapshots"
+        for handle, tokens in cached.items():
+            assert ledger.lengths(handle)[-1:] == [len(tokens)], f"the cached {handle} does not end at a snapshot"
 
     def _on_pipeline_gone(self, pipeline):
         del self._handles[pipeline]

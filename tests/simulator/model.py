@@ -4,13 +4,19 @@ import codecs
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import cycle, islice
+from unittest import mock
+
+from msgspec.structs import replace
 
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.tool_call_formats import FALLBACK
+from shardctl.shared.models import bounded_state
+from shardctl.shared.models.blocks import GatedDelta
 from shardctl.shared.models.spec import Model, ShardSpec, Source
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
-from tests.models import llama_shaped
+from tests.models import llama_shaped, with_layers
 
 LAYERS = 6
 LETTERS = "abcdefgh "
@@ -23,16 +29,31 @@ POISON = len(PIECES)  # never sampled; an engine that is given it raises
 _MODULUS = 2**24 - 3  # a state crosses between stages as a float32
 
 
-def toy_model(context, kv_tokens):
-    """Its MLP is wide so that, for the planner as in the simulator, a step's time hardly depends on the context."""
+def toy_model(context, kv_tokens, mixers=("full",)):
+    """Its MLP is wide so that, for the planner as in the simulator, a step's time hardly depends on the context.
+
+    Its layers have the `mixers` in turn. Those change what a shard must hold, but not the answers.
+    """
     architecture = llama_shaped(LAYERS, 1, 1, 1, 8, 1 << 16, POISON + 1, 4096)
-    return Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens)
+    layer = architecture.layers[0]
+    blocks = {
+        "full": layer.mixer,
+        "sliding": replace(layer.mixer, window=context // 4),
+        "recurrent": GatedDelta(key_heads=1, value_heads=1, key_dim=8, value_dim=8, conv_size=2),
+    }
+    layers = [replace(layer, mixer=blocks[mixer]) for mixer in islice(cycle(mixers), LAYERS)]
+    return with_layers(Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens), layers)
+
+
+def smallest_state_budget():
+    """A context in which the toy's states, small as they are, get no more room than a large model's: 8 of them."""
+    return mock.patch.object(bounded_state, "_SMALL_BYTES", 0)
 
 
 def memory_to_share(model, workers):
     """The bytes that each of so many workers needs to hold the model between them."""
     each = -(-LAYERS // workers)
-    return max(ShardSpec(model, start, start + each).memory_bytes for start in (0, LAYERS - each))
+    return max(ShardSpec(model, start, start + each).memory_bytes for start in range(LAYERS - each + 1))
 
 
 class Vocabulary:

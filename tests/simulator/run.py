@@ -9,7 +9,8 @@ from random import Random
 from tests.simulator.cluster import Cluster
 from tests.simulator.engine import MisuseError
 from tests.simulator.faults import Faults
-from tests.simulator.scenario import random_setup, random_workload
+from tests.simulator.model import smallest_state_budget
+from tests.simulator.scenario import random_setup, random_workload, with_bounded_state
 from tests.simulator.verdict import Judge, check_nothing_is_left
 
 _POLL_SECONDS = 0.1
@@ -19,11 +20,19 @@ class SeedError(Exception):
     pass
 
 
+def has_bounded_state(seed):
+    """Whether the seed's model has recurrent or sliding layers."""
+    return seed % 3 == 2
+
+
+@smallest_state_budget()
 def run_seed(seed, trace=None):
     """Run a scenario without faults and then with them. Return counts of what happened, or raise SeedError."""
     random = Random(seed)
     setup = random_setup(random)
-    asks = random_workload(random, setup.context)
+    if has_bounded_state(seed):
+        setup = with_bounded_state(random, setup)
+    asks = random_workload(random, setup.context, has_bounded_state(seed))
     try:
         calm, _ = _run(setup, asks, random, 0, trace)
         disturbed, counts = _run(setup, asks, random, random.randint(1, 4), trace)
@@ -55,6 +64,7 @@ def _run(setup, asks, random, fault_count, trace):
     counts = faults.hits + Counter(("failed", error.code) for error in errors)
     counts["requests"] = len(cluster.generations)
     counts["cache hits"] = sum(bool(g.finished and g.finished.cached_tokens) for g in cluster.generations)
+    counts["hits at snapshots"] = counts["cache hits"] if cluster.model.bounded_state.exists else 0
     counts["preemptions"] = sum(broker.core.totals.preemptions for broker in cluster.brokers)
     counts["failovers"] = sum(broker.core.totals.failovers for broker in cluster.brokers)
     return answers, counts

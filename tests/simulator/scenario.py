@@ -1,6 +1,6 @@
 """The cluster and the workload that a seed stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.shared.models.support import Limits
@@ -10,6 +10,7 @@ from tests.simulator.model import LETTERS, POISON, expected_answer
 
 _SENDERS = {}, {"group": "g"}, {"group": "g"}, {"user": "u"}, {"user": "u", "group": "h"}
 _UNLIKE_ENGINES = Limits(), Limits(step_tokens=7, sampled_rows=3, sequences=5), Limits(step_tokens=40, sequences=3)
+_BOUNDED_MIXERS = ("recurrent", "full"), ("sliding", "full"), ("sliding",), ("recurrent", "sliding", "full")
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,21 @@ def random_setup(random):
     )
 
 
-def random_workload(random, context):
+def with_bounded_state(random, setup):
+    """The same cluster with a model whose state cannot be cut. Short steps make its snapshots many."""
+    limits = random.choice([setup.limits, (Limits(step_tokens=max(setup.context // 10, 5)),)])
+    return replace(setup, mixers=random.choice(_BOUNDED_MIXERS), limits=limits)
+
+
+def random_workload(random, context, has_bounded_state=False):
     clients, shared = random.randint(1, 3), random_tokens(random, context // 3)
     if context > 100 and random.random() < 0.2:  # more requests than an engine has sequences
         return [
             Ask(n % clients, random_tokens(random, 2), {"max_tokens": 2, "seed": n} | _SENDERS[n % 5], 0.0)
             for n in range(80)
         ]
+    if has_bounded_state and random.random() < 0.6:
+        return _conversations(random, clients, shared, context)
     asks = []
     for _ in range(random.randint(3, 8)):
         options = _options(random)
@@ -71,6 +80,21 @@ def random_workload(random, context):
             after = random.choice([0, 0, random.uniform(0, 1.5)])
             options |= _SENDERS[len(asks) % 5]
             asks.append(Ask(random.randrange(clients), _prompt(random, shared, context), options, after))
+    return asks
+
+
+def _conversations(random, clients, shared, context):
+    """Prompts that go on from earlier ones. There may be more at once than the budget has states for."""
+    asks = []
+    for number in range(random.choice([1, 2, 3, 10])):
+        prompt = shared + random_tokens(random, random.randint(1, 4))
+        asks.append(Ask(number % clients, prompt, _options(random) | _SENDERS[number % 5], 0.0))
+    for _ in range(random.randint(3, 6)):
+        follows = random.randrange(len(asks))
+        earlier = asks[follows]
+        kept = earlier.prompt[: random.choice([len(shared), -1, None])]
+        rewritten = Ask(earlier.client, kept + random_tokens(random, context // 8), _options(random), 0.0, follows)
+        asks.append(random.choice([rewritten, _second_turn(random, asks, _options(random), context) or rewritten]))
     return asks
 
 

@@ -15,6 +15,7 @@ from shardctl.broker.core.serving.prefix_cache import PrefixCache
 from shardctl.broker.core.serving.request import EventStream
 from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.broker.core.serving.scheduler import Scheduler
+from shardctl.broker.core.serving.snapshots import SnapshotLedger
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.text.prompts import PromptReader
@@ -22,8 +23,10 @@ from shardctl.client.core.generation import Generation
 from shardctl.client.core.session import Session
 from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.slots import ShardSlots
+from shardctl.worker.core.stage import apply_operation
 from tests.exhaustive import matrix
-from tests.simulator.run import SeedError, run_seed
+from tests.simulator.engine import ToyShard
+from tests.simulator.run import SeedError, has_bounded_state, run_seed
 from tests.simulator.test_seeds import SEEDS
 
 BUGS = {
@@ -44,9 +47,9 @@ BUGS = {
         "to == 'recovering' or self.transitions.append(entry)",
     ),
     "accept a result for an old handle": (Scheduler.record, "running.get(request) is not sequence", "False"),
-    "cache above confirmed": (KvPool.remove, "request.tokens[: sequence.confirmed]", "request.tokens[:]"),
-    "skip the Free of a cancelled request": (KvPool.remove, "self.operations.append(Free(sequence.handle))", "pass"),
-    "skip the Truncate of a preempted request": (KvPool.remove, "sequence.scheduled > sequence.confirmed", "False"),
+    "cache above confirmed": (KvPool._keep, "request.tokens[:length]", "request.tokens[:]"),
+    "skip the Free of a cancelled request": (KvPool.remove, "self._emit(Free(sequence.handle))", "pass"),
+    "skip the Truncate of a preempted request": (KvPool._keep, "length < sequence.scheduled:", "False:"),
     "use a handle again": (KvPool._admit, "next(self._handles)", "next(self._handles) % 4"),
     "leave no token to compute after a cache hit": (KvPool._admit, "request.reported - 1", "request.reported"),
     "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held)", "room"),
@@ -75,17 +78,64 @@ BUGS = {
     "take a replayed event twice": (Session._on_event, " or event.index < generation.received", ""),
     "keep the cache into a new epoch": (ShardSlots._slot_for, "slot.begin_epoch(epoch)", "slot.epoch = epoch"),
 }
+# Only a model with recurrent or sliding layers shows these.
+SNAPSHOT_BUGS = {
+    "match a prefix between snapshots": (
+        PrefixCache._matches,
+        "self._snapshots.last_cut(handle, common_length(held, tokens))",
+        "common_length(held, tokens)",
+    ),
+    "shorten a cached sequence between snapshots": (
+        PrefixCache._shorten,
+        "self._snapshots.last_cut(handle, at_most)",
+        "at_most",
+    ),
+    "keep a sequence whose end has lost its snapshot": (
+        PrefixCache.shrink_snapshots,
+        "len(self._entries.get(handle, ())) == snapshot.length",
+        "False",
+    ),
+    "take a preempted request's state for that of its confirmed tokens": (
+        KvPool._keep,
+        "sequence.confirmed == sequence.scheduled",
+        "sequence.confirmed",
+    ),
+    "evict no snapshot": (KvPool.balance, "self.cache.shrink_snapshots(self.state_room)", "pass"),
+    "give snapshots the running requests' room": (
+        KvPool.balance,
+        "snapshots(self.state_room)",
+        "snapshots(self._state.budget)",
+    ),
+    "admit beyond the budget": (KvPool._admit_next, " and self.state_room >= self._state_needed(request)", ""),
+    "forget that a fork inherits snapshots": (SnapshotLedger._inherit, "self._hold(handle, snapshot)", "pass"),
+    "forget a snapshot that a fork still holds": (SnapshotLedger._release, "not snapshot.holders", "True"),
+    "drop no snapshot on the workers": (apply_operation, "shard.drop_snapshot(handle, length)", "pass"),
+    "fork from the latest state, and not the snapshot's": (
+        ToyShard._prefix,
+        "snapshots.get(length, sequence)",
+        "sequence",
+    ),
+}
 
 
-@matrix("bug", BUGS, quick=list(BUGS)[::3])
-def test_the_simulator_catches(bug, monkeypatch):
-    function, right, wrong = BUGS[bug]
+def assert_caught(bug, seeds, monkeypatch):
+    function, right, wrong = bug
     source, edited = inspect.getsource(function), {}
     assert source.count(right) == 1, "the code has changed: plant this bug anew"
     exec(textwrap.dedent(source.replace(right, wrong)), function.__globals__, edited)
     monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
 
     with pytest.raises(SeedError) as caught:
-        for seed in range(SEEDS):
+        for seed in seeds:
             run_seed(seed)
     assert not isinstance(caught.value.__cause__, NameError), "the bug was badly planted"
+
+
+@matrix("bug", BUGS, quick=list(BUGS)[::3])
+def test_the_simulator_catches(bug, monkeypatch):
+    assert_caught(BUGS[bug], range(SEEDS), monkeypatch)
+
+
+@matrix("bug", SNAPSHOT_BUGS, quick=list(SNAPSHOT_BUGS)[::3])
+def test_with_bounded_state_the_simulator_catches(bug, monkeypatch):
+    assert_caught(SNAPSHOT_BUGS[bug], filter(has_bounded_state, range(SEEDS)), monkeypatch)

@@ -39,6 +39,11 @@ def test_the_workloads_bring_it_about(counts, event):
     assert counts[event] > SEEDS / 3
 
 
+@exhaustive
+def test_models_with_bounded_state_get_cache_hits(counts):
+    assert counts["hits at snapshots"] > SEEDS / 9  # a third of the seeds have such a model
+
+
 def test_a_seed_gives_one_trace_whatever_the_hash_order(pytestconfig):
     program = "from tests.simulator.run import run_seed\nfor s in range(5): run_seed(s, t := []); print(*t)"
     first, second = (

@@ -45,12 +45,18 @@ def check_nothing_is_left(cluster):
         raise AssertionError("the cluster does not stay idle")
 
     assert not cluster.broker.deployment.requests, "the broker still has requests"
-    cached = {rank.worker.name: p.pool.cache._entries for p in cluster.pipelines for rank in p.ranks}
+    pools = {rank.worker.name: p.pool for p in cluster.pipelines for rank in p.ranks}
     for worker in cluster.workers.values():
         listed = cluster.broker.core.registry.named(worker.name)
         if worker.is_alive and not worker.is_stuck and listed and listed.data:
-            held = {handle: length for shard in worker.shards for handle, length in shard.lengths().items()}
-            wanted = {handle: len(tokens) for handle, tokens in cached.get(worker.name, {}).items()}
+            held = {
+                handle: (length, shard.snapshot_lengths(handle))
+                for shard in worker.shards
+                for handle, length in shard.lengths().items()
+            }
+            pool = pools.get(worker.name)
+            cached = pool.cache._entries if pool else {}
+            wanted = {handle: (len(tokens), pool.snapshots.lengths(handle)) for handle, tokens in cached.items()}
             assert held == wanted, f"{worker.name} holds {held} in place of {wanted}"
 
 

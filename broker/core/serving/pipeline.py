@@ -65,7 +65,7 @@ class Pipeline:
         self.is_spare = False  # another model may take its memory
         self.is_bystander = False  # another model brought its worker down, so its own requests are not suspected
         self.limits = Limits.within(machine.limits for stage in planned for machine in stage.group)
-        self.pool = KvPool(model, self.limits.sequences, context.totals)
+        self.pool = KvPool(model, self.limits, context.totals)
         self.requests: dict[Request, None] = {}  # an ordered set: those that run or wait in the pool
 
         self.stages: list[Stage] = []

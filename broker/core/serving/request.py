@@ -76,6 +76,7 @@ class Request:
         self.options = options
         self.arrived_at = now
         self.prompt_length = len(prepared.prompt)
+        self.boundaries = prepared.boundaries
 
         first_reported = 1 if options.echo else self.prompt_length
         received = prepared.received or []

@@ -40,7 +40,7 @@ class ScheduledStep:
         first_sampled = max(start, request.reported - 1)
         free_rows = self.limits.step_tokens - len(self.tokens)
         free_sampled_rows = self.limits.sampled_rows - len(self.sample_requests)
-        end = min(request.known, start + budget, start + free_rows, first_sampled + free_sampled_rows)
+        end = min(sequence.chunk_end, start + budget, start + free_rows, first_sampled + free_sampled_rows)
         if end <= start:
             return 0
         if first_sampled < end and (setup := sequence.take_sampling_setup()):

@@ -4,7 +4,17 @@ import pytest
 
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.codec import encode
-from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, ready, seconds_taken, start
+from tests.simulator.directed import (
+    cached_tokens,
+    complete,
+    generate,
+    longest_pause,
+    prompt,
+    reach,
+    ready,
+    seconds_taken,
+    start,
+)
 from tests.simulator.verdict import check_nothing_is_left
 
 
@@ -14,12 +24,6 @@ def busy_share(worker, since, until):
 
 def computed_tokens(worker):
     return sum(span.count for _, _, step in worker.steps for span in step.spans)
-
-
-def cached_tokens(cluster, client, prompt_ids, tokens=2, **options):
-    generation = generate(client, tokens, prompt_ids, **options)
-    complete(cluster, generation)
-    return generation.reply().usage.cached_tokens
 
 
 @pytest.mark.parametrize("workers", [1, 3])
