@@ -64,6 +64,7 @@ class Broker:
             totals=self.totals,
             new_id=new_id,
             evict=self._evict,
+            demands=lambda: [demand for deployment in self.models if (demand := deployment.demand)],
         )
         self.models = Catalogue(self._cluster, resolver, clock=lambda: self._now)
 

@@ -1,14 +1,26 @@
 """What every deployment shares."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from shardctl.broker.core.outbox import Outbox
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.core.workers.worker import Worker
+from shardctl.shared.models.spec import Model
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import Totals
+
+
+class Demand(NamedTuple):
+    """What one served model has and needs of the cluster, for the planning of all."""
+
+    options: ServeOptions
+    model: Model  # with the context that it has now
+    pipelines: Sequence[Pipeline]
+    needed_tokens: int  # the context that its answers under way need
 
 
 class ClusterState:
@@ -23,6 +35,7 @@ class ClusterState:
         totals: Totals,
         new_id: Callable[[], str],
         evict: Callable[[Pipeline], None],
+        demands: Callable[[], list[Demand]],
     ) -> None:
         self.registry = registry
         self.settings = settings
@@ -30,6 +43,7 @@ class ClusterState:
         self.totals = totals
         self.new_id = new_id  # never the same twice, even across restarts
         self.evict = evict  # has the pipeline's own deployment stop it
+        self.demands = demands  # of the models whose configs have been read
         self.pipelines: dict[str, Pipeline] = {}  # by epoch, oldest first
         self.awaits_min_workers = True  # until --min-workers have been there, or a model has done without them
         self._active: dict[Pipeline, None] = {}  # an ordered set: those that may have a step to send

@@ -75,6 +75,9 @@ class PromptPreparer(Protocol):
     @property
     def can_fill_in(self) -> bool: ...
 
+    def for_model(self, model: Model) -> "PromptPreparer":
+        """The same for the model with another context. This one is quick."""
+
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt: ...
 
 
@@ -89,7 +92,7 @@ class PinnedModel(Struct, frozen=True):
 
     source: Source
     dtype: str
-    context: int
+    context: int  # before any fallback
     kv_tokens: int
 
     @classmethod

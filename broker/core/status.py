@@ -84,7 +84,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         other_names=deployment.other_names,
         transitions=tuple(deployment.lifecycle.transitions),
     )
-    model = deployment.model
+    model = deployment.served_model
     if model is None or deployment.is_closed:
         return status
     status = replace(
@@ -93,12 +93,14 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         dtype=model.dtype,
         layers=model.architecture.layer_count,
         context=model.context,
+        full_context=model.at_full_context.context,
         kv_tokens=model.kv_tokens,
         family=model.architecture.family,
         weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
         can_think=deployment.preparer is not None and deployment.preparer.can_think,
         can_fill_in=deployment.preparer is not None and deployment.preparer.can_fill_in,
         has_chat_template=deployment.preparer is None or deployment.preparer.has_chat_template,
+        note=deployment.note,
     )
     pipelines = deployment.pipelines
     if not pipelines:
@@ -116,7 +118,6 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         kv_tokens_running=sum(pipeline.pool.running_tokens for pipeline in ready),
         kv_tokens_cached=sum(pipeline.pool.cache.tokens for pipeline in ready),
         predicted_tokens_per_second=round(costs.stream_speed(model, (fastest.as_measured(),)), 2),
-        note=deployment.note,
     )
 
 

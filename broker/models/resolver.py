@@ -2,6 +2,8 @@
 
 import re
 
+from msgspec.structs import replace
+
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
@@ -13,11 +15,13 @@ from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype, is_dtype
 from shardctl.shared.models.families import families
-from shardctl.shared.models.spec import Footprint, Model, Source
+from shardctl.shared.models.spec import CONTEXTS_IN_CACHE, Footprint, Model, Source
 from shardctl.shared.protocol.options import ServeOptions
 
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
-DEFAULT_CONTEXT = 8192
+DEFAULT_CONTEXT = 32_768
+# Where memory is short, the planner falls back to these.
+FALLBACK_CONTEXTS = (16_384, 8192)
 
 
 class CheckpointResolver:
@@ -26,20 +30,21 @@ class CheckpointResolver:
     def describe(self, options: ServeOptions, pinned: PinnedModel | None = None) -> Model:
         manifest = load_manifest(pinned.source if pinned else pin(options.name, options.revision))
         architecture = manifest.architecture()
-        context, kv_tokens = (pinned.context, pinned.kv_tokens) if pinned else _cache_sizes(options, architecture)
+        context, kv_tokens = _cache_sizes(options, architecture, pinned)
         _check_ranks(options, architecture)
         encodings = manifest.matrix_encodings()
         dtype = pinned.dtype if pinned else options.dtype
         if dtype == "auto":
             dtype = _dtype_as_stored(encodings)
+        model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=_contexts(options, context))
         if not is_dtype(dtype):
             measured = _measure(manifest, architecture, converted_to=None)
             kept = frozenset(map(_declared_name, encodings))
-            return Model(manifest.source, architecture, dtype, context, kv_tokens, measured, kept)
+            return replace(model, measured=measured, kept_encodings=kept)
         if architecture.delegated_to:  # its blocks do not tell all of its tensors
             measured = _measure(manifest, architecture, converted_to=dtype)
-            return Model(manifest.source, architecture, dtype, context, kv_tokens, measured)
-        return Model(manifest.source, architecture, dtype, context, kv_tokens)
+            return replace(model, measured=measured)
+        return model
 
     def open_tokenizer(self, model: Model) -> PromptReader:
         return PromptReader(model, Tokenizer(open_container(model.source)))
@@ -48,17 +53,26 @@ class CheckpointResolver:
         return WeightServer(source)
 
 
-def _cache_sizes(options: ServeOptions, architecture: Architecture) -> tuple[int, int]:
+def _cache_sizes(options: ServeOptions, architecture: Architecture, pinned: PinnedModel | None) -> tuple[int, int]:
     """The context, and the tokens in the KV cache."""
+    # The shortest fallback used to be the default. A model that is remembered with it gets today's.
+    if pinned and pinned.context != FALLBACK_CONTEXTS[-1]:
+        return pinned.context, pinned.kv_tokens
     context = options.context or min(architecture.short_context, DEFAULT_CONTEXT, options.kv_tokens or DEFAULT_CONTEXT)
     if context > architecture.max_context:
         raise InvalidRequestError(
             f"--context is {context:,}, but {options.name} takes at most {architecture.max_context:,} tokens."
         )
-    kv_tokens = options.kv_tokens or 2 * context
+    kv_tokens = options.kv_tokens or CONTEXTS_IN_CACHE * context
     if kv_tokens < context:
         raise InvalidRequestError(f"--kv-tokens is {kv_tokens:,}, which cannot hold one context of {context:,}.")
     return context, kv_tokens
+
+
+def _contexts(options: ServeOptions, full: int) -> tuple[int, ...]:
+    """There is no choice if the operator has set the context, or the size of the cache, which is what takes memory."""
+    shorter = [context for context in FALLBACK_CONTEXTS if context < full]
+    return (full, *shorter) if shorter and not (options.context or options.kv_tokens) else ()
 
 
 def _check_ranks(options: ServeOptions, architecture: Architecture) -> None:

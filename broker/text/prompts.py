@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from shardctl.broker.core.interfaces import Boundaries, GrammarMatcher, PreparedPrompt
 from shardctl.broker.text.boundaries import chat_boundaries
@@ -68,6 +68,9 @@ class PromptReader:
     @property
     def can_fill_in(self) -> bool:
         return self._vocabulary.fill_in_format is not None
+
+    def for_model(self, model: Model) -> Self:
+        return type(self)(model, self._vocabulary)
 
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt:
         model = self._model

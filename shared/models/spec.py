@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, BoundedState, bounded_state
@@ -11,6 +12,9 @@ from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, is_dtype
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.support import Limits, Support
 from shardctl.shared.models.tensor_parallel import Rank
+
+# The size of the KV cache, unless --kv-tokens gives another.
+CONTEXTS_IN_CACHE = 2
 
 _FLOAT32_BYTES = 4
 
@@ -44,6 +48,18 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     measured: Footprint | None = None
     # The encodings that stay as they are stored. Empty if the weights are converted.
     kept_encodings: frozenset[str] = frozenset()
+    # The contexts among which the planner chooses, longest first. Empty if there is no choice.
+    contexts: tuple[int, ...] = ()
+
+    @property
+    def at_full_context(self) -> "Model":
+        """Itself as it was before any fallback, which is how the broker recognises it."""
+        is_full = not self.contexts or self.kv_tokens == CONTEXTS_IN_CACHE * self.contexts[0]
+        return self if is_full else self.with_context(self.contexts[0])
+
+    def with_context(self, context: int) -> "Model":
+        """With one of `contexts`, and the KV cache that goes with it."""
+        return replace(self, context=context, kv_tokens=CONTEXTS_IN_CACHE * context) if self.contexts else self
 
     @property
     def version(self) -> str:

@@ -69,11 +69,12 @@ class ModelStatus(Struct, frozen=True):
     weight_bytes: int | None = None
     can_think: bool = False
     predicted_tokens_per_second: float | None = None  # for one stream
-    note: str | None = None  # why the placement is not what the options ask for, if it is not
+    note: str | None = None  # how it falls short of its options or its full context, and which types are widened
     transitions: tuple[StateTransition, ...] = ()  # the latest, oldest first
     other_names: tuple[str, ...] = ()  # that requests may use in place of `id`
     has_chat_template: bool = True
     can_fill_in: bool = False  # it takes a `suffix`
+    full_context: int | None = None  # more than `context` if that has fallen back for lack of memory
 
 
 class RequestCounts(Struct, frozen=True):
@@ -173,4 +174,6 @@ class PlanReport(Struct, frozen=True):
     workers: tuple[WorkerVerdict, ...]
     problem: str | None = None  # why it cannot be placed
     suggestion: str | None = None
-    note: str | None = None  # how the model's present placement differs from this plan
+    note: str | None = None  # as in `ModelStatus`, and how the model's present placement differs from this plan
+    full_context: int | None = None  # more than `context` if that falls back for lack of memory
+    weight_bytes: int | None = None  # of one replica

@@ -174,11 +174,11 @@ class Catalogue:
         has_other_models = bool(cluster.pipelines_besides(options.name))
 
         def make_report() -> PlanReport:
-            placement, _ = snapshot.first_placement()
-            report = explain.report(model, list(snapshot.machines.values()), options, placement, unusable)
+            plan, _ = snapshot.first_plan()
+            report = explain.report(plan, list(snapshot.machines.values()), options, unusable)
             if served and served != options:
                 note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
-                report = replace(report, note=note)
+                report = replace(report, note=explain.join_notes(report.note, note))
             if report.problem and has_other_models:
                 report = replace(report, problem=f"{report.problem} {OTHER_MODELS_HINT}")
             return report

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
-from shardctl.broker.core.cluster import ClusterState
+from shardctl.broker.core.cluster import ClusterState, Demand
 from shardctl.broker.core.interfaces import PinnedModel, PromptPreparer
 from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.placer import Placer
 from shardctl.broker.core.placement.replica_set import ReplicaSet
+from shardctl.broker.core.planning import explain
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.routing import RequestRouter
@@ -31,8 +32,8 @@ class Deployment:
         self.name = options.name
         self.other_names: tuple[str, ...] = ()  # such as the path of a folder as it was typed
         self.pinned = remembered  # from before a restart, or else from when its config has been read
-        self.model: Model | None = None  # once its config has been read
-        self.preparer: PromptPreparer | None = None  # once its tokenizer is open
+        self.model: Model | None = None  # once its config has been read; with its full context
+        self._preparer: PromptPreparer | None = None  # once its tokenizer is open
         initial = DeploymentState.REOPENING if remembered else DeploymentState.OPENING
         self.lifecycle = Lifecycle(self.name, initial, cluster.settings.capacity_wait, now)
         self._cluster = cluster
@@ -64,7 +65,26 @@ class Deployment:
     @property
     def is_opening(self) -> bool:
         """Whether its config or its tokenizer is still being read."""
-        return self.preparer is None and not self.is_closed
+        return self._preparer is None and not self.is_closed
+
+    @property
+    def served_model(self) -> Model | None:
+        """With the context that its pipelines have, or last had."""
+        return self._replicas.model or self.model
+
+    @property
+    def preparer(self) -> PromptPreparer | None:
+        """It refuses the prompts that are past the present context."""
+        if self._preparer and self._replicas.model:
+            return self._preparer.for_model(self._replicas.model)
+        return self._preparer
+
+    @property
+    def demand(self) -> Demand | None:
+        model = self.served_model
+        if model is None or self.is_closed:
+            return None
+        return Demand(self.options, model, self.pipelines, self._router.needed_tokens if model.contexts else 0)
 
     @property
     def pipelines(self) -> list[Pipeline]:
@@ -76,7 +96,8 @@ class Deployment:
 
     @property
     def note(self) -> str | None:
-        return self._replicas.note
+        """What a user should know of how it is served."""
+        return explain.join_notes(self._replicas.note, self.served_model and explain.model_note(self.served_model))
 
     def is_unsettled(self, now: float) -> bool:
         """Whether shards that are not in use now may be wanted again in a moment."""
@@ -107,7 +128,7 @@ class Deployment:
 
     def use_preparer(self, preparer: PromptPreparer, now: float) -> None:
         """Its tokenizer is open, so it can take prompts."""
-        self.preparer = preparer
+        self._preparer = preparer
         if self.state is DeploymentState.AWAITING_TOKENIZER:
             self.lifecycle.transition(DeploymentState.READY, "Its tokenizer was opened.", now)
         self._cluster.request_review()
@@ -158,7 +179,7 @@ class Deployment:
             state = self.lifecycle.unplaced_state
         elif not any(pipeline.is_ready for pipeline in self.pipelines):
             state = DeploymentState.LOADING
-        elif self.preparer is None:
+        elif self._preparer is None:
             state = DeploymentState.AWAITING_TOKENIZER
         else:
             state = DeploymentState.READY

@@ -53,7 +53,7 @@ def describe(workers: list[Worker], model: Model, taken: Mapping[Worker, int]) -
 def _expected_speeds(workers: list[Worker], model: Model) -> dict[Worker, Speeds]:
     """Measured speeds for workers that have run the model, and for the rest their stated ones, corrected."""
     stated = _stated_speeds(workers)
-    measured = {worker: worker.speed_estimates[model].speeds for worker in workers if model in worker.speed_estimates}
+    measured = {worker: speeds for worker in workers if (speeds := worker.measured_speeds(model))}
     corrections = _corrections(stated, measured)
     expected = dict(measured)
     for worker in workers:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 
 from shardctl.broker.core.cluster import ClusterState, memory_taken
 from shardctl.broker.core.placement import machines
@@ -10,10 +11,12 @@ from shardctl.broker.core.placement.eviction import make_room
 from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.replanner import Proposal, Replanner
 from shardctl.broker.core.placement.replica_set import ReplicaSet
-from shardctl.broker.core.planning import partition
-from shardctl.broker.core.planning.plan import Placement, Replica
+from shardctl.broker.core.planning import explain, partition
+from shardctl.broker.core.planning.contexts import Plan
+from shardctl.broker.core.planning.plan import Replica
 from shardctl.broker.core.serving.routing import RequestRouter
-from shardctl.shared.errors import CapacityError, Failure
+from shardctl.broker.core.workers.worker import Worker
+from shardctl.shared.errors import CapacityError, ContextLengthError, Failure
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
 
@@ -49,6 +52,7 @@ class Placer:
         self._replans_when_idle = False  # a better placement was passed over so as not to interrupt requests
         self._cooldown_seconds = _FIRST_COOLDOWN_SECONDS
         self._cooldown_until = -math.inf
+        self._context_changed_at = -math.inf
 
     def is_unsettled(self, now: float) -> bool:
         """Whether the placement may change in a moment."""
@@ -69,6 +73,7 @@ class Placer:
             return
         if proposal:
             self._follow(proposal, now)
+        self._fail_long_requests(now)
         if self._replans_when_idle and not self._router.routes:
             self._replans_when_idle = False
             replanner.invalidate()
@@ -114,41 +119,65 @@ class Placer:
             reason = f"Worker {holders[0].name!r} still holds a shard."
             self._lifecycle.transition(DeploymentState.ADOPTING, reason, now, self._lifecycle.problem)
         described = machines.describe(holders, model, memory_taken(cluster.pipelines.values()))
-        if replica := next(partition.already_held(model, described), None):
-            self._replicas.start(model, replica, {worker.name: worker for worker in holders}, now)
+        for held_model in dict.fromkeys(machine.held.model for machine in described if machine.held):
+            alike = [machine for machine in described if machine.held and machine.held.model == held_model]
+            if replica := next(partition.already_held(held_model, alike), None):
+                self._start(held_model, replica, {worker.name: worker for worker in holders}, now)
+                return
 
     def _follow(self, proposal: Proposal, now: float) -> None:
-        """Add replicas at any time, but replace those that work only while no request runs."""
+        """Add replicas at any time, but replace those that work only while no request runs, or one is stranded."""
         self._shortfall = proposal.shortfall
         is_better = proposal.is_nearer or (proposal.is_faster and now >= self._cooldown_until)
-        starts_afresh = not proposal.kept or (is_better and not self._router.routes)
+        starts_afresh = not proposal.kept or (is_better and self._may_interrupt(proposal.best.model))
         self._replans_when_idle = is_better and not starts_afresh
-        wanted = proposal.best if starts_afresh else proposal.additions
+        wanted = proposal.best if starts_afresh else Plan(proposal.kept[0].model, proposal.additions)
 
         is_stale = proposal.kept != self._replicas.staying
-        if is_stale or not make_room(self._cluster, self._options.name, self._model, wanted, proposal, now):
+        if is_stale or not make_room(self._cluster, self._options.name, wanted, proposal, now):
             self._replanner.invalidate()
             return
         if proposal.kept and starts_afresh and not proposal.is_nearer:
             self._cooldown_until = now + self._cooldown_seconds
             self._cooldown_seconds *= 2
-        if not wanted:
+        if not wanted.placement:
             return
         if starts_afresh:
             self._stop_all_but(wanted, now)
         running = {_layout(pipeline.planned) for pipeline in self._replicas.pipelines}
-        for replica in wanted:
+        for replica in wanted.placement:
             if _layout(replica) not in running:
-                self._replicas.start(self._model, replica, proposal.workers, now)
-        if note := self._replicas.note:
+                self._start(wanted.model, replica, proposal.workers, now)
+        if note := explain.join_notes(self._replicas.note, explain.model_note(wanted.model)):
             log.warning("%s: %s", self._options.name, note)
 
-    def _stop_all_but(self, wanted: Placement, now: float) -> None:
-        layouts = set(map(_layout, wanted))
+    def _may_interrupt(self, better: Model) -> bool:
+        """Whether no request runs, or one that is past the present context could go on with the better model's."""
+        stranded = self._router.too_long_for((self._replicas.model or better).context)
+        return not self._router.routes or any(request.fits(better.context) for request in stranded)
+
+    def _start(self, model: Model, replica: Replica, workers: Mapping[str, Worker], now: float) -> None:
+        if model != self._replicas.model:
+            self._context_changed_at = now
+        self._replicas.start(model, replica, workers, now)
+
+    def _stop_all_but(self, wanted: Plan, now: float) -> None:
+        layouts = set(map(_layout, wanted.placement))
         for pipeline in list(self._replicas.pipelines):
-            if _layout(pipeline.planned) not in layouts:
+            if pipeline.model != wanted.model or _layout(pipeline.planned) not in layouts:
                 reason = "A worker is draining." if pipeline.is_draining else "The planner found a better placement."
                 self._replicas.stop(pipeline, reason, now)
+
+    def _fail_long_requests(self, now: float) -> None:
+        """Those that a fallback has left past the context. An answer under way first waits for memory to come back."""
+        model = self._replicas.model
+        if not model or not self._replicas.pipelines or model.context == self._model.context:
+            return
+        has_waited = now - self._context_changed_at > self._cluster.settings.capacity_wait
+        for request in self._router.too_long_for(model.context):
+            if has_waited or not request.has_begun:
+                message = f"The request has {len(request.tokens):,} tokens. {explain.fallback_note(model)}"
+                self._router.fail(request, ContextLengthError(message))
 
     def _wait_for_capacity(self, expects_workers: bool, now: float) -> None:
         """Record why the model has no pipeline, and fail the requests that have waited too long."""

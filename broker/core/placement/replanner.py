@@ -1,12 +1,14 @@
 """Asks the planner, away from the routing loop, whenever its answer for one model may have changed."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from shardctl.broker.core.cluster import ClusterState
 from shardctl.broker.core.outbox import Job
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
 from shardctl.broker.core.planning import explain, planner
+from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.plan import Placement
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.workers.worker import Worker
@@ -25,13 +27,13 @@ class Proposal:
 
     kept: list[Pipeline]  # the model's pipelines when it was planned, except for draining ones
     workers: dict[str, Worker]  # those that it was planned for, by name
-    best: Placement = ()  # the placement to choose when starting afresh
+    others: list[Pipeline]  # the other models' pipelines as they were
+    best: Plan  # the one to choose when starting afresh
     additions: Placement = ()  # replicas that can be added to `kept`
-    is_nearer: bool = False  # `best` is nearer to the options than `kept` with `additions`
+    is_nearer: bool = False  # `best` is nearer to the options than `kept` with `additions`, or has more context
     is_faster: bool = False  # `best` is clearly faster than those
     shortfall: str = ""  # why `best` is empty, to follow the model's name in a sentence
-    # The other models' pipelines as they were, if `best` counts on moving some that are not spare.
-    displacing: list[Pipeline] | None = None
+    giving_way: Collection[str] = ()  # the models that may have to move or fall back for `best`
 
 
 class Replanner:
@@ -74,7 +76,7 @@ class Replanner:
     def _make_job(self, kept: list[Pipeline], now: float) -> Job[Proposal]:
         """The job runs on another thread, so all that it needs of the cluster is read here."""
         options = self._options
-        model = self._model
+        model = kept[0].model if kept else self._model
         snapshot = ClusterSnapshot(self._cluster, options, model, now, may_evict=not kept)
         current = tuple(pipeline.planned_on(snapshot.machines) for pipeline in kept)
         others = self._cluster.pipelines_besides(options.name)
@@ -82,18 +84,24 @@ class Replanner:
         own = [pipeline for pipeline in self._cluster.pipelines.values() if pipeline.model_name == options.name]
         busy = {rank.worker.name for pipeline in own for rank in pipeline.ranks}
         free = [machine for machine in snapshot.trusted if machine.name not in busy]
-        empty = Proposal(kept, snapshot.workers)
+        empty = Proposal(kept, snapshot.workers, others, best=Plan(model))
 
         def plan_from_scratch() -> Proposal:
-            best, displaces = snapshot.first_placement()
-            shortfall = "" if best else explain.shortfall(model, list(snapshot.machines.values()), options)
-            return replace(empty, best=best, shortfall=shortfall, displacing=others if displaces else None)
+            best, giving_way = snapshot.first_plan()
+            shortfall = "" if best.placement else explain.shortfall(model, list(snapshot.machines.values()), options)
+            return replace(empty, best=best, shortfall=shortfall, giving_way=giving_way)
 
         def plan_improvement() -> Proposal:
-            best = planner.place(model, snapshot.trusted, options)
+            best = snapshot.improved_plan()
             additions = planner.extend(model, free, options, current)
-            is_nearer = bool(best) and planner.is_nearer(options, best, current + additions)
-            is_faster = bool(best) and planner.is_clearly_faster(model, options, best, current + additions)
+            if not best.placement:
+                return replace(empty, additions=additions)
+            extended = current + additions
+            has_more_context = best.model.kv_tokens > model.kv_tokens
+            is_nearer = planner.is_nearer(options, best.placement, extended) or (
+                has_more_context and not planner.is_nearer(options, extended, best.placement)
+            )
+            is_faster = planner.is_clearly_faster(model, options, best.placement, extended)
             return replace(empty, best=best, additions=additions, is_nearer=is_nearer, is_faster=is_faster)
 
         def failed(error: ShardctlError) -> None:

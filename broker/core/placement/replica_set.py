@@ -34,6 +34,7 @@ class ReplicaSet:
         on_change: Callable[[str, float], None],
     ) -> None:
         self.pipelines: list[Pipeline] = []
+        self.model: Model | None = None  # with the context that all its pipelines have, or last had
         self.has_stopped_any = False
         self.last_loss = ""  # a sentence on the last worker that was lost or drained, if no pipeline has started since
         self._options = options
@@ -74,6 +75,7 @@ class ReplicaSet:
             context=PipelineContext(cluster.settings, cluster.outbox, cluster.totals),
             now=now,
         )
+        self.model = model
         self.pipelines.append(pipeline)
         cluster.add_pipeline(pipeline)
         if len(self.pipelines) > self._needed_count:

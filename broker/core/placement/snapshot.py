@@ -1,13 +1,14 @@
 """What the cluster has to offer one model, written down so that the planner can work from it on another thread."""
 
-from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from shardctl.broker.core.cluster import ClusterState, memory_taken
+from shardctl.broker.core.cluster import ClusterState, Demand, memory_taken
 from shardctl.broker.core.placement import machines
-from shardctl.broker.core.planning import planner, sharing
-from shardctl.broker.core.planning.plan import Placement, Replica
+from shardctl.broker.core.planning import contexts, planner, sharing
+from shardctl.broker.core.planning.contexts import Plan
+from shardctl.broker.core.planning.plan import Machine, Placement
 from shardctl.broker.core.planning.sharing import Tenant
-from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
 
@@ -34,30 +35,59 @@ class ClusterSnapshot:
         self.trusted = [self.machines[worker.name] for worker in trusted]  # those that have not failed of late
         self._options = options
         self._model = model
-        # For moving other models aside: those models, and the trusted machines as if they were empty.
-        self._other_tenants = _tenants(cluster, others, now) if may_evict else []
-        self._empty_machines = machines.describe(trusted, model, {}) if self._other_tenants else []
+        demands = {demand.options.name: demand for demand in cluster.demands()}
+        own = demands.pop(options.name, None)
+        self._needed_tokens = own.needed_tokens if own else 0
+        # The other models count only if they may have to make room, or if this one's context may keep them out.
+        tenants = [_tenant(cluster, demand, now) for demand in demands.values()] if may_evict or model.contexts else []
+        self._placed = [tenant for tenant in tenants if tenant.placement]
+        self._waiting = [tenant for tenant in tenants if not tenant.placement]
+        self._empty_machines = machines.describe(trusted, model, {}) if self._placed else []
 
-    def first_placement(self) -> tuple[Placement, bool]:
-        """Return a placement from scratch, and whether it moves other models.
+    def improved_plan(self) -> Plan:
+        """The best for a model that runs already."""
+        return self._on(self.trusted, contexts.sufficient(self._model, self._needed_tokens))
 
-        Workers that have failed of late are used only if need be, and other models are moved only after that.
+    def first_plan(self) -> tuple[Plan, set[str]]:
+        """Return a plan from scratch, and the names of the models that may have to give way to it.
+
+        The answers under way keep the context that they need, unless the model cannot be placed so.
         """
-        found = planner.place(self._model, self.trusted, self._options)
-        if not found and len(self.trusted) < len(self.machines):
-            found = planner.place(self._model, list(self.machines.values()), self._options)
-        if found or not self._other_tenants:
-            return found, False
-        newcomer = Tenant(self._options, self._model, self._empty_machines)
-        return sharing.displace(newcomer, self._other_tenants), True
+        choices = contexts.choices(self._model, self._needed_tokens)
+        for count in range(len(contexts.sufficient(self._model, self._needed_tokens)), len(choices) + 1):
+            plan, giving_way = self._first_plan(choices[:count])
+            if plan.placement:
+                break
+        return plan, giving_way
+
+    def _first_plan(self, models: Sequence[Model]) -> tuple[Plan, set[str]]:
+        """Workers that have failed of late are used only if need be, and other models are moved only after that."""
+        plan = self._on(self.trusted, models)
+        if not plan.placement and len(self.trusted) < len(self.machines):
+            plan = self._on(list(self.machines.values()), models)
+        if shrinkable := {other.options.name for other in self._placed if other.shortened() != other.model}:
+            squeezed = self._among_others(sharing.squeeze, models)
+            if contexts.is_cramped(self._options, plan, squeezed):
+                return squeezed, shrinkable
+        if plan.placement or not self._placed:
+            return plan, set()
+        return self._among_others(sharing.displace, models), {other.options.name for other in self._placed}
+
+    def _on(self, machines: Sequence[Machine], models: Sequence[Model]) -> Plan:
+        place = partial(planner.place, machines=machines, options=self._options)
+        room_for_others = partial(sharing.count_fitting, self._waiting, self._placed, self._options)
+        return contexts.longest(models, self._options, place, room_for_others)
+
+    def _among_others(self, make_room: Callable[[Tenant, list[Tenant]], Placement], models: Sequence[Model]) -> Plan:
+        def place(model: Model) -> Placement:
+            return make_room(Tenant(self._options, model, self._empty_machines), self._placed)
+
+        return contexts.longest(models, self._options, place)
 
 
-def _tenants(cluster: ClusterState, pipelines: list[Pipeline], now: float) -> list[Tenant]:
-    placements = defaultdict[tuple[ServeOptions, Model], list[Replica]](list)
-    for pipeline in pipelines:
-        placements[pipeline.serve_options, pipeline.model].append(pipeline.planned)
-    tenants = []
-    for (options, model), replicas in placements.items():
-        empty_machines = machines.describe(machines.usable(cluster.registry, model, now), model, {})
-        tenants.append(Tenant(options, model, empty_machines, tuple(replicas)))
-    return tenants
+def _tenant(cluster: ClusterState, demand: Demand, now: float) -> Tenant:
+    model = demand.model
+    empty_machines = machines.describe(machines.usable(cluster.registry, model, now), model, {})
+    placement = tuple(pipeline.planned for pipeline in demand.pipelines if not pipeline.is_spare)
+    served = model if placement else model.at_full_context
+    return Tenant(demand.options, served, empty_machines, placement, demand.needed_tokens)

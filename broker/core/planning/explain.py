@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from shardctl.broker.core.planning import costs, planner
+from shardctl.broker.core.planning import contexts, costs, planner
+from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.costs import ONE_STREAM, GroupCosts
 from shardctl.broker.core.planning.plan import Machine, Placement, PlannedStage
 from shardctl.shared.byte_sizes import format_bytes
@@ -20,10 +21,9 @@ _MOST_RANKS_SUGGESTED = 8
 _LARGEST_MACHINES = 128
 
 
-def report(
-    model: Model, machines: Sequence[Machine], options: ServeOptions, placement: Placement, unusable: Mapping[str, str]
-) -> PlanReport:
+def report(plan: Plan, machines: Sequence[Machine], options: ServeOptions, unusable: Mapping[str, str]) -> PlanReport:
     """`unusable` says why each of the other workers is not among `machines`."""
+    model, placement = plan
     shards = []
     verdicts = {}
     for number, replica in enumerate(placement):
@@ -52,7 +52,33 @@ def report(
         workers=(*verdicts.values(), *(WorkerVerdict(name, False, why) for name, why in unusable.items())),
         problem=None if placement else f"{options.name} {shortfall(model, machines, options)}",
         suggestion=departure(options, placement) or _ranks_that_would_help(model, machines, options, placement),
+        note=model_note(model if placement else model.at_full_context),
+        full_context=model.at_full_context.context,
+        weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
     )
+
+
+def join_notes(*notes: str | None) -> str | None:
+    return " ".join(filter(None, notes)) or None
+
+
+def model_note(model: Model) -> str | None:
+    """How it is served otherwise than a user would expect."""
+    return join_notes(fallback_note(model))
+
+
+def fallback_note(model: Model) -> str | None:
+    full = model.at_full_context
+    if model.context < full.context:
+        return (
+            f"The context has fallen back from {full.context:,} to {model.context:,} tokens, for lack of memory. "
+            "Add memory, or insist with --context."
+        )
+    if model.kv_tokens < full.kv_tokens:
+        return (
+            f"The KV cache has fallen back from {full.kv_tokens:,} to {model.kv_tokens:,} tokens, for lack of memory."
+        )
+    return None
 
 
 def departure(options: ServeOptions, placement: Placement) -> str | None:
@@ -77,6 +103,7 @@ def shortfall(model: Model, machines: Sequence[Machine], options: ServeOptions) 
     """By how much the model does not fit, and which options would make it."""
     if not machines:
         return "has no worker that can run it."
+    model = contexts.choices(model)[-1]
     whole = ShardSpec(model, 0, model.architecture.layer_count)
     most = options.stages * (options.tensor_parallel or 1) if options.stages else len(machines)
     largest = sorted(machines, key=lambda machine: -machine.memory_bytes)
@@ -84,11 +111,12 @@ def shortfall(model: Model, machines: Sequence[Machine], options: ServeOptions) 
     count = min(most, len(machines))
     workers = "its one worker has" if count == 1 else f"its {count} workers have"
     unevenly = ", which does not divide into whole layers" if memory >= whole.memory_bytes else ""
+    even_so = f" even with a context of {model.context:,}" if model.contexts else ""
     first_remedy = "Raise --stages" if count < len(machines) else "Add a worker or memory"
     remedies = [first_remedy, *_options_that_fit(model, largest[:_LARGEST_MACHINES], options)]
     return (
         f"needs {format_bytes(whole.memory_bytes)} ({format_bytes(whole.weight_bytes)} of {model.dtype} weights, "
-        f"{format_bytes(whole.kv_bytes)} of KV cache and {format_bytes(whole.scratch_bytes)} of scratch), but "
+        f"{format_bytes(whole.kv_bytes)} of KV cache and {format_bytes(whole.scratch_bytes)} of scratch){even_so}, but "
         f"{workers} {format_bytes(memory)}{unevenly}. {', or use '.join(remedies)}."
     )
 

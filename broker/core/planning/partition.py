@@ -40,7 +40,8 @@ def already_held(model: Model, machines: Sequence[Machine]) -> Iterator[Replica]
     stages = [
         PlannedStage((machine,), held.start, held.end)
         for machine in machines
-        if (held := machine.held) and held.ranks == 1 and held.memory_bytes <= machine.memory_bytes
+        if (held := machine.held) and held.ranks == 1
+        if machine.shard(model, held.start, held.end).memory_bytes <= machine.memory_bytes
     ]
     by_layers: dict[tuple[int, int], deque[PlannedStage]] = {}
     for stage in sorted(stages, key=lambda stage: stage.start):

@@ -20,7 +20,7 @@ class Machine:
     limits: Limits = Limits()
     slicing: Slicing | None = None  # None if it cannot be a rank
     is_private: bool = False  # no other machine can call its address
-    held: ShardSpec | None = None  # its shard of this model, if it has one loaded
+    held: ShardSpec | None = None  # its shard of this model, if it has one loaded, with whichever context
 
     def shard(self, model: Model, start: int, end: int, rank: int = 0, ranks: int = 1) -> ShardSpec:
         whole_tables = ranks > 1 and self.slicing is not None and self.slicing.whole_tables

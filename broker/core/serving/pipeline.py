@@ -108,8 +108,8 @@ class Pipeline:
         planned = [machine for stage in self.planned for machine in stage.group]
         measured = {}
         for machine, rank in zip(planned, self.ranks, strict=True):
-            if estimate := rank.worker.speed_estimates.get(self.model):
-                measured[machine.name] = dataclasses.replace(machine, speeds=estimate.speeds)
+            if speeds := rank.worker.measured_speeds(self.model):
+                measured[machine.name] = dataclasses.replace(machine, speeds=speeds)
         return self.planned_on(measured)
 
     def find_rank(self, peer: Peer) -> tuple[Stage, StageRank] | None:

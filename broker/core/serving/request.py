@@ -82,9 +82,7 @@ class Request:
         received = prepared.received or []
         self.tokens = array("i", prepared.prompt + received[self.prompt_length - first_reported :])
         self.reported = first_reported + len(received)  # the position of the next token to report
-        self.max_length = prepared.model.context  # of prompt and answer together
-        if options.max_tokens is not None:
-            self.max_length = min(self.max_length, self.prompt_length + options.max_tokens)
+        self.max_length = self._length_within(prepared.model.context)  # of prompt and answer together
 
         # The tokens that the grammar allows next: empty without a grammar, and None while it is being computed.
         self.mask: bytes | None = prepared.mask
@@ -105,6 +103,14 @@ class Request:
     def known(self) -> int:
         """How many tokens must pass through the model. Nothing is predicted from the last that it may have."""
         return min(len(self.tokens), self.max_length - 1)
+
+    def fits(self, context: int) -> bool:
+        """Whether it can go on in that context."""
+        return len(self.tokens) < context or self.max_length <= context
+
+    def use_context(self, context: int) -> None:
+        """That of the pipeline that it is given to, which it must fit."""
+        self.max_length = self._length_within(context)
 
     def start(self, model_id: str) -> None:
         prepared = self._prepared
@@ -167,6 +173,10 @@ class Request:
         if self._prepared.guide and not self.stream.is_closed:
             self.mask = None
             self._compute_mask(self, self._prepared.guide, sample.token)
+
+    def _length_within(self, context: int) -> int:
+        max_tokens = self.options.max_tokens
+        return context if max_tokens is None else min(context, self.prompt_length + max_tokens)
 
     def _count_token(self, totals: Totals, now: float) -> None:
         if self._last_token_at is None:

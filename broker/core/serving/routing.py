@@ -10,6 +10,8 @@ from shardctl.broker.core.serving.request import Request
 from shardctl.shared.errors import ShardctlError
 
 _TYPICAL_ANSWER_TOKENS = 128
+# When a context falls back, an answer under way is left so many more tokens if there is memory for them.
+_ROOM_TO_FINISH = 4096
 _PROMPT_CHUNK = Workload(rows=32, sampled=0, context=256)
 
 
@@ -17,8 +19,17 @@ class RequestRouter:
     """The live requests of one model, and the pipeline that each is on."""
 
     def __init__(self, cluster: ClusterState) -> None:
-        self.routes: dict[Request, Pipeline | None] = {}  # oldest first; None while no pipeline is ready
+        self.routes: dict[Request, Pipeline | None] = {}  # oldest first; None while no pipeline can take it
         self._cluster = cluster
+
+    @property
+    def needed_tokens(self) -> int:
+        """The context that the answers under way need to go on."""
+        begun = (request for request in self.routes if request.has_begun)
+        return max((min(request.max_length, len(request.tokens) + _ROOM_TO_FINISH) for request in begun), default=0)
+
+    def too_long_for(self, context: int) -> list[Request]:
+        return [request for request in self.routes if not request.fits(context)]
 
     def route(self, request: Request, pipelines: Iterable[Pipeline]) -> None:
         """Give a request to the best of the pipelines that are ready, and take it from the one that it was on."""
@@ -27,6 +38,7 @@ class RequestRouter:
         pipeline = _choose(pipelines, request)
         self.routes[request] = pipeline
         if pipeline:
+            request.use_context(pipeline.model.context)
             pipeline.add(request)
             self._cluster.activate(pipeline)
 
@@ -56,7 +68,7 @@ def _choose(pipelines: Iterable[Pipeline], request: Request) -> Pipeline | None:
     candidates = []
     unused = []
     for pipeline in pipelines:
-        if not pipeline.is_ready:
+        if not pipeline.is_ready or not request.fits(pipeline.model.context):
             continue
         if pipeline.requests or len(pipeline.pool.cache):
             candidates.append(pipeline)

@@ -31,7 +31,7 @@ def send_assignments(cluster: ClusterState, unsettled: set[Model | None], secret
         if worker.is_draining and not shards[worker]:
             cluster.registry.dismiss(worker)
             continue
-        unused = {shard.spec.model for shard in worker.shards if shard.epoch not in shards[worker]}
+        unused = {shard.spec.model.at_full_context for shard in worker.shards if shard.epoch not in shards[worker]}
         keep_others = bool(unused) and (None in unsettled or unused <= unsettled)
         worker.assign(Assign(worker.link, shards[worker], keep_others, rendezvous[worker]), cluster.outbox)
 

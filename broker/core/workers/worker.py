@@ -44,7 +44,7 @@ class Worker:
         self.steps = 0
         self.busy_seconds = 0.0
         self.last_step_at = -math.inf  # when it last answered a step, of any model
-        self.speed_estimates: dict[Model, SpeedEstimate] = {}
+        self.speed_estimates: dict[Model, SpeedEstimate] = {}  # by the model at its full context, like all below
 
         self._faults = 0  # how often its engine has raised or hung
         self._avoided_until = -math.inf  # after a fault, it is used only if a model needs it
@@ -102,9 +102,9 @@ class Worker:
         return next((shard for shard in self.shards if shard.epoch == epoch), None)
 
     def held_shard(self, model: Model) -> ShardSpec | None:
-        """The part of the model that it has or is loading, for whichever epoch."""
+        """The part of the model that it has or is loading, for whichever epoch and with whichever context."""
         for shard in self.shards:
-            if shard.spec.model == model and shard.state != "failed":
+            if shard.spec.model.at_full_context == model.at_full_context and shard.state != "failed":
                 return shard.spec
         return None
 
@@ -116,9 +116,14 @@ class Worker:
         self.last_step_at = now
 
     def speed_estimate(self, model: Model, initial: Speeds) -> SpeedEstimate:
+        model = model.at_full_context
         if model not in self.speed_estimates:
             self.speed_estimates[model] = SpeedEstimate(initial)
         return self.speed_estimates[model]
+
+    def measured_speeds(self, model: Model) -> Speeds | None:
+        estimate = self.speed_estimates.get(model.at_full_context)
+        return estimate.speeds if estimate else None
 
     def allow_busy_until(self, time: float) -> None:
         self._busy_until = max(self._busy_until, time)
@@ -146,19 +151,20 @@ class Worker:
         self.rank_link_failure = ""
 
     def record_load_failure(self, model: Model, failure: Failure, now: float) -> None:
+        model = model.at_full_context
         earlier = self._load_failures[model].times if model in self._load_failures else 0
         self._load_failures[model] = _LoadFailure(failure, time=now, times=earlier + 1)
 
     def blocking_load_failure(self, model: Model, now: float) -> Failure | None:
         """A failure so recent that the worker is not given the model. It expires, as a full disk may be cleared."""
-        last = self._load_failures.get(model)
+        last = self._load_failures.get(model.at_full_context)
         if last and now < last.time + _BACKOFF_SECONDS:
             return last.failure
         return None
 
     def recent_load_failure(self, model: Model, now: float) -> Failure | None:
         """A failure so recent that nothing that works is given up for another try. Each lasts twice as long."""
-        last = self._load_failures.get(model)
+        last = self._load_failures.get(model.at_full_context)
         if last and now < last.time + _BACKOFF_SECONDS * 2 ** min(last.times, _MAX_LOAD_DOUBLINGS):
             return last.failure
         return None

@@ -141,7 +141,8 @@ class ModelOptions:
         Literal["auto", "f32", "f16", "bf16", "q8", "q4"], _model("How weights are stored; auto is as published.")
     ] = "auto"
     context: Annotated[
-        int | None, _model("The most tokens in a prompt and its answer; by default the model's limit, up to 8192.")
+        int | None,
+        _model("The most tokens in a prompt and its answer; by default up to 32768, or 8192 if memory is short."),
     ] = None
     kv_tokens: Annotated[int | None, _model("Tokens of KV cache for all requests; by default two contexts.")] = None
     stages: Annotated[int | None, _model("How many pipeline stages; fewer if there are too few workers.")] = None

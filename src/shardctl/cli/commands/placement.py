@@ -84,8 +84,7 @@ def _serve_options(name: str | None, options: ModelOptions) -> ServeOptions:
 
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
-    from shardctl.broker.core.planning.explain import report
-    from shardctl.broker.core.planning.planner import place
+    from shardctl.broker.core.planning import contexts, explain, planner
     from shardctl.broker.models.resolver import CheckpointResolver
     from shardctl.cli.machines import read_machines
     from shardctl.worker.engines import support_of
@@ -98,7 +97,8 @@ def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
         if not model.runs_on(support_of(machine.engine))
     }
     able = [machine for machine in machines if machine.name not in unable]
-    return report(model, able, order, place(model, able, order), unable)
+    found = contexts.longest(contexts.choices(model), order, lambda choice: planner.place(choice, able, order))
+    return explain.report(found, able, order, unable)
 
 
 def _print_plan(report: PlanReport) -> None:
