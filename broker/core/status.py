@@ -11,7 +11,6 @@ from shardctl.broker.core.planning import costs
 from shardctl.broker.core.serving.client_session import ClientSession
 from shardctl.broker.core.serving.stage import StageRank
 from shardctl.broker.core.workers.worker import Worker
-from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.status import (
     ModelState,
     ModelStatus,
@@ -96,7 +95,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         full_context=model.at_full_context.context,
         kv_tokens=model.kv_tokens,
         family=model.architecture.family,
-        weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
+        weight_bytes=model.weight_bytes,
         can_think=deployment.preparer is not None and deployment.preparer.can_think,
         can_fill_in=deployment.preparer is not None and deployment.preparer.can_fill_in,
         has_chat_template=deployment.preparer is None or deployment.preparer.has_chat_template,

@@ -1,21 +1,22 @@
 """Finds the models that operators ask for, and settles how each is served."""
 
-import re
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from shardctl.broker.core.interfaces import PinnedModel
+from shardctl.broker.models import stored_matrices
 from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
-from shardctl.shared.checkpoint.encodings.base import Encoding, PackedEncoding
 from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.repository import read_json
 from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype, is_dtype
-from shardctl.shared.models.families import families
-from shardctl.shared.models.spec import CONTEXTS_IN_CACHE, Footprint, Model, Source
+from shardctl.shared.models.dtypes import is_dtype
+from shardctl.shared.models.spec import CONTEXTS_IN_CACHE, Model, Source
+from shardctl.shared.models.tensor_parallel import MAX_RANKS
 from shardctl.shared.protocol.options import ServeOptions
 
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
@@ -29,28 +30,42 @@ class CheckpointResolver:
 
     def describe(self, options: ServeOptions, pinned: PinnedModel | None = None) -> Model:
         manifest = load_manifest(pinned.source if pinned else pin(options.name, options.revision))
-        architecture = manifest.architecture()
-        context, kv_tokens = _cache_sizes(options, architecture, pinned)
-        _check_ranks(options, architecture)
-        encodings = manifest.matrix_encodings()
-        dtype = pinned.dtype if pinned else options.dtype
-        if dtype == "auto":
-            dtype = _dtype_as_stored(encodings)
-        model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=_contexts(options, context))
-        if not is_dtype(dtype):
-            measured = _measure(manifest, architecture, converted_to=None)
-            kept = frozenset(map(_declared_name, encodings))
-            return replace(model, measured=measured, kept_encodings=kept)
-        if architecture.delegated_to:  # its blocks do not tell all of its tensors
-            measured = _measure(manifest, architecture, converted_to=dtype)
-            return replace(model, measured=measured)
-        return model
+        return describe_manifest(manifest, options, pinned)
 
     def open_tokenizer(self, model: Model) -> PromptReader:
         return PromptReader(model, Tokenizer(open_container(model.source)))
 
     def weight_source(self, source: Source) -> WeightServer:
         return WeightServer(source)
+
+
+def describe_manifest(manifest: Manifest, options: ServeOptions, pinned: PinnedModel | None = None) -> Model:
+    """One without tensors gives a model that can be planned, but not loaded."""
+    architecture = manifest.architecture()
+    context, kv_tokens = _cache_sizes(options, architecture, pinned)
+    _check_ranks(options, architecture)
+    matrices = stored_matrices.find(manifest, architecture)
+    dtype = pinned.dtype if pinned else options.dtype
+    if dtype == "auto":
+        dtype = stored_matrices.served_dtype(matrices)
+    model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=_contexts(options, context))
+    if options.dtype == "auto":
+        model = replace(model, widened=stored_matrices.widenings(matrices))
+    if not is_dtype(dtype):
+        model = replace(model, kept_encodings=frozenset(matrix.held_format.name for matrix in matrices))
+    if architecture.delegated_to and manifest.tensors:
+        return replace(model, measured=stored_matrices.delegated_footprint(manifest, architecture, dtype))
+    return model if is_dtype(dtype) else replace(model, measured=stored_matrices.footprint(matrices, architecture))
+
+
+def read_config_alone(name: str) -> Manifest | None:
+    """A manifest without tensors, if the name is that of a config, or of a folder with a config but no weights."""
+    path = Path(name).expanduser()
+    if path.is_dir() and not any(file.suffix in (".safetensors", ".gguf") for file in path.iterdir()):
+        path /= "config.json"
+    if path.suffix != ".json" or not path.is_file():
+        return None
+    return Manifest(Source(name, version=""), read_json(path, str(path)), tensors={})
 
 
 def _cache_sizes(options: ServeOptions, architecture: Architecture, pinned: PinnedModel | None) -> tuple[int, int]:
@@ -76,51 +91,16 @@ def _contexts(options: ServeOptions, full: int) -> tuple[int, ...]:
 
 
 def _check_ranks(options: ServeOptions, architecture: Architecture) -> None:
-    if (options.tensor_parallel or 1) > architecture.max_ranks:
-        raise InvalidRequestError(
-            f"--tensor-parallel is {options.tensor_parallel}, but {options.name} divides among "
-            f"{architecture.max_ranks} at most. Each rank needs a key-value head and 32 columns of the MLP, and the "
-            "family must be one that every engine runs."
-        )
-
-
-def _dtype_as_stored(encodings: set[Encoding]) -> str:
-    """Beside a packed encoding, floats are only a few small matrices. A mix of floats alone needs float32."""
-    packed = sorted(encoding.served_dtype for encoding in encodings if isinstance(encoding, PackedEncoding))
-    if packed:
-        return packed[0]
-    dtypes = set(map(_declared_name, encodings))
-    return dtypes.pop() if len(dtypes) == 1 else "f32"
-
-
-def _declared_name(encoding: Encoding) -> str:
-    """What an engine must declare to hold it by default."""
-    format = encoding.default_format
-    return format if isinstance(format, str) else format.name
-
-
-def _measure(manifest: Manifest, architecture: Architecture, converted_to: Dtype | None) -> Footprint:
-    """Add up the checkpoint's tensors, as they will be held."""
-    family = families()[architecture.family]
-    in_layer = re.compile(re.escape(family.layer_prefix).replace(re.escape("{layer}"), r"(\d+)"))
-    layers = [0.0] * architecture.layer_count
-    embedding = head = 0.0
-    for name, encoding in manifest.announced_encodings().items():
-        size: float = manifest.tensors[name].size
-        format = converted_to or encoding.default_format
-        if isinstance(format, str):
-            size *= BYTES_PER_WEIGHT[format] / encoding.bytes_per_weight
-        if match := in_layer.match(name):
-            if int(match[1]) < len(layers):
-                layers[int(match[1])] += size
-        elif name.startswith(family.model_tensors["head"]):
-            head += size
-        elif "layers." not in name:  # not one of a model that is stored beside it, such as a draft head
-            embedding += size
-    narrowest = min(encoding.bytes_per_weight for encoding in manifest.matrix_encodings())
-    return Footprint(
-        layers=tuple(map(int, layers)),
-        embedding=int(embedding),
-        head=int(embedding if architecture.tied_head else head or embedding),
-        bytes_per_weight=BYTES_PER_WEIGHT[converted_to] if converted_to else narrowest,
+    most = architecture.max_ranks
+    if (options.tensor_parallel or 1) <= most:
+        return
+    narrowest = min(architecture.blocks, key=lambda block: block.max_ranks)
+    if architecture.delegated_to:
+        cause = f"Only the {architecture.delegated_to} engine runs {architecture.family}, and it cannot slice it."
+    elif most == MAX_RANKS:
+        cause = "No model divides among more."
+    else:
+        cause = f"Its {narrowest.kind} block sets that limit: {narrowest.rank_rule}."
+    raise InvalidRequestError(
+        f"--tensor-parallel is {options.tensor_parallel}, but {options.name} divides among {most} at most. {cause}"
     )

@@ -26,7 +26,7 @@ class Manifest(Struct, frozen=True):
     def architecture(self) -> Architecture:
         """Raises, with the cause, if the config describes nothing that can run."""
         architecture = read_architecture(self.config)
-        check_quantisation(self._quantisation())
+        check_quantisation(self.quantisation())
         return architecture
 
     def find(self, name: str) -> TensorInfo:
@@ -40,10 +40,10 @@ class Manifest(Struct, frozen=True):
         if shape == (math.prod(info.shape),):
             shape = info.shape
         where = f"{name} in {self.source.location}"
-        kind = find_encoding(info.dtype, self._quantisation())
+        kind = find_encoding(info.dtype, self.quantisation())
         if kind is None:
             raise ModelError(f"{where} is stored as {info.dtype}, which is not supported.")
-        encoding = kind.of_tensor(name, shape, self.find)
+        encoding = kind.announced(info.dtype, self.quantisation()).of_tensor(name, shape, self.find)
         if encoding is None:
             raise ModelError(
                 f"{where} has the shape {info.shape} in {info.dtype}, but its config.json calls for {shape}."
@@ -52,7 +52,7 @@ class Manifest(Struct, frozen=True):
 
     def announced_encodings(self) -> dict[str, Encoding]:
         """Of each tensor of a known type, near enough to plan with. Scales have the encoding of their weights."""
-        quantisation = self._quantisation()
+        quantisation = self.quantisation()
         by_type = {
             stored_type: kind.announced(stored_type, quantisation)
             for stored_type in {tensor.dtype for tensor in self.tensors.values()}
@@ -71,7 +71,7 @@ class Manifest(Struct, frozen=True):
             raise ModelError(f"The weights of {self.source.location} are stored as {stored}, which is not supported.")
         return found
 
-    def _quantisation(self) -> dict[str, Any]:
+    def quantisation(self) -> dict[str, Any]:
         """MLX writes `quantization`, and a copy under the name that transformers uses."""
         config = Config(self.config)
         config = Config(config.values | config.section("text_config"))

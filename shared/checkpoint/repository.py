@@ -45,15 +45,17 @@ class Repository(ABC):
 
     def json(self, name: str) -> dict[str, Any]:
         """Return the contents of a JSON file, or nothing if there is no such file."""
-        if name not in self.files:
-            return {}
-        try:
-            content = json.loads(self.fetch(name).read_bytes())
-        except (ValueError, OSError, RecursionError) as error:
-            raise ModelError(f"{name} of {self.source.location} cannot be read: {error}.") from None
-        if not isinstance(content, dict):
-            raise ModelError(f"{name} of {self.source.location} does not hold a JSON object.")
-        return content
+        return read_json(self.fetch(name), f"{name} of {self.source.location}") if name in self.files else {}
+
+
+def read_json(path: Path, called: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, OSError, RecursionError) as error:
+        raise ModelError(f"{called} cannot be read: {error}.") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{called} does not hold a JSON object.")
+    return content
 
 
 def stream_file(path: Path, start: int, end: int) -> Generator[bytes, None, None]:

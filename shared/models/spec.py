@@ -1,5 +1,6 @@
 """Which model, which part of it, and how much memory that part takes."""
 
+from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,16 +8,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, BoundedState, bounded_state
-from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, is_dtype
+from shardctl.shared.models.dtypes import is_dtype
+from shardctl.shared.models.footprint import FLOAT32_BYTES, Footprint, HeldFormat, Widening, weight_totals
 from shardctl.shared.models.layers import Layer
-from shardctl.shared.models.support import Limits, Support
+from shardctl.shared.models.support import EncodingSizes, Limits, Support
 from shardctl.shared.models.tensor_parallel import Rank
 
 # The size of the KV cache, unless --kv-tokens gives another.
 CONTEXTS_IN_CACHE = 2
-
-_FLOAT32_BYTES = 4
 
 
 class Source(Struct, frozen=True):
@@ -27,21 +28,12 @@ class Source(Struct, frozen=True):
     is_folder: bool = False
 
 
-class Footprint(Struct, frozen=True):
-    """The bytes that a model's weights take."""
-
-    layers: tuple[int, ...]
-    embedding: int
-    head: int  # counted even if it is tied, though a shard with both ends holds it once
-    bytes_per_weight: float
-
-
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """A checkpoint as it is served."""
 
     source: Source
     architecture: Architecture
-    dtype: str  # a `Dtype` that the weights are converted to, or a name such as `mlx4` for those that stay packed
+    dtype: str  # a `Dtype` that the weights are converted to, or a name such as `Q4_K` if each keeps its own format
     context: int
     kv_tokens: int  # the size of every stage's KV cache, which all its sequences share
     # From the checkpoint, where the architecture and the dtype do not tell the size of the weights.
@@ -50,6 +42,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     kept_encodings: frozenset[str] = frozenset()
     # The contexts among which the planner chooses, longest first. Empty if there is no choice.
     contexts: tuple[int, ...] = ()
+    widened: tuple[Widening, ...] = ()  # only to tell the user
 
     @property
     def at_full_context(self) -> "Model":
@@ -69,7 +62,15 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def footprint(self) -> Footprint:
-        return self.measured or _computed_footprint(self.architecture, self.dtype)
+        if self.measured:
+            return self.measured
+        assert is_dtype(self.dtype), "packed weights are measured"
+        return Footprint.uniform(self.dtype)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of all of it, on one worker."""
+        return ShardSpec(self, 0, self.architecture.layer_count).weight_bytes
 
     @property
     def bounded_state(self) -> BoundedState:
@@ -88,10 +89,17 @@ class LayerSizes(NamedTuple):
     """The bytes that one rank spends on one layer."""
 
     weights: int
-    read_per_token: int  # of the weights; experts that a token does not choose are not read
+    # Of those, the ones that a step may read, after the share that one token reads. Only experts have less than 1.
+    read: tuple[tuple[float, int], ...]
+    multiply_adds: int  # for one token
     state_per_token: int
     state_per_sequence: int
     held_window: int | None  # for how many tokens a sequence keeps `state_per_token`; None stands for all
+    seen_window: int | None  # and of how many a token reads it
+
+    @property
+    def read_per_token(self) -> int:
+        return int(sum(share * size for share, size in self.read))
 
 
 class ShardSpec(Struct, frozen=True, omit_defaults=True):
@@ -105,6 +113,7 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
     ranks: int = 1
     whole_tables: bool = False  # it has all of the embedding and the head even so
     limits: Limits = Limits()  # those of its engine
+    encoding_sizes: EncodingSizes = ()  # likewise
 
     @property
     def is_first(self) -> bool:
@@ -132,11 +141,16 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def layer_sizes(self) -> tuple[LayerSizes, ...]:
-        return _layer_sizes(self.model, self.own_rank)[self.start : self.end]
+        return _layer_sizes(self.model, self.own_rank, self.encoding_sizes)[self.start : self.end]
+
+    @property
+    def table_weights(self) -> int:
+        """In its part of the embedding, or of the head."""
+        return len(self.vocabulary) * self.model.architecture.hidden
 
     @property
     def head_bytes(self) -> int:
-        return self._own_part(self.model.footprint.head) if self.is_last else 0
+        return self._table_bytes(self.model.footprint.head) if self.is_last else 0
 
     @property
     def embeds(self) -> bool:
@@ -146,7 +160,7 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
     @property
     def embedding_bytes(self) -> int:
         is_also_the_head = self.is_last and self.model.architecture.tied_head
-        return self._own_part(self.model.footprint.embedding) if self.embeds and not is_also_the_head else 0
+        return self._table_bytes(self.model.footprint.embedding) if self.embeds and not is_also_the_head else 0
 
     @property
     def weight_bytes(self) -> int:
@@ -180,56 +194,40 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         if self.is_last:
             copies = 1 if self.ranks == 1 else 3  # as computed, as sent, and joined
             floats += copies * self.limits.sampled_rows * architecture.vocabulary
-        return _FLOAT32_BYTES * floats
+        return FLOAT32_BYTES * floats
 
     @property
     def memory_bytes(self) -> int:
         return self.weight_bytes + self.kv_bytes + self.scratch_bytes
 
-    def _own_part(self, table_bytes: int) -> int:
-        return table_bytes * len(self.vocabulary) // self.model.architecture.vocabulary
+    def _table_bytes(self, format: HeldFormat) -> int:
+        return format.size(self.table_weights, self.encoding_sizes)
 
 
 @lru_cache(maxsize=256)
-def _computed_footprint(architecture: Architecture, dtype: str) -> Footprint:
-    assert is_dtype(dtype), "packed weights are measured"
-    size = BYTES_PER_WEIGHT[dtype]
-    layers = tuple(int(_weight_counts(layer, architecture.hidden).held * size) for layer in architecture.layers)
-    table = int(architecture.vocabulary * architecture.hidden * size)
-    return Footprint(layers=layers, embedding=table, head=table, bytes_per_weight=size)
-
-
-@lru_cache(maxsize=256)
-def _layer_sizes(model: Model, rank: Rank) -> tuple[LayerSizes, ...]:
-    hidden = model.architecture.hidden
+def _layer_sizes(model: Model, rank: Rank, encoding_sizes: EncodingSizes) -> tuple[LayerSizes, ...]:
+    footprint = model.footprint
     sizes = []
-    for layer, layer_bytes in zip(model.architecture.layers, model.footprint.layers, strict=True):
+    for index, layer in enumerate(model.architecture.layers):
+        by_read_share: dict[float, int] = Counter()
+        multiply_adds = 0
+        for total in weight_totals(layer, model.architecture.hidden, rank):
+            format = HeldFormat.of("f32") if total.is_float32 else footprint.format_of(index, total.role)
+            by_read_share[total.read_share] += format.size(total.weights, encoding_sizes, total.columns)
+            multiply_adds += int(total.weights * total.read_share)
         own = layer.sliced(rank)
-        counts = _weight_counts(own, hidden)
-        weights = layer_bytes * counts.held // _weight_counts(layer, hidden).held
         sizes.append(
             LayerSizes(
-                weights=weights,
-                read_per_token=weights * counts.active // counts.held,
+                weights=sum(by_read_share.values()),
+                read=tuple((share, size) for share, size in by_read_share.items() if share),
+                multiply_adds=multiply_adds,
                 state_per_token=sum(block.state_bytes_per_token for block in own.blocks),
                 state_per_sequence=sum(block.state_bytes_per_sequence for block in own.blocks),
                 held_window=own.mixer.held_window(model.context),
+                seen_window=own.mixer.window if isinstance(own.mixer, Attention) else None,
             )
         )
     return tuple(sizes)
-
-
-class _WeightCounts(NamedTuple):
-    held: int
-    active: int
-
-
-@lru_cache(maxsize=256)
-def _weight_counts(layer: Layer, hidden: int) -> _WeightCounts:
-    return _WeightCounts(
-        held=sum(block.held_weights(hidden) for block in layer.blocks),
-        active=sum(block.active_weights(hidden) for block in layer.blocks),
-    )
 
 
 @lru_cache(maxsize=256)

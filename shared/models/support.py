@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 from shardctl.shared.models.architecture import Architecture
 
 _Positive = Annotated[int, Meta(ge=1)]
+# The names of packed encodings, each with the bytes that an engine spends on one of its weights.
+EncodingSizes = tuple[tuple[str, float], ...]
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
@@ -48,3 +50,4 @@ class Support(Struct, frozen=True, omit_defaults=True):
     encodings: frozenset[str]  # the dtypes, and the packed encodings that it has kernels for
     limits: Limits = Limits()
     slicing: Slicing | None = None  # None if it has no tensor parallelism
+    encoding_sizes: EncodingSizes = ()  # of those that it holds in a form of another size than the stored one

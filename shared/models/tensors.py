@@ -21,8 +21,8 @@ class TensorSpec:
 
     @property
     def held_weights(self) -> int:
-        """How many weights of a matrix the rank holds."""
-        rows, columns = self.shape
+        """How many weights the rank holds."""
+        rows, columns = (*self.shape, 1)[:2]
         return len(self.rows or range(rows)) * len(self.columns or range(columns))
 
 
@@ -37,6 +37,7 @@ class WeightSpec:
     is_gain: bool = False  # of a norm, so the architecture's `gain_offset` is added
     scale: float = 1.0  # multiplies it, after any offset
     keep_float32: bool = False  # a small matrix that is too sensitive to round; vectors never are rounded
+    read_share: float = 1.0  # of it that one token reads: less for experts, and 0 for a table in which it is looked up
 
     @property
     def is_matrix(self) -> bool:
@@ -51,10 +52,12 @@ def vector(role: str, size: int, rows: range | None = None) -> WeightSpec:
     return WeightSpec((TensorSpec(role, (size,), rows),))
 
 
-def linear(name: str, matrices: Sequence[TensorSpec], has_bias: bool = False) -> dict[str, WeightSpec]:
+def linear(
+    name: str, matrices: Sequence[TensorSpec], has_bias: bool = False, read_share: float = 1.0
+) -> dict[str, WeightSpec]:
     """A projection: the matrices stacked as `name`, and their biases as `name_bias`."""
-    weights = {name: WeightSpec(tuple(matrices))}
+    weights = {name: WeightSpec(tuple(matrices), read_share=read_share)}
     if has_bias:
         biases = (replace(matrix, shape=matrix.shape[:1], columns=None, suffix=".bias") for matrix in matrices)
-        weights[f"{name}_bias"] = WeightSpec(tuple(biases))
+        weights[f"{name}_bias"] = WeightSpec(tuple(biases), read_share=read_share)
     return weights

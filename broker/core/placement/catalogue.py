@@ -12,7 +12,7 @@ from shardctl.broker.core.placement import machines
 from shardctl.broker.core.placement.capacity_wait import OTHER_MODELS_HINT
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
-from shardctl.broker.core.planning import explain
+from shardctl.broker.core.planning import explain, notes
 from shardctl.shared.errors import (
     Failure,
     InvalidRequestError,
@@ -178,7 +178,7 @@ class Catalogue:
             report = explain.report(plan, list(snapshot.machines.values()), options, unusable)
             if served and served != options:
                 note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
-                report = replace(report, note=explain.join_notes(report.note, note))
+                report = replace(report, note=notes.join(report.note, note))
             if report.problem and has_other_models:
                 report = replace(report, problem=f"{report.problem} {OTHER_MODELS_HINT}")
             return report

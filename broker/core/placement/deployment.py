@@ -7,7 +7,7 @@ from shardctl.broker.core.interfaces import PinnedModel, PromptPreparer
 from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.placer import Placer
 from shardctl.broker.core.placement.replica_set import ReplicaSet
-from shardctl.broker.core.planning import explain
+from shardctl.broker.core.planning import notes
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.routing import RequestRouter
@@ -97,7 +97,7 @@ class Deployment:
     @property
     def note(self) -> str | None:
         """What a user should know of how it is served."""
-        return explain.join_notes(self._replicas.note, self.served_model and explain.model_note(self.served_model))
+        return notes.join(self._replicas.note, notes.about(self.served_model) if self.served_model else None)
 
     def is_unsettled(self, now: float) -> bool:
         """Whether shards that are not in use now may be wanted again in a moment."""

@@ -45,6 +45,7 @@ def describe(workers: list[Worker], model: Model, taken: Mapping[Worker, int]) -
             slicing=None if worker.rank_link_failure else worker.capabilities.support.slicing,
             is_private=_is_loopback(worker.capabilities.host),
             held=worker.held_shard(model),
+            encoding_sizes=worker.capabilities.support.encoding_sizes,
         )
         for worker in workers
     ]

@@ -11,7 +11,7 @@ from shardctl.broker.core.placement.eviction import make_room
 from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.replanner import Proposal, Replanner
 from shardctl.broker.core.placement.replica_set import ReplicaSet
-from shardctl.broker.core.planning import explain, partition
+from shardctl.broker.core.planning import notes, partition
 from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.plan import Replica
 from shardctl.broker.core.serving.routing import RequestRouter
@@ -148,7 +148,7 @@ class Placer:
         for replica in wanted.placement:
             if _layout(replica) not in running:
                 self._start(wanted.model, replica, proposal.workers, now)
-        if note := explain.join_notes(self._replicas.note, explain.model_note(wanted.model)):
+        if note := notes.join(self._replicas.note, notes.about(wanted.model)):
             log.warning("%s: %s", self._options.name, note)
 
     def _may_interrupt(self, better: Model) -> bool:
@@ -176,7 +176,7 @@ class Placer:
         has_waited = now - self._context_changed_at > self._cluster.settings.capacity_wait
         for request in self._router.too_long_for(model.context):
             if has_waited or not request.has_begun:
-                message = f"The request has {len(request.tokens):,} tokens. {explain.fallback_note(model)}"
+                message = f"The request has {len(request.tokens):,} tokens. {notes.fallback(model)}"
                 self._router.fail(request, ContextLengthError(message))
 
     def _wait_for_capacity(self, expects_workers: bool, now: float) -> None:

@@ -55,7 +55,8 @@ class ReplicaSet:
     @property
     def note(self) -> str | None:
         """Why the placement is not what the options ask for, if it is not."""
-        note = explain.departure(self._options, tuple(pipeline.planned for pipeline in self.pipelines))
+        placement = tuple(pipeline.planned for pipeline in self.pipelines)
+        note = explain.departure(self.model, self._options, placement) if self.model else None
         if not note:
             return None
         for pipeline in self.pipelines:

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from shardctl.broker.core.planning import contexts, costs, planner
+from shardctl.broker.core.planning import contexts, costs, notes, planner
 from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.costs import ONE_STREAM, GroupCosts
 from shardctl.broker.core.planning.plan import Machine, Placement, PlannedStage
 from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype
+from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import Model, ShardSpec
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlannedShard, PlanReport, WorkerVerdict
@@ -51,43 +51,21 @@ def report(plan: Plan, machines: Sequence[Machine], options: ServeOptions, unusa
         total_tokens_per_second=round(costs.total_speed(model, placement), 2),
         workers=(*verdicts.values(), *(WorkerVerdict(name, False, why) for name, why in unusable.items())),
         problem=None if placement else f"{options.name} {shortfall(model, machines, options)}",
-        suggestion=departure(options, placement) or _ranks_that_would_help(model, machines, options, placement),
-        note=model_note(model if placement else model.at_full_context),
+        suggestion=departure(model, options, placement) or _ranks_that_would_help(model, machines, options, placement),
+        note=notes.about(model if placement else model.at_full_context),
         full_context=model.at_full_context.context,
-        weight_bytes=ShardSpec(model, 0, model.architecture.layer_count).weight_bytes,
+        weight_bytes=model.weight_bytes,
     )
 
 
-def join_notes(*notes: str | None) -> str | None:
-    return " ".join(filter(None, notes)) or None
-
-
-def model_note(model: Model) -> str | None:
-    """How it is served otherwise than a user would expect."""
-    return join_notes(fallback_note(model))
-
-
-def fallback_note(model: Model) -> str | None:
-    full = model.at_full_context
-    if model.context < full.context:
-        return (
-            f"The context has fallen back from {full.context:,} to {model.context:,} tokens, for lack of memory. "
-            "Add memory, or insist with --context."
-        )
-    if model.kv_tokens < full.kv_tokens:
-        return (
-            f"The KV cache has fallen back from {full.kv_tokens:,} to {model.kv_tokens:,} tokens, for lack of memory."
-        )
-    return None
-
-
-def departure(options: ServeOptions, placement: Placement) -> str | None:
+def departure(model: Model, options: ServeOptions, placement: Placement) -> str | None:
     """How a placement falls short of what the options ask for."""
     ranks = options.tensor_parallel or 1
     if placement and all(len(replica[0].group) < ranks for replica in placement):
         return (
             f"It runs as a pipeline: --tensor-parallel {ranks} needs {ranks} workers of one engine that can slice "
             "this model, hold it and reach each other. docs/planning.md says which engines can, and with what option."
+            f"{_unsliced_blocks(model, placement)}"
         )
     if 0 < len(placement) < (options.replicas or 0):
         return f"There is room for {len(placement)} of {options.replicas} replicas."
@@ -97,6 +75,18 @@ def departure(options: ServeOptions, placement: Placement) -> str | None:
             "Each stage needs a worker and a layer of its own."
         )
     return None
+
+
+def _unsliced_blocks(model: Model, placement: Placement) -> str:
+    """A sentence for each engine in the placement that slices some blocks, but not all of the model's."""
+    machines = (machine for replica in placement for stage in replica for machine in stage.group)
+    kinds = model.architecture.block_kinds
+    lacking = {machine.engine: kinds - machine.slicing.blocks for machine in machines if machine.slicing}
+    return "".join(
+        f" The {engine} engine cannot slice {', '.join(sorted(blocks))}."
+        for engine, blocks in lacking.items()
+        if blocks
+    )
 
 
 def shortfall(model: Model, machines: Sequence[Machine], options: ServeOptions) -> str:
@@ -110,33 +100,60 @@ def shortfall(model: Model, machines: Sequence[Machine], options: ServeOptions) 
     memory = sum(machine.memory_bytes for machine in largest[:most])
     count = min(most, len(machines))
     workers = "its one worker has" if count == 1 else f"its {count} workers have"
-    unevenly = ", which does not divide into whole layers" if memory >= whole.memory_bytes else ""
+    unevenly = ""
+    if memory >= whole.memory_bytes:
+        unevenly = (
+            _uncut_layers(model, largest[:_LARGEST_MACHINES], options) or ", which does not divide into whole layers"
+        )
     even_so = f" even with a context of {model.context:,}" if model.contexts else ""
     first_remedy = "Raise --stages" if count < len(machines) else "Add a worker or memory"
     remedies = [first_remedy, *_options_that_fit(model, largest[:_LARGEST_MACHINES], options)]
-    return (
+    problem = (
         f"needs {format_bytes(whole.memory_bytes)} ({format_bytes(whole.weight_bytes)} of {model.dtype} weights, "
         f"{format_bytes(whole.kv_bytes)} of KV cache and {format_bytes(whole.scratch_bytes)} of scratch){even_so}, but "
         f"{workers} {format_bytes(memory)}{unevenly}. {', or use '.join(remedies)}."
     )
+    return f"{problem} {widened}" if (widened := notes.widening(model)) else problem
+
+
+def _uncut_layers(model: Model, machines: Sequence[Machine], options: ServeOptions) -> str | None:
+    """The layers that must stay together, if the model would fit but for that."""
+    cuts = model.architecture.forbidden_cuts
+    if not cuts or not _fits(
+        replace(model, architecture=replace(model.architecture, forbidden_cuts=())), machines, options
+    ):
+        return None
+    together = ShardSpec(model, min(cuts) - 1, max(cuts) + 1)
+    return (
+        f". Layers {together.start}-{together.end - 1} share a KV cache, so they cannot be split, and need "
+        f"{format_bytes(together.memory_bytes)} on one worker"
+    )
+
+
+def _fits(model: Model, machines: Sequence[Machine], options: ServeOptions) -> bool:
+    return bool(planner.place(model, machines, replace(options, replicas=1, optimize="latency")))
 
 
 def _options_that_fit(model: Model, machines: Sequence[Machine], options: ServeOptions) -> list[str]:
     quantised: tuple[Dtype, ...] = ("q8", "q4")
-    smaller = [dtype for dtype in quantised if BYTES_PER_WEIGHT[dtype] < model.footprint.bytes_per_weight]
+    smaller = [dtype for dtype in quantised if _converted(model, dtype).weight_bytes < model.weight_bytes]
     halved = (model.context >> shift for shift in range(1, model.context.bit_length()))
     shorter = [context for context in halved if context >= _SHORTEST_USEFUL_CONTEXT]
 
     def fits(dtype: str, context: int) -> bool:
         other = replace(model, context=context, kv_tokens=model.kv_tokens * context // model.context)
         if dtype != model.dtype:
-            other = replace(other, dtype=dtype, measured=None, kept_encodings=frozenset())
-        return bool(planner.place(other, machines, replace(options, replicas=1, optimize="latency")))
+            other = _converted(other, dtype)
+        return _fits(other, machines, options)
 
     by_context = next((f"--context {context}" for context in shorter if fits(model.dtype, context)), None)
     by_dtype = next((f"--dtype {dtype}" for dtype in smaller if fits(dtype, model.context)), None)
     by_both = (f"--dtype {d} --context {c}" for c in shorter for d in smaller if fits(d, c))
     return list(filter(None, [by_context, by_dtype or next(by_both, None)]))
+
+
+def _converted(model: Model, dtype: str) -> Model:
+    return replace(model, dtype=dtype, measured=None, kept_encodings=frozenset())
 
 
 def _why_in(model: Model, options: ServeOptions, stage: PlannedStage, stages: int, replica: int) -> str:

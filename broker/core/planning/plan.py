@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardctl.shared.models.spec import Model, ShardSpec
-from shardctl.shared.models.support import Limits, Slicing
+from shardctl.shared.models.support import EncodingSizes, Limits, Slicing
 from shardctl.shared.protocol.speeds import Speeds
 
 
@@ -21,10 +21,12 @@ class Machine:
     slicing: Slicing | None = None  # None if it cannot be a rank
     is_private: bool = False  # no other machine can call its address
     held: ShardSpec | None = None  # its shard of this model, if it has one loaded, with whichever context
+    encoding_sizes: EncodingSizes = ()
 
     def shard(self, model: Model, start: int, end: int, rank: int = 0, ranks: int = 1) -> ShardSpec:
         whole_tables = ranks > 1 and self.slicing is not None and self.slicing.whole_tables
-        return ShardSpec(model, start, end, rank, ranks, whole_tables, self.limits)
+        encoding_sizes = tuple((name, size) for name, size in self.encoding_sizes if name in model.kept_encodings)
+        return ShardSpec(model, start, end, rank, ranks, whole_tables, self.limits, encoding_sizes)
 
 
 # The machines that compute one stage together, by rank. Without tensor parallelism that is one.

@@ -1,5 +1,7 @@
 """The memory and the work of any range of a model's layers, in constant time."""
 
+import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -38,12 +40,16 @@ class ShardSizes:
         held = (layer.weights + whole.cache_bytes(layer) for layer in layers)
         self.layer_count = len(layers)
         self.memory_up_to = [0, *accumulate(held)]
-        self._read_up_to = [0, *accumulate(layer.read_per_token for layer in layers)]
-        self._state_up_to = [0, *accumulate(layer.state_per_token for layer in layers)]
+        self._multiply_adds_up_to = [0, *accumulate(layer.multiply_adds for layer in layers)]
+        # By the share of them that one token reads.
+        self._weights_up_to = _totals_by_key([dict(layer.read) for layer in layers])
+        # By the most tokens of a sequence for which it is read.
+        self._state_up_to = _totals_by_key([{layer.seen_window or math.inf: layer.state_per_token} for layer in layers])
         self._fixed_state_up_to = [0, *accumulate(layer.state_per_sequence for layer in layers)]
         self._head_bytes = whole.head_bytes
-        self._bytes_per_weight = whole.model.footprint.bytes_per_weight
-        self.are_layers_equal = len(set(layers)) == 1
+        self._head_weights = whole.table_weights
+        # A window that saves no memory changes a layer's cost too little to plan by.
+        self.are_layers_equal = len({layer._replace(seen_window=None) for layer in layers}) == 1
         # What a shard takes beside its layers, by whether it is first and whether it is last.
         self.base_memory = {
             (False, False): replace(whole, start=-1, end=-1).memory_bytes,  # no layers, at neither end
@@ -56,22 +62,30 @@ class ShardSizes:
         return self.base_memory[start == 0, end == self.layer_count] + self.memory_up_to[end] - self.memory_up_to[start]
 
     def layers_work(self, start: int, end: int, workload: Workload) -> Work:
-        weights = self._read_up_to[end] - self._read_up_to[start]
-        state = (self._state_up_to[end] - self._state_up_to[start]) * workload.context
         sequences = max(workload.sampled, 1)  # a chunk of a prompt samples nothing
-        state += (self._fixed_state_up_to[end] - self._fixed_state_up_to[start]) * sequences
-        return Work(weights + state, weights * workload.rows / self._bytes_per_weight)
+        bytes_read = (self._fixed_state_up_to[end] - self._fixed_state_up_to[start]) * sequences
+        for share, up_to in self._weights_up_to.items():
+            chosen_by_any_row = 1 - (1 - share) ** workload.rows
+            bytes_read += (up_to[end] - up_to[start]) * chosen_by_any_row
+        for window, up_to in self._state_up_to.items():
+            bytes_read += (up_to[end] - up_to[start]) * min(workload.context, window * sequences)
+        return Work(bytes_read, (self._multiply_adds_up_to[end] - self._multiply_adds_up_to[start]) * workload.rows)
 
     def head_work(self, workload: Workload) -> Work:
         if not workload.sampled:
             return Work(0, 0)
-        return Work(self._head_bytes, self._head_bytes * workload.sampled / self._bytes_per_weight)
+        return Work(self._head_bytes, self._head_weights * workload.sampled)
 
     def work(self, start: int, end: int, workload: Workload) -> Work:
         """With the head, if the layers are the last."""
         layers = self.layers_work(start, end, workload)
         head = self.head_work(workload) if end == self.layer_count else Work(0, 0)
         return Work(layers.bytes_read + head.bytes_read, layers.multiply_adds + head.multiply_adds)
+
+
+def _totals_by_key(layers: Sequence[Mapping[float, int]]) -> dict[float, list[int]]:
+    keys = dict.fromkeys(key for layer in layers for key in layer)
+    return {key: [0, *accumulate(layer.get(key, 0) for layer in layers)] for key in keys}
 
 
 def sizes_of(spec: ShardSpec) -> ShardSizes:

@@ -36,8 +36,14 @@ def check_quantisation(quantisation: Mapping[str, Any]) -> None:
     method = quantisation.get("quant_method")
     if not method and (not quantisation or "bits" in quantisation):  # MLX names no method
         check_mlx_settings(quantisation)
-    elif not method or all(method != encoding.quant_method for encoding in encodings().values()):
+        return
+    kinds = [(stored_type, kind) for (other, stored_type), kind in encodings().items() if method and other == method]
+    if not kinds:
+        scheme = quantisation.get("quant_algo") or quantisation.get("format")  # of ModelOpt, or of compressed-tensors
+        name = f"{method} ({scheme})" if method and scheme else method or "an unknown method"
         raise ModelError(
-            f"The weights are quantised with {method or 'an unknown method'}, which is not supported. Use the original "
+            f"The weights are quantised with {name!s:.200}, which is not supported. Use a GGUF file, the original "
             "checkpoint with --dtype q4 or q8, or a 4- or 8-bit MLX one."
         )
+    for stored_type, kind in kinds:
+        kind.announced(stored_type, quantisation)  # which refuses settings that it does not implement

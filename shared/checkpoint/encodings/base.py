@@ -32,10 +32,9 @@ class Encoding(ABC):
     def announced(cls, stored_type: str, quantisation: Mapping[str, Any]) -> Self:
         """As the config's quantisation settings describe it. That is near enough to plan with."""
 
-    @classmethod
     @abstractmethod
-    def of_tensor(cls, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
-        """Exactly, for a tensor whose weights have that shape. None if what is stored cannot have it."""
+    def of_tensor(self, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
+        """The announced one made exact, for a tensor whose weights have that shape. None if what is stored cannot have it."""
 
     @property
     @abstractmethod

@@ -32,6 +32,8 @@ class Attention(Block, frozen=True, tag="attention"):
     sinks: bool = False  # each head has one more score in its softmax, which stands for no token
     kv_layer: int | None = None  # an earlier layer whose KV cache it reads, in place of keys and values of its own
 
+    rank_rule = "each rank needs a key-value head"
+
     def __post_init__(self) -> None:
         check_positive(self, "heads", "kv_heads", "head_dim", "window")
         if self.heads % self.kv_heads:

@@ -1,6 +1,6 @@
 """What every block says of itself."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from msgspec import Struct
 
@@ -14,6 +14,9 @@ class Block(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
     Loading, memory and planning follow from these answers. The arithmetic is in each engine's `model.py`.
     """
 
+    # Why `max_ranks` is no higher, for a refusal.
+    rank_rule: ClassVar[str] = "it cannot be divided"
+
     @property
     def kind(self) -> str:
         """Its tag, which is the name under which engines declare it."""
@@ -22,15 +25,6 @@ class Block(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
     def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
         """What `rank` holds of it, by the names that engines use. The order is part of the converted weights."""
         raise NotImplementedError
-
-    def held_weights(self, hidden: int) -> int:
-        """How many weights its large matrices have. Norms, biases and routers are too small to plan with."""
-        large = [weight for weight in self.weights(hidden).values() if weight.is_matrix and not weight.keep_float32]
-        return sum(tensor.held_weights for weight in large for tensor in weight.tensors)
-
-    def active_weights(self, hidden: int) -> int:
-        """How many of those one token is multiplied by."""
-        return self.held_weights(hidden)
 
     def scratch_floats(self, hidden: int) -> int:
         """How many intermediate values it computes for one token."""

@@ -45,6 +45,8 @@ class Experts(Block, frozen=True, tag="experts"):
     shared: Mlp | None = None  # an expert that every token passes through
     shared_router: bool = False  # the sigmoid of one more projection scales that one's output
 
+    rank_rule = "each rank needs 32 columns of every expert"
+
     def __post_init__(self) -> None:
         check_positive(self, "width", "groups")
         if not 1 <= self.active <= self.count:
@@ -64,7 +66,8 @@ class Experts(Block, frozen=True, tag="experts"):
             down.append(tensor("expert_down", (hidden, self.width), columns=own))
         # An error in the router would send a token to other experts.
         weights = {"router": WeightSpec((TensorSpec("router", (self.count, hidden)),), keep_float32=True)}
-        weights |= linear("gate_up", gate_up, self.bias) | linear("down", down, self.bias)
+        read_share = self.active / self.count
+        weights |= linear("gate_up", gate_up, self.bias, read_share) | linear("down", down, self.bias, read_share)
         if self.bias:
             weights["router_bias"] = WeightSpec((TensorSpec("router", (self.count,), suffix=".bias"),))
         if self.choice_bias:
@@ -76,10 +79,6 @@ class Experts(Block, frozen=True, tag="experts"):
         if self.shared_router:
             weights["shared_router"] = WeightSpec((TensorSpec("shared_router", (1, hidden)),), keep_float32=True)
         return weights
-
-    def active_weights(self, hidden: int) -> int:
-        shared = self.shared.held_weights(hidden) if self.shared else 0
-        return (self.held_weights(hidden) - shared) // self.count * self.active + shared
 
     def scratch_floats(self, hidden: int) -> int:
         shared = self.shared.scratch_floats(hidden) if self.shared else 0
@@ -106,13 +105,12 @@ class ExpertsBesideMlp(Block, frozen=True, tag="experts_beside_mlp"):
     mlp: Mlp
     experts: Experts
 
+    rank_rule = "each rank needs 32 columns of the MLP and of every expert"
+
     def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
         norms = {role: gain(role, hidden) for role in ("experts_norm", "experts_output_norm", "shared_output_norm")}
         norms["router_norm"] = gain("router_norm", hidden, scale=hidden**-0.5)
         return self.mlp.weights(hidden, rank, SHARED) | self.experts.weights(hidden, rank) | norms
-
-    def active_weights(self, hidden: int) -> int:
-        return self.mlp.active_weights(hidden) + self.experts.active_weights(hidden)
 
     def scratch_floats(self, hidden: int) -> int:
         return self.mlp.scratch_floats(hidden) + self.experts.scratch_floats(hidden) + hidden

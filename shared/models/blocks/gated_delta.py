@@ -32,6 +32,8 @@ class GatedDelta(Block, frozen=True, tag="gated_delta"):
     # Value head `h` uses key head `h % key_heads`, as GGUF files order them, and not `h // group`.
     tiled_heads: bool = False
 
+    rank_rule = "each rank needs a key head with its value heads, which a GGUF file does not keep together"
+
     def __post_init__(self) -> None:
         check_positive(self, "key_heads", "value_heads", "key_dim", "value_dim", "conv_size")
         if self.value_heads % self.key_heads:

@@ -32,6 +32,8 @@ class LatentAttention(Block, frozen=True, tag="latent_attention"):
     query_rank: int | None = None  # the size of the queries' own latent, if they have one
     bias: bool = False  # on the projections into the latents, and on the output
 
+    rank_rule = "each rank needs a head"
+
     def __post_init__(self) -> None:
         check_positive(self, "heads", "latent_dim", "nope_dim", "rope_dim", "value_dim", "query_rank")
         self.rope.check(self.rope_dim)

@@ -22,8 +22,9 @@ class LayerEmbedding(Block, frozen=True, tag="layer_embedding"):
 
     def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
         """The gain of `token_norm` includes the division by the root of 2."""
+        table = TensorSpec("token_table", (self.vocabulary, self.width), layer_axis=1)
         return {
-            **linear("token_table", [TensorSpec("token_table", (self.vocabulary, self.width), layer_axis=1)]),
+            **linear("token_table", [table], read_share=0),
             **linear("token_projection", [TensorSpec("token_projection", (self.width, hidden), layer_axis=0)]),
             **linear("token_gate", [TensorSpec("token_gate", (self.width, hidden))]),
             **linear("token_output", [TensorSpec("token_output", (hidden, self.width))]),
@@ -35,9 +36,6 @@ class LayerEmbedding(Block, frozen=True, tag="layer_embedding"):
     def table_scale(self) -> float:
         """Multiplies a row of its table, and includes the division by the root of 2."""
         return float((self.width / 2) ** 0.5)
-
-    def active_weights(self, hidden: int) -> int:
-        return 3 * self.width * hidden
 
     def scratch_floats(self, hidden: int) -> int:
         return 3 * self.width + hidden

@@ -18,6 +18,8 @@ class Mlp(Block, frozen=True, tag="mlp"):
     activation: Activation = "silu"
     bias: bool = False
 
+    rank_rule = "each rank needs 32 of its columns"
+
     def __post_init__(self) -> None:
         check_positive(self, "width")
 

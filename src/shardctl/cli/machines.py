@@ -76,4 +76,9 @@ def _machines(each: _MachineEntry, path: Path) -> list[Machine]:
     )
     support = support_of(each.engine)
     names = [each.name] if each.count == 1 else [f"{each.name}-{number}" for number in range(1, each.count + 1)]
-    return [Machine(name, memory, speeds, each.engine, support.limits, support.slicing) for name in names]
+    return [
+        Machine(
+            name, memory, speeds, each.engine, support.limits, support.slicing, encoding_sizes=support.encoding_sizes
+        )
+        for name in names
+    ]

@@ -85,12 +85,13 @@ def _serve_options(name: str | None, options: ModelOptions) -> ServeOptions:
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
     from shardctl.broker.core.planning import contexts, explain, planner
-    from shardctl.broker.models.resolver import CheckpointResolver
+    from shardctl.broker.models.resolver import CheckpointResolver, describe_manifest, read_config_alone
     from shardctl.cli.machines import read_machines
     from shardctl.worker.engines import support_of
 
     machines = read_machines(path)
-    model = CheckpointResolver().describe(order)
+    config_alone = read_config_alone(order.name)
+    model = describe_manifest(config_alone, order) if config_alone else CheckpointResolver().describe(order)
     unable = {
         machine.name: f"its {machine.engine} engine cannot run {model.architecture.family} in {model.dtype}"
         for machine in machines
@@ -115,7 +116,8 @@ def _print_plan(report: PlanReport) -> None:
             cells = ["out", *("" for _ in columns), ""]
         rows.append([verdict.worker, *cells, verdict.reason])
     console = Console(highlight=False)
-    details = f" {report.dtype}, {report.layers} layers, context {report.context:,}\n"
+    weights = f"{format_bytes(report.weight_bytes)} of {report.dtype}" if report.weight_bytes else report.dtype
+    details = f" {weights}, {report.layers} layers, context {report.context:,}\n"
     console.print(plain_text(report.model, "bold"), details)
     console.print(plain_table(("worker", "layers", *columns, "memory", "why"), rows))
     console.print(
