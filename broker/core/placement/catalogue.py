@@ -175,7 +175,7 @@ class Catalogue:
 
         def make_report() -> PlanReport:
             plan, _ = snapshot.first_plan()
-            report = explain.report(plan, list(snapshot.machines.values()), options, unusable)
+            report = explain.report(plan.model, list(snapshot.machines.values()), options, plan.placement, unusable)
             if served and served != options:
                 note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
                 report = replace(report, note=notes.join(report.note, note))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import contexts, costs, notes, planner
-from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.costs import ONE_STREAM, GroupCosts
 from shardctl.broker.core.planning.plan import Machine, Placement, PlannedStage
 from shardctl.shared.byte_sizes import format_bytes
@@ -21,9 +20,10 @@ _MOST_RANKS_SUGGESTED = 8
 _LARGEST_MACHINES = 128
 
 
-def report(plan: Plan, machines: Sequence[Machine], options: ServeOptions, unusable: Mapping[str, str]) -> PlanReport:
+def report(
+    model: Model, machines: Sequence[Machine], options: ServeOptions, placement: Placement, unusable: Mapping[str, str]
+) -> PlanReport:
     """`unusable` says why each of the other workers is not among `machines`."""
-    model, placement = plan
     shards = []
     verdicts = {}
     for number, replica in enumerate(placement):

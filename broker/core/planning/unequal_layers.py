@@ -1,10 +1,12 @@
 """Divides layers that differ in size, or that may not be cut everywhere, among groups of machines.
 
 A stage's cost then depends on where it lies, so the order of the groups matters. With a few groups every order is
-tried. With more, the plan for layers of the average size gives the order, and only the cuts are chosen here.
+tried. With more, the plan for layers of the average size gives the order, and only the cuts are chosen here. If
+nothing fits in that order, a few others are tried.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import permutations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ from shardctl.broker.core.planning.shard_sizes import Workload
 from shardctl.shared.models.spec import Model
 
 _MAX_GROUPS_IN_ANY_ORDER = 6
+_GROUPS_TRIED_AT_THE_ENDS = 3
 # Among equals, a group keeps the layers that it holds.
 _MOVE_PENALTY = 1e-3
 
@@ -50,7 +53,7 @@ def most_even(
 def _candidates(model: Model, groups: Sequence[RankGroup], by_average: Replica | None) -> list[RankGroup]:
     """Those of the plan by averages in its order, with the largest of the others before its last stage."""
     planned = by_average or ()
-    spare = sorted(unused(groups, (planned,)), key=lambda group: -min(machine.memory_bytes for machine in group))
+    spare = sorted(unused(groups, (planned,)), key=_memory, reverse=True)
     # No pipeline has more stages than layers.
     room = max(model.architecture.layer_count, _MAX_GROUPS_IN_ANY_ORDER) - len(planned)
     return [*(stage.group for stage in planned[:-1]), *spare[:room], *(stage.group for stage in planned[-1:])]
@@ -74,8 +77,31 @@ def _with_preference(group: RankGroup, matrix: _CostMatrix) -> _CostMatrix:
 
 def _solve(groups: Sequence[RankGroup], matrices: list[_CostMatrix], combine: np.ufunc) -> Replica | None:
     """`combine` adds a stage's cost to that of the others: it is their sum or their maximum."""
-    if not groups:
-        return None
+    for order in _orders(groups):
+        if found := _solve_in_order([groups[at] for at in order], [matrices[at] for at in order], combine):
+            return found
+    return None
+
+
+def _orders(groups: Sequence[RankGroup]) -> Iterator[Sequence[int]]:
+    """That given, and then some with large groups at the ends, where the embedding and the head lie."""
+    if groups:
+        yield range(len(groups))
+    if len(groups) <= _MAX_GROUPS_IN_ANY_ORDER:
+        return
+    largest_first = sorted(range(len(groups)), key=lambda at: -_memory(groups[at]))
+    for first, last in permutations(largest_first[:_GROUPS_TRIED_AT_THE_ENDS], 2):
+        middle = [at for at in largest_first if at not in (first, last)]
+        yield [first, *middle, last]
+        yield [first, *reversed(middle), last]
+
+
+def _memory(group: RankGroup) -> int:
+    return min(machine.memory_bytes for machine in group)
+
+
+def _solve_in_order(groups: Sequence[RankGroup], matrices: list[_CostMatrix], combine: np.ufunc) -> Replica | None:
+    """A few groups are tried in every order."""
     layers = len(matrices[0]) - 1
     may_reorder = len(groups) <= _MAX_GROUPS_IN_ANY_ORDER
     everyone = frozenset(range(len(groups)))

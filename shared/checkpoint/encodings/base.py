@@ -34,7 +34,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def of_tensor(self, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
-        """The announced one made exact, for a tensor whose weights have that shape. None if what is stored cannot have it."""
+        """The announced one made exact, for a tensor of that shape in weights. None if what is stored cannot be so."""
 
     @property
     @abstractmethod

@@ -99,7 +99,7 @@ def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
     }
     able = [machine for machine in machines if machine.name not in unable]
     found = contexts.longest(contexts.choices(model), order, lambda choice: planner.place(choice, able, order))
-    return explain.report(found, able, order, unable)
+    return explain.report(found.model, able, order, found.placement, unable)
 
 
 def _print_plan(report: PlanReport) -> None:
