@@ -33,7 +33,8 @@ class BrokerWatch:
             s.request for s in submissions if s.request and not s.stream.is_closed and s.deployment is self._deployment
         }
         assert unfinished == live.keys(), "the live requests are not those that clients wait for"
-        assert all(live.values()) or not any(p.is_ready for p in self._deployment.pipelines), "a request has no replica"
+        contexts = [pipeline.model.context for pipeline in self._deployment.pipelines if pipeline.is_ready]
+        assert all(route or not any(map(r.fits, contexts)) for r, route in live.items()), "a request has no replica"
         for pipeline in self._deployment.pipelines:
             self._check_pool(pipeline)
 
