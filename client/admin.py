@@ -1,21 +1,20 @@
 """The command line's client."""
 
 from functools import partial
-from pathlib import Path
 
 from shardctl.client.blocking import Client, wait_for
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.models.aliases import full_name
+from shardctl.shared.models.references import local_reference
 from shardctl.shared.protocol.messages import GetPlan, Load, Unload
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 
 def canonical_model_name(name: str) -> str:
-    """Expand an alias, and make a folder's path absolute, since the broker has another working folder."""
-    if name and Path(name).is_dir():
-        return str(Path(name).resolve())
-    return full_name(name)
+    """Expand an alias, and make a path absolute, since the broker has another working folder."""
+    local = local_reference(name)
+    return local.absolute_name if local else full_name(name)
 
 
 class AdminClient(Client):

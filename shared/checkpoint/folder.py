@@ -1,12 +1,14 @@
-"""A checkpoint in a folder on this machine."""
+"""A checkpoint on this machine: a folder, or a GGUF file with any further parts beside it."""
 
 import hashlib
 from collections.abc import Generator
 from functools import cached_property
 from pathlib import Path
 
+from shardctl.shared.checkpoint.gguf.file_names import check_parts, is_gguf, parts_of
 from shardctl.shared.checkpoint.repository import Repository, read_range, stream_file
 from shardctl.shared.errors import ModelError, ModelNotFoundError
+from shardctl.shared.models.references import absolute
 from shardctl.shared.models.spec import Source
 
 _SAMPLES = 256  # of each file
@@ -15,23 +17,51 @@ _SAMPLE_BYTES = 256
 
 def pin_folder(folder: Path) -> Source:
     """Its version is a sample of its weights, which every copy shares, and then a stamp of this copy."""
-    return Source(str(folder.resolve()), _sample_weights(folder) + _stamp(folder), is_folder=True)
+    return Source(str(absolute(folder)), _sample_weights(folder) + _stamp(folder), is_folder=True)
+
+
+def pin_file(file: Path) -> Source:
+    """Like `pin_folder`. Any part of a split set stands for the first."""
+    parts = parts_of(file.name)
+    if len(parts) > 1:
+        check_parts(str(file.parent), file.name, {part for part in parts if file.with_name(part).is_file()})
+    elif not is_gguf(file.name) and not _begins_like_gguf(file):
+        raise ModelNotFoundError(
+            f"{file} is a file, and not a GGUF one. Name the folder that holds config.json and the weights."
+        )
+    return pin_folder(file.with_name(parts[0]))
+
+
+def is_one_file(location: Path) -> bool:
+    """Whether it is a GGUF file's, which need not be on this machine, and need not be named like one."""
+    return location.is_file() or (is_gguf(location.name) and not location.is_dir())
+
+
+def gguf_files_in(folder: Path) -> list[str]:
+    """With those of its own folders, where publishers put split sets."""
+    files = [*folder.glob("*"), *folder.glob("*/*")]
+    return [file.relative_to(folder).as_posix() for file in files if is_gguf(file.name) and file.is_file()]
 
 
 class FolderRepository(Repository):
-    """The files of a folder, which must hold the weights that were pinned."""
+    """The files of a folder or of a GGUF model, which must hold the weights that were pinned."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._location = Path(source.location)
 
     @cached_property
     def files(self) -> dict[str, int]:
-        folder = Path(self.source.location)
-        if not folder.is_dir():
-            raise ModelNotFoundError(f"The model folder {folder} does not exist on this machine.")
-        if not self.source.version.startswith(_sample_weights(folder)):
-            raise ModelError(f"The weights in {folder} on this machine differ from those that the broker opened.")
-        return {file.name: file.stat().st_size for file in _list_files(folder)}
+        location = self._location
+        if not location.exists():
+            kind = "file" if is_one_file(location) else "folder"
+            raise ModelNotFoundError(f"The model {kind} {location} does not exist on this machine.")
+        if not self.source.version.startswith(_sample_weights(location)):
+            raise ModelError(f"The weights in {location} on this machine differ from those that the broker opened.")
+        return {file.name: file.stat().st_size for file in _list_files(location)}
 
     def fetch(self, name: str) -> Path:
-        return Path(self.source.location, name)
+        return (self._location.parent if is_one_file(self._location) else self._location) / name
 
     def find(self, name: str) -> Path | None:
         return self.fetch(name) if name in self.files else None
@@ -43,29 +73,36 @@ class FolderRepository(Repository):
 
     def check_untouched(self) -> None:
         """For the machine that pinned it. Unlike a commit on the Hub, a folder can change."""
-        if not self.source.version.endswith(_stamp(Path(self.source.location))):
+        if not self.source.version.endswith(_stamp(self._location)):
             raise ModelError(f"The files in {self.source.location} have changed since the broker opened them.")
 
 
-def _list_files(folder: Path) -> list[Path]:
+def _begins_like_gguf(file: Path) -> bool:
+    return file.is_file() and read_range(file, 0, min(file.stat().st_size, 4)) == b"GGUF"
+
+
+def _list_files(location: Path, *suffixes: str) -> list[Path]:
+    """All parts of a GGUF model. Of a folder, the files with those suffixes if any are given."""
     try:
-        return sorted(file for file in folder.iterdir() if file.is_file())
+        if is_one_file(location):
+            return [part for part in map(location.with_name, parts_of(location.name)) if part.is_file()]
+        files = sorted(file for file in location.iterdir() if file.is_file())
     except OSError as error:
-        raise ModelError(f"The model folder {folder} cannot be read: {error.strerror}.") from None
+        raise ModelError(f"The model folder {location} cannot be read: {error.strerror}.") from None
+    return [file for file in files if file.suffix in suffixes or not suffixes]
 
 
-def _stamp(folder: Path) -> str:
+def _stamp(location: Path) -> str:
     """A hash of the files' sizes and times, which changes whenever one is saved."""
-    files = [file for file in _list_files(folder) if file.suffix in (".safetensors", ".json", ".jinja")]
+    files = _list_files(location, ".safetensors", ".json", ".jinja")
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
 
 
-def _sample_weights(folder: Path) -> str:
+def _sample_weights(location: Path) -> str:
     """A hash that every copy shares. It tells two checkpoints of one shape apart without reading gigabytes."""
     digest = hashlib.sha256()
-    weight_files = [file for file in _list_files(folder) if file.suffix == ".safetensors"]
-    for file in weight_files:
+    for file in _list_files(location, ".safetensors"):
         size = file.stat().st_size
         for start in range(0, size, size // _SAMPLES + 1):
             digest.update(read_range(file, start, min(start + _SAMPLE_BYTES, size)))

@@ -106,9 +106,14 @@ class HubRepository(Repository):
 
     _has_answered = False  # whether a request for a range has ever reached a server
 
+    @property
+    def _model(self) -> str:
+        """The repository's id, without the name of a GGUF file."""
+        return self.source.location.partition(":")[0]
+
     @cached_property
     def files(self) -> dict[str, int]:
-        model = self.source.location
+        model = self._model
         commit = self.source.version
         with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError, OSError):
             return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
@@ -120,10 +125,11 @@ class HubRepository(Repository):
             try:
                 return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
             except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that an older library filled
-                return {file.name: file.stat().st_size for file in Path(snapshot).iterdir()}
+                files = [file for file in Path(snapshot).rglob("*") if file.is_file()]
+                return {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
 
     def fetch(self, name: str) -> Path:
-        model = self.source.location
+        model = self._model
         commit = self.source.version
         with suppress(errors.HFValidationError, OSError):
             if cached := self.find(name):
@@ -132,11 +138,11 @@ class HubRepository(Repository):
             return Path(hub.hf_hub_download(model, name, revision=commit, tqdm_class=_SilentBar))
 
     def find(self, name: str) -> Path | None:
-        cached = hub.try_to_load_from_cache(self.source.location, name, revision=self.source.version)
+        cached = hub.try_to_load_from_cache(self._model, name, revision=self.source.version)
         return Path(cached) if isinstance(cached, str) else None
 
     def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
-        model = self.source.location
+        model = self._model
         commit = self.source.version
         if cached := self.find(name):
             yield from stream_file(cached, start, end)

@@ -30,10 +30,15 @@ class SafetensorsContainer(Container):
 
     def manifest(self) -> Manifest:
         repository = self.repository
+        if "adapter_config.json" in repository.files and not any(map(_WEIGHTS_FILE.fullmatch, repository.files)):
+            raise ModelError(
+                f"{repository.source.location} is a LoRA adapter, not a model. Merge it into its base model, and name "
+                "the result."
+            )
         if "config.json" not in repository.files:
             raise ModelError(
                 f"{repository.source.location} has no config.json. shardctl reads checkpoints as transformers saves "
-                "them."
+                "them, and GGUF files."
             )
         config = repository.json("config.json")
         tensors: dict[str, TensorInfo] = {}

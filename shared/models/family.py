@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from shardctl.shared.models.architecture import Architecture, LayerList
 from shardctl.shared.models.blocks import Activation, Attention, FeedForward, Mixer, Mlp
 from shardctl.shared.models.config import Config, unsupported
@@ -117,6 +119,10 @@ class Family:
             return max(limit, int(rope.factor * rope.original_context))
         return limit
 
+    def gain_offset(self) -> float:
+        """For families that store each norm's gain less 1, except in GGUF."""
+        return 0.0 if self.config.flag("gguf_whole_gains") else 1.0
+
     def layer(self, index: int) -> Layer:
         return Layer(self.mixer(index), self.feed_forward(index))
 
@@ -163,7 +169,7 @@ class Family:
         rope = read_rope(self.config, self.rope_settings())
         if rope.share != 1 and not self.has_partial_rope:
             raise unsupported("partial_rotary_factor", rope.share)
-        return rope
+        return replace(rope, interleaved=self.config.flag("gguf_interleaved_rope"))
 
     def rope_settings(self) -> dict[str, Any]:
         return {"rope_theta": self.config.values["rope_theta"]} | stated_rope(self.config)

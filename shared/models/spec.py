@@ -23,9 +23,9 @@ CONTEXTS_IN_CACHE = 2
 class Source(Struct, frozen=True):
     """A checkpoint, pinned to one version."""
 
-    location: str  # a Hub id or a folder
+    location: str  # a Hub id, with `:FILE` for a GGUF file in it; or the path of a folder or of a GGUF file
     version: str  # the commit, or a fingerprint of the folder's files
-    is_folder: bool = False
+    is_folder: bool = False  # it is a path, of either kind
 
 
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):

@@ -40,7 +40,7 @@ class Gemma3(Llama):
 
     def architecture(self) -> Architecture:
         plain = super().architecture()
-        return replace(plain, gain_offset=1.0, embedding_scale=math.sqrt(plain.hidden))
+        return replace(plain, gain_offset=self.gain_offset(), embedding_scale=math.sqrt(plain.hidden))
 
     def layer(self, index: int) -> Layer:
         return replace(super().layer(index), output_norms=True)

@@ -47,7 +47,7 @@ class Qwen35(Qwen3):
         self.config.require_value("hidden_act", "silu")
 
     def architecture(self) -> Architecture:
-        return replace(super().architecture(), gain_offset=1.0)
+        return replace(super().architecture(), gain_offset=self.gain_offset())
 
     def mixer(self, index: int) -> Mixer:
         config = self.config
@@ -61,6 +61,7 @@ class Qwen35(Qwen3):
             key_dim=config.required("linear_key_head_dim", int),
             value_dim=config.required("linear_value_head_dim", int),
             conv_size=config.required("linear_conv_kernel_dim", int),
+            tiled_heads=config.flag("gguf_tiled_heads"),
         )
 
     def attention(self, index: int) -> Attention:
