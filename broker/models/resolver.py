@@ -9,6 +9,7 @@ from shardctl.broker.models import stored_matrices
 from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
+from shardctl.shared.checkpoint.folder import gguf_files_in
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import read_json
 from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
@@ -61,7 +62,7 @@ def describe_manifest(manifest: Manifest, options: ServeOptions, pinned: PinnedM
 def read_config_alone(name: str) -> Manifest | None:
     """A manifest without tensors, if the name is that of a config, or of a folder with a config but no weights."""
     path = Path(name).expanduser()
-    if path.is_dir() and not any(file.suffix in (".safetensors", ".gguf") for file in path.iterdir()):
+    if path.is_dir() and not (any(path.glob("*.safetensors")) or gguf_files_in(path)):
         path /= "config.json"
     if path.suffix != ".json" or not path.is_file():
         return None

@@ -1,7 +1,8 @@
 """Short names for well-known models. Each is the publisher's own checkpoint, or with `-4bit` mlx-community's."""
 
 from difflib import get_close_matches
-from pathlib import Path
+
+from shardctl.shared.models.references import local_reference, short_reference
 
 _PUBLISHED = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -31,7 +32,7 @@ for _alias, _id in _ALSO_CONVERTED.items():
 
 
 def full_name(name: str) -> str:
-    return ALIASES.get(name.lower(), name)
+    return ALIASES.get(name.lower()) or short_reference(name)
 
 
 def suggestion(unknown: str) -> str:
@@ -41,5 +42,5 @@ def suggestion(unknown: str) -> str:
 
 
 def model_name(given: str) -> str:
-    """What an operator means: a folder of that name comes before an alias."""
-    return given if Path(given).is_dir() else full_name(given)
+    """What an operator means: a folder or a file of that name comes before an alias."""
+    return given if local_reference(given) else full_name(given)
