@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import uuid
+from pathlib import Path
 
 import httpx
 import pytest
 
 from shardctl import Client, ModelNotFoundError
+from tests.checkpoints import edit_json
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.exhaustive import exhaustive, matrix
 from tests.models import REFERENCE, TINY, tiny_case
@@ -185,3 +187,13 @@ def test_loading_a_folder_again_serves_its_new_weights_and_removes_the_old_conve
         assert_answers_as(tiny_case("qwen3"))
         [new] = cached_versions()
         assert new != old
+
+
+def test_a_plan_from_a_config_alone_says_when_the_context_falls_back_and_what_is_widened(processes, tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    config = shutil.copy(REFERENCE / "tiny" / "qwen3" / "config.json", folder)
+    edit_json(Path(config), max_position_embeddings=40_960, quantization_config={"quant_method": "fp8"})
+    (tmp_path / "machines").write_text('[{"name": "a", "memory": "30MB"}]')
+    shown = " ".join(processes.run("plan", folder, "--machines", tmp_path / "machines").stdout.split())
+    assert "context 8,192" in shown and "fallen back from 32,768 to 8,192" in shown and "F8_E4M3" in shown
