@@ -8,8 +8,10 @@ from shardctl.shared.models.support import Support
 from shardctl.worker.engines.base import Device, Engine, importing
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 
+_MIXERS = {"attention", "latent_attention", "gated_delta"}
+_FEED_FORWARDS = {"mlp", "experts", "experts_beside_mlp"}
 SUPPORT = Support(
-    blocks=frozenset({"attention", "mlp", "experts", UNLIKE_LAYERS}),
+    blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding", UNLIKE_LAYERS}),
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
 )
 

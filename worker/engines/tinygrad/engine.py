@@ -12,21 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.errors import ModelError, WorkerError
-from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
-from shardctl.worker.engines.common.page_table import PAGE_TOKENS, PageTable, pool_pages
-from shardctl.worker.engines.common.shard import BaseShard
+from shardctl.worker.engines.common.shard import BaseShard, Tokens
 from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark
 from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, BatchRow
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, DeviceMatrix, multiply
+from shardctl.worker.engines.tinygrad.kv_cache import DeviceCache
 from shardctl.worker.engines.tinygrad.model import TinygradModel
-from shardctl.worker.engines.tinygrad.programs import HeadProgram, LayersProgram, PageCopier
+from shardctl.worker.engines.tinygrad.programs import HeadProgram, LayersProgram
 from shardctl.worker.engines.tinygrad.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
 
@@ -99,7 +98,7 @@ class TinygradEngine:
 class _Loaded:
     """A shard's cache and its programs. A single row has programs of its own, which spare it the rest of a tile."""
 
-    cache: PageTable
+    cache: DeviceCache
     layers_for_one: LayersProgram
     layers: LayersProgram
     head_for_one: HeadProgram | None  # only the last stage has a head
@@ -114,13 +113,17 @@ class TinygradShard(BaseShard[_Loaded]):
         self._device = device
 
     def _compute(
-        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+        self,
+        loaded: _Loaded,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None,
     ) -> NDArray[np.float32]:
         architecture = self.spec.model.architecture
-        pages = loaded.cache.pages
-        rows = [BatchRow(span.start + index, pages[span.handle]) for span in spans for index in range(span.count)]
+        rows = [BatchRow(span.handle, span.start + index) for span in spans for index in range(span.count)]
         layers = loaded.layers_for_one if len(rows) == 1 else loaded.layers
-        hidden = layers(rows, inputs) if rows else np.empty((0, architecture.hidden), np.float32)
+        hidden = layers(rows, inputs, tokens) if rows else np.empty((0, architecture.hidden), np.float32)
         head = loaded.head_for_one if len(logit_rows) == 1 else loaded.head
         if head is None:
             return hidden
@@ -133,13 +136,8 @@ class TinygradShard(BaseShard[_Loaded]):
 
 
 def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress) -> _Loaded:
-    caches = {
-        index: backend.allocate(device, "float16", 2, pool_pages(spec), PAGE_TOKENS, block.kv_heads * block.head_dim)
-        for index, layer in spec.layers.items()
-        if isinstance(block := layer.mixer, Attention)
-    }
-    model = TinygradModel(spec, load_weights(spec, checkpoint, device, on_progress), caches)
-    total = 5 if spec.is_last else 3  # the programs below
+    weights = load_weights(spec, checkpoint, device, on_progress)
+    total = 5 if spec.is_last else 3  # the cache's copies, and the programs below
     done = itertools.count(1)
 
     def compiled(program: _Program) -> _Program:
@@ -147,8 +145,9 @@ def _load(spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnP
         return program
 
     on_progress(Progress("compiling", 0, total))
+    model = TinygradModel(spec, weights, compiled(DeviceCache(spec, device)))
     return _Loaded(
-        cache=PageTable(spec, compiled(PageCopier(list(caches.values()), device))),
+        cache=model.cache,
         layers_for_one=compiled(LayersProgram(model, spec, device, rows=1)),
         layers=compiled(LayersProgram(model, spec, device, BATCH_ROWS)),
         head_for_one=compiled(HeadProgram(model, spec, device, rows=1)) if spec.is_last else None,

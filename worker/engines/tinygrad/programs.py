@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Tensor
 
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.tinygrad.backend import JitProgram, allocate, read, write
 from shardctl.worker.engines.tinygrad.batch import BatchRow, DeviceBatch
-from shardctl.worker.engines.tinygrad.kernels.attention import copy_page
 from shardctl.worker.engines.tinygrad.kernels.loops import SymbolicCount
 from shardctl.worker.engines.tinygrad.model import TinygradModel
 
@@ -21,15 +19,16 @@ class LayersProgram:
     def __init__(self, model: TinygradModel, spec: ShardSpec, device: str, rows: int) -> None:
         batch = DeviceBatch(spec, device, rows)
         self._batch = batch
-        # The first run writes to page 0, which no sequence has yet.
-        counts = batch.fill([BatchRow(0, [0])], np.zeros((1, *batch.inputs.shape[1:])))
-        self._program = JitProgram(lambda: model.hidden(batch), *counts)
+        self._cache = model.cache
+        self._program = JitProgram(lambda: model.hidden(batch), *batch.least_counts)
 
-    def __call__(self, tokens: Sequence[BatchRow], inputs: NDArray[Any]) -> NDArray[np.float32]:
+    def __call__(
+        self, rows: Sequence[BatchRow], inputs: NDArray[Any], tokens: NDArray[np.int32] | None
+    ) -> NDArray[np.float32]:
         results = []
-        for rows in self._batch.cut(tokens):
-            hidden = self._program(*self._batch.fill(tokens[rows], inputs[rows]))
-            results.append(read(hidden)[: len(tokens[rows])])
+        for run in self._batch.cut(rows):
+            counts = self._batch.fill(rows[run], self._cache, inputs[run], None if tokens is None else tokens[run])
+            results.append(read(self._program(*counts))[: len(rows[run])])
         return np.concatenate(results)
 
 
@@ -48,17 +47,3 @@ class HeadProgram:
             write(self._hidden, rows)
             results.append(read(self._program(self._rows.of(len(rows))))[: len(rows)])
         return np.concatenate(results)
-
-
-class PageCopier:
-    """The program that copies a page in every layer's cache."""
-
-    def __init__(self, caches: Sequence[Tensor], device: str) -> None:
-        pages = allocate(device, "int32", 2)  # the source and the target
-        self._pages = pages
-        write(pages, np.zeros(2))
-        self._program = JitProgram(lambda: [copy_page(cache, pages).realize() for cache in caches])
-
-    def __call__(self, source: int, target: int) -> None:
-        write(self._pages, np.array([source, target]))
-        self._program()

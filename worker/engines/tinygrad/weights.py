@@ -5,25 +5,43 @@ from dataclasses import dataclass, field
 
 from tinygrad import Tensor
 
-from shardctl.shared.models.blocks import Attention, Mixer
+from shardctl.shared.models.blocks import Attention, Block, Experts, ExpertsBesideMlp, LatentAttention, Mlp
+from shardctl.shared.models.blocks.experts import SHARED
+from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.tinygrad.backend import allocate, has_views, write_at
 from shardctl.worker.engines.tinygrad.formats import held_format, planes_of
-from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix
+from shardctl.worker.engines.tinygrad.kernels.elementwise import add
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, multiply
+from shardctl.worker.engines.tinygrad.kernels.rowwise import normalise
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
 from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 22
 
+# The parts of a stack in order, with the rows of each. They repeat for each expert or head.
+_Parts = dict[str, int]
+
 
 @dataclass(frozen=True)
 class DeviceWeights:
-    """One group of weights on the device, by name. Attention's `qkv` is there as `query`, `key` and `value`."""
+    """One group of weights on the device, by name. Stacks such as `qkv` are there as their parts: see `_stacks`."""
 
+    norm_eps: float
     matrices: dict[str, DeviceMatrix] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
+
+    def linear(self, x: Tensor, name: str) -> Tensor:
+        """The product with that matrix, and its bias if it has one."""
+        product = multiply(x, self.matrices[name])
+        bias = self.vectors.get(f"{name}_bias")
+        return product if bias is None else add(product, bias)
+
+    def norm(self, x: Tensor, name: str, eps: float | None = None) -> Tensor:
+        """An RMS norm with that gain."""
+        return normalise(x, self.vectors[name], self.norm_eps if eps is None else eps)
 
 
 def load_weights(
@@ -31,6 +49,8 @@ def load_weights(
 ) -> dict[str, DeviceWeights]:
     dtype = spec.model.dtype
     groups = shard_weights(spec, checkpoint)
+    for index, layer in spec.layers.items():
+        groups[f"layer-{index}"] = dict(_unstacked(groups[f"layer-{index}"], layer))
     checkpoint.fetch(tensors_of(groups))
     total = sum(weight.rows * _row_bytes(weight, dtype) for group in groups.values() for weight in group.values())
     done = 0
@@ -41,12 +61,11 @@ def load_weights(
         on_progress(Progress("loading", done, total))
 
     report(0)
-    mixers = {f"layer-{index}": layer.mixer for index, layer in spec.layers.items()}
     loaded = {}
     for group_name, group in groups.items():
-        on_device = loaded[group_name] = DeviceWeights()
-        for name, weight, rows in _unstacked(group, mixers.get(group_name)):
-            planes = _upload(weight, rows, dtype, device, report)
+        on_device = loaded[group_name] = DeviceWeights(spec.model.architecture.norm_eps)
+        for name, weight in group.items():
+            planes = _upload(weight, dtype, device, report)
             if weight.is_matrix:
                 on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), planes)
             else:
@@ -58,26 +77,54 @@ def _row_bytes(weight: Weight, dtype: str) -> int:
     return sum(plane.nbytes for plane in planes_of(weight, dtype, 0, 1))
 
 
-def _unstacked(group: WeightGroup, mixer: Mixer | None) -> Iterator[tuple[str, Weight, range]]:
-    """Each weight's name on the device, and the rows that it has."""
+def _stacks(block: Block) -> dict[str, _Parts]:
+    """Those of its weights that are taken apart, so that each part has its own product and keeps its own encoding."""
+    match block:
+        case Attention():
+            keys = block.kv_heads * block.head_dim if block.kv_layer is None else 0
+            return {"qkv": {"query": block.heads * block.head_dim, "key": keys, "value": keys}}
+        case LatentAttention():
+            return {
+                "latent": {"latent": block.latent_dim, "rope_key": block.rope_dim},
+                "query": {"nope_query": block.nope_dim, "rope_query": block.rope_dim},
+            }
+        case Mlp():
+            return _gate_and_up(block.width)
+        case Experts():
+            return _gate_and_up(block.width) | (_gate_and_up(block.shared.width, SHARED) if block.shared else {})
+        case ExpertsBesideMlp():
+            return _stacks(block.experts) | _gate_and_up(block.mlp.width, SHARED)
+    return {}
+
+
+def _gate_and_up(width: int, prefix: str = "") -> dict[str, _Parts]:
+    return {f"{prefix}gate_up": {f"{prefix}gate": width, f"{prefix}up": width}}
+
+
+def _unstacked(group: WeightGroup, layer: Layer) -> Iterator[tuple[str, Weight]]:
+    """Each weight with its name on the device. A bias is taken apart like its matrix."""
+    stacks = _stacks(layer.mixer) | _stacks(layer.feed_forward)
     for name, weight in group.items():
-        if isinstance(mixer, Attention) and name.startswith("qkv"):
-            keys_start = mixer.heads * mixer.head_dim
-            values_start = keys_start + mixer.kv_heads * mixer.head_dim
-            yield name.replace("qkv", "query"), weight, range(keys_start)
-            yield name.replace("qkv", "key"), weight, range(keys_start, values_start)
-            yield name.replace("qkv", "value"), weight, range(values_start, weight.rows)
-        else:
-            yield name, weight, range(weight.rows)
+        stack = name.removesuffix("_bias")
+        if stack not in stacks:
+            yield name, weight
+            continue
+        period = sum(stacks[stack].values())
+        offset = 0
+        for part, rows in stacks[stack].items():
+            if rows:
+                starts = range(offset, weight.rows, period)
+                yield part + name.removeprefix(stack), weight.select(range(start, start + rows) for start in starts)
+            offset += rows
 
 
-def _upload(weight: Weight, rows: range, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Tensor, ...]:
+def _upload(weight: Weight, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Tensor, ...]:
     first_row = planes_of(weight, dtype, 0, 1)
-    tensors = tuple(allocate(device, plane.dtype.name, len(rows), *plane.shape[1:]) for plane in first_row)
-    step = 1 + _WEIGHTS_AT_ONCE // weight.columns if has_views(device) else len(rows)
-    for start in rows[::step]:
-        planes = planes_of(weight, dtype, start, min(start + step, rows.stop))
+    tensors = tuple(allocate(device, plane.dtype.name, weight.rows, *plane.shape[1:]) for plane in first_row)
+    step = 1 + _WEIGHTS_AT_ONCE // weight.columns if has_views(device) else weight.rows
+    for start in range(0, weight.rows, step):
+        planes = planes_of(weight, dtype, start, min(start + step, weight.rows))
         for tensor, plane in zip(tensors, planes, strict=True):
-            write_at(tensor, start - rows.start, plane)
+            write_at(tensor, start, plane)
         report(sum(plane.nbytes for plane in planes))
     return tensors

@@ -1,16 +1,18 @@
-"""Attention over a paged cache, which for one layer is float16 by keys or values, page, token and dimension.
+"""Attention over a paged float16 cache, in which a page holds its tokens one after another.
 
-A visit is one row's look at one page of its sequence. A batch lists them row by row, so the work of attention follows
-the lengths of its sequences, whatever the size of the cache.
+A token has the keys of all heads and then their values or, in latent attention, its latent and then its rotated key.
+The work is a list of visits (`PageVisits`), so it follows the lengths of the sequences, whatever the size of the cache.
 """
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
 from tinygrad import Tensor, UOp, dtypes
-from tinygrad.uop.ops import smin
 
-from shardctl.worker.engines.common.page_table import PAGE_TOKENS, pages_for
-from shardctl.worker.engines.tinygrad.batch import DeviceBatch
+from shardctl.shared.models.blocks import Attention, LatentAttention
+from shardctl.worker.engines.common.page_table import PAGE_TOKENS
+from shardctl.worker.engines.tinygrad.batch import PageVisits
 from shardctl.worker.engines.tinygrad.kernels.loops import (
     Loops,
     SymbolicCount,
@@ -20,78 +22,92 @@ from shardctl.worker.engines.tinygrad.kernels.loops import (
     result_for,
     rows_in,
 )
-
-_KEYS = 0
-_VALUES = 1
-_LARGEST_FLOAT16 = 65504.0
+from shardctl.worker.engines.tinygrad.kernels.rowwise import joined
+from shardctl.worker.weights.stacked import LARGEST_FLOAT16
 
 
-class _Row:
-    """What a kernel knows of one row of a batch."""
+@dataclass(frozen=True)
+class _Heads:
+    """Where in a token's part of the cache each head finds its key and its value."""
 
-    def __init__(self, places: UOp, visits: UOp, row: UOp) -> None:
-        self._most = visits.shape[0]
-        self.position = as_index(places[row, 0], self._most * PAGE_TOKENS)
-        self.first_visit = as_index(places[row, 1], self._most)
+    count: int
+    group: int  # how many share a key and a value
+    key_dim: int
+    value_dim: int
+    values_start: int
 
-    def seen_visits(self, loops: Loops, longest: SymbolicCount, window: int) -> tuple[Terms, UOp]:
-        """Those within the window, and whether the index is still at one of them.
-
-        Every row counts as far as the longest, since tinygrad cannot take the count of an inner loop from a buffer.
-        """
-        in_window = pages_for(window - 1) + 1
-        pages = loops.terms(smin(longest.value, in_window))
-        page = (self.position - window + 1).maximum(0) // PAGE_TOKENS + pages.index
-        last = self.position // PAGE_TOKENS
-        return pages._replace(index=self.first_visit + page.minimum(last)), page <= last
-
-    def sees(self, visit: UOp, token: UOp, window: int) -> UOp:
-        age = self.position - ((visit - self.first_visit) * PAGE_TOKENS + token)
-        return (age >= 0) & (age < window)
+    @classmethod
+    def of(cls, block: Attention | LatentAttention) -> Self:
+        if isinstance(block, LatentAttention):  # the latent is the value, and the start of the key
+            return cls(block.heads, block.heads, key_dim=block.cached_dim, value_dim=block.latent_dim, values_start=0)
+        size = block.head_dim
+        return cls(block.heads, block.group, key_dim=size, value_dim=size, values_start=block.kv_heads * size)
 
 
-def _page(cache: UOp, visits: UOp, visit: UOp) -> UOp:
-    return as_index(visits[visit, 1], cache.shape[1])
+class _Visit:
+    """What a kernel knows of one visit: its row of `PageVisits.visits`."""
+
+    def __init__(self, visits: UOp, index: UOp) -> None:
+        self.row, self._page, self.first_token, self.last_token = (visits[index, field] for field in range(4))
+
+    def cached(self, cache: UOp, token: UOp, column: UOp) -> UOp:
+        return cache[as_index(self._page, cache.shape[0]), token * (cache.shape[1] // PAGE_TOKENS) + column]
 
 
-def store_kv(cache: Tensor, keys: Tensor, values: Tensor, batch: DeviceBatch) -> Tensor:
-    return launch(_store_kv, cache, keys, values, batch.places, batch.visits)
+def _visits_of(loops: Loops, rows: UOp, row: UOp, longest: SymbolicCount, total: int) -> tuple[Terms, UOp]:
+    """Those of one row, and whether the index is still at one of them.
+
+    Every row counts as far as the longest, since tinygrad cannot take the count of an inner loop from a buffer.
+    """
+    first, last = (as_index(rows[row, field], total) for field in range(2))
+    steps = loops.terms(longest.value)
+    visit = first + steps.index
+    return steps._replace(index=visit.minimum(last)), visit <= last
 
 
-def _store_kv(loops: Loops, cache: UOp, keys: UOp, values: UOp, places: UOp, visits: UOp) -> UOp:
-    row, half, column = loops.each(rows_in(keys), 2, keys.shape[1])
-    own = _Row(places, visits, row)
-    page = _page(cache, visits, own.first_visit + own.position // PAGE_TOKENS)
-    value = half.eq(_KEYS).where(keys[row, column], values[row, column]).clip(-_LARGEST_FLOAT16, _LARGEST_FLOAT16)
-    return cache[half, page, own.position % PAGE_TOKENS, column].store(value.cast(dtypes.float16))
+def store_kv(cache: Tensor, first: Tensor, second: Tensor, table: PageVisits) -> Tensor:
+    """Cache the two parts of each row's token."""
+    return launch(_store_kv, cache, first, second, table.rows, table.visits)
 
 
-def attend(queries: Tensor, cache: Tensor, batch: DeviceBatch, heads: int, window: int, scale: float) -> Tensor:
+def _store_kv(loops: Loops, cache: UOp, first: UOp, second: UOp, rows: UOp, visits: UOp) -> UOp:
+    row, column = loops.each(rows_in(first), first.shape[1] + second.shape[1])
+    own = _Visit(visits, as_index(rows[row, 1], visits.shape[0]))
+    value = joined(first, second, row, column).clip(-LARGEST_FLOAT16, LARGEST_FLOAT16)
+    return own.cached(cache, as_index(own.last_token, PAGE_TOKENS), column).store(value.cast(dtypes.float16))
+
+
+def attend(
+    queries: Tensor, cache: Tensor, table: PageVisits, block: Attention | LatentAttention, sinks: Tensor | None = None
+) -> Tensor:
     """The cache already holds the batch's own tokens."""
-    tables = batch.places, batch.visits
-    scores = launch(_score, batch.scores[heads], queries, cache, *tables, window=window, scale=scale)
-    peaks = launch(_peak, result_for(queries, scores.shape[1]), scores, *tables, longest=batch.longest, window=window)
-    return launch(_mix, result_for(queries), scores, peaks, cache, *tables, longest=batch.longest, window=window)
+    heads = _Heads.of(block)
+    any_sinks = [] if sinks is None else [sinks]
+    scores = launch(
+        _score, table.scores, queries, cache, table.visits, heads=heads, total=table.total, scale=block.scale
+    )
+    peaks = launch(_peak, result_for(queries, heads.count), scores, table.rows, longest=table.longest)
+    out = result_for(queries, heads.count * heads.value_dim)
+    tables = table.rows, table.visits
+    return launch(_mix, out, scores, peaks, cache, *tables, *any_sinks, heads=heads, longest=table.longest)
 
 
 def _score(
-    loops: Loops, scores: UOp, queries: UOp, cache: UOp, places: UOp, visits: UOp, window: int, scale: float
+    loops: Loops, scores: UOp, queries: UOp, cache: UOp, visits: UOp, heads: _Heads, total: SymbolicCount, scale: float
 ) -> UOp:
-    heads = scores.shape[1]
-    head_dim = queries.shape[1] // heads
-    group = queries.shape[1] // cache.shape[3]
-    visit, head, token = loops.each(SymbolicCount("visits", visits.shape[0]).value, heads, PAGE_TOKENS)
-    row = as_index(visits[visit, 0], queries.shape[0])
-    is_seen = _Row(places, visits, row).sees(visit, token, window)
-    dims = loops.unrolled_terms(head_dim)
-    key = cache[_KEYS, _page(cache, visits, visit), token, head // group * head_dim + dims.index]
-    score = dims.sum(queries[row, head * head_dim + dims.index] * key.cast(dtypes.float32))
-    return scores[visit, head, token].store(is_seen.where(score * scale, -math.inf))
+    index, head, token = loops.each(total.value, heads.count, PAGE_TOKENS)
+    visit = _Visit(visits, index)
+    dims = loops.unrolled_terms(heads.key_dim)
+    query = queries[as_index(visit.row, queries.shape[0]), head * heads.key_dim + dims.index]
+    key = visit.cached(cache, token, head // heads.group * heads.key_dim + dims.index)
+    score = dims.sum(query * key.cast(dtypes.float32))
+    is_seen = (visit.first_token <= token.cast(dtypes.int32)) & (token.cast(dtypes.int32) <= visit.last_token)
+    return scores[index, head, token].store(is_seen.where(score * scale, -math.inf))
 
 
-def _peak(loops: Loops, peaks: UOp, scores: UOp, places: UOp, visits: UOp, longest: SymbolicCount, window: int) -> UOp:
+def _peak(loops: Loops, peaks: UOp, scores: UOp, rows: UOp, longest: SymbolicCount) -> UOp:
     row, head = loops.each_shared(rows_in(peaks), peaks.shape[1])
-    seen, _ = _Row(places, visits, row).seen_visits(loops, longest, window)
+    seen, _ = _visits_of(loops, rows, row, longest, scores.shape[0])
     tokens = loops.shared_terms(PAGE_TOKENS, run=1)
     return peaks[row, head].store(tokens.max(scores[seen.index, head, tokens.index], seen))
 
@@ -102,32 +118,25 @@ def _mix(
     scores: UOp,
     peaks: UOp,
     cache: UOp,
-    places: UOp,
+    rows: UOp,
     visits: UOp,
+    sinks: UOp | None = None,
+    *,
+    heads: _Heads,
     longest: SymbolicCount,
-    window: int,
 ) -> UOp:
-    heads = scores.shape[1]
-    head_dim = out.shape[1] // heads
-    group = out.shape[1] // cache.shape[3]
     # Exponentials are dear on a processor, so there each serves several dimensions.
-    width = 1 if loops.is_gpu else math.gcd(head_dim, 8)
-    row, head, block = loops.each(rows_in(out), heads, head_dim // width)
+    width = 1 if loops.is_gpu else math.gcd(heads.value_dim, 8)
+    row, head, block = loops.each(rows_in(out), heads.count, heads.value_dim // width)
     dim = block * width + loops.together(width)
-    seen, is_own = _Row(places, visits, row).seen_visits(loops, longest, window)
+    seen, is_own = _visits_of(loops, rows, row, longest, scores.shape[0])
     tokens = loops.terms(PAGE_TOKENS)
     weight = is_own.where((scores[seen.index, head, tokens.index] - peaks[row, head]).exp(), 0.0)
-    value = cache[_VALUES, _page(cache, visits, seen.index), tokens.index, head // group * head_dim + dim]
+    column = heads.values_start + head // heads.group * heads.value_dim + dim
+    value = _Visit(visits, seen.index).cached(cache, tokens.index, column)
     # The rest of a page holds anything, and 0 times NaN is not 0.
     weighted = weight.eq(0).where(0.0, weight * value.cast(dtypes.float32))
-    return out[row, head * head_dim + dim].store(tokens.sum(weighted, seen) / tokens.sum(weight, seen))
-
-
-def copy_page(cache: Tensor, source_and_target: Tensor) -> Tensor:
-    return launch(_copy_page, cache, source_and_target)
-
-
-def _copy_page(loops: Loops, cache: UOp, source_and_target: UOp) -> UOp:
-    half, token, column = loops.each(2, PAGE_TOKENS, cache.shape[3])
-    source, target = (as_index(source_and_target[which], cache.shape[1]) for which in (0, 1))
-    return cache[half, target, token, column].store(cache[half, source, token, column])
+    total = tokens.sum(weight, seen)
+    if sinks is not None:  # one far above the peak makes the total infinite, and the result rightly 0
+        total = total + (sinks[head] - peaks[row, head]).exp()
+    return out[row, head * heads.value_dim + dim].store(tokens.sum(weighted, seen) / total)

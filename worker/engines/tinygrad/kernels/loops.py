@@ -48,7 +48,7 @@ def as_index(value: UOp, size: int) -> UOp:
 
 
 class Terms(NamedTuple):
-    """The index of a sum or a maximum."""
+    """The index of an inner loop, such as that of a sum or a maximum."""
 
     index: UOp
     ranges: tuple[UOp, ...]  # the loops that make it up; none if there is only one term
@@ -85,11 +85,12 @@ class Loops:
         """An index of outputs that one thread keeps in its registers, to use what it loads several times."""
         return self._output(size, AxisType.UPCAST)
 
+    def in_turn(self, count: UOp | int) -> Terms:
+        """An index that one thread goes through in order, for stores that depend on earlier ones."""
+        return self._terms(count, AxisType.LOOP)
+
     def terms(self, count: UOp | int) -> Terms:
-        index = self._range(count, AxisType.REDUCE)
-        if index.op is Ops.RANGE:
-            return Terms(index, ranges=(index,))
-        return Terms(index, ranges=())
+        return self._terms(count, AxisType.REDUCE)
 
     def unrolled_terms(self, size: int) -> Terms:
         run = math.gcd(size, _UNROLLED_TERMS)
@@ -101,6 +102,12 @@ class Loops:
         threads = math.gcd(size // run, _THREADS_FOR_A_SUM) if self.is_gpu else 1
         turns = self._nested(self.terms(size // run // threads), threads, AxisType.GROUP_REDUCE)
         return self._nested(turns, run, AxisType.UNROLL)
+
+    def _terms(self, count: UOp | int, kind: AxisType) -> Terms:
+        index = self._range(count, kind)
+        if index.op is Ops.RANGE:
+            return Terms(index, ranges=(index,))
+        return Terms(index, ranges=())
 
     def _nested(self, outer: Terms, size: int, kind: AxisType) -> Terms:
         if size == 1:

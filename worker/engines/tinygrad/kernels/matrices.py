@@ -37,19 +37,23 @@ def _embed(loops: Loops, out: UOp, tokens: UOp, *planes: UOp, format: DeviceForm
     return out[row, column].store(_weight(format, planes, token, column) * scale)
 
 
-def multiply(x: Tensor, matrix: DeviceMatrix) -> Tensor:
-    return launch(_multiply, result_for(x, matrix.rows), x, *matrix.planes, format=matrix.format)
+def multiply(x: Tensor, matrix: DeviceMatrix, heads: int = 1) -> Tensor:
+    """With `heads`, each has its own stretch of a row of `x`, and its own matrix in the stack."""
+    return launch(_multiply, result_for(x, matrix.rows), x, *matrix.planes, format=matrix.format, heads=heads)
 
 
-def _multiply(loops: Loops, out: UOp, x: UOp, *planes: UOp, format: DeviceFormat) -> UOp:
+def _multiply(loops: Loops, out: UOp, x: UOp, *planes: UOp, format: DeviceFormat, heads: int) -> UOp:
     """The rows that fill up the last tile are computed from whatever lies there, and never read."""
+    inputs = x.shape[1] // heads
+    outputs = out.shape[1] // heads
     height = min(out.shape[0], TILE_ROWS)
-    width = _tile_outputs(loops, out.shape[1])
-    tile, block = loops.each_shared((rows_in(out) - 1) // height + 1, out.shape[1] // width)
+    width = _tile_outputs(loops, outputs)
+    tile, head, block = loops.each_shared((rows_in(out) - 1) // height + 1, heads, outputs // width)
     row = tile * height + loops.together(height)
-    output = block * width + loops.together(width)
-    columns = loops.shared_terms(x.shape[1])
-    return out[row, output].store(columns.sum(x[row, columns.index] * _weight(format, planes, output, columns.index)))
+    output = head * outputs + block * width + loops.together(width)
+    columns = loops.shared_terms(inputs)
+    value = x[row, head * inputs + columns.index]
+    return out[row, output].store(columns.sum(value * _weight(format, planes, output, columns.index)))
 
 
 def multiply_chosen(x: Tensor, matrix: DeviceMatrix, choices: Tensor, experts: int, inputs: int) -> Tensor:

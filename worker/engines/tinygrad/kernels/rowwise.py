@@ -1,74 +1,73 @@
-"""Kernels that treat each row by itself. Activations are float32, with a row for each token."""
-
-import math
+"""Kernels that work on a row of activations, or on each head's stretch of it."""
 
 from tinygrad import Tensor, UOp
 
+from shardctl.shared.models.rope import Rope
 from shardctl.worker.engines.tinygrad.kernels.loops import Loops, launch, result_for, rows_in
-
-
-def add_scaled(x: Tensor, y: Tensor, scale: float) -> Tensor:
-    """`x + y * scale`."""
-    return launch(_add_scaled, result_for(x), x, y, scale=scale)
-
-
-def _add_scaled(loops: Loops, out: UOp, x: UOp, y: UOp, scale: float) -> UOp:
-    row, column = loops.each(rows_in(out), out.shape[1])
-    return out[row, column].store(x[row, column] + y[row, column] * scale)
-
-
-def add_bias(x: Tensor, bias: Tensor) -> Tensor:
-    return launch(_add_bias, result_for(x), x, bias)
-
-
-def _add_bias(loops: Loops, out: UOp, x: UOp, bias: UOp) -> UOp:
-    row, column = loops.each(rows_in(out), out.shape[1])
-    return out[row, column].store(x[row, column] + bias[column])
 
 
 def normalise(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """An RMS norm of each stretch of a row that is as long as `gain`: the whole of it, or one head."""
-    squares = launch(_sum_squares, result_for(x, x.shape[1] // gain.shape[0]), x)
-    return launch(_normalise, result_for(x), x, squares, gain, eps=eps)
+    size = gain.shape[0]
+    return launch(_normalise, result_for(x), x, sum_squares(x, x.shape[1] // size, size), gain, eps=eps)
 
 
-def _sum_squares(loops: Loops, out: UOp, x: UOp) -> UOp:
-    size = x.shape[1] // out.shape[1]
+def normalise_without_gain(x: Tensor, size: int, eps: float) -> Tensor:
+    return launch(_normalise, result_for(x), x, sum_squares(x, x.shape[1] // size, size), eps=eps)
+
+
+def _normalise(loops: Loops, out: UOp, x: UOp, squares: UOp, gain: UOp | None = None, *, eps: float) -> UOp:
+    size = out.shape[1] // squares.shape[1]
+    row, stretch, within = loops.each(rows_in(out), squares.shape[1], size)
+    column = stretch * size + within
+    value = x[row, column] * (squares[row, stretch] / size + eps).rsqrt()
+    return out[row, column].store(value if gain is None else value * gain[within])
+
+
+def sum_squares(x: Tensor, stretches: int, size: int) -> Tensor:
+    """Of each of a row's first stretches of that size."""
+    return launch(_sum_squares, result_for(x, stretches), x, size=size)
+
+
+def _sum_squares(loops: Loops, out: UOp, x: UOp, size: int) -> UOp:
     row, stretch = loops.each_shared(rows_in(out), out.shape[1])
     columns = loops.shared_terms(size, run=4)
     value = x[row, stretch * size + columns.index]
     return out[row, stretch].store(columns.sum(value * value))
 
 
-def _normalise(loops: Loops, out: UOp, x: UOp, squares: UOp, gain: UOp, eps: float) -> UOp:
-    size = gain.shape[0]
-    row, stretch, within = loops.each(rows_in(out), squares.shape[1], size)
-    column = stretch * size + within
-    return out[row, column].store(x[row, column] * (squares[row, stretch] / size + eps).rsqrt() * gain[within])
+def rotate(x: Tensor, angles: Tensor, rope: Rope, head_dim: int) -> Tensor:
+    """Turn the first pairs of each head. A row of `angles` has their cosines and then their sines."""
+    return launch(_rotate, result_for(x), x, angles, head_dim=head_dim, interleaved=rope.interleaved)
 
 
-def activate(gate_up: Tensor, size: int, activation: str) -> Tensor:
-    """A row has `size` gates and then what they scale, once for each of its experts."""
-    return launch(_activate, result_for(gate_up, gate_up.shape[1] // 2), gate_up, size=size, activation=activation)
-
-
-def _activate(loops: Loops, out: UOp, gate_up: UOp, size: int, activation: str) -> UOp:
-    row, expert, column = loops.each(rows_in(out), out.shape[1] // size, size)
-    gate, up = (gate_up[row, (2 * expert + half) * size + column] for half in (0, 1))
-    # GELU's (1 + tanh(z)) / 2 is the sigmoid of 2z.
-    sigmoid_input = gate if activation == "silu" else math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate)
-    return out[row, expert * size + column].store(gate * sigmoid_input.sigmoid() * up)
-
-
-def rotate(x: Tensor, angles: Tensor, head_dim: int) -> Tensor:
-    """Turn dimension i of each head with dimension i + pairs. A row of `angles` has the cosines and then the sines."""
-    return launch(_rotate, result_for(x), x, angles, head_dim=head_dim)
-
-
-def _rotate(loops: Loops, out: UOp, x: UOp, angles: UOp, head_dim: int) -> UOp:
+def _rotate(loops: Loops, out: UOp, x: UOp, angles: UOp, head_dim: int, interleaved: bool) -> UOp:
     pairs = angles.shape[1] // 2
     row, head, dim = loops.each(rows_in(out), out.shape[1] // head_dim, head_dim)
-    own, partner = (x[row, head * head_dim + each] for each in (dim, (dim + pairs) % (2 * pairs)))
-    cos, sin = angles[row, dim % pairs], angles[row, pairs + dim % pairs]
-    turned = own * cos + (dim < pairs).where(-partner, partner) * sin
+    # How far apart a pair's two dimensions are, and from one pair to the next.
+    apart, step = (1, 2) if interleaved else (pairs, 1)
+    pair = dim // step % pairs
+    member = dim // apart % 2
+    own, partner = (x[row, head * head_dim + each] for each in (dim, pair * step + (1 - member) * apart))
+    turned = own * angles[row, pair] + member.eq(0).where(-partner, partner) * angles[row, pairs + pair]
     return out[row, head * head_dim + dim].store((dim < 2 * pairs).where(turned, own))
+
+
+def join_heads(first: Tensor, second: Tensor, heads: int) -> Tensor:
+    """Each head's stretch of `first`, followed by its stretch of `second`."""
+    return launch(_join_heads, result_for(first, first.shape[1] + second.shape[1]), first, second, heads=heads)
+
+
+def _join_heads(loops: Loops, out: UOp, first: UOp, second: UOp, heads: int) -> UOp:
+    size = out.shape[1] // heads
+    row, head, dim = loops.each(rows_in(out), heads, size)
+    return out[row, head * size + dim].store(joined(first, second, row, dim, head, heads))
+
+
+def joined(first: UOp, second: UOp, row: UOp, dim: UOp, head: UOp | int = 0, heads: int = 1) -> UOp:
+    """One value of `join_heads`, for use within a kernel."""
+    first_size = first.shape[1] // heads
+    second_size = second.shape[1] // heads
+    in_first = first[row, head * first_size + dim % first_size]
+    in_second = second[row, head * second_size + (dim - first_size) % second_size]
+    return (dim < first_size).where(in_first, in_second)

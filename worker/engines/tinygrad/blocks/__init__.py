@@ -1,0 +1,1 @@
+"""The kernels that each kind of block launches. A block takes the normalised hidden state, and returns its output."""
