@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 TOLERANCE = 0.03
 MACHINES = [{"name": "big", "memory": "512GB", "count": 8}]
 MXFP4_BYTES = 17 / 32
+UNSUPPORTED = ("NVFP4", "qwen3_vl")
 
 
 def true_bytes(path):
@@ -34,14 +35,14 @@ def true_bytes(path):
 
 
 def check(path, shardctl, machines):
-    """Print its row, and return whether it is near enough or refused."""
+    """Print its row, and return whether it is near enough, or refused for what is known to be unsupported."""
     started = time.monotonic()
     ran = subprocess.run([shardctl, "plan", path, "--machines", machines, "--json"], capture_output=True, text=True)
     seconds = time.monotonic() - started
     if ran.returncode:
         message = " ".join(ran.stderr.split())
         print(f"{path.stem:36} refused: {message:.110}")
-        return "is not supported" in message
+        return any(name in message for name in UNSUPPORTED)
     plan = json.loads(ran.stdout)
     error = plan["weight_bytes"] / true_bytes(path) - 1
     print(f"{path.stem:36} {plan['dtype']:6} {plan['weight_bytes'] / 1e9:8.2f} GB {error:+.2%}, in {seconds:.1f} s")

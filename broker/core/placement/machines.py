@@ -7,6 +7,7 @@ from statistics import median
 
 from msgspec.structs import astuple, replace
 
+from shardctl.broker.core.planning import explain
 from shardctl.broker.core.planning.plan import Machine
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import Model
@@ -21,8 +22,8 @@ def why_unusable(worker: Worker, model: Model, now: float) -> str | None:
         return "it is draining"
     if worker.data is None:
         return "it is still connecting"
-    if not worker.supports(model):
-        return f"its {worker.capabilities.engine} engine cannot run {model.architecture.family} in {model.dtype}"
+    if inability := explain.inability(model, worker.capabilities.engine, worker.capabilities.support):
+        return inability
     if failure := worker.blocking_load_failure(model, now):
         return f"it has just failed to load the model: {failure.message}"
     return None

@@ -10,6 +10,7 @@ from shardctl.broker.core.planning.plan import Machine, Placement, PlannedStage
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import Model, ShardSpec
+from shardctl.shared.models.support import Support
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlannedShard, PlanReport, WorkerVerdict
 
@@ -41,6 +42,10 @@ def report(
                 verdicts[machine.name] = WorkerVerdict(machine.name, True, reason)
     for machine in (machine for machine in machines if machine.name not in verdicts):
         verdicts[machine.name] = WorkerVerdict(machine.name, False, _why_out(model, options, machine, placement))
+    problem = None if placement else f"{options.name} {shortfall(model, machines, options)}"
+    if unusable and not machines:
+        name, why = next(iter(unusable.items()))
+        problem = f"{problem} Worker {name!r} is out because {why.rstrip('.')}."
     return PlanReport(
         model=options.name,
         dtype=model.dtype,
@@ -50,12 +55,20 @@ def report(
         tokens_per_second=round(costs.stream_speed(model, placement), 2),
         total_tokens_per_second=round(costs.total_speed(model, placement), 2),
         workers=(*verdicts.values(), *(WorkerVerdict(name, False, why) for name, why in unusable.items())),
-        problem=None if placement else f"{options.name} {shortfall(model, machines, options)}",
+        problem=problem,
         suggestion=departure(model, options, placement) or _ranks_that_would_help(model, machines, options, placement),
         note=notes.about(model if placement else model.at_full_context),
         full_context=model.at_full_context.context,
         weight_bytes=model.weight_bytes,
     )
+
+
+def inability(model: Model, engine: str, support: Support) -> str | None:
+    """Why a worker's engine cannot run the model, if it cannot."""
+    if model.runs_on(support):
+        return None
+    missing = ", ".join(sorted(model.missing_from(support)))
+    return f"its {engine} engine cannot run {model.architecture.family} in {model.dtype}, for lack of {missing}"
 
 
 def departure(model: Model, options: ServeOptions, placement: Placement) -> str | None:

@@ -55,9 +55,6 @@ class Worker:
     def name(self) -> str:
         return self.capabilities.name
 
-    def supports(self, model: Model) -> bool:
-        return model.runs_on(self.capabilities.support)
-
     def start_draining(self) -> None:
         self.is_draining = True
 

@@ -93,9 +93,9 @@ def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
     config_alone = read_config_alone(order.name)
     model = describe_manifest(config_alone, order) if config_alone else CheckpointResolver().describe(order)
     unable = {
-        machine.name: f"its {machine.engine} engine cannot run {model.architecture.family} in {model.dtype}"
+        machine.name: inability
         for machine in machines
-        if not model.runs_on(support_of(machine.engine))
+        if (inability := explain.inability(model, machine.engine, support_of(machine.engine)))
     }
     able = [machine for machine in machines if machine.name not in unable]
     found = contexts.longest(contexts.choices(model), order, lambda choice: planner.place(choice, able, order))

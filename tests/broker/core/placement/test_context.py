@@ -1,10 +1,14 @@
 """The default context, which falls back where memory is short, in simulated time. Every token is checked."""
 
+from collections import Counter
+from random import Random
+
 import pytest
 from msgspec.structs import replace
 
 from shardctl.shared.errors import ContextLengthError
 from shardctl.shared.protocol.options import ServeOptions
+from tests.exhaustive import matrix
 from tests.models import with_layers
 from tests.simulator import cluster as simulated
 from tests.simulator.directed import complete, generate, placement, prompt, reach, start
@@ -165,3 +169,33 @@ def test_a_restarted_broker_adopts_shards_whose_context_has_fallen_back(cluster_
     cluster.run_for(5)
     assert contexts(cluster) == {"toy": HALF}
     assert [len(worker.loaded) for worker in cluster.workers.values()] == [1, 1]
+
+
+@matrix("seed", range(40), quick=range(4))
+def test_whatever_comes_and_goes_answers_survive_memory_suffices_and_the_placement_settles(cluster_of, seed):
+    """The first worker stays, and can hold all three models with their least contexts."""
+    random = Random(seed)
+    cluster = cluster_of(3 * room(LEAST) + random.randrange(room(FULL)), replicas=random.choice([1, None]))
+    models, client, streams = cluster.broker.core.models, cluster.start_client(), []
+    for turn in range(12):
+        streams.append(generate(client, 30, prompt(random.randint(2, LEAST - 30), turn)))
+        name, other = random.choice(["w1", "w2"]), random.choice(["second", "third"])
+        if random.random() < 0.5 and name in cluster.workers and cluster.workers[name].is_alive:
+            cluster.workers[name].kill()
+        elif random.random() < 0.5 and name not in cluster.workers:
+            cluster.start_worker(name, random.randint(room(LEAST, 3), 2 * room(FULL)))
+        elif any(deployment.name == other for deployment in models):
+            models.unload(other)
+        else:
+            models.load(ServeOptions(other))
+        cluster.run_for(random.choice([0.001, 0.1, 1]))
+        taken = Counter()
+        for rank in (rank for deployment in models for pipeline in deployment.pipelines for rank in pipeline.ranks):
+            taken[rank.worker] += rank.memory_bytes
+        assert all(size <= worker.capabilities.memory_bytes for worker, size in taken.items())
+    complete(cluster, *streams)
+    cluster.run_for(5)
+    assert contexts(cluster).keys() == {deployment.name for deployment in models}
+    loads = [len(worker.loaded) for worker in cluster.workers.values()]
+    cluster.run_for(35)
+    assert [len(worker.loaded) for worker in cluster.workers.values()] == loads
