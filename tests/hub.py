@@ -9,6 +9,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from huggingface_hub import constants
+
 from tests.models import TINY
 
 OPEN, GATED, STALLING, BUSY = "test/open", "test/gated", "test/stalling", "test/busy"
@@ -22,7 +24,8 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self, cache, folder=TINY):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        files = [file for file in Path(folder).rglob("*") if file.is_file()]
+        self.files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
         self.digests = {name: hashlib.sha1(content).hexdigest() for name, content in self.files.items()}
         self.commit = secrets.token_hex(20)  # or weights that an earlier test converted would spare the download
         self.faults = []
@@ -40,6 +43,16 @@ class Hub(ThreadingHTTPServer):
             "no_proxy": "127.0.0.1",
         }
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def serve_this_process(self, monkeypatch):
+        """The library has read its variables already, so its constants are set instead."""
+        endpoint = self.env["HF_ENDPOINT"]
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", self.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def __exit__(self, *_):
         self.is_closing.set()
@@ -90,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
             if is_partial:
                 headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
             body = content[start : (start + end) // 2 if fault == "cut" else end]
-            if file.endswith(".safetensors") and self.command == "GET":
+            if file.endswith((".safetensors", ".gguf")) and self.command == "GET":
                 hub.sent.append(len(body))
             self._send(206 if is_partial else 200, headers | {"Content-Length": end - start}, body)
 

@@ -17,6 +17,7 @@ from shardctl.shared.protocol.messages import Fetch, Fetched
 from tests.checkpoints import read_tensors
 from tests.cluster.streams import wait_for_stages
 from tests.exhaustive import exhaustive
+from tests.gguf_files import write_gguf
 from tests.hub import GATED, OPEN, STALLING, TOKEN, Hub
 from tests.models import REFERENCE, TINY, tiny_case
 from tests.processes import share_kernels, wait_until
@@ -100,6 +101,22 @@ def test_workers_without_internet_or_a_token_are_served_by_the_broker(processes,
         processes.worker("offline", env=machine(processes, "a", hub) | {"HF_HUB_OFFLINE": "1"})
         processes.worker("tokenless", env=machine(processes, "b", hub))
         assert_answers(client, 2)
+
+
+def test_a_split_gguf_on_the_hub_is_fetched_once_and_answers_to_every_spelling(processes, tmp_path):
+    """One worker asks the Hub for its layers, and the other asks the broker."""
+    write_gguf(tmp_path / "repository" / "F32" / "tiny-F32.gguf", split_max_tensors=15)
+    size = sum(file.stat().st_size for file in tmp_path.rglob("*.gguf"))
+    write_gguf(tmp_path / "repository" / "tiny-BF16.gguf", "qwen2")
+    with Hub(tmp_path / "huggingface", tmp_path / "repository") as hub, Client(processes.address) as client:
+        options = ("--model", f"hf.co/{OPEN}:f32", "--min-workers", 2, "--stages", 2)
+        processes.broker(*options, env=machine(processes, "broker", hub))
+        processes.worker("online", env=machine(processes, "a", hub))
+        processes.worker("offline", env=machine(processes, "b", hub) | {"HF_HUB_OFFLINE": "1"})
+        assert_answers(client, 2)
+        assert 0.99 * size < sum(hub.sent) < 1.1 * size
+        for name in (f"{OPEN}:F32", f"{OPEN}:f32", f"https://huggingface.co/{OPEN}:F32"):
+            assert len(client.score([1, 2, 3], model=name)) == len(client.score([1, 2, 3]))
 
 
 @exhaustive

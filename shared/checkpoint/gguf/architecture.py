@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 from shardctl.shared.checkpoint.tensors import TensorInfo
@@ -68,8 +69,8 @@ class GgufArchitecture:
         "ffn_down_exps": "mlp.switch_mlp.down_proj",
         "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
     }
-    # Modules of a layer that a file may have though the model does not use them. Any other such tensor is refused.
-    spare_modules: ClassVar[tuple[str, ...]] = ()
+    # Tensors of a layer that a file may have though the model does not use them. Any other such tensor is refused.
+    spare_tensors: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self, metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], read_factors: Callable[[str], list[float]]
@@ -132,8 +133,9 @@ class GgufArchitecture:
         return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | stated
 
     def weights(self) -> dict[str, TensorInfo]:
-        """By their GGUF names. Layers beyond the last predict further tokens, and are left out."""
-        return {name: info for name, info in self._tensors.items() if (layer_of(name)[0] or 0) < self.layer_count}
+        """By their GGUF names. Layers after the last, which predict further tokens, are left out."""
+        further = range(self.layer_count, self.count("block_count"))
+        return {name: info for name, info in self._tensors.items() if layer_of(name)[0] not in further}
 
     def name_in_family(self, name: str) -> str | None:
         layer, own = layer_of(name)
@@ -147,9 +149,12 @@ class GgufArchitecture:
     def names_in_layer(self, layer: int) -> Mapping[str, str]:
         return self.layer_tensors
 
-    @property
+    @cached_property
     def layer_count(self) -> int:
-        return self.count("block_count") - self.metadata.get("nextn_predict_layers", 0)
+        further = self.metadata.get("nextn_predict_layers", 0)
+        if not 0 <= further < self.count("block_count"):
+            raise unsupported("nextn_predict_layers", further)
+        return self.count("block_count") - further
 
     @property
     def head_dim(self) -> int:

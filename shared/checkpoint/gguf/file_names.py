@@ -36,21 +36,25 @@ def check_parts(where: str, file: str, files: Collection[str]) -> None:
         raise ModelError(f"The model in {where} is split into {len(parts)} parts, and lacks {missing[0]}{more}.")
 
 
-def choose_model(where: str, files: Collection[str], wanted: str | None) -> str:
-    """Return the first part of the one model among `files` that `wanted` means: a quantisation, or a file's name."""
+def matching_models(files: Collection[str], wanted: str | None) -> list[str]:
+    """The first part of each model among `files` that `wanted` may mean: a quantisation, a file's name, or any."""
     first_parts = {file: parts_of(file)[0] for file in files if is_gguf(file)}
-    if not first_parts:
-        raise ModelNotFoundError(f"{where} has no GGUF files, so there is no {wanted} to choose. Name it alone.")
-    models = sorted({first for first in first_parts.values() if not _COMPANION.search(PurePosixPath(first).name)})
-    models = models or sorted(set(first_parts.values()))  # reading one will then tell what it is
-    if wanted is None:
-        found = models
-    elif is_gguf(wanted):
-        found = _with_name(first_parts, wanted)
-    else:
-        found = _with_quant(models, wanted.upper())
+    if wanted and is_gguf(wanted):
+        return _with_name(first_parts, wanted)
+    everything = sorted(set(first_parts.values()))
+    models = [file for file in everything if not _COMPANION.search(PurePosixPath(file).name)]
     # Some publishers have one model both whole and split.
-    found = [file for file in found if len(parts_of(file)) == 1 or _PART.sub("", file) not in found]
+    models = [file for file in models if len(parts_of(file)) == 1 or _PART.sub("", file) not in models]
+    models = models or everything  # reading one will then tell what it is
+    return _with_quant(models, wanted.upper()) if wanted else models
+
+
+def choose_model(where: str, files: Collection[str], wanted: str | None) -> str:
+    """Return the first part of the one model that is meant, or raise with a list of the choices."""
+    models = matching_models(files, None)
+    found = matching_models(files, wanted)
+    if not models:
+        raise ModelNotFoundError(f"{where} has no GGUF files, so it has no {wanted}. Name it without that.")
     if not found:
         raise ModelNotFoundError(f"{where} has no {wanted}. It has {', '.join(_choices(models))}.")
     if len(found) > 1:

@@ -98,7 +98,10 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[str]:
-        """One loop without calls, since nearly all of a header is its vocabulary."""
+        """One loop without calls, since nearly all of a header is its vocabulary.
+
+        Each string that is left takes at least the bytes of its length, so those can be fetched at once.
+        """
         buffer = self._buffer
         at = self.position
         strings = []
@@ -108,7 +111,7 @@ class _Cursor:
                 self._fetch_to(at + left * _LENGTH.size)
             at = start + _LENGTH.unpack_from(buffer, at)[0]
             if at > len(buffer):
-                self._fetch_to(at)
+                self._fetch_to(at + (left - 1) * _LENGTH.size)
             strings.append(buffer[start:at].decode(errors="replace"))
         self.position = at
         return strings

@@ -95,7 +95,7 @@ def _checked_tensors(
             )
         used[needed.tensor] = info if is_vector else replace(info, shape=needed.shape)
     for name in sorted(weights.keys() - {gguf_names[name] for name in used}):
-        if layer_of(name)[1].rpartition(".")[0] not in model.spare_modules:
+        if layer_of(name)[1] not in model.spare_tensors:
             raise ModelError(f"{where} has the tensor {name:.80}, which is not supported in a {model.name} model.")
     return used
 

@@ -20,6 +20,8 @@ from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.options import ServeOptions
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
+MODEL_HELP = "A Hugging Face id (REPO:QUANT for GGUF) or URL, an alias from `shardctl models`, a folder or a GGUF file."
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 InputDash = Annotated[
@@ -135,7 +137,7 @@ class HttpOptions:
 class ModelOptions:
     """The flags that say which model to serve, and how."""
 
-    model: Annotated[str | None, _model("A Hugging Face id, an alias from `shardctl models`, or a folder.")] = None
+    model: Annotated[str | None, _model(MODEL_HELP)] = None
     revision: Annotated[str | None, _model("A branch, tag or commit on the Hub.")] = None
     dtype: Annotated[
         Literal["auto", "f32", "f16", "bf16", "q8", "q4"], _model("How weights are stored; auto is as published.")

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 from filelock import FileLock
-from huggingface_hub import close_session, constants, hf_hub_download
+from huggingface_hub import close_session, hf_hub_download
 
 from shardctl import ModelError
 from shardctl.shared.checkpoint import fallback
@@ -29,17 +29,9 @@ LAYER_BYTES = sum(len(TENSORS[name][2]) for name in LAYER)
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The library has read its variables already, so its constants are set instead."""
     with Hub(tmp_path / "huggingface") as started:
-        endpoint = started.env["HF_ENDPOINT"]
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", started.env["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        started.serve_this_process(monkeypatch)
         monkeypatch.setattr(fallback, "_FIRST_WAIT_SECONDS", 0)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("SHARDCTL_HOME", str(tmp_path / "home"))
         started.source = pin(OPEN)
         Checkpoint(started.source, print)

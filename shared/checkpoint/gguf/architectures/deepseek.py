@@ -62,7 +62,7 @@ class Deepseek2Gguf(Glm4MoeGguf):
         "attn_k_b": "self_attn.embed_q",
         "attn_v_b": "self_attn.unembed_out",
     }
-    spare_modules = ("attn_k_b", "attn_v_b")  # some files have both forms
+    spare_tensors = ("attn_k_b.weight", "attn_v_b.weight")  # some files have both forms
 
     def config(self) -> dict[str, Any]:
         metadata = self.metadata

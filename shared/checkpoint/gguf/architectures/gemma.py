@@ -62,7 +62,7 @@ class Gemma4Gguf(GgufArchitecture):
         "post_norm": "post_per_layer_input_norm",
         "layer_output_scale.weight": "layer_scalar",
     }
-    spare_modules = ("attn_k", "attn_v", "attn_k_norm")  # of layers that read the KV cache of another
+    spare_tensors = ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")  # where a layer reads another's KV cache
 
     def config(self) -> dict[str, Any]:
         metadata = self.metadata

@@ -1,6 +1,7 @@
 """`cache`: the weights that this machine keeps."""
 
 import json
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from shardctl.cli.options import JsonFlag
+from shardctl.cli.options import MODEL_HELP, JsonFlag
 from shardctl.cli.terminal import plain_table, say
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.models.aliases import model_name
+from shardctl.shared.models.references import absolute, local_reference, parse_reference
 
-_MODEL = typer.Argument(help="A Hugging Face id, an alias from `shardctl models`, or a folder.")
+_MODEL = typer.Argument(help=MODEL_HELP)
 
 app = typer.Typer(help="List or remove the weights that this machine keeps.")
 
@@ -54,8 +56,7 @@ def remove(
     is_named = model is not None
     if is_named == everything:  # both, or neither
         raise InvalidRequestError("Name one model, or pass --all.")
-    names = {model_name(model), str(Path(model).expanduser().resolve())} if model else set()
-    selected = [entry for entry in cache_entries() if everything or entry.model in names]
+    selected = [entry for entry in cache_entries() if model is None or _is_named(entry.model, model)]
     if not selected and not everything:
         raise ModelNotFoundError(f"The cache holds nothing of {model}. `shardctl cache` lists what it holds.")
     for entry in selected:
@@ -64,6 +65,23 @@ def remove(
         except OSError as error:
             raise ModelError(f"{entry.folder} cannot be removed: {error.strerror}.") from None
     say(f"Freed {format_bytes(sum(entry.fetched_bytes + entry.converted_bytes for entry in selected))}.")
+
+
+def _is_named(location: str, typed: str) -> bool:
+    """A repository or a folder stands for all of its GGUF models. The files need not exist any more."""
+    from shardctl.shared.checkpoint.gguf.file_names import is_gguf, matching_models, parts_of
+
+    name = model_name(typed)
+    if location in (name, str(absolute(Path(os.path.expanduser(parts_of(typed)[0]))))):  # noqa: PTH111
+        return True
+    if local := local_reference(name):
+        place, wanted = f"{absolute(local.path)}{os.sep}", local.gguf
+    elif on_hub := parse_reference(name):
+        place, wanted = f"{on_hub.repository}:", on_hub.gguf
+    else:
+        return False
+    file = location.removeprefix(place)
+    return location.startswith(place) and is_gguf(file) and bool(matching_models(parts_of(file), wanted))
 
 
 @dataclass(frozen=True)

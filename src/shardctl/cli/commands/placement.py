@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 from shardctl.cli.loading import show_loading
-from shardctl.cli.options import BrokerOptions, JsonFlag, ModelOptions
+from shardctl.cli.options import MODEL_HELP, BrokerOptions, JsonFlag, ModelOptions
 from shardctl.cli.terminal import plain_table, plain_text, say, start_logging, stderr
 from shardctl.client.admin import canonical_model_name
 from shardctl.shared.byte_sizes import format_bytes
@@ -18,7 +18,7 @@ from shardctl.shared.models.aliases import full_name
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
-ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, an alias, or a folder.")]
+ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 
 def load(

@@ -9,14 +9,14 @@ from rich.progress import BarColumn, DownloadColumn, TransferSpeedColumn
 from rich.progress import Progress as Bars
 
 from shardctl.cli.commands.cache import cache_entries
-from shardctl.cli.options import BrokerOptions, JsonFlag
+from shardctl.cli.options import MODEL_HELP, BrokerOptions, JsonFlag
 from shardctl.cli.terminal import plain_table, say, start_logging, stderr
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import BrokerError, InvalidRequestError
 from shardctl.shared.models.aliases import ALIASES, model_name
 from shardctl.shared.protocol.progress import Progress
 
-_MODEL = typer.Argument(help="A Hugging Face id, an alias from `shardctl models`, or a folder.")
+_MODEL = typer.Argument(help=MODEL_HELP)
 
 
 def pull(
@@ -30,7 +30,7 @@ def pull(
     start_logging("info")
     source = pin(model_name(model), revision)
     if source.is_folder:
-        raise InvalidRequestError(f"{model} is a folder on this machine, so there is nothing to download.")
+        raise InvalidRequestError(f"{model} is on this machine, so there is nothing to download.")
     columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with Bars(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bars:
         bar = bars.add_task("downloading", total=None)
