@@ -63,6 +63,11 @@ def with_thinking_apart(message: ChatMessage, format: ThinkingFormat) -> ChatMes
     return message | {"reasoning_content": thinking.strip("\n"), "content": parts[-1].lstrip("\n")}
 
 
+def with_thinking_under(key: str, message: ChatMessage) -> ChatMessage:
+    """Give a past answer's thinking also under the key that a template reads."""
+    return message | {key: message["reasoning_content"]} if "reasoning_content" in message else message
+
+
 def with_system_in_last_user_turn(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Rewrite a chat that opens with a system prompt, for a template that would drop it."""
     system, *turns = messages

@@ -82,8 +82,12 @@ class GrammarWriter:
                 alternatives.append(r"/[^{\s](?s:.*)/")  # without a marker, a brace at the start begins a call
             alternatives = [self._framed(rules, alternatives[0], answer_format)]
         if answer_format.callable_tools:
-            calls = [self._call(rules, tool, trials, depth) for tool in answer_format.callable_tools]
-            alternatives.append(self._calls(rules, rules.rule(" | ".join(calls)), answer_format))
+            tools = {tool.name: self._arguments(rules, tool, trials, depth) for tool in answer_format.callable_tools}
+            call = self._call(rules, tools, self._format.before_name, self._format.after_name)
+            alternatives.append(self._calls(rules, call, answer_format))
+            if self._format.other_head:
+                before_name, after_name = self._format.other_head
+                alternatives.append(f"{rules.up_to(_SPACE, before_name)} {self._call(rules, tools, '', after_name)}")
         space = '" "?' if self._adds_first_space and not answer_format.continues else ""
         source = rules.source(f"{space} {self._thought(rules, thinking)} {rules.rule(' | '.join(alternatives))}")
         return _NO_FORCING + source if self._spells_control_token(answer_format) else source
@@ -124,10 +128,14 @@ class GrammarWriter:
         more = f"({rules.literal(format.between)} {call})*" if may_call_again and format.between is not None else ""
         return f"{opening} {space} {rules.literal(format.before)} {call} {more} {rules.literal(format.after)}"
 
-    def _call(self, rules: Rules, tool: Tool, trials: Trials, depth: int) -> str:
-        head = rules.literal(self._format.head(tool.name))
-        arguments = self._arguments(rules, tool, trials, depth)
-        return rules.rule(f"{head} {arguments} {rules.literal(self._format.after_arguments)}")
+    def _call(self, rules: Rules, tools: dict[str, str], before_name: str, after_name: str) -> str:
+        """Match a call of any one tool. `tools` has the rule for the arguments of each."""
+        end = rules.literal(self._format.after_arguments)
+        calls = [
+            rules.rule(f"{rules.literal(before_name + name + after_name)} {arguments} {end}")
+            for name, arguments in tools.items()
+        ]
+        return rules.rule(" | ".join(calls))
 
     def _arguments(self, rules: Rules, tool: Tool, trials: Trials, depth: int) -> str:
         """Match a tool's arguments. Only a strict tool is refused for a keyword that cannot be enforced."""

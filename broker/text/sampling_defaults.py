@@ -29,7 +29,7 @@ class SamplingDefaults:
             try:
                 self._values[name] = _checked(name, stated)
             except (msgspec.ValidationError, InvalidRequestError) as error:
-                log.warning("the %s in the generation_config.json of %s is ignored: %s", name, model_name, error)
+                log.warning("the %s that %s recommends is ignored: %s", name, model_name, error)
         if generation_config.get("do_sample") is False:
             self._values["temperature"] = 0.0
 

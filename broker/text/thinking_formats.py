@@ -1,7 +1,7 @@
 """The table of the ways in which models mark their thinking. A row drives both the grammar and the parser."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from shardctl.broker.text.tool_call_formats import TAG
 
@@ -17,18 +17,26 @@ class ThinkingFormat:
     end: str
     before_answer: str = ""  # what a model may put around the answer proper, unless that is a tool call
     after_answer: str = ""
-    sign: str = ""  # to look for in the template instead, if `end` is not there in one piece
+    sign: str = ""  # to look for in the template instead, if `end` is not there in one piece or says too little
     ends_every_prompt: bool = False  # `end` does, so there it is no sign that thinking is turned off
+    key: str = "reasoning_content"  # where the template looks for the thinking of a past answer
+    least_effort: str = ""  # the `reasoning_effort` to ask for instead, if thinking cannot be turned off
 
     @property
     def tags(self) -> set[str]:
         """The control tokens, if the tokenizer has them, that the parser must see."""
         return set(TAG.findall(" ".join((self.start, self.end, self.before_answer, self.after_answer))))
 
+    def switches(self, is_on: bool) -> dict[str, Any]:
+        """The variables, beside `enable_thinking`, by which templates turn thinking on or off."""
+        effort = {"reasoning_effort": self.least_effort} if self.least_effort and not is_on else {}
+        return {"thinking": is_on} | effort  # DeepSeek's, Kimi's and Granite's name for it
+
 
 THINK_TAGS = ThinkingFormat(start="<think>", end="</think>")
 # The first row that fits a template is its format.
 THINKING_FORMATS = (
+    replace(THINK_TAGS, before_answer="<response>", after_answer="</response>", sign="<response></response>"),
     THINK_TAGS,
     ThinkingFormat(start="[THINK]", end="[/THINK]"),
     ThinkingFormat(start="<seed:think>", end="</seed:think>"),
@@ -45,6 +53,8 @@ THINKING_FORMATS = (
         before_answer="<|channel|>final<|message|>",
         sign="<|channel|>analysis<|message|>",
         ends_every_prompt=True,
+        key="thinking",
+        least_effort="low",
     ),
 )
 

@@ -21,6 +21,7 @@ from shardctl.broker.text.chat_messages import (
     with_system_in_last_user_turn,
     with_thinking_apart,
     with_thinking_tags,
+    with_thinking_under,
 )
 from shardctl.broker.text.fill_in import fill_in_format
 from shardctl.broker.text.grammar import GrammarWriter
@@ -36,7 +37,10 @@ from shardctl.shared.protocol.answer_format import AnswerFormat
 # transformers imports its parts lazily, which fails if two threads do it at once.
 _LOADING = threading.Lock()
 # Early conversions of these families name only the end of a document, and their answers would never stop.
-_ENDS_OF_TURN = ("<|eot_id|>", "<end_of_turn>", "<|im_end|>", "<|end|>", "<|eom_id|>")
+_ENDS_OF_TURN = (
+    "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|im_end|>", "<|end|>", "<|return|>",
+    "<|call|>",
+)  # fmt: skip
 _TAG = re.compile(r"<[!-~]*>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -60,7 +64,8 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in decoder
         self._has_byte_tokens = '"ByteFallback"' in decoder
         self.adds_first_space = bool(decoder) and self._backend.decoder.decode(["▁a"]) == "a"
-        self._template = str(self._tokenizer.chat_template)
+        templates = self._tokenizer.chat_template = self._tokenizer.chat_template or files.chat_template
+        self._template = "\n".join(templates.values()) if isinstance(templates, dict) else str(templates)
         self._control_tokens = [
             added.content
             for added in self._added.values()
@@ -144,6 +149,7 @@ class Tokenizer:
         format = self.thinking_format
         if not format:
             return messages
+        messages = [with_thinking_under(format.key, message) for message in messages]
         if not continues:
             return [with_thinking_tags(message, format, tags.trust) for message in messages]
         # transformers looks for the text of an unfinished answer in the prompt, and would miss one with trusted tags.
@@ -160,6 +166,8 @@ class Tokenizer:
         template_kwargs |= answer_format.chat_template_kwargs or {}
         if answer_format.thinking is not None:
             template_kwargs["enable_thinking"] = answer_format.thinking
+        if self.thinking_format and isinstance(is_on := template_kwargs.get("enable_thinking"), bool):
+            template_kwargs = self.thinking_format.switches(is_on) | template_kwargs
         template_kwargs |= tags.template_options(self._tokenizer.get_chat_template(tools=tools))
         with self._lock:
             ids: list[int] = self._tokenizer.apply_chat_template(

@@ -66,8 +66,12 @@ class ToolCallFormat:
     after_name: str = '", "arguments": '
     arguments: ArgumentTags | QuoteTag | None = None  # None for a JSON object
     after_arguments: str = "}"
+    other_head: tuple[str, str] | None = None  # other text before and after the name, for a call that begins an answer
+    call_id: str = ""  # how past calls must be named, from `{name}` and `{index}`
     shows_tools: bool = True  # the chat template does; otherwise a system message lists them
     shows_calls: bool = True  # the chat template does; otherwise past calls are written into their message
+    shows_results: bool = True  # the chat template does; otherwise the user tells them
+    shows_text_with_calls: bool = True  # the chat template does; otherwise such text is shown as thinking
 
     def fits(self, template: str) -> bool:
         signs = list(self.signs)
@@ -81,7 +85,7 @@ class ToolCallFormat:
     def tags(self) -> set[str]:
         """The control tokens, if the tokenizer has them, that the parser must see."""
         parts = [self.marker, self.before, self.between or "", self.after]
-        parts += [self.before_name, self.after_name, self.after_arguments]
+        parts += [self.before_name, self.after_name, self.after_arguments, *(self.other_head or ())]
         match self.arguments:
             case ArgumentTags() as tags:
                 parts += [tags.before_key, tags.before_value, tags.after_value]
@@ -225,6 +229,7 @@ GLM_4_7 = replace(
     after_name="",
     arguments=ArgumentTags(before_key="<arg_key>", before_value="</arg_key><arg_value>", after_value="</arg_value>"),
 )
+# DeepSeek's templates show a past call only if its message has no text, or its arguments are a string.
 DEEPSEEK_V3_1 = ToolCallFormat(
     signs=("<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"),
     unless=("```json",),
@@ -235,7 +240,31 @@ DEEPSEEK_V3_1 = ToolCallFormat(
     after_name="<｜tool▁sep｜>",
     after_arguments="<｜tool▁call▁end｜>",
     shows_tools=False,
+    shows_calls=False,
 )
+DEEPSEEK_V3 = replace(  # and R1
+    DEEPSEEK_V3_1,
+    signs=(*DEEPSEEK_V3_1.signs, "```json"),
+    unless=(),
+    between="\n",
+    before_name="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    after_name="\n```json\n",
+    after_arguments="\n```<｜tool▁call▁end｜>",
+)
+KIMI_K2 = ToolCallFormat(
+    signs=("<|tool_calls_section_begin|>",),
+    unless=("ids.append(",),
+    marker="<|tool_calls_section_begin|>",
+    between="",
+    after="<|tool_calls_section_end|>",
+    before_name="<|tool_call_begin|>functions.",
+    after_name=f":{ID}<|tool_call_argument_begin|>",
+    after_arguments="<|tool_call_end|>",
+    call_id="functions.{name}:{index}",
+)
+# llama.cpp's templates append to a list to show a call, which transformers forbids.
+KIMI_K2_LLAMA_CPP = replace(KIMI_K2, signs=(*KIMI_K2.signs, *KIMI_K2.unless), unless=(), shows_calls=False)
+GIGACHAT = ToolCallFormat(signs=("<|function_call|>", "<|role_sep|>"), marker="<|function_call|>")
 GEMMA_4 = ToolCallFormat(
     signs=("<|tool_call>call:",),
     marker="<|tool_call>",
@@ -244,8 +273,9 @@ GEMMA_4 = ToolCallFormat(
     after_name="",
     arguments=QuoteTag('<|"|>'),
     after_arguments="<tool_call|>",
+    shows_text_with_calls=False,  # the template puts it after their results, and ends the turn there
 )
-# The template shows the recipient before the channel, and gpt-oss writes it after.
+# gpt-oss writes the recipient after the channel, or before it, as its template shows past calls.
 HARMONY = ToolCallFormat(
     signs=("<|start|>assistant to=", "<|call|>"),
     unless=("<|constrain|> json",),
@@ -253,6 +283,8 @@ HARMONY = ToolCallFormat(
     before_name="",
     after_name=" <|constrain|>json<|message|>",
     after_arguments="",
+    other_head=("to=functions.", "<|channel|>commentary json<|message|>"),
+    shows_text_with_calls=False,
 )
 LLM_JP = replace(
     HARMONY,
@@ -260,14 +292,17 @@ LLM_JP = replace(
     unless=(),
     marker="to=functions.",
     after_name="<|channel|>commentary <|constrain|> json<|message|>",
+    other_head=None,
+    shows_text_with_calls=True,
 )
 # The first row that fits a template is its format.
 TOOL_CALL_FORMATS = (
     QWEN, QWEN_CODER, SEED, MINICPM, MISTRAL, DEVSTRAL, MISTRAL_SMALL, GRANITE, APRIEL, COMMAND_R, COMMAND_R7B,
-    FUNCTIONARY, LLAMA, GLM_4_5, GLM_4_7, DEEPSEEK_V3_1, GEMMA_4, HARMONY, LLM_JP,
+    FUNCTIONARY, LLAMA, GLM_4_5, GLM_4_7, DEEPSEEK_V3_1, DEEPSEEK_V3, KIMI_K2, KIMI_K2_LLAMA_CPP, GIGACHAT, GEMMA_4,
+    HARMONY, LLM_JP,
 )  # fmt: skip
 # For any other template. A system message then teaches the model this format.
-FALLBACK = replace(QWEN, shows_tools=False, shows_calls=False)
+FALLBACK = replace(QWEN, shows_tools=False, shows_calls=False, shows_results=False)
 
 
 def call_format(template: str) -> ToolCallFormat:

@@ -18,10 +18,12 @@ class ToolCallParser:
     def __init__(self, format: ToolCallFormat, tools: Sequence[Tool]) -> None:
         self._format = format
         self._schemas = {tool.name: tool.parameters or {} for tool in tools}
-        self._heads = tuple(format.head(tool.name) for tool in tools)
-        self._next_head = _head_pattern(format, format.before)
-        # "text_only" is an answer that can no longer hold a call.
-        self._state: Literal["text", "calls", "text_only"] = "text"
+        # A call without the marker can only begin the answer.
+        unmarked = format.other_head if format.marker else (format.before_name, format.after_name)
+        self._unmarked_heads = tuple(tool.name.join(unmarked) for tool in tools) if unmarked else ()
+        self._unmarked_head = _head_pattern(*unmarked) if unmarked else None
+        self._next_head = _head_pattern(format.before + format.before_name, format.after_name)
+        self._state: Literal["start", "text", "calls"] = "start"
         self._held = ""  # what has not been parsed yet
         self._index = -1  # of the current call
         self._arguments: ArgumentParser | None = None  # those that are being written
@@ -29,7 +31,9 @@ class ToolCallParser:
     def push(self, text: str, is_last: bool) -> tuple[str, tuple[ToolCallDelta, ...]]:
         """Return the new text and the new pieces of calls."""
         self._held += text
-        text = "" if self._state == "calls" else self._take_text(is_last)
+        if self._state == "start":
+            self._judge_start(is_last)
+        text = self._take_text(is_last) if self._state == "text" else ""
         deltas = []
         while self._held and self._state == "calls":
             name = None
@@ -50,13 +54,24 @@ class ToolCallParser:
     def _begin_call(self, name: str) -> ArgumentParser:
         format = self._format
         self._index += 1
-        self._next_head = _head_pattern(format, format.after_arguments + (format.between or ""))
+        self._next_head = _head_pattern(
+            format.after_arguments + (format.between or "") + format.before_name, format.after_name
+        )
         match format.arguments:
             case ArgumentTags() as tags:
                 return TaggedArguments(tags, format.after_arguments, self._schemas.get(name, {}))
             case QuoteTag(tag):
                 return QuotedArguments(tag)
         return JsonArguments()
+
+    def _judge_start(self, is_last: bool) -> None:
+        """Leave the start once it is plain whether the answer begins with a call that has no marker."""
+        start = self._held.lstrip()
+        if self._unmarked_head and start.startswith(self._unmarked_heads):
+            self._state = "calls"
+            self._next_head = self._unmarked_head
+        elif is_last or not any(head.startswith(start) for head in self._unmarked_heads):
+            self._state = "text"
 
     def _take_text(self, is_last: bool) -> str:
         text = self._held
@@ -65,22 +80,12 @@ class ToolCallParser:
             text, _, self._held = text.partition(marker)
             self._state = "calls"
             return text.rstrip()
-        if marker and not is_last:
-            text, self._held = hold_back(text, marker)
-            return text
-        if not marker and self._state == "text":
-            if text.lstrip().startswith(self._heads):
-                self._state = "calls"
-                return ""
-            if any(head.startswith(text.lstrip()) for head in self._heads) and not is_last:
-                return ""
-            self._state = "text_only"
-        self._held = ""
+        text, self._held = hold_back(text, marker) if marker and not is_last else (text, "")
         return text
 
 
-def _head_pattern(format: ToolCallFormat, lead: str) -> re.Pattern[str]:
-    """Match `lead` and a call up to its arguments. The group is the name, which is whole once something follows it."""
-    before = re.escape((lead + format.before_name).lstrip()).replace(ID, ID_PATTERN)
-    after = re.escape(format.after_name).replace(ID, ID_PATTERN)
-    return re.compile(rf"\s*{before}([\w.:/-]+)(?=[^\w.:/-]){after}")
+def _head_pattern(before_name: str, after_name: str) -> re.Pattern[str]:
+    """Match a call up to its arguments. The group is the name, which is whole once something follows it."""
+    before = re.escape(before_name.lstrip()).replace(ID, ID_PATTERN)
+    after = re.escape(after_name).replace(ID, ID_PATTERN) or r"(?=[^\w.:/-])"
+    return re.compile(rf"\s*{before}([\w.:/-]+){after}")

@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +18,12 @@ def for_template(
     """Return the messages and the tools to give the template. `trust` is for the tags that are written here."""
     messages = [_with_parsed_arguments(message) for message in messages]
     definitions = [{"type": "function", "function": tool_definition(tool)} for tool in tools]
+    if not format.shows_text_with_calls:
+        messages = list(_without_both_text_and_thinking(messages))
     if format.between is None:
-        messages = list(_one_call_each(messages))
+        messages = _one_call_each(_with_results_in_order(messages))
+    if format.call_id:
+        messages = list(with_call_ids(_with_results_in_order(messages), format.call_id))
     if not format.shows_calls:
         messages = [_with_calls_in_text(message, format, trust) for message in messages]
     if format.shows_tools:
@@ -27,7 +32,7 @@ def for_template(
         leading_system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
         instructions = _tool_instructions(tools, _trusted(format, trust))
         messages.insert(len(leading_system), {"role": "system", "content": instructions})
-    if not format.shows_calls and any(message["role"] == "tool" for message in messages):
+    if not format.shows_results and any(message["role"] == "tool" for message in messages):
         return merge_runs([_with_result_as_user(message, trust) for message in messages], ("system", "user")), None
     return merge_runs(messages, ("system",)), None
 
@@ -53,12 +58,61 @@ def _arguments_object(arguments: object) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"value": arguments}
 
 
-def _one_call_each(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+def _without_both_text_and_thinking(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    """Make the text before calls a part of their thinking. Earlier turns, which show no thinking, keep the text."""
+    last_question = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=-1)
+    for at, message in enumerate(messages):
+        if "tool_calls" in message and message["content"]:
+            message = dict(message)
+            thinking = message.pop("reasoning_content", "")
+            if at > last_question:
+                message |= {"reasoning_content": f"{thinking}\n\n{message['content']}".lstrip(), "content": ""}
+        yield message
+
+
+def _one_call_each(messages: Iterable[ChatMessage]) -> list[ChatMessage]:
+    """Give each call a message, and put its result next, since such templates tell a result by the call before it."""
+    parted: list[ChatMessage] = []
+    waiting: deque[ChatMessage] = deque()  # the later calls of the last message
+    for message in messages:
+        if message["role"] != "tool":
+            parted += waiting
+            waiting.clear()
+        elif waiting and parted[-1]["role"] == "tool":
+            parted.append(waiting.popleft())
+        if calls := message.get("tool_calls"):
+            waiting += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
+            message = message | {"tool_calls": calls[:1]}
+        parted.append(message)
+    return [*parted, *waiting]
+
+
+def _with_results_in_order(messages: list[ChatMessage]) -> Iterator[ChatMessage]:
+    """Sort each run of results as their calls are. A client may send them as they finish."""
+    calls: list[ChatMessage] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(run)
+        if not are_results:
+            calls = turns[-1].get("tool_calls", [])
+        elif sorted(call["id"] for call in calls) == sorted(result["tool_call_id"] for result in turns):
+            places = {call["id"]: at for at, call in enumerate(calls)}
+            turns.sort(key=lambda result: places[result["tool_call_id"]])
+        yield from turns
+
+
+def with_call_ids(messages: Iterable[ChatMessage], pattern: str) -> Iterator[ChatMessage]:
+    """Name the calls as the model does, and each result after the next call that has had none."""
+    count = itertools.count()
+    unanswered: deque[ChatMessage] = deque()
     for message in messages:
         if calls := message.get("tool_calls"):
-            yield from (message | {"tool_calls": [call]} for call in calls)
-        else:
-            yield message
+            calls = [call | {"id": pattern.format(name=call["function"]["name"], index=next(count))} for call in calls]
+            unanswered = deque(calls)
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and unanswered:
+            call = unanswered.popleft()
+            message = message | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        yield message
 
 
 def _trusted(format: ToolCallFormat, trust: Callable[[str], str]) -> ToolCallFormat:

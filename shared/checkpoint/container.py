@@ -15,6 +15,7 @@ class TokenizerFiles(NamedTuple):
     folder: Path
     end_tokens: frozenset[int]  # those that the checkpoint names outside its tokenizer
     generation_config: Mapping[str, Any] = {}  # how its makers recommend to sample, under transformers' names
+    chat_template: str | None = None  # for a tokenizer that has none: a multimodal checkpoint's processor may keep it
 
 
 class Container(ABC):

@@ -16,6 +16,7 @@ _INDEX = "model.safetensors.index.json"
 _WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _CONFIGS = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 _LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
 _OTHER_MODALITY = re.compile(
@@ -55,11 +56,18 @@ class SafetensorsContainer(Container):
             )
         paths = [repository.fetch(name) for name in (*_TOKENIZER_FILES, *_CONFIGS) if name in repository.files]
         end_tokens: set[int] = set()
-        for name in _CONFIGS:
-            stated = repository.json(name).get("eos_token_id")
+        config, generation_config = map(repository.json, _CONFIGS)
+        for settings in (config, config.get("text_config"), generation_config):
+            stated = settings.get("eos_token_id") if isinstance(settings, dict) else None
             tokens = stated if isinstance(stated, list) else [stated]
             end_tokens.update(token for token in tokens if isinstance(token, int))
-        return TokenizerFiles(paths[0].parent, frozenset(end_tokens), repository.json("generation_config.json"))
+        return TokenizerFiles(paths[0].parent, frozenset(end_tokens), generation_config, self._processor_template())
+
+    def _processor_template(self) -> str | None:
+        for name in _PROCESSOR_FILES:
+            if isinstance(template := self.repository.json(name).get("chat_template"), str):
+                return template
+        return None
 
     def _weight_files(self) -> list[str]:
         files = self.repository.files

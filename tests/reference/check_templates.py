@@ -31,6 +31,8 @@ from tokenizers import Tokenizer as Backend
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.text.chat_messages import normalise_messages
 from shardctl.broker.text.tokenizer import Tokenizer
+from shardctl.broker.text.tool_call_formats import FALLBACK
+from shardctl.broker.text.tools_in_messages import with_call_ids
 from shardctl.client.keywords import parse_answer_format
 from shardctl.shared.checkpoint.sources import open_container
 from shardctl.shared.errors import InvalidRequestError
@@ -41,10 +43,11 @@ from tests.models import TINY
 TAG = re.compile(r"<[^<>\s'\"{}\\~+=]+>|<\|\"\|>|\[/?[A-Z_]{3,}\]")
 # How the names begin of llama.cpp's templates for architectures that shardctl does not run. `--all` checks these too.
 OTHER_FAMILIES = (
-    "Apertus", "deepseek-ai-DeepSeek-V", "GigaChat3", "google-gemma-4", "IFM", "inclusionai", "Kimi", "LFM", "MiniMax",
-    "moonshotai", "muse", "NVIDIA-Nemotron-Nano", "openai", "poolside", "Reka", "Spark", "tencent", "thinkingmachines",
-    "upstage",
+    "Apertus", "deepseek-ai-DeepSeek-V3.2", "deepseek-ai-DeepSeek-V4", "IFM", "inclusionai", "Kimi-K3", "LFM",
+    "MiniMax", "muse", "NVIDIA-Nemotron-Nano", "poolside", "Reka", "Spark", "tencent", "thinkingmachines", "upstage",
 )  # fmt: skip
+# These run, but are taught the fallback format of calls: their own is a turn under another role.
+WITHOUT_A_ROW = ("GigaChat3-",)
 PARAMETERS = {
     "type": "object",
     "properties": {
@@ -65,7 +68,7 @@ ANSWER = {"role": "assistant", "content": "It often is."}
 FOLLOW_UP = {"role": "user", "content": "And in June?"}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 RESULT = {"role": "tool", "tool_call_id": CALL["id"], "name": "weather", "content": "Sleet all week"}
-THOUGHT = {"reasoning_content": "Ice comes to mind."}
+THOUGHT = dict.fromkeys(("reasoning_content", "thinking"), "Ice comes to mind.")  # templates read one or the other
 CHATS = {
     "plain": [QUESTION, ANSWER, FOLLOW_UP],
     "system": [SYSTEM, QUESTION, ANSWER, FOLLOW_UP],
@@ -111,12 +114,15 @@ class TemplateCheck:
     def compare_call(self):
         """Return the verdict on the row that the template was given, and what that row writes."""
         format = self._ours.call_format
-        if not format.shows_calls:
-            return "-", ""
         _, shown = self._their_prompt(CHATS["tools"], [TOOL])
+        if format is FALLBACK or (not format.shows_calls and CALL["function"]["arguments"]["city"] not in shown):
+            return "-", ""
         shown = re.sub(r', "id": "\w+"|\s', "", shown)
         calls = [(CALL["function"]["name"], CALL["function"]["arguments"])]
-        if any(re.sub(r"\s", "", format.write(calls, call_id)) in shown for call_id in (CALL["id"], "0")):
+        written = [format.write(calls, call_id) for call_id in (CALL["id"], "0")]
+        if format.other_head:
+            written.append(calls[0][0].join(format.other_head) + json.dumps(calls[0][1], ensure_ascii=False))
+        if any(re.sub(r"\s", "", call) in shown for call in written):
             return "same", ""
         return "DIFFERS", format.write(calls)
 
@@ -130,6 +136,8 @@ class TemplateCheck:
 
     def _their_prompt(self, messages, tools):
         today = date.today().strftime("%d %b %Y")  # or Llama 3.1's template would give a day in 2024
+        if pattern := self._ours.call_format.call_id:  # the caller of such a template must name the calls
+            messages = list(with_call_ids(messages, pattern))
         try:
             ids = self._theirs.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=True, return_dict=False, date_string=today
@@ -159,7 +167,7 @@ def main(arguments=None):
     counts = Counter()
     print(" ".join(f"{chat:11}" for chat in [*CHATS, "call"]))
     for name, template in read_templates(options.paths):
-        if name.startswith(OTHER_FAMILIES) and not options.all:
+        if name.startswith(OTHER_FAMILIES + WITHOUT_A_ROW) and not options.all:
             continue
         with tempfile.TemporaryDirectory() as folder:
             check = TemplateCheck(template, options.tokenizer, Path(folder) / "model")

@@ -13,8 +13,11 @@ from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.text import tokenizer, tools_in_messages
 from shardctl.broker.text.chat_messages import normalise_messages
 from shardctl.broker.text.tokenizer import Tokenizer
+from shardctl.broker.text.tool_call_formats import DEEPSEEK_V3, HARMONY, KIMI_K2
 from shardctl.client.keywords import parse_answer_format
+from shardctl.shared.checkpoint.sources import open_container, pin
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
+from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import Options, ServeOptions
@@ -199,3 +202,75 @@ def test_a_control_token_in_a_variable_stays_text(dated):
 def test_variables_that_would_do_more_than_fill_the_template_are_refused(dated, given, problem):
     with pytest.raises(InvalidRequestError, match=problem):
         dated.prompt([USER], chat_template_kwargs=given)
+
+
+def calls(*names, **more):
+    listed = [{"id": f"id of {name}", "function": {"name": name, "arguments": {"n": 1}}} for name in names]
+    return turn("assistant", more.pop("content", ""), tool_calls=listed, **more)
+
+
+def result(name):
+    return turn("tool", name.upper(), tool_call_id=f"id of {name}")
+
+
+def showing(row, fields):
+    """A template of this row, which shows each message as its role's initial and these fields."""
+    signs = " ".join(["tools tool_calls", *row.signs])
+    return f"{{# {signs} #}}{{% for m in messages %}}{{{{ m.role[0] }}}}({fields}){{% endfor %}}"
+
+
+@pytest.fixture(scope="module")
+def harmony(tmp_path_factory):
+    fields = "{{ m.thinking }}|{{ m.content }}|{{ m.tool_calls[0].function.name if m.tool_calls }}"
+    template = "{# <|channel|>analysis<|message|> #}{{ reasoning_effort }}" + showing(HARMONY, fields)
+    return ChatModel(tmp_path_factory.mktemp("harmony") / "model", template)
+
+
+def test_where_a_message_holds_one_call_each_result_follows_its_own(harmony):
+    shown = harmony.shown([USER, calls("f", "g", reasoning_content="Hm."), result("g"), result("f")])
+    assert shown == "u(|U|)a(Hm.||f)t(|F|)a(||g)t(|G|)"
+
+
+def test_text_before_a_call_joins_its_thinking_until_the_next_question(harmony):
+    chat = [USER, calls("f", content="I will look.", reasoning_content="Hm."), result("f")]
+    assert harmony.shown(chat) == "u(|U|)a(Hm.\n\nI will look.||f)t(|F|)"
+    assert harmony.shown([*chat, USER]) == "u(|U|)a(|I will look.|f)t(|F|)u(|U|)"
+
+
+def test_a_model_that_must_think_is_asked_for_the_least_effort_instead(harmony):
+    assert harmony.shown([USER], thinking=True) == "u(|U|)"
+    assert harmony.shown([USER], thinking=False) == "lowu(|U|)"
+    assert harmony.shown([USER], thinking=False, chat_template_kwargs={"reasoning_effort": "high"}) == "highu(|U|)"
+
+
+def test_thinking_is_switched_under_deepseeks_name_too(tmp_path):
+    model = ChatModel(tmp_path / "model", "{# </think> #}is {{ thinking }}")
+    assert [model.shown([USER], thinking=is_on) for is_on in (None, True, False)] == ["is ", "is True", "is False"]
+    assert model.shown([USER], chat_template_kwargs={"enable_thinking": True}) == "is True"
+
+
+def test_kimi_is_shown_its_own_ids(tmp_path):
+    fields = "{{ m.tool_call_id }}{{ m.content }}{{ (m.tool_calls or []) | join(' ', attribute='id') }}"
+    model = ChatModel(tmp_path / "model", showing(KIMI_K2, fields))
+    shown = model.shown([calls("f", "g"), result("g"), result("f"), calls("f"), result("f")])
+    assert shown == "a(functions.f:0 functions.g:1)t(functions.f:0F)t(functions.g:1G)a(functions.f:2)t(functions.f:2F)"
+
+
+def test_deepseeks_calls_are_written_for_a_template_that_cannot_show_them(tmp_path):
+    fields = "{{ m.content }}{% for c in m.tool_calls or [] %}{{ '' + c.function.arguments }}{% endfor %}"
+    template = showing(DEEPSEEK_V3, fields) + f"{{# {DEEPSEEK_V3.tags} #}}"
+    model = ChatModel(tmp_path / "model", template, sorted(DEEPSEEK_V3.tags))
+    expected = f"u(U)a({DEEPSEEK_V3.write([('f', {'n': 1})])})t(F)"
+    assert model.prompt([USER, calls("f"), result("f")]) == model.backend.encode(expected).ids
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_multimodal_checkpoint_may_keep_its_template_and_end_token_apart(tmp_path, file):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    edit_json(folder / "config.json", text_config={"eos_token_id": 7})
+    (folder / file).write_text('{"chat_template": "{{ messages[0].content }}!"}')
+    opened = Tokenizer(open_container(pin(str(folder), None)))
+    assert opened.encode_chat([USER], AnswerFormat(is_chat=True)) == opened.encode("U!")
+    assert 7 in opened.end_tokens

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -11,10 +10,11 @@ from shardctl import InvalidRequestError
 from shardctl.broker.text import tool_call_formats
 from shardctl.broker.text.thinking_formats import THINKING_FORMATS, thinking_format
 from shardctl.broker.text.tool_call_formats import (
-    DEEPSEEK_V3_1,
+    DEEPSEEK_V3,
     FALLBACK,
     GEMMA_4,
     HARMONY,
+    KIMI_K2,
     MINICPM,
     QWEN,
     QWEN_CODER,
@@ -81,9 +81,40 @@ def test_a_thought_and_a_call_may_begin_with_the_same_token():
     assert model.say(ANY_TOOL, f"{thought}{channels.before_answer}No.", "maybe") == ("Hm.", "No.", [])
 
 
-def test_arguments_in_a_fence_need_only_a_row():
-    fenced = replace(DEEPSEEK_V3_1, between="\n", after_name="\n```json\n", after_arguments="\n```<end>")
-    assert parsed(ScriptedModel(fenced).say(ANY_TOOL, fenced.write([GET, GET]))) == ("", "", [GET, GET])
+@pytest.mark.parametrize("has_tokens", [True, False])
+def test_gpt_oss_may_name_the_recipient_before_the_channel(has_tokens):
+    channels = thinking_format("<|channel|>analysis<|message|>")
+    model, thought = ScriptedModel(HARMONY, has_tokens, channels), f"{channels.start}Hm.{channels.end}"
+    call = ' to=functions.get<|channel|>commentary json<|message|>{"level": "low"}'
+    for answer_format in (ANY_TOOL, AnswerFormat(is_chat=True, tools=TOOLS, tool_choice="required")):
+        assert model.say(answer_format, thought + call, "maybe") == ("Hm.", "", [("get", '{"level": "low"}')])
+        assert model.say(answer_format, call, "maybe") == ("", "", [("get", '{"level": "low"}')])
+        assert model.say(answer_format, thought + call.replace("low", "none"), "maybe") is None
+    text = "Write to=functions.get first."
+    assert model.say(ANY_TOOL, thought + channels.before_answer + text, "maybe") == ("Hm.", text, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "written", "name"),
+    [
+        (
+            DEEPSEEK_V3,
+            '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{"a": "```"}\n```'
+            "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+            "f",
+        ),
+        (
+            KIMI_K2,
+            '<|tool_calls_section_begin|><|tool_call_begin|>functions.f:1:12<|tool_call_argument_begin|>{"a": "```"}'
+            "<|tool_call_end|><|tool_calls_section_end|>",
+            "f:1",
+        ),
+    ],
+    ids=["fence", "colon"],
+)
+def test_a_call_may_hold_what_its_format_parts_it_with(row, written, name):
+    tools = AnswerFormat(is_chat=True, tools=(Tool(name, None, {"properties": {"a": {}}}),))
+    assert ScriptedModel(row).say(tools, written) == ("", "", [(name, '{"a": "```"}')])
 
 
 @pytest.mark.parametrize("row", [QWEN, QWEN_CODER, GEMMA_4], ids=["json", "tags", "quotes"])
