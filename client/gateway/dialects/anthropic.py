@@ -14,7 +14,7 @@ from shardctl.client.gateway.completion import (
     parse_arguments,
 )
 from shardctl.client.gateway.dialects.content_blocks import ContentBlock, block_events
-from shardctl.client.gateway.dialects.fields import new_id, parse_fields, sampling_keywords
+from shardctl.client.gateway.dialects.fields import effort_kwargs, new_id, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.openai import ResponseFormat
 from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.errors import status_of
@@ -69,6 +69,7 @@ class _Thinking(Struct):
 
 
 class _OutputConfig(Struct):
+    effort: str | None = None
     format: ResponseFormat | None = None
 
 
@@ -131,6 +132,7 @@ def _translate(request: _Request, max_tokens: int | None) -> CompletionRequest:
         tool_choice=_tool_choice(request.tool_choice),
         parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,
         thinking=request.thinking is not None and request.thinking.type != "disabled",
+        chat_template_kwargs=effort_kwargs(request.output_config.effort),
     )
     # A last turn of the assistant's is the start of the answer.
     is_prefilled = bool(chat) and chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")

@@ -67,6 +67,12 @@ def sampling_keywords(temperature: float | None, top_p: float | None, top_k: int
     )
 
 
+def effort_kwargs(effort: object) -> Json:
+    """Translate an API's reasoning effort into the variable of those chat templates that have levels."""
+    level = "high" if effort in ("xhigh", "max") else effort
+    return {"reasoning_effort": level} if level in ("low", "medium", "high") else {}
+
+
 def non_empty(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value}
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
-from shardctl.client.gateway.dialects.fields import non_empty, parse_fields, sampling_keywords
+from shardctl.client.gateway.dialects.fields import effort_kwargs, non_empty, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.openai import STARTED_AT, logprob_entries, timestamp
 from shardctl.client.gateway.dialects.tool_results import PICTURE_NOTE
 from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line
@@ -203,6 +203,7 @@ def _keywords(request: _Request, context: RequestContext) -> GenerateKwargs:
         top_logprobs=request.top_logprobs,
         json_schema=_json_schema(request),
         thinking=None if request.think is None else bool(request.think),
+        chat_template_kwargs=effort_kwargs(request.think),
     )
 
 

@@ -2,7 +2,7 @@
 
 from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext, ends_in_tool_calls
 from shardctl.client.gateway.dialects import openai
-from shardctl.client.gateway.dialects.fields import first_given, new_id, non_empty, parse_fields
+from shardctl.client.gateway.dialects.fields import effort_kwargs, first_given, new_id, non_empty, parse_fields
 from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs
@@ -96,7 +96,7 @@ def _keywords(request: _Request) -> GenerateKwargs:
         tool_choice=first_given(request.tool_choice, request.function_call),
         parallel_tool_calls=False if request.uses_functions else request.parallel_tool_calls,
         thinking=openai.thinking(request.reasoning_effort or None),
-        chat_template_kwargs=request.chat_template_kwargs,
+        chat_template_kwargs=effort_kwargs(request.reasoning_effort) | (request.chat_template_kwargs or {}),
     )
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext
 from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.content_blocks import BlockEvent, ContentBlock, block_events
-from shardctl.client.gateway.dialects.fields import new_id, parse_fields, sampling_keywords
+from shardctl.client.gateway.dialects.fields import effort_kwargs, new_id, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.responses_tools import Toolset, function_name, past_call
 from shardctl.client.gateway.dialects.text_tokens import TextTokens
 from shardctl.client.gateway.dialects.tool_results import text_only
@@ -68,6 +68,7 @@ async def respond(body: Json, context: RequestContext) -> Json | StreamedBody:
         tool_choice=_tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         thinking=openai.thinking(request.reasoning.effort),
+        chat_template_kwargs=effort_kwargs(request.reasoning.effort),
     )
     wants_logprobs = _LOGPROBS in request.include or request.top_logprobs > 0
     items = _input_items(request, context.client.responses)
