@@ -20,7 +20,7 @@ from tests.models import REFERENCE, TINY, describe, with_layers
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
 
-@matrix("engine", ["cpu", "tinygrad"])
+@matrix("engine", ["cpu", "mlx", "tinygrad"])
 def test_layers_of_one_shard_may_differ_in_kind_and_size(engine, tmp_path):
     """Two dense layers with heads of 32, and then two of experts with heads of 16."""
     dense, sparse = (REFERENCE / "tiny" / family for family in ("qwen3", "qwen3_moe"))
@@ -39,7 +39,6 @@ def test_layers_of_one_shard_may_differ_in_kind_and_size(engine, tmp_path):
     with Pipeline(joined, engine=need(engine)) as pipeline:
         np.testing.assert_allclose(pipeline.feed(0, tokens, 7), expected, atol=0 if engine == "cpu" else 0.02)
     assert joined.runs_on(support_of(engine))
-    assert joined.missing_from(support_of("mlx")) == {"unlike layers"}
     halves = ShardSpec(dense, 0, 2), ShardSpec(sparse, 2, 4)
     assert ShardSpec(joined, 0, 4).weight_bytes == sum(half.weight_bytes for half in halves)
     assert ShardSpec(joined, 0, 4).kv_bytes == sum(half.kv_bytes for half in halves)

@@ -1,6 +1,6 @@
 """What every shard checks before it changes anything, since an engine's kernels check nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,3 +63,20 @@ def check_prefix(handle: int, length: int, lengths: Mapping[int, int]) -> None:
         raise ValueError(f"There is no sequence {handle}.")
     if not 0 <= length <= lengths[handle]:
         raise ValueError(f"The sequence {handle} has {lengths[handle]} tokens, not {length}.")
+
+
+def check_new_snapshot(
+    handle: int, length: int, lengths: Mapping[int, int], snapshots: Mapping[int, Container[int]]
+) -> None:
+    """Raise unless the sequence ends at that length. `snapshots` has the lengths of each sequence's snapshots."""
+    check_prefix(handle, length, lengths)
+    if length != lengths[handle] or length in snapshots[handle]:
+        raise ValueError(f"The sequence {handle} cannot take a snapshot at {length}: it has one, or has gone on.")
+
+
+def check_has_snapshot(
+    handle: int, length: int, lengths: Mapping[int, int], snapshots: Mapping[int, Container[int]]
+) -> None:
+    check_prefix(handle, length, lengths)
+    if length not in snapshots[handle]:
+        raise ValueError(f"The sequence {handle} has no snapshot at {length}.")

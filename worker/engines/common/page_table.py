@@ -8,7 +8,7 @@ from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, pages_for
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.block_pool import BlockPool
-from shardctl.worker.engines.common.checks import check_prefix, check_spans
+from shardctl.worker.engines.common.checks import check_has_snapshot, check_new_snapshot, check_prefix, check_spans
 
 PAGE_TOKENS = MAX_PAGE_TOKENS
 
@@ -104,9 +104,7 @@ class PageTable:
         del self.lengths[handle]
 
     def snapshot(self, handle: int, length: int) -> None:
-        check_prefix(handle, length, self.lengths)
-        if length != self.lengths[handle] or length in self._snapshots[handle]:
-            raise ValueError(f"The sequence {handle} cannot take a snapshot at {length}: it has one, or has gone on.")
+        check_new_snapshot(handle, length, self.lengths, self._snapshots)
         self._slide_windows()
         state = self._states[handle]
         windows: dict[Window, PageRun] = {window: run for window, run in state.runs.items() if window}
@@ -117,9 +115,7 @@ class PageTable:
         del self._snapshots[handle][length]
 
     def _find_snapshot(self, handle: int, length: int) -> _State:
-        check_prefix(handle, length, self.lengths)
-        if length not in self._snapshots[handle]:
-            raise ValueError(f"The sequence {handle} has no snapshot at {length}.")
+        check_has_snapshot(handle, length, self.lengths, self._snapshots)
         return self._snapshots[handle][length]
 
     def _state_at(self, handle: int, length: int) -> _State:

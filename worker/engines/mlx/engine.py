@@ -14,12 +14,12 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 
 
 class MlxEngine:
-    """The engine for Apple silicon: mlx-lm's layers, over our own KV cache and attention."""
+    """The engine for Apple silicon."""
 
     name = "mlx"
     support = SUPPORT
     has_unencrypted_ranks = True
-    numerics = 1
+    numerics = 2
 
     def __init__(self, device: MlxDevice) -> None:
         self.device = device.name

@@ -7,17 +7,19 @@ import mlx.core as mx
 
 from shardctl.shared.checkpoint.encodings.floats import FLOAT_DTYPES
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.models.blocks import Experts
+from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import Model
+from shardctl.worker.engines.mlx.ggml_forms import AFFINE_BITS
 
-_FLOATS: dict[str, mx.Dtype] = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
+FLOATS: dict[str, mx.Dtype] = {"f32": mx.float32, "f16": mx.float16, "bf16": mx.bfloat16}
+_WITH_EXPERTS = frozenset({"experts", "experts_beside_mlp"})
 
 
 class Precision(NamedTuple):
     """The types of float that one shard uses."""
 
-    weights: mx.Dtype  # of everything but quantised levels, so of their scales too
-    activations: mx.Dtype
+    weights: Dtype  # of matrices, or of their scales if they are quantised
+    activations: mx.Dtype  # of products
 
     @property
     def cache(self) -> mx.Dtype:
@@ -25,17 +27,11 @@ class Precision(NamedTuple):
 
 
 def choose_precision(model: Model, manifest: Manifest, on_processor: bool) -> Precision:
-    match model.dtype:
-        case "f32" | "f16" | "bf16":
-            weights = _FLOATS[model.dtype]
-        case "q4" | "q8":  # the broker allows 16 bits for a scale
-            weights = mx.float16 if _stored_floats(manifest) == mx.float16 else mx.bfloat16
-        case _:
-            weights = _stored_floats(manifest)
-    has_experts = any(isinstance(block, Experts) for block in model.architecture.blocks)
+    weights = _weight_floats(model, manifest)
+    has_experts = bool(model.architecture.block_kinds & _WITH_EXPERTS)
     # On a processor MLX has experts only in float32, and multiplies quantised weights faster in it.
-    needs_float32 = on_processor and (has_experts or model.dtype not in _FLOATS)
-    return Precision(weights, mx.float32 if needs_float32 else weights)
+    needs_float32 = on_processor and (has_experts or model.dtype not in FLOATS)
+    return Precision(weights, mx.float32 if needs_float32 else FLOATS[weights])
 
 
 def narrowed(values: mx.array, dtype: mx.Dtype) -> mx.array:
@@ -45,7 +41,19 @@ def narrowed(values: mx.array, dtype: mx.Dtype) -> mx.array:
     return values.astype(dtype)
 
 
-def _stored_floats(manifest: Manifest) -> mx.Dtype:
+def _weight_floats(model: Model, manifest: Manifest) -> Dtype:
+    """Where the model is not all one float, the broker allows 16 bits, or for MLX's scales what they have."""
+    match model.dtype:
+        case "f32" | "f16" | "bf16" as stated:
+            return stated
+        case "q4" | "q8":
+            return "f16" if _stored_floats(manifest) == "f16" else "bf16"
+    if "mlx-affine" in model.kept_encodings:
+        return _stored_floats(manifest)
+    return "f16" if model.kept_encodings & {"f16", *AFFINE_BITS} else "bf16"  # ggml's scales are float16
+
+
+def _stored_floats(manifest: Manifest) -> Dtype:
     """The type that most of the checkpoint's tensors of floats have."""
     kinds = Counter(FLOAT_DTYPES[info.dtype] for info in manifest.tensors.values() if info.dtype in FLOAT_DTYPES)
-    return _FLOATS[max(kinds, key=kinds.__getitem__, default="f32")]
+    return max(kinds, key=kinds.__getitem__, default="f32")

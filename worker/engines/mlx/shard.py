@@ -1,8 +1,7 @@
 """A shard that computes in this process."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -11,15 +10,25 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.engines.common.shard import BaseShard
-from shardctl.worker.engines.mlx.attention import RaggedBatch
+from shardctl.worker.engines.common.shard import BaseShard, Tokens
+from shardctl.worker.engines.mlx.batch import RaggedBatch
+from shardctl.worker.engines.mlx.delegated.model import DelegatedModel
+from shardctl.worker.engines.mlx.delegated.weights import load_parameters
 from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.kv_cache import KvCache
 from shardctl.worker.engines.mlx.model import MlxModel
-from shardctl.worker.engines.mlx.precision import Precision, choose_precision, narrowed
-from shardctl.worker.engines.mlx.ranks.slicing import slice_layer
+from shardctl.worker.engines.mlx.precision import Precision, choose_precision
 from shardctl.worker.engines.mlx.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
+
+
+class ForwardPass(Protocol):
+    """A shard's part of a model, with its weights on the device."""
+
+    def run_layers(self, hidden: mx.array | None, tokens: mx.array | None, batch: RaggedBatch) -> mx.array:
+        """The first stage is given no hidden states, and only a stage that embeds is given tokens."""
+
+    def logits(self, hidden: mx.array) -> mx.array: ...
 
 
 def load_shard(
@@ -32,34 +41,51 @@ def load_shard(
     """With a `ring`, it is this rank's slice of the layers."""
     device.select()
     precision = choose_precision(spec.model, checkpoint.manifest, device.is_processor)
-    model = MlxModel(spec, checkpoint.manifest.config)
-    on_layer = partial(slice_layer, model.module, ring) if ring else None
-    shard = MlxShard(spec, model, precision, device)
+    device.hold(spec)
     try:
-        load_weights(model.module, spec.model, precision.weights, checkpoint, on_progress, on_layer)
+        model = _load_model(spec, checkpoint, precision, on_progress, ring)
+        shard = MlxShard(spec, _Loaded(model, KvCache(spec, precision.cache)), device)
         shard.warm_up()
     except BaseException:
-        shard.close()
+        device.release(spec)
         raise
     return shard
 
 
+def _load_model(
+    spec: ShardSpec,
+    checkpoint: Checkpoint,
+    precision: Precision,
+    on_progress: OnProgress,
+    ring: mx.distributed.Group | None,
+) -> ForwardPass:
+    if not spec.model.architecture.delegated_to:
+        return MlxModel(spec, load_weights(spec, checkpoint, precision, on_progress), ring)
+    model = DelegatedModel(spec, checkpoint.manifest.config, precision.activations)
+    load_parameters(model.module, spec.model.dtype, precision.weights, checkpoint, on_progress)
+    return model
+
+
 class _Loaded(NamedTuple):
-    model: MlxModel
+    model: ForwardPass
     cache: KvCache
 
 
 class MlxShard(BaseShard[_Loaded]):
-    """A shard whose step calls mlx-lm's layers in this process."""
+    """A shard whose step runs in this process."""
 
-    def __init__(self, spec: ShardSpec, model: MlxModel, precision: Precision, device: MlxDevice) -> None:
-        super().__init__(spec, _Loaded(model, KvCache(spec, precision.cache)))
-        self._activations = precision.activations
+    def __init__(self, spec: ShardSpec, loaded: _Loaded, device: MlxDevice) -> None:
+        """The device holds `spec` already, and is told when the shard closes."""
+        super().__init__(spec, loaded)
         self._device = device
-        device.hold(spec)
 
     def _compute(
-        self, loaded: _Loaded, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]
+        self,
+        loaded: _Loaded,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None,
     ) -> NDArray[np.float32]:
         spec = self.spec
         model = loaded.model
@@ -67,9 +93,11 @@ class MlxShard(BaseShard[_Loaded]):
         nothing = np.empty((0, architecture.vocabulary if spec.is_last else architecture.hidden), np.float32)
         if not len(inputs):
             return nothing
-        given = mx.array(np.require(inputs, requirements=["ALIGNED", "WRITEABLE"]))
-        hidden = model.embed(given, self._activations) if spec.is_first else narrowed(given, self._activations)
-        hidden = model.run_layers(hidden, RaggedBatch(spans, loaded.cache))
+        hidden = model.run_layers(
+            hidden=None if spec.is_first else _upload(inputs),
+            tokens=None if tokens is None else _upload(tokens),
+            batch=RaggedBatch(spans, loaded.cache),
+        )
         if spec.is_last and (spec.rank > 0 or not logit_rows):  # only rank 0 samples
             mx.eval(hidden)
             return nothing
@@ -82,6 +110,10 @@ class MlxShard(BaseShard[_Loaded]):
     def warm_up(self) -> None:
         """A GPU builds each kernel when it first meets it."""
         hidden = self.spec.model.architecture.hidden
-        token = np.zeros(1, np.int32) if self.spec.is_first else np.zeros((1, hidden), np.float32)
-        self.forward([Span(0, 0, 1)], token, [0])
+        token = np.zeros(1, np.int32)
+        self.forward([Span(0, 0, 1)], token if self.spec.is_first else np.zeros((1, hidden), np.float32), [0], token)
         self.free(0)
+
+
+def _upload(values: NDArray[Any]) -> mx.array:
+    return mx.array(np.require(values, requirements=["ALIGNED", "WRITEABLE"]))

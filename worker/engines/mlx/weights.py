@@ -1,137 +1,141 @@
-"""Fills a model's parameters from a checkpoint, a few rows at a time, so that loading needs little else in memory."""
+"""Reads weights onto the device a few rows at a time, so that loading needs little else in memory."""
 
-import itertools
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import mlx.core as mx
 import numpy as np
-from mlx import nn
 from numpy.typing import NDArray
 
-from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, affine_names
-from shardctl.shared.checkpoint.tensor_finder import TensorSlice
+from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
+from shardctl.shared.errors import LinkError
+from shardctl.shared.models.blocks import Experts, ExpertsBesideMlp, FeedForward
 from shardctl.shared.models.dtypes import Dtype
-from shardctl.shared.models.families import families
-from shardctl.shared.models.spec import Model
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.worker.engines.mlx import ggml_forms
+from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, Matrix, Packing, QuantisedMatrix
+from shardctl.worker.engines.mlx.precision import FLOATS, Precision
 from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.layout import WeightGroup, shard_weights
 from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 20
-_DTYPES: dict[mx.Dtype, Dtype] = {mx.float32: "f32", mx.float16: "f16", mx.bfloat16: "bf16"}
 _BITS = {"q4": 4, "q8": 8}
+_SMALLEST_GROUP = 32
 
 
-@dataclass(frozen=True)
-class _Parameter:
-    """One parameter of mlx-lm's model, and where its values come from."""
+class DeviceWeights:
+    """The weights of a layer, or of one end of the model, by the names that blocks give them."""
 
-    name: str
-    shape: tuple[int, ...]
-    weight: Weight
-    packing: dict[str, Any]  # the arguments of `mx.quantize`, if MLX is to hold it quantised
-    is_packed: bool  # the checkpoint has it so already
+    def __init__(self, group: WeightGroup, dtype: str, precision: Precision, experts: int) -> None:
+        """Its `gate_up` and `down` hold the matrices of so many `experts`."""
+        self.matrices: dict[str, Matrix] = {}
+        self._vectors: dict[tuple[str, mx.Dtype], mx.array] = {}
+        for name, weight in group.items():
+            if weight.is_matrix:
+                copies = experts if name in ("gate_up", "down") else 1
+                parts = [_read_matrix(part, dtype, precision) for part in weight.split(dtype, copies)]
+                self.matrices[name] = parts[0] if len(parts) == 1 else JoinedMatrix(parts)
+            else:
+                self._vectors[name, mx.float32] = mx.array(weight.floats(0, weight.rows).ravel())
 
-    @property
-    def layer(self) -> int | None:
-        match = re.match(r"model\.layers\.(\d+)\.", self.name)
-        return int(match[1]) if match else None
+    def has_vector(self, name: str) -> bool:
+        return (name, mx.float32) in self._vectors
+
+    def vector(self, name: str, dtype: mx.Dtype = mx.float32) -> mx.array:
+        """A narrower copy is kept, since a float32 vector would widen whatever it meets."""
+        if (name, dtype) not in self._vectors:
+            self._vectors[name, dtype] = self._vectors[name, mx.float32].astype(dtype)
+        return self._vectors[name, dtype]
 
 
 def load_weights(
-    network: Any,
-    model: Model,
-    floats: mx.Dtype,
-    checkpoint: Checkpoint,
-    on_progress: OnProgress,
-    on_layer: Callable[[int], None] | None,
-) -> None:
-    """The network's own parameters say which tensors are wanted, and in what shape.
+    spec: ShardSpec, checkpoint: Checkpoint, precision: Precision, on_progress: OnProgress
+) -> dict[str, DeviceWeights]:
+    """The groups of `shard_weights`."""
+    groups = shard_weights(spec, checkpoint)
+    experts = {f"layer-{index}": _expert_count(layer.feed_forward) for index, layer in spec.layers.items()}
+    return {
+        name: DeviceWeights(groups[name], spec.model.dtype, precision, experts.get(name, 1))
+        for name in fetch_in_turn(groups, checkpoint, on_progress)
+    }
 
-    `on_layer` is called as soon as a layer is complete, so that a rank can drop most of it before the next is read.
-    """
-    parameters = [
-        _plan(f"{path}.{name}", module, value.shape, model, checkpoint)
-        for path, module in reversed(network.named_modules())
-        for name, value in module.items()
-        if isinstance(value, mx.array) and not name.startswith("_")
-    ]
-    tensors = [tensor for parameter in parameters for tensor in parameter.weight.tensors]
-    checkpoint.fetch(tensors)
-    done = 0
-    total = sum(checkpoint.manifest.find(tensor).size for tensor in tensors)
-    for layer, members in itertools.groupby(parameters, lambda parameter: parameter.layer):
-        group = list(members)
-        _quantise(network, {parameter.name: parameter.packing for parameter in group})
-        for parameter in group:
-            on_progress(Progress("loading", done, total))
-            names = affine_names(parameter.name) if parameter.packing else [parameter.name]
-            network.load_weights(list(zip(names, _read(parameter, floats), strict=True)), strict=False)
-            done += sum(checkpoint.manifest.find(tensor).size for tensor in parameter.weight.tensors)
-        if on_layer and layer is not None:
-            on_layer(layer)
+
+def fetch_in_turn(groups: Mapping[str, WeightGroup], checkpoint: Checkpoint, on_progress: OnProgress) -> Iterator[str]:
+    """Fetch all their tensors, and then give each group's name, reporting progress as the caller reads them."""
+    tensors = {name: {each for weight in group.values() for each in weight.tensors} for name, group in groups.items()}
+    checkpoint.fetch(sorted(set().union(*tensors.values())))
+    sizes = {name: sum(checkpoint.manifest.find(each).size for each in own) for name, own in tensors.items()}
+    done, total = 0, sum(sizes.values())
+    for name, size in sizes.items():
+        on_progress(Progress("loading", done, total))
+        yield name
+        done += size
     on_progress(Progress("loading", total, total))
 
 
-def _plan(name: str, module: Any, shape: tuple[int, ...], model: Model, checkpoint: Checkpoint) -> _Parameter:
-    weight = Weight(checkpoint, _slices(name, shape, model, checkpoint))
-    # A router is tiny, and its errors send a token to other experts.
-    is_router = name.endswith(".gate.weight")
-    if hasattr(module, "to_quantized"):
-        match format := weight.format(model.dtype):
-            case Affine():
-                packing = {"bits": format.bits, "group_size": format.group}
-                return _Parameter(name, shape, weight, packing, is_packed=True)
-            case "q4" | "q8" if weight.columns % 32 == 0 and not is_router:
-                packing = {"bits": _BITS[format], "group_size": 32 if weight.columns % 64 else 64}
-                return _Parameter(name, shape, weight, packing, is_packed=False)
-    return _Parameter(name, shape, weight, packing={}, is_packed=False)
+def packing_of(weight: Weight, dtype: str) -> Packing | None:
+    """The quantised form in which a model of that dtype holds the matrix. None if it holds floats."""
+    match format := weight.format(dtype):
+        case Affine() if format.group < _SMALLEST_GROUP:  # a LinkError makes the broker use a pipeline
+            raise LinkError(
+                f"A rank would get {weight.columns} columns of a quantised matrix, {weight.name}, "
+                f"and MLX needs a multiple of {_SMALLEST_GROUP}."
+            )
+        case Affine():
+            return Packing(mode="affine", bits=format.bits, group_size=format.group)
+        case PackedGgml(name="MXFP4"):
+            return Packing(mode="mxfp4", bits=4, group_size=ggml_forms.GROUP)
+        case PackedGgml():
+            return Packing(mode="affine", bits=ggml_forms.AFFINE_BITS[format.name], group_size=ggml_forms.GROUP)
+        case "q4" | "q8" if weight.columns % _SMALLEST_GROUP == 0:
+            return Packing(mode="affine", bits=_BITS[format], group_size=32 if weight.columns % 64 else 64)
+    return None
 
 
-def _slices(name: str, shape: tuple[int, ...], model: Model, checkpoint: Checkpoint) -> list[TensorSlice]:
-    """MLX stacks the experts of a layer, where other checkpoints have a tensor for each."""
-    if name not in checkpoint.manifest.tensors:
-        for spellings in families()[model.architecture.family].layer_tensors.values():
-            stacked = next((each for each in spellings if name.endswith(f".{each}.weight")), None)
-            if stacked and "{expert}" in spellings[0]:
-                each_expert = name.replace(stacked, spellings[0])
-                return [TensorSlice.whole(each_expert.format(expert=expert), shape[1:]) for expert in range(shape[0])]
-    return [TensorSlice.whole(name, shape)]
-
-
-def _quantise(network: Any, packings: dict[str, dict[str, Any]]) -> None:
-    """Only swaps the modules for their quantised kind. MLX is lazy, and their values are replaced unseen."""
-    if any(packings.values()):
-        nn.quantize(network, class_predicate=lambda path, _: packings.get(f"{path}.weight", False))
-
-
-def _read(parameter: _Parameter, floats: mx.Dtype) -> list[mx.array]:
-    """Its values, or else its levels, scales and biases."""
-    rows = parameter.weight.rows
-    step = 1 + _WEIGHTS_AT_ONCE // parameter.weight.columns
+def read_arrays(weight: Weight, dtype: str, packing: Packing | None, floats: Dtype) -> list[mx.array]:
+    """Its values, or with a `packing` the arrays of that form. Values, scales and biases are in `floats`."""
+    step = 1 + _WEIGHTS_AT_ONCE // weight.columns
     arrays: list[mx.array] = []
-    for start in range(0, rows, step):
-        runs = _read_rows(parameter, start, min(start + step, rows), floats)
+    for start in range(0, weight.rows, step):
+        runs = _read_rows(weight, range(start, min(start + step, weight.rows)), dtype, packing, floats)
         if not arrays:
-            arrays = [mx.zeros((rows, *run.shape[1:]), run.dtype) for run in runs]
+            arrays = [mx.zeros((weight.rows, *run.shape[1:]), run.dtype) for run in runs]
         for array, run in zip(arrays, runs, strict=True):
             array[start : start + step] = run
         mx.eval(arrays)
-    arrays = [array.reshape(*parameter.shape[:-1], -1) for array in arrays]
-    mx.eval(arrays)
     return arrays
 
 
-def _read_rows(parameter: _Parameter, start: int, end: int, floats: mx.Dtype) -> list[mx.array]:
-    def fitted(values: NDArray[np.float32]) -> mx.array:
-        parameter.weight.check_fits(values, _DTYPES[floats])
-        return mx.array(values).astype(floats)
+def _expert_count(block: FeedForward) -> int:
+    experts = block.experts if isinstance(block, ExpertsBesideMlp) else block
+    return experts.count if isinstance(experts, Experts) else 1
 
-    if parameter.is_packed:
-        words, scales, biases = parameter.weight.packed(start, end)
-        return [mx.array(words), fitted(scales), fitted(biases)]
-    values = fitted(parameter.weight.floats(start, end))
-    return list(mx.quantize(values, **parameter.packing)) if parameter.packing else [values]
+
+def _read_matrix(weight: Weight, dtype: str, precision: Precision) -> Matrix:
+    if weight.format(dtype) == "f32":
+        return FloatMatrix(read_arrays(weight, dtype, None, "f32")[0], mx.float32)
+    packing = packing_of(weight, dtype)
+    arrays = read_arrays(weight, dtype, packing, precision.weights)
+    if packing:
+        return QuantisedMatrix(arrays, packing, precision.activations)
+    return FloatMatrix(arrays[0], precision.activations)
+
+
+def _read_rows(weight: Weight, rows: range, dtype: str, packing: Packing | None, floats: Dtype) -> list[mx.array]:
+    def fitted(values: NDArray[np.float32]) -> mx.array:
+        weight.check_fits(values, floats)
+        return mx.array(values).astype(FLOATS[floats])
+
+    match format := weight.format(dtype) if packing else None:
+        case Affine():
+            words, scales, biases = weight.packed(rows.start, rows.stop)
+        case PackedGgml(name="MXFP4"):
+            return list(map(mx.array, ggml_forms.to_mxfp4(format, *weight.packed(rows.start, rows.stop))))
+        case PackedGgml():
+            words, scales, biases = ggml_forms.to_affine(format, *weight.packed(rows.start, rows.stop))
+        case _:
+            values = fitted(weight.floats(rows.start, rows.stop))
+            return list(mx.quantize(values, **packing)) if packing else [values]
+    return [mx.array(words), fitted(scales), fitted(biases)]

@@ -9,7 +9,8 @@ from shardctl.shared.errors import ModelError
 def test_what_cannot_be_applied_is_refused(name):
     import mlx.core as mx
 
-    from shardctl.worker.engines.mlx.attention import LayerCache, RaggedBatch, _attention
+    from shardctl.worker.engines.mlx.batch import RaggedBatch
+    from shardctl.worker.engines.mlx.delegated.attention import LayerCache, _attention
 
     heads = mx.ones((1, 2, 1, 8))
     cache = LayerCache(RaggedBatch([], cache=None), layer=0, window=8)

@@ -8,12 +8,12 @@ import pytest
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.weights.checkpoint import Checkpoint
-from tests.checkpoints import edit_json, read_tensors, write_tensors
+from tests.checkpoints import read_tensors, write_tensors
 from tests.exhaustive import matrix
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
-UP = "model.layers.2.mlp.up_proj.weight"
+GATE = "model.layers.2.mlp.gate_proj.weight"
 
 
 @pytest.mark.parametrize(
@@ -81,19 +81,8 @@ def ending_in(value):
 )
 def test_a_bad_tensor_is_named_by_the_shard_that_needs_it(tensor, complaint, tmp_path):
     folder = shutil.copytree(TINY, tmp_path / "model")
-    write_tensors(folder, {name: t for name, t in (read_tensors(folder) | {UP: tensor}).items() if t})
+    write_tensors(folder, {name: t for name, t in (read_tensors(folder) | {GATE: tensor}).items() if t})
     load(describe(folder, "f16"), 0, 2, "mlx").close()
     with pytest.raises(ModelError, match=complaint) as caught:
         load(describe(folder, "f16"), 2, 4, "mlx")
-    assert UP in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    ("family", "key", "value"),
-    [("llama", "hidden_act", "gelu_new"), ("qwen3", "attention_bias", True), ("phi3", "head_dim", 32)],
-)
-def test_what_the_class_cannot_do_is_refused_by_name(family, key, value, tmp_path):
-    folder = shutil.copytree(REFERENCE / "tiny" / family, tmp_path / "model")
-    edit_json(folder / "config.json", **{key: value})
-    with pytest.raises(ModelError, match=f"sets {key} to"):
-        load(describe(folder, "f32"), engine="mlx")
+    assert GATE in str(caught.value)

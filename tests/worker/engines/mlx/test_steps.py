@@ -11,19 +11,19 @@ from tests.exhaustive import exhaustive
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
-nn = pytest.importorskip("mlx.nn", exc_type=ImportError)
+matrices = pytest.importorskip("shardctl.worker.engines.mlx.matrices", exc_type=ImportError)
 
 # Layers, keys and values, heads, dimensions, bytes.
 TOKEN_BYTES = 4 * 2 * 2 * 16 * 2
 
 
 def test_a_ragged_step_is_one_pass_and_only_sampled_rows_meet_the_head(monkeypatch):
-    rows, multiply = [], nn.Linear.__call__
+    rows, multiply = [], matrices.FloatMatrix.multiply
     with Pipeline(describe(REFERENCE / "tiny" / "mistral", "f32"), engine="mlx") as pipeline:
         pipeline.step({0: some_tokens(9), 1: some_tokens(4)})
-        monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: rows.append(len(x)) or multiply(self, x))
+        monkeypatch.setattr(matrices.FloatMatrix, "multiply", lambda self, x: rows.append(len(x)) or multiply(self, x))
         pipeline.step({0: [1], 2: some_tokens(10), 3: [], 1: [2]}, [0, 11])
-    assert rows == [12] * 4 * 7 + [2]
+    assert rows == [12] * 4 * 4 + [2]
 
 
 @exhaustive
@@ -40,7 +40,7 @@ def test_the_cache_takes_16_bits_and_gives_back_unused_pages(active_bytes):
 
 def test_a_token_is_written_in_place():
     def address():
-        return np.asarray(pipeline.shards[0]._open().cache._arrays[0][0]).ctypes.data
+        return np.asarray(pipeline.shards[0]._open().cache._states[0].pages[0].array).ctypes.data
 
     with Pipeline(describe(TINY, "f16"), engine="mlx") as pipeline:
         pipeline.prefill(0, some_tokens(40))
@@ -59,7 +59,7 @@ def test_a_full_cache_refuses_more():
     assert 99 not in shard.lengths()
 
 
-def test_a_hidden_state_too_large_for_float16_saturates():
+def test_a_hidden_state_may_be_too_large_for_float16():
     shard, hidden = load(describe(TINY, "f16"), 2, 4, "mlx"), np.ones((1, 64), np.float32)
     hidden[0, 0] = 1e6
     assert np.isfinite(shard.forward([Span(0, 0, 1)], hidden, [0])).all()

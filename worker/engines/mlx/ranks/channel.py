@@ -56,6 +56,7 @@ class ForwardCall(_Message, frozen=True):
     spans: list[Span]
     inputs: WireArray
     logit_rows: list[int]
+    tokens: WireArray | None
 
 
 class CallDone(_Message, frozen=True):

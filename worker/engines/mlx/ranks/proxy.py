@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from shardctl.shared.errors import LinkError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
-from shardctl.shared.protocol.steps import Fork, Free, Span, Truncate
+from shardctl.shared.protocol.steps import DropSnapshot, Fork, Free, Snapshot, Span, Truncate
 from shardctl.worker.core.communicator import Communicator
-from shardctl.worker.engines.common.shard import HostSampledShard
+from shardctl.worker.engines.common.shard import HostSampledShard, Tokens
+from shardctl.worker.engines.mlx import SUPPORT
 from shardctl.worker.engines.mlx.ranks import rank_process
 from shardctl.worker.engines.mlx.ranks.channel import (
     Call,
@@ -34,7 +35,6 @@ from shardctl.worker.engines.mlx.ranks.channel import (
     Reply,
     WireArray,
 )
-from shardctl.worker.engines.mlx.ranks.slicing import check_sliceable
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_weights, tensors_of
 
@@ -45,7 +45,7 @@ def load_rank(
     spec: ShardSpec, checkpoint: Checkpoint, device: str, on_progress: OnProgress, communicator: Communicator
 ) -> "RankProxy":
     """The ring comes first, so that nothing is downloaded for ranks that cannot reach each other."""
-    check_sliceable(spec)
+    _check_sliceable(spec)
     on_progress(Progress("linking", 0, 0))
     rank = RankProxy(spec, device, communicator, on_progress)
     try:
@@ -55,6 +55,18 @@ def load_rank(
         rank.close()
         raise
     return rank
+
+
+def _check_sliceable(spec: ShardSpec) -> None:
+    """A LinkError makes the broker use a pipeline."""
+    architecture = spec.model.architecture
+    assert SUPPORT.slicing
+    if not SUPPORT.slicing.allows(architecture, spec.ranks):
+        undivided = ", ".join(sorted(architecture.block_kinds - SUPPORT.slicing.blocks))
+        reason = (
+            f"it does not divide {undivided}" if undivided else f"it divides among {architecture.max_ranks} at most"
+        )
+        raise LinkError(f"The mlx engine cannot slice this {architecture.family} among {spec.ranks} ranks: {reason}.")
 
 
 class RankProxy(HostSampledShard):
@@ -87,14 +99,16 @@ class RankProxy(HostSampledShard):
         self._call(JoinCall(rank, addresses))
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """The worker fetches, because only it can ask the broker. MLX slices whole tensors."""
-        unsliced = ShardSpec(self.spec.model, self.spec.start, self.spec.end)
-        checkpoint.fetch(tensors_of(shard_weights(unsliced, checkpoint)))
+        """The worker fetches, because only it can ask the broker."""
+        checkpoint.fetch(tensors_of(shard_weights(self.spec, checkpoint)))
         self._communicator.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
         self._call(LoadCall(self.spec))
 
-    def forward(self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int]) -> NDArray[np.float32]:
-        output = self._call(ForwardCall(list(spans), WireArray.of(inputs), list(logit_rows))).output
+    def forward(
+        self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int], tokens: Tokens | None = None
+    ) -> NDArray[np.float32]:
+        ids = None if tokens is None else WireArray.of(tokens)
+        output = self._call(ForwardCall(list(spans), WireArray.of(inputs), list(logit_rows), ids)).output
         assert output
         return output.values()
 
@@ -106,6 +120,12 @@ class RankProxy(HostSampledShard):
 
     def free(self, handle: int) -> None:
         self._call(Free(handle))
+
+    def snapshot(self, handle: int, length: int) -> None:
+        self._call(Snapshot(handle, length))
+
+    def drop_snapshot(self, handle: int, length: int) -> None:
+        self._call(DropSnapshot(handle, length))
 
     def lengths(self) -> dict[int, int]:
         return dict(self._lengths)

@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from shardctl.shared.errors import Failure, LinkError, ShardctlError
 from shardctl.shared.protocol.progress import Progress
-from shardctl.shared.protocol.steps import Fork, Free, Truncate
+from shardctl.shared.protocol.steps import DropSnapshot, Fork, Free, Snapshot, Truncate
 from shardctl.worker.core.stage import apply_operation
 from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.ranks.channel import (
@@ -87,9 +87,10 @@ def _perform(call: Call, shard: MlxShard) -> CallDone | CallRefused:
     output = None
     try:
         match call:
-            case ForwardCall(spans, inputs, logit_rows):
-                output = WireArray.of(shard.forward(spans, inputs.values(), logit_rows))
-            case Fork() | Truncate() | Free():
+            case ForwardCall(spans, inputs, logit_rows, tokens):
+                ids = tokens.values() if tokens else None
+                output = WireArray.of(shard.forward(spans, inputs.values(), logit_rows, ids))
+            case Fork() | Truncate() | Free() | Snapshot() | DropSnapshot():
                 apply_operation(call, shard)
     except ValueError as error:
         return CallRefused(str(error))

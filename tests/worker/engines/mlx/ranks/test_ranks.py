@@ -14,11 +14,12 @@ from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.exhaustive import exhaustive, matrix
-from tests.models import FAMILIES, REFERENCE, TINY, TOLERANCE, describe, tiny_case
+from tests.models import REFERENCE, TINY, TOLERANCE, describe, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, some_tokens
 from tests.worker.engines.ranks import Ranks, at_once, linked
 
-DENSE = [family for family in FAMILIES if family not in ("mixtral", "qwen3_moe")]
+# Between them, these have every kind of block that is divided, and every kind of bias.
+SLICED = ["qwen2", "phi3", "llama_biased", "gemma4_experts", "gpt_oss", "glm4_moe_lite", "qwen3_5_moe_text"]
 ONE_TOKEN = [Span(0, 0, 1)], np.zeros(1, np.int32), [0]
 
 
@@ -44,16 +45,17 @@ def load_ranks(model, meshes, on_progress=lambda _: None):
     return at_once(load, range(len(meshes)))
 
 
-@matrix("family", [*DENSE, "llama_biased"])
-def test_two_ranks_of_each_dense_family(family):
+@matrix("family", SLICED)
+def test_two_ranks_of_each_kind_of_block(family):
     cuts = (1,) if family == "qwen2" else ()
     with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2, engine="mlx") as pipeline:
         assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE
 
 
 @exhaustive
-def test_a_quantised_checkpoint_whose_groups_are_cut_in_two():
-    folder = REFERENCE / "mlx" / "llama-4bit"
+@pytest.mark.parametrize("name", ["llama-4bit", "qwen2-4bit"], ids=["groups cut in two", "unequal slices"])
+def test_a_quantised_checkpoint(name):
+    folder = REFERENCE / "mlx" / name
     with Pipeline(describe(folder, "auto"), ranks=2, engine="mlx") as pipeline:
         assert np.max(follow(pipeline, json.loads((folder / "expected.json").read_text()))) < TOLERANCE
 
@@ -62,9 +64,8 @@ def test_a_quantised_checkpoint_whose_groups_are_cut_in_two():
 @pytest.mark.parametrize(
     ("name", "ranks", "reason"),
     [
-        ("tiny/mixtral", 2, "cannot slice this mixtral among 2 ranks"),
-        ("tiny/llama", 3, "cannot slice this llama among 3 ranks"),
-        ("mlx/qwen2-4bit", 2, "48 columns of a quantised matrix"),
+        ("tiny/gemma4_text", 2, "cannot slice this gemma4_text among 2 ranks: it does not divide layer_embedding"),
+        ("tiny/llama", 3, "cannot slice this llama among 3 ranks: it divides among 2 at most"),
     ],
 )
 def test_what_cannot_be_sliced_is_left_to_a_pipeline(name, ranks, reason):
@@ -86,6 +87,10 @@ def test_sequences_are_kept_until_a_peer_is_killed():
     with Pipeline(describe(TINY, "f32"), ranks=2, engine="mlx") as pipeline:
         (ranks,), tokens = pipeline.shards, some_tokens(9)
         expected = pipeline.feed(1, tokens)
+        ranks.snapshot(1, 9)
+        ranks.drop_snapshot(1, 9)
+        with pytest.raises(ValueError, match="no snapshot at 9"):
+            ranks.drop_snapshot(1, 9)
         ranks.fork(2, 1, 6)
         ranks.truncate(2, 4)
         ranks.free(1)

@@ -5,25 +5,13 @@ tokens share each matrix product, without padding. Attention alone must know whi
 """
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.base import scaled_dot_product_attention
 
 from shardctl.shared.errors import ModelError
-from shardctl.shared.protocol.steps import Span
-from shardctl.worker.engines.mlx.kv_cache import KvCache
-
-
-class RaggedBatch:
-    """The spans of one step, with the position of each of their tokens and the cache that they extend."""
-
-    def __init__(self, spans: Sequence[Span], cache: KvCache) -> None:
-        self.spans = [span for span in spans if span.count]
-        self.positions = mx.array([span.start + index for span in spans for index in range(span.count)], mx.int32)
-        self.cache = cache
+from shardctl.worker.engines.mlx.batch import RaggedBatch
 
 
 @dataclass(frozen=True)
@@ -43,27 +31,8 @@ class LayerCache:
         return keys, values
 
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, scale: float) -> mx.array:
-        """Each is by token, head, an axis of one, and dimension; and so is the result."""
-        queries = queries.swapaxes(0, 2)
-        new_kv = mx.concatenate([keys, values], axis=2).swapaxes(0, 2)
-        outputs = []
-        row = 0
-        for span in self.batch.spans:
-            rows = slice(row, row + span.count)
-            row += span.count
-            known = self.batch.cache.store(self.layer, span, new_kv[:, :, rows])
-            seen = known[:, :, max(span.start + 1 - self.window, 0) :]
-            outputs.append(
-                mx.fast.scaled_dot_product_attention(
-                    queries[:, :, rows],
-                    seen[:1],
-                    seen[1:],
-                    scale=scale,
-                    mask="causal" if span.count > 1 else None,
-                    window_size=self.window if seen.shape[2] > self.window else -1,
-                )
-            )
-        return mx.concatenate(outputs, axis=2).swapaxes(0, 2)
+        self.batch.store(self.layer, keys, values)
+        return self.batch.attend(self.layer, queries, scale, self.window)
 
 
 def take_over_attention(layer: Any) -> None:
@@ -77,4 +46,6 @@ def _attention(queries: mx.array, keys: mx.array, values: mx.array, cache: Any, 
         if given := [name for name, value in others.items() if value is not None]:
             raise ModelError(f"This model's attention takes {' and '.join(given)}, which the mlx engine cannot apply.")
         return cache.attend(queries, keys, values, scale)
+    from mlx_lm.models.base import scaled_dot_product_attention  # late, since mlx-lm takes seconds to import
+
     return scaled_dot_product_attention(queries, keys, values, cache, scale, **others)

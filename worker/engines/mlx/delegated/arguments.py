@@ -7,15 +7,14 @@ from typing import Any
 
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.architecture import Architecture
-from shardctl.shared.models.blocks import Experts, Mlp
+from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.config import Config
 from shardctl.shared.models.rope_config import rope_kind, stated_rope
 from shardctl.shared.models.spec import Model
 
-_FILES = {"mistral": "llama"}
 # Each class has its activation built in. Unless it is named here, that is SiLU.
 _GELU = ("gelu", "gelu_tanh", "gelu_pytorch_tanh")
-_ACTIVATIONS = {"gemma": _GELU, "gemma3_text": _GELU, "starcoder2": _GELU, "nemotron": ("relu2",)}
+_ACTIVATIONS = {"gemma": _GELU, "starcoder2": _GELU, "nemotron": ("relu2",)}
 # What mlx-lm reads of each rope scaling that it can apply to a batch.
 _SCALINGS = {
     "linear": {"factor"},
@@ -32,19 +31,13 @@ def model_class(model: Model, config: Config) -> tuple[Any, Settings]:
     architecture = model.architecture
     family = architecture.family
     try:
-        classes = importlib.import_module(f"mlx_lm.models.{_FILES.get(family, family)}")
+        classes = importlib.import_module(f"mlx_lm.models.{family}")
     except ModuleNotFoundError:
-        raise ModelError(f"mlx-lm has no {family}. Upgrade it, or use another engine.") from None
-    fields = dataclasses.fields(classes.ModelArgs)
-    if architecture.delegated_to:
-        settings = config.values | _rope(family, config)
-    else:
-        required = {field.name for field in fields if field.default is field.default_factory is dataclasses.MISSING}
-        settings = {key: config.values[key] for key in required & config.values.keys()} | _described(architecture)
-    settings |= _sizes(architecture)
+        raise ModelError(f"mlx-lm has no {family}. Upgrade it.") from None
+    settings = config.values | _rope(family, config) | _sizes(architecture)
     if settings.get("hidden_act", "silu") not in _ACTIVATIONS.get(family, ("silu", "swish")):
         raise _refusal(family, "hidden_act", settings["hidden_act"])
-    known = {field.name for field in fields}
+    known = {field.name for field in dataclasses.fields(classes.ModelArgs)}
     for key, assumed in _assumptions(architecture).items():
         if key not in known and settings.get(key) not in (None, assumed):
             raise _refusal(family, key, settings[key])
@@ -67,8 +60,14 @@ def check_windows(model: Model, config: Config, windows: list[int]) -> None:
         )
 
 
+def _attention(architecture: Architecture) -> Attention:
+    mixer = architecture.layers[0].mixer
+    assert isinstance(mixer, Attention)
+    return mixer
+
+
 def _sizes(architecture: Architecture) -> Settings:
-    attention = architecture.layers[0].mixer
+    attention = _attention(architecture)
     return {
         "head_dim": attention.head_dim,
         "num_key_value_heads": attention.kv_heads,
@@ -76,42 +75,10 @@ def _sizes(architecture: Architecture) -> Settings:
     }
 
 
-def _described(architecture: Architecture) -> Settings:
-    """From the first layer, since these classes build all layers alike. `MlxModel` sets ropes, scales and windows."""
-    attention, feed_forward = architecture.layers[0].mixer, architecture.layers[0].feed_forward
-    settings = {
-        "model_type": architecture.family,
-        "num_hidden_layers": architecture.layer_count,
-        "hidden_size": architecture.hidden,
-        "vocab_size": architecture.vocabulary,
-        "max_position_embeddings": architecture.max_context,
-        "rms_norm_eps": architecture.norm_eps,
-        "num_attention_heads": attention.heads,
-        "rope_theta": attention.rope.theta,
-        "attention_bias": attention.output_bias,
-        "intermediate_size": feed_forward.width,
-        "hidden_act": feed_forward.activation,
-    }
-    match feed_forward:
-        case Mlp():
-            settings["mlp_bias"] = feed_forward.bias
-        case Experts():
-            settings |= {
-                "num_experts": feed_forward.count,
-                "num_local_experts": feed_forward.count,
-                "num_experts_per_tok": feed_forward.active,
-                "norm_topk_prob": feed_forward.normalised,
-                "moe_intermediate_size": feed_forward.width,
-                "decoder_sparse_step": 1,
-                "mlp_only_layers": [],
-            }
-    return settings
-
-
 def _assumptions(architecture: Architecture) -> Settings:
     """What a class does about each of these if it has no such setting."""
     return {
-        "head_dim": architecture.hidden // architecture.layers[0].mixer.heads,
+        "head_dim": architecture.hidden // _attention(architecture).heads,
         "attention_bias": False,
         "mlp_bias": False,
         "rope_scaling": None,
