@@ -26,6 +26,7 @@ def shard_weights(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, WeightGr
                 offset=architecture.gain_offset if weight.is_gain else 0.0,
                 scale=weight.scale,
                 keep_float32=weight.keep_float32,
+                copies=len({tensor.expert for tensor in weight.tensors}),
             )
             for name, weight in wanted.items()
         }

@@ -42,6 +42,7 @@ class Weight:
         offset: float = 0.0,
         scale: float = 1.0,
         keep_float32: bool = False,
+        copies: int = 1,
     ) -> None:
         first = slices[0]
         self.name = first.tensor  # for messages
@@ -49,6 +50,7 @@ class Weight:
         self._first_rows = [0, *accumulate(each.size[0] for each in slices)]  # of each slice, and then the end
         self.rows = self._first_rows[-1]
         self.columns = first.size[1]
+        self.copies = copies  # how many matrices of the same shape it stacks, such as one for each expert
         self._checkpoint = checkpoint
         self._slices = slices
         self._offset = offset  # added to every value

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.encodings.base import Encoding, FindTensor, PackedEncoding, finite
-from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES, BlockType, float_scales
+from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES, BlockFields, BlockType, float_scales
 from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.models.dtypes import Dtype
+
+# The most columns that share a sub-scale.
+_SUB_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class WidenedGgml(_GgmlEncoding):
 class PackedGgml(_GgmlEncoding, PackedEncoding):
     """A ggml type that engines keep packed. Each is declared by its own name."""
 
+    # Set for a slice that begins or ends inside a block: its columns, among those of the blocks that it touches.
+    cut: range | None = None
+
     stored_types = tuple(BLOCK_TYPES)
 
     @property
@@ -96,10 +102,37 @@ class PackedGgml(_GgmlEncoding, PackedEncoding):
     def widened_format(self) -> Dtype:
         return "f16" if len(self.block_type.values) > 32 else "q8"
 
+    @property
+    def piece_columns(self) -> int:
+        """Those of each block that `fields` gives."""
+        return math.gcd(self.block_columns, self.cut.start, self.cut.stop) if self.cut else self.block_columns
+
+    def for_columns(self, columns: range) -> Self | None:
+        if columns.start % _SUB_BLOCK or columns.stop % _SUB_BLOCK:
+            return None
+        skipped = columns.start % self.block_columns
+        is_cut = skipped or columns.stop % self.block_columns
+        return replace(self, cut=range(skipped, skipped + len(columns))) if is_cut else self
+
+    def fields(self, rows: NDArray[np.uint8]) -> BlockFields:
+        """Take apart what `read_packed` gives. In a cut, a block becomes several pieces with the same scales."""
+        fields = self.block_type.fields(rows)
+        if not self.cut:
+            return fields
+        pieces = self.block_columns // self.piece_columns
+        own = slice(self.cut.start // self.piece_columns, self.cut.stop // self.piece_columns)
+
+        def divided(field: NDArray[Any]) -> NDArray[Any]:
+            if field.shape[-1] == 1:
+                field = np.repeat(field, pieces, axis=-1)
+            return field.reshape(len(field), -1, field.shape[-1] // pieces)[:, own]
+
+        return fields._replace(**{name: divided(each) for name, each in fields._asdict().items() if each is not None})
+
     def read_packed(
         self, tensors: Sequence[StoredTensor], start: int, end: int, columns: range, target: PackedEncoding
     ) -> tuple[NDArray[np.uint8]]:
-        """The blocks as they are in the file: a row of bytes for each row."""
+        """The blocks that hold those columns, as they are in the file: a row of bytes for each row."""
         rows = self._blocks_around(tensors[0], start, end, columns)
         blocks = rows.view(self.block_type.layout)
         for part in {"scale", "min_scale"}.intersection(blocks.dtype.names or ()):

@@ -28,8 +28,8 @@ from shardctl.worker.engines.cpu import SUPPORT, benchmark
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
-from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights

@@ -18,8 +18,8 @@ from numba.extending import lower_getattr_generic, models, overload, register_mo
 from numpy.typing import DTypeLike, NDArray
 
 from shardctl.worker.engines.cpu.compiler import INLINE_OPTIONS, Function, compile_callback
-from shardctl.worker.engines.cpu.simd.groups import BITS
 from shardctl.worker.engines.cpu.simd.intrinsics import Builder, IrPointer, PointerType, Value
+from shardctl.worker.engines.cpu.simd.layouts import is_quantised
 
 _Job = TypeVar("_Job", bound=tuple[Any, ...])
 Task = Callable[[_Job, int, int], None]
@@ -73,16 +73,14 @@ class PackedJob:
         return int(compile_callback(task, self.kind, types.int64, types.int64).address)
 
 
-def by_format(for_floats: Function, for_quantised: Function, for_affine: Function | None = None) -> Function:
+def by_format(for_floats: Function, for_quantised: Function) -> Function:
     """An inline function that is one of these, depending on what its first argument points to."""
 
     def placeholder(*_: Any) -> Any:
         raise TypeError("Only a kernel can call this.")
 
     def choose(pointer: PointerType, *_: Any) -> Function:
-        if "/" in pointer.element:  # as in q4/64/bfloat16; see simd/affine.py
-            return for_affine or for_quantised
-        return for_quantised if pointer.element in BITS else for_floats
+        return for_quantised if is_quantised(pointer.element) else for_floats
 
     choose.__signature__ = inspect.signature(for_floats)  # type: ignore[attr-defined]
     overload(placeholder, jit_options=INLINE_OPTIONS, prefer_literal=True, strict=False)(choose)

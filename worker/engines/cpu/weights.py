@@ -14,14 +14,14 @@ from shardctl.worker.engines.cpu.formats import (
     PanelMatrix,
     matrix_bytes,
     matrix_in,
-    packed_panels,
     panel_count,
     whole_vectors,
 )
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, scalar
 from shardctl.worker.engines.cpu.kernels.packing import STAGING, PackJob, pack
-from shardctl.worker.engines.cpu.simd.groups import GROUP
+from shardctl.worker.engines.cpu.repacking import packed_panels
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
@@ -47,8 +47,22 @@ class MappedWeights:
         return Pointer(self._bytes_of(name).view(np.float32))
 
     def matrix(self, name: str) -> PanelMatrix:
-        weight = self.group[name]
-        return matrix_in(self._bytes_of(name), weight.format(self.dtype), weight.rows, weight.columns)
+        """One that is made of a single tensor, or of one for each expert."""
+        (only,) = self.matrices(name).values()
+        return only
+
+    def matrices(self, name: str) -> dict[int, PanelMatrix]:
+        """A stack by the first output of each part. It has several if its tensors are packed in different ways."""
+        stack = self.group[name]
+        memory = self._bytes_of(name)
+        matrices = {}
+        first_output = 0
+        for part in _parts(stack, self.dtype):
+            format = part.format(self.dtype)
+            matrices[first_output] = matrix_in(memory, format, part.rows, part.columns)
+            memory = memory[matrix_bytes(format, part.rows, part.columns) :]
+            first_output += part.rows // stack.copies
+        return matrices
 
     def _bytes_of(self, name: str) -> NDArray[np.uint8]:
         start = 0
@@ -106,9 +120,13 @@ def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tupl
     return Phase(pack, job, scalar(matrix.panels)), matrix
 
 
+def _parts(weight: Weight, dtype: str) -> list[Weight]:
+    return weight.split(dtype, weight.copies)
+
+
 def _converted_bytes(weight: Weight, dtype: str) -> int:
     if weight.is_matrix:
-        return matrix_bytes(weight.format(dtype), weight.rows, weight.columns)
+        return sum(matrix_bytes(part.format(dtype), part.rows, part.columns) for part in _parts(weight, dtype))
     return whole_vectors(weight.rows) * np.float32().itemsize
 
 
@@ -116,8 +134,8 @@ def _convert_group(
     group: WeightGroup, dtype: str, pool: ThreadPool, report: Callable[[int], None]
 ) -> Iterator[NDArray[np.uint8]]:
     written = 0
-    for weight in group.values():
-        for piece in _convert(weight, dtype, pool):
+    for part in (part for weight in group.values() for part in _parts(weight, dtype)):
+        for piece in _convert(part, dtype, pool):
             yield piece
             written += piece.size
             report(written)

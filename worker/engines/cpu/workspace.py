@@ -10,7 +10,7 @@ from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.batch import StepBatch
-from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, float_rows, input_rows, whole_vectors
+from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, float_rows, input_kind, input_rows, whole_vectors
 from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.kernels.activations import ACTIVATION_COEFFICIENTS, ActivationJob, activate
 from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE
@@ -50,8 +50,8 @@ class Workspace:
         return self._buffers[key]
 
     def inputs(self, matrix: PanelMatrix, rows: int | None = None) -> Rows:
-        """The buffer in which a matrix finds its inputs. Matrices of the same format and width share it."""
-        key = matrix.data.element, rows or self.max_rows, matrix.columns
+        """The buffer in which a matrix finds its inputs. Matrices that take the same form and width share it."""
+        key = input_kind(matrix.data.element), rows or self.max_rows, matrix.columns
         if key not in self._buffers:
             self._buffers[key] = input_rows(*key)
         return self._buffers[key]
@@ -97,9 +97,10 @@ class Workspace:
         """A block's first products, by their weights' names: of the hidden state, normalised if there is a gain."""
         filled: set[str] = set()
         for name, target in targets.items():
-            matrix = weights.matrix(name)
-            if matrix.data.element not in filled:
-                filled.add(matrix.data.element)
+            for matrix in weights.matrices(name).values():
+                if (kind := input_kind(matrix.data.element)) in filled:
+                    continue
+                filled.add(kind)
                 if gain:
                     yield Phase(normalise, self.norm(gain, self.hidden, self.inputs(matrix)), self.batch.rows)
                 else:
@@ -107,9 +108,9 @@ class Workspace:
             yield from self.project(weights, name, target)
 
     def project(self, weights: MappedWeights, name: str, target: Rows) -> Phases:
-        """The product of a matrix whose inputs are in place, and its bias."""
-        matrix = weights.matrix(name)
-        yield product(matrix, self.inputs(matrix), target, self.batch.rows)
+        """The product of a matrix whose inputs are in place, and its bias. Each part overwrites the last's padding."""
+        for column, matrix in weights.matrices(name).items():
+            yield product(matrix, self.inputs(matrix), target.from_column(column), self.batch.rows)
         yield from self.bias(weights, name, target)
 
     def project_out(self, weights: MappedWeights, name: str, outputs: Rows) -> Phases:

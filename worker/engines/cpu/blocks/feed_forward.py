@@ -4,7 +4,7 @@ import numpy as np
 
 from shardctl.shared.models.blocks import Experts, ExpertsBesideMlp, Mlp
 from shardctl.shared.models.blocks.experts import SHARED
-from shardctl.worker.engines.cpu.formats import Rows, whole_vectors
+from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, whole_vectors
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, integers, scalar
 from shardctl.worker.engines.cpu.kernels.activations import (
     ACTIVATION_COEFFICIENTS,
@@ -89,13 +89,12 @@ def _chosen_experts(
     rows = space.batch.rows
     choices = space.batch.rows_times(block.active)
     slots = space.max_rows * block.active + block.count * TILE_HEIGHT
-    dispatched = space.inputs(weights.matrix("gate_up"), slots)
     gates = space.floats("gates", 2 * block.width, slots)
     activated = space.inputs(weights.matrix("down"), slots)
     results = space.floats("expert outputs", space.width, slots)
 
-    def multiply(number: int, name: str, source: Rows, outputs: Rows) -> Phase:
-        products = ProductJob(weights.matrix(name), source, outputs, rows, accumulate=False)
+    def multiply(number: int, matrix: PanelMatrix, outputs: Rows) -> Phase:
+        products = ProductJob(matrix, space.inputs(matrix, slots), outputs, rows, accumulate=False)
         job = GroupedProductJob(products, block.count, routing.busy, routing.first_slots, routing.slots_taken, 1)
         return Phase(multiply_groups, job, routing.chunks + number)
 
@@ -104,8 +103,9 @@ def _chosen_experts(
 
     yield Phase(route, routing, rows)
     yield Phase(assign_slots, routing, scalar(1))
-    yield Phase(dispatch, DispatchJob(routing, inputs, dispatched, space.width), choices)
-    yield multiply(0, "gate_up", dispatched, gates)
+    for column, matrix in weights.matrices("gate_up").items():  # if there are two, they are of the same size
+        yield Phase(dispatch, DispatchJob(routing, inputs, space.inputs(matrix, slots), space.width), choices)
+        yield multiply(0, matrix, gates.from_column(column))
     if block.bias:
         yield add_bias("gate_up_bias", gates)
     linear, cubic = ACTIVATION_COEFFICIENTS[block.activation]
@@ -113,7 +113,7 @@ def _chosen_experts(
         linear, cubic = float(block.clamped.alpha), 0.0
         yield Phase(clamp_gates, ClampJob(gates, block.width, routing.slots, float(block.clamped.limit)), choices)
     yield Phase(activate, ActivationJob(gates, activated, block.width, routing.slots, linear, cubic), choices)
-    yield multiply(1, "down", activated, results)
+    yield multiply(1, weights.matrix("down"), results)
     if block.bias and space.spec.rank == 0:  # once in the sum of all ranks
         yield add_bias("down_bias", results)
     yield Phase(combine, CombineJob(routing, results, target, space.width, accumulate=target is space.hidden), rows)
@@ -121,7 +121,7 @@ def _chosen_experts(
 
 def _routing(space: Workspace, block: Experts, weights: MappedWeights) -> ExpertRouting:
     choices = space.max_rows * block.active
-    products = [weights.matrix(name) for name in ("gate_up", "down")]
+    products = [weights.matrices(name)[0] for name in ("gate_up", "down")]
     scales = weights.vector("expert_scales") if block.expert_scales else constants(1, block.count)
     return ExpertRouting(
         rows=space.batch.rows,

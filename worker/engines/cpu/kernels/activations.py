@@ -8,8 +8,8 @@ from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.rowwise import put_group
 from shardctl.worker.engines.cpu.simd.elementary import exp, sigmoid
-from shardctl.worker.engines.cpu.simd.groups import GROUP
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, maximum, minimum, splat
 

@@ -5,10 +5,20 @@ from typing import NamedTuple
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
-from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
+from shardctl.worker.engines.cpu.simd.blocks import (
+    group_share,
+    has_biases,
+    quads_of,
+    row_values,
+    scales_of,
+    weight_biases,
+    weight_bits,
+    weight_scales,
+    zero_level,
+)
 from shardctl.worker.engines.cpu.simd.elementary import clamp, nearest
-from shardctl.worker.engines.cpu.simd.groups import GROUP, block_columns, block_size, quads_of, scales_of, weight_bits
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.simd.memory import gather, load, store
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, lane, select, splat, to_floats, to_ints
 
@@ -77,7 +87,7 @@ def _place_of(column: int, bits: int) -> tuple[int, int]:
 
 @inline
 def _stored_zero(column: int, bits: int) -> int:
-    """The level that stands for 0. The odd columns of q8 are signed; see simd/groups.py."""
+    """The level that stands for 0. The odd columns of q8 are signed; see simd/layouts.py."""
     return 0 if bits == 8 and column % 2 else 1 << (bits - 1)
 
 
@@ -87,9 +97,9 @@ def _pack_floats(panel: Pointer, group: int, staged: Pointer) -> None:
 
 
 def _pack_quantised(panel: Pointer, group: int, staged: Pointer) -> None:
-    block = panel + group * block_size(panel)
+    block = panel + group * group_share(panel)
     bits = weight_bits(panel)
-    zero = 1 << (bits - 1)
+    zero = zero_level(panel)
     store(scales_of(block), 0, _best_scale(staged, zero))
     scale = load(scales_of(block), 0)
     inverse_scale = select(scale == 0.0, 0.0, 1.0 / scale)
@@ -102,34 +112,24 @@ def _pack_quantised(panel: Pointer, group: int, staged: Pointer) -> None:
         store(quads_of(block), at, stored)
 
 
-def _float_column(panel: Pointer, column: int) -> Floats:
-    return load(panel, column * LANES)
+def _read_floats(panel: Pointer, row: int, columns: int, scale: float, target: Pointer) -> None:
+    for column in range(columns):
+        target[column] = lane(load(panel, column * LANES) * scale, row)
 
 
-@inline
-def _centred_level(block: Pointer, column: int) -> Floats:
-    bits = weight_bits(block)
-    at, shift = _place_of(column, bits)
-    zero = 1 << (bits - 1)
-    stored = load(quads_of(block), at) >> shift
-    unsigned = (stored + (zero - _stored_zero(column, bits))) & (2 * zero - 1)
-    return to_floats(unsigned - zero)
-
-
-def _quantised_column(panel: Pointer, column: int) -> Floats:
-    block = panel + column // GROUP * block_size(panel)
-    return _centred_level(block, column % GROUP) * load(scales_of(block), 0)
-
-
-def _affine_column(panel: Pointer, column: int) -> Floats:
-    index, within = divmod(column, block_columns(panel))
-    block = panel + index * block_size(panel)
-    level = _centred_level(levels_of(block, within // GROUP), within % GROUP) + (1 << (weight_bits(panel) - 1))
-    return fma(level, load(factors_of(block), 0), load(factors_of(block), LANES))
+def _read_quantised(panel: Pointer, row: int, columns: int, scale: float, target: Pointer) -> None:
+    for column in range(0, columns, LANES):
+        values = to_floats(row_values(panel, column, row))
+        group_scale = lane(weight_scales(panel, column // GROUP), row)
+        if has_biases(panel):
+            weights = fma(values + zero_level(panel), group_scale, lane(weight_biases(panel, column // GROUP), row))
+        else:
+            weights = values * group_scale
+        store(target, column, weights * scale)
 
 
 _pack_group = by_format(_pack_floats, _pack_quantised)
-_column = by_format(_float_column, _quantised_column, _affine_column)
+_read_row = by_format(_read_floats, _read_quantised)
 
 
 def pack(job: PackJob, panel: int, thread: int) -> None:
@@ -147,5 +147,4 @@ def embed(job: EmbedJob, row: int, thread: int) -> None:
     token = job.tokens[row] if is_own else 0
     scale = job.scale if is_own else 0.0
     panel = job.table.data + token // LANES * job.table.panel_size
-    for column in range(job.table.columns):
-        job.target.data[row * job.target.stride + column] = lane(_column(panel, column) * scale, token % LANES)
+    _read_row(panel, token % LANES, job.table.columns, scale, job.target.data + row * job.target.stride)

@@ -5,19 +5,10 @@ from typing import NamedTuple
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
-from shardctl.worker.engines.cpu.simd.affine import factors_of, levels_of
-from shardctl.worker.engines.cpu.simd.groups import (
-    GROUP,
-    block_columns,
-    block_size,
-    group_dots,
-    group_scales,
-    group_size,
-    group_sums,
-    scales_of,
-    weight_bits,
-)
+from shardctl.worker.engines.cpu.simd.blocks import group_share, has_biases, weight_biases, weight_scales, zero_level
+from shardctl.worker.engines.cpu.simd.groups import group_dots, group_scales, group_size, group_sums
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile, prefetch, splat_column, store_tile
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zeros
@@ -58,41 +49,35 @@ def _add_float_products(
     return totals
 
 
+@inline
+def _add_group(
+    panel: Pointer, index: int, inputs: Pointer, stride: int, totals: Floats, height: int, ahead: Pointer
+) -> Floats:
+    """Add the products of one group of columns, and prefetch as many bytes as it has."""
+    for line in range(0, group_share(panel), CACHE_LINE):
+        prefetch(ahead, line)
+    groups = inputs + index * group_size(inputs)
+    dots = to_floats(group_dots(panel, index, groups, stride, height))
+    scales = weight_scales(panel, index)
+    totals = fma(dots * group_scales(groups, stride, height), scales, totals)
+    if has_biases(panel):
+        biases = weight_biases(panel, index)
+        if zero_level(panel):  # from which the dot products count
+            biases = fma(scales, zero_level(panel), biases)
+        totals = fma(group_sums(groups, stride, height), biases, totals)
+    return totals
+
+
 def _add_quantised_products(
     panel: Pointer, columns: int, inputs: Pointer, stride: int, totals: Floats, height: int, ahead: Pointer, passes: int
 ) -> Floats:
-    pace = (block_size(panel) + passes - 1) // passes
+    pace = (group_share(panel) + passes - 1) // passes
     for index in range(columns // GROUP):
-        for line in range(0, block_size(panel), CACHE_LINE):
-            prefetch(ahead, index * pace + line)
-        block = panel + index * block_size(panel)
-        groups = inputs + index * group_size(inputs)
-        dots = to_floats(group_dots(block, groups, stride, height))
-        totals = fma(dots * group_scales(groups, stride, height), load(scales_of(block), 0), totals)
+        totals = _add_group(panel, index, inputs, stride, totals, height, ahead + index * pace)
     return totals
 
 
-def _add_affine_products(
-    panel: Pointer, columns: int, inputs: Pointer, stride: int, totals: Floats, height: int, ahead: Pointer, passes: int
-) -> Floats:
-    """Levels are counted from their middle, as in q8 and q4, so the bias to add is the weight at that level."""
-    pace = (block_size(panel) + passes - 1) // passes
-    groups_in_block = block_columns(panel) // GROUP
-    for index in range(columns // block_columns(panel)):
-        for line in range(0, block_size(panel), CACHE_LINE):
-            prefetch(ahead, index * pace + line)
-        block = panel + index * block_size(panel)
-        scales = load(factors_of(block), 0)
-        middles = fma(scales, 1 << (weight_bits(panel) - 1), load(factors_of(block), LANES))
-        for group in range(groups_in_block):
-            groups = inputs + (index * groups_in_block + group) * group_size(inputs)
-            dots = to_floats(group_dots(levels_of(block, group), groups, stride, height))
-            totals = fma(dots * group_scales(groups, stride, height), scales, totals)
-            totals = fma(group_sums(groups, stride, height), middles, totals)
-    return totals
-
-
-add_products = by_format(_add_float_products, _add_quantised_products, _add_affine_products)
+add_products = by_format(_add_float_products, _add_quantised_products)
 
 
 def _float_pair(
@@ -114,16 +99,13 @@ def _float_pair(
 def _quantised_pair(
     first: Pointer, second: Pointer, columns: int, inputs: Pointer, stride: int, height: int, ahead: int, passes: int
 ) -> tuple[Floats, Floats]:
-    pace = (block_size(first) + passes - 1) // passes
-    width = block_columns(first)
+    pace = (group_share(first) + passes - 1) // passes
     first_totals = zeros(height)
     second_totals = zeros(height)
-    for index in range(columns // width):
-        at = index * block_size(first)
+    for index in range(columns // GROUP):
         fetched = ahead + index * pace
-        groups = inputs + index * (width // GROUP) * group_size(inputs)
-        first_totals = add_products(first + at, width, groups, stride, first_totals, height, first + fetched, 1)
-        second_totals = add_products(second + at, width, groups, stride, second_totals, height, second + fetched, 1)
+        first_totals = _add_group(first, index, inputs, stride, first_totals, height, first + fetched)
+        second_totals = _add_group(second, index, inputs, stride, second_totals, height, second + fetched)
     return first_totals, second_totals
 
 

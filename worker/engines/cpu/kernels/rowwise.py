@@ -7,8 +7,9 @@ from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.elementary import exp, nearest
-from shardctl.worker.engines.cpu.simd.groups import GROUP, group_size, store_group
+from shardctl.worker.engines.cpu.simd.groups import group_size, store_group
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.simd.memory import load, store
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, max_of, maximum, select, splat, sum_of, to_ints
 

@@ -1,17 +1,17 @@
 """Exact integer dot products of 32 quantised weights with 32 quantised inputs, for 16 outputs at once.
 
-A block of weights is a run of quads and then 16 float16 scales. A quad is 64 bytes: four consecutive columns of each
-of 16 rows. Weights are stored unsigned, above their zero level, and q4 keeps the next quad in the high nibbles. The
-odd columns of q8 are signed instead, so that two neighbours read as one int16 are `even + 256 * odd`.
-
-A group of inputs is a float32 scale, an int32 that cancels the weights' zero level, the float32 sum of the inputs, and
-32 levels within +-127, in the form that this CPU multiplies fastest.
+A group of inputs is a float32 scale, four bytes that cancel the weights' zero level, the float32 sum of the inputs, and
+32 levels within +-127, in the form that this CPU multiplies fastest. For weights with a sub-scale for each half of a
+group, the second half's correction takes the place of the sum.
 """
 
 from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
 
 from llvmlite import ir
 
+from shardctl.worker.engines.cpu.simd.blocks import WeightGroup, look_up
 from shardctl.worker.engines.cpu.simd.intrinsics import (
     F32,
     I8,
@@ -31,58 +31,37 @@ from shardctl.worker.engines.cpu.simd.intrinsics import (
     repeat,
     vector_of,
 )
+from shardctl.worker.engines.cpu.simd.layouts import GROUP, LEVELS, QUAD_BYTES, Levels
 from shardctl.worker.engines.cpu.simd.memory import rows_of
 from shardctl.worker.engines.cpu.simd.target import AVX2, AVX512, NEON, NEON_DOT, REGISTER_BITS, VNNI, X86
 from shardctl.worker.engines.cpu.simd.vectors import fold
 
-GROUP = 32
-BITS = {"q8": 8, "q4": 4}
-
-_QUAD_BYTES = 4 * LANES
-_CORRECTION_AT = 4
+_CORRECTIONS_AT = 4
 _SUM_AT = 8
 _LEVELS_AT = 12
 # One register, seen as lanes of three widths.
 _BYTES, _SHORTS, _INTS = (vector_of(lane, REGISTER_BITS // lane.width) for lane in (I8, I16, I32))
+_REGISTERS = LANES // _INTS.count  # of a vector
+_EVEN_SIGN, _ODD_SIGN = 0x0080, -0x8000  # in a pair of bytes
 _X86_NAME = "llvm.x86.avx512.{}.512" if AVX512 else "llvm.x86.avx2.{}"
 
 
-def block_shape(element: str) -> tuple[str, int, int]:
-    """Its levels, its columns, and the bytes that follow the levels for each row. See affine.py for the long names."""
-    if element in BITS:
-        return element, GROUP, 2
-    levels, columns, factors = element.split("/")
-    return levels, int(columns), 8 if factors == "float32" else 4
+def group_bytes(inputs: str) -> int:
+    """The size of a group of inputs of that kind."""
+    return _LEVELS_AT + GROUP * (2 if _needs_shorts(inputs) else 1)
 
 
-def block_bytes(element: str) -> int:
-    levels, columns, factor_bytes = block_shape(element)
-    return LANES * (columns * BITS[levels] // 8 + factor_bytes)
-
-
-def group_bytes(element: str) -> int:
-    """The size of a group of inputs for weights of that type."""
-    return _LEVELS_AT + GROUP * (2 if _needs_shorts(element) else 1)
-
-
-def _needs_shorts(element: str) -> bool:
+def _needs_shorts(inputs: str) -> bool:
     """Without a byte dot product the factors are widened. AVX2's would saturate on 8-bit weights."""
-    return not (VNNI or NEON or (AVX2 and element == "q4"))
+    return not (VNNI or NEON or (AVX2 and inputs != "q8"))
 
 
-@intrinsic
-def weight_bits(b: Builder, weights: IrPointer) -> Value:
-    return I64(BITS[block_shape(weights.element)[0]])
+def _sums_in_shorts(inputs: str) -> bool:
+    """AVX2 adds products of bytes into two int16 for each row. They may wrap around, since the corrected sums fit.
 
-
-@intrinsic
-def block_size(b: Builder, weights: IrPointer) -> Value:
-    return I64(block_bytes(weights.element))
-
-
-@intrinsic
-def block_columns(b: Builder, weights: IrPointer) -> Value:
-    return I64(block_shape(weights.element)[1])
+    The largest are those of q5 and of half a group of q6: 16 * 16 * 127 = 8 * 32 * 127 < 2**15.
+    """
+    return AVX2 and not VNNI and not _needs_shorts(inputs)
 
 
 @intrinsic
@@ -91,36 +70,39 @@ def group_size(b: Builder, inputs: IrPointer) -> Value:
 
 
 @intrinsic
-def quads_of(b: Builder, block: IrPointer) -> IrPointer:
-    """The block's weights as int32, one for each row of each quad."""
-    return IrPointer(block.pointer, "int32")
-
-
-@intrinsic
-def scales_of(b: Builder, block: IrPointer) -> IrPointer:
-    return IrPointer(block.plus(b, block_bytes(block.element) - 2 * LANES).pointer, "float16")
-
-
-@intrinsic
 def store_group(b: Builder, group: IrPointer, scale: Value, first_levels: Tile, last_levels: Tile) -> None:
     """Write a group of inputs, given its scale and the two halves of its levels."""
-    levels = join(b, first_levels + last_levels)
-    folded = b.add(*first_levels, *last_levels)
-    group.plus(b, _SUM_AT).write(b, b.fmul(scale, b.sitofp(_total(b, folded), F32)))
+    halves = first_levels + last_levels
+    whole = b.add(*halves)
+    group.write(b, scale)
+    group.plus(b, _SUM_AT).write(b, b.fmul(scale, b.sitofp(_total(b, whole), F32)))
+    for part, inputs in enumerate(halves if LEVELS[group.element].parts == 2 else [whole]):
+        group.plus(b, _CORRECTIONS_AT + 4 * part).write(b, _correction(b, group.element, inputs))
+    levels = join(b, halves)
     if _needs_shorts(group.element):
         # `(even + 256 * odd) * x + odd * (y - 256 * x)` spares masking the even weights. It fits: 257 * 127 < 2**15.
         evens, odds = (pick(b, levels, range(first, GROUP, 2)) for first in (0, 1))
         both = join(b, [evens, b.sub(odds, b.shl(evens, filled(evens.type, 8)))])
         order = [pair + offset for pair in range(0, GROUP // 2, 2) for offset in (0, 1, GROUP // 2, GROUP // 2 + 1)]
         levels = pick(b, b.trunc(both, vector_of(I16, GROUP)), order)
-        if group.element == "q8":  # only its even weights have a zero level
-            folded = evens
     else:
         levels = b.trunc(levels, vector_of(I8, GROUP))
-    zero_level = 0 if _signs_weights(group.element) else 2 ** (BITS[group.element] - 1)
-    group.write(b, scale)
-    group.plus(b, _CORRECTION_AT).write(b, b.mul(_total(b, folded), I32(-zero_level)))
     group.plus(b, _LEVELS_AT).write(b, levels)
+
+
+def _correction(b: Builder, kind: str, inputs: Value) -> Value:
+    """What a row's sum starts from, so that the weights' zero level adds nothing to it."""
+
+    def of_columns(*places: int) -> Value:
+        """Of those in every four."""
+        total = _total(b, pick(b, inputs, [lane for lane in range(LANES) if lane % 4 in places]))
+        return b.mul(total, I32(-_added_level(LEVELS[kind])))
+
+    if _sums_in_shorts(kind):
+        return b.or_(b.and_(of_columns(0, 1), I32(0xFFFF)), b.shl(of_columns(2, 3), I32(16)))
+    if _needs_shorts(kind) and kind == "q8":  # its odd weights are signed
+        return of_columns(0, 2)
+    return of_columns(0, 1, 2, 3)
 
 
 @intrinsic
@@ -134,25 +116,40 @@ def group_sums(b: Builder, groups: IrPointer, stride: Value, height: Value) -> T
 
 
 @intrinsic
-def group_dots(b: Builder, block: IrPointer, groups: IrPointer, stride: Value, height: Value) -> Tile:
-    """For a group from each of `height` rows of inputs, its dot product with each row of the block."""
+def group_dots(b: Builder, panel: IrPointer, index: Value, groups: IrPointer, stride: Value, height: Value) -> Tile:
+    """For a group from each of `height` rows of inputs, its dot product with the values of each row of the panel's."""
+    weights = WeightGroup(b, panel, index)
+    levels = weights.layout.levels
     rows = rows_of(b, groups, stride, height.constant)
-    corrections = [repeat(b, row.plus(b, _CORRECTION_AT).read(b, I32), _INTS.count) for row in rows]
-    # On AVX2 the products of a q4 group are summed in 16 bits, which is exact: 16 * 15 * 127 < 2**15.
-    sums_in_shorts = AVX2 and not VNNI and block.element == "q4"
-    sums = [[filled(_SHORTS, 0) if sums_in_shorts else start] * (LANES // _INTS.count) for start in corrections]
-    add_products = _add_short_products if _needs_shorts(block.element) else _add_byte_products
-    for index, factors in enumerate(_factors(b, block)):
-        for registers, row in zip(sums, rows, strict=True):
-            inputs = repeat(b, row.plus(b, _LEVELS_AT + 4 * index).read(b, I32), _INTS.count)
-            registers[:] = [_pinned(b, add_products(b, *pair, inputs)) for pair in zip(registers, factors, strict=True)]
-    if sums_in_shorts:
-        ones = filled(_SHORTS, 1)
-        sums = [
-            [_add_short_products(b, start, part, ones) for part in parts]
-            for start, parts in zip(corrections, sums, strict=True)
-        ]
-    return [join(b, registers) for registers in sums]
+    add_products = _add_short_products if _needs_shorts(levels.inputs) else _add_byte_products
+    steps = enumerate(_factors(b, weights))
+    steps_in_part = (group_bytes(levels.inputs) - _LEVELS_AT) // 4 // levels.parts
+    parts = []
+    for part in range(levels.parts):
+        sums = [[_first_sum(b, levels, row, part)] * _REGISTERS for row in rows]
+        for step, factors in islice(steps, steps_in_part):
+            for registers, row in zip(sums, rows, strict=True):
+                inputs = repeat(b, row.plus(b, _LEVELS_AT + 4 * step).read(b, I32), _INTS.count)
+                pairs = zip(registers, factors, strict=True)
+                registers[:] = [_pinned(b, add_products(b, *pair, inputs)) for pair in pairs]
+        multipliers = weights.sub_factor(part) if levels.parts > 1 else filled(vector_of(I32), 1)
+        parts.append([_multiplied(b, registers, multipliers) for registers in sums])
+    return [reduce(b.add, of_row) for of_row in zip(*parts, strict=True)]
+
+
+def _first_sum(b: Builder, levels: Levels, inputs: IrPointer, part: int) -> Value:
+    correction = inputs.plus(b, _CORRECTIONS_AT + 4 * part).read(b, I32) if levels.zero else I32(0)
+    return b.bitcast(repeat(b, correction, _INTS.count), _SHORTS if _sums_in_shorts(levels.inputs) else _INTS)
+
+
+def _multiplied(b: Builder, sums: list[Value], multipliers: Value) -> Value:
+    """A vector of int32, from the registers of sums. The multipliers fit in 16 bits."""
+    if sums[0].type == _INTS:
+        return b.mul(join(b, sums), multipliers)
+    kind = multipliers.type
+    twice = b.or_(b.and_(multipliers, filled(kind, 0xFFFF)), b.shl(multipliers, filled(kind, 16)))
+    registers = [pick(b, twice, range(first, first + _INTS.count)) for first in range(0, LANES, _INTS.count)]
+    return join(b, [_add_short_products(b, filled(_INTS, 0), *pair) for pair in zip(sums, registers, strict=True)])
 
 
 def _total(b: Builder, ints: Value) -> Value:
@@ -167,37 +164,32 @@ def _pinned(b: Builder, register: Value) -> Value:
     return b.asm(ir.FunctionType(register.type, [register.type]), "", constraint, [register], side_effect=True)
 
 
-def _signs_weights(element: str) -> bool:
-    """Arm multiplies signed bytes only, so there the zero level is taken off the weights themselves."""
-    return NEON and element == "q8"
+def _added_level(levels: Levels) -> int:
+    """What weights are multiplied with, above their values. Arm multiplies only signed bytes, so 128 is too much."""
+    return 0 if NEON and levels.inputs == "q8" else levels.zero
 
 
-def _factors(b: Builder, block: IrPointer) -> Iterator[list[Value]]:
+def _factors(b: Builder, weights: WeightGroup) -> Iterator[list[Value]]:
     """The registers of weights that meet each successive four bytes of inputs."""
-    for quad in _quads(b, block):
-        yield quad
-        if _needs_shorts(block.element):
-            yield [b.ashr(register, filled(_SHORTS, 8)) for register in quad]
+    levels = weights.layout.levels
+    by_register = [weights.quads(I64(offset), _BYTES.count) for offset in range(0, QUAD_BYTES, _BYTES.count)]
+    for quad in zip(*by_register, strict=True):
+        registers = [_as_multiplied(b, levels, register) for register in quad]
+        yield registers
+        if _needs_shorts(levels.inputs):
+            yield [b.ashr(register, filled(_SHORTS, 8)) for register in registers]
 
 
-def _quads(b: Builder, block: IrPointer) -> Iterator[list[Value]]:
-    for start in range(0, block_bytes(block.element) - 2 * LANES, _QUAD_BYTES):
-        stored = [block.plus(b, start + offset).read(b, _BYTES) for offset in range(0, _QUAD_BYTES, _BYTES.count)]
-        if block.element == "q4":
-            yield [b.bitcast(b.and_(register, filled(_BYTES, 15)), _SHORTS) for register in stored]
-            yield [b.bitcast(b.lshr(register, filled(_BYTES, 4)), _SHORTS) for register in stored]
-        else:
-            flip = filled(_SHORTS, _sign_bits_to_flip())
-            yield [b.xor(b.bitcast(register, _SHORTS), flip) for register in stored]
-
-
-def _sign_bits_to_flip() -> int:
-    """In each pair of q8 weights. Byte products want all weights signed on Arm, and all unsigned with VNNI."""
-    if NEON:
-        return 0x0080
-    if VNNI:
-        return -0x8000
-    return 0
+def _as_multiplied(b: Builder, levels: Levels, stored: Value) -> Value:
+    """Byte products want 8-bit weights all signed on Arm, and all unsigned with VNNI. Others want them as q8 is."""
+    flipped_signs = 0
+    if levels.table:
+        stored = look_up(b, [value + _added_level(levels) for value in levels.table], stored)
+        if levels.inputs == "q8" and _needs_shorts(levels.inputs):
+            flipped_signs = _ODD_SIGN
+    elif levels.bits == 8 and not _needs_shorts(levels.inputs):
+        flipped_signs = _EVEN_SIGN if NEON else _ODD_SIGN
+    return b.xor(b.bitcast(stored, _SHORTS), filled(_SHORTS, flipped_signs))
 
 
 def _add_short_products(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:

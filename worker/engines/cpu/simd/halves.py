@@ -63,6 +63,11 @@ def narrow_bfloat16(b: Builder, floats: Value) -> Value:
     return pick(b, shorts, [i // 2 + i % 2 * LANES // 2 for i in range(LANES)])
 
 
+def widen_exponent(b: Builder, octets: Value) -> Value:
+    """A byte that is the exponent of a float32, and so a power of two."""
+    return b.bitcast(b.shl(b.zext(octets, _INTS), _ints(23)), _FLOATS)
+
+
 def _round_off(b: Builder, bits: Value, places: int) -> Value:
     odd = b.and_(b.lshr(bits, _ints(places)), _ints(1))
     return b.lshr(b.add(b.add(bits, _ints(2 ** (places - 1) - 1)), odd), _ints(places))

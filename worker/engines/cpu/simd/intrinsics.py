@@ -30,15 +30,11 @@ VOID = ir.VoidType()
 
 _LANE_TYPES = {"float32": F32, "int32": I32, "bool": I1}
 _NUMBER_TYPES = {"float": types.float32, "i1": types.boolean, "i32": types.int32, "i64": types.int64}
+# Any other element, such as quantised blocks, is counted in bytes.
 _ELEMENT_TYPES = {
     "float32": F32,
     "float16": I16,
     "bfloat16": I16,
-    "q8": I8,
-    "q4": I8,
-    "bool": I8,
-    "int8": I8,
-    "uint8": I8,
     "int16": I16,
     "int32": I32,
     "uint32": I32,
@@ -81,7 +77,7 @@ class IrPointer:
 
     @property
     def element_type(self) -> Any:
-        return _ELEMENT_TYPES[self.element.partition("/")[0]]
+        return _ELEMENT_TYPES.get(self.element, I8)
 
     def plus(self, b: Builder, index: Value | int) -> "IrPointer":
         index = I64(index) if isinstance(index, int) else index

@@ -8,7 +8,13 @@ import operator
 
 from numba import types
 
-from shardctl.worker.engines.cpu.simd.halves import narrow_bfloat16, narrow_float16, widen_bfloat16, widen_float16
+from shardctl.worker.engines.cpu.simd.halves import (
+    narrow_bfloat16,
+    narrow_float16,
+    widen_bfloat16,
+    widen_exponent,
+    widen_float16,
+)
 from shardctl.worker.engines.cpu.simd.intrinsics import (
     I32,
     I64,
@@ -28,11 +34,11 @@ from shardctl.worker.engines.cpu.simd.intrinsics import (
 
 CACHE_LINE = 64
 
-_WIDEN = {"float16": widen_float16, "bfloat16": widen_bfloat16}
+_WIDEN = {"float16": widen_float16, "bfloat16": widen_bfloat16, "exponent": widen_exponent}
 _NARROW = {"float16": narrow_float16, "bfloat16": narrow_bfloat16}
 
 
-def _read(b: Builder, source: IrPointer) -> Value:
+def read_vector(b: Builder, source: IrPointer) -> Value:
     stored = source.read(b, vector_of(source.element_type))
     return _WIDEN[source.element](b, stored) if source.element in _WIDEN else stored
 
@@ -47,7 +53,7 @@ def rows_of(b: Builder, first: IrPointer, stride: Value, height: int) -> list[Ir
 
 @intrinsic
 def load(b: Builder, memory: IrPointer, index: Value) -> Tile:
-    return [_read(b, memory.plus(b, index))]
+    return [read_vector(b, memory.plus(b, index))]
 
 
 @intrinsic
@@ -59,7 +65,7 @@ def store(b: Builder, memory: IrPointer, index: Value, vector: Tile) -> None:
 @intrinsic
 def load_tile(b: Builder, memory: IrPointer, stride: Value, height: Value) -> Tile:
     """A vector from each of `height` rows."""
-    return [_read(b, row) for row in rows_of(b, memory, stride, height.constant)]
+    return [read_vector(b, row) for row in rows_of(b, memory, stride, height.constant)]
 
 
 @intrinsic

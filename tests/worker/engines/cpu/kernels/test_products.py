@@ -3,14 +3,18 @@
 import numpy as np
 import pytest
 
+from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
+from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.worker.engines.cpu.formats import float_rows, input_rows, matrix_in, packed_panels
+from shardctl.worker.engines.cpu.formats import float_rows, input_rows, matrix_in
 from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
 from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
 from shardctl.worker.engines.cpu.kernels.rowwise import EncodeJob, encode
+from shardctl.worker.engines.cpu.repacking import packed_panels
 from shardctl.worker.engines.cpu.thread_pool import Phase
 from tests.exhaustive import matrix
+from tests.ggml import dequantised, random_blocks
 from tests.worker.engines.cpu.phases import packed, run
 
 BITS = {"q8": 8, "q4": 4}
@@ -80,6 +84,22 @@ def test_affine_product_and_embedding(rng, format):
         found = product(matrix, matrix.data.element, inputs)[:, :75]
         np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-3)
     embedded = float_rows(75, 256)
+    run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), scalar(75)))
+    np.testing.assert_array_equal(embedded.data.array, weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"), [*((name, range(768)) for name in BLOCK_TYPES), ("Q4_K", range(352, 544))], ids=str
+)
+def test_ggml_product_and_embedding(rng, name, columns):
+    blocks, format = random_blocks(name, 75, 768), PackedGgml(name).for_columns(columns)
+    weights = dequantised(name, blocks)[:, columns]
+    touched = blocks[:, columns.start // format.block_columns * format.block_bytes :]
+    matrix = matrix_in(packed_panels((touched,), format), format, 75, len(columns))
+    inputs = rng.standard_t(3, (11, len(columns))).astype(np.float32)
+    found = product(matrix, matrix.data.element, inputs)[:, :75]
+    np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-4)
+    embedded = float_rows(75, len(columns))
     run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), scalar(75)))
     np.testing.assert_array_equal(embedded.data.array, weights)
 
