@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -34,7 +35,7 @@ class Served:
 
 @contextmanager
 def serve(
-    location: str, dtype: Dtype, layout: Layout, context: int = _CONTEXT, kv_tokens: int = _KV_TOKENS
+    location: str, dtype: Dtype | Literal["auto"], layout: Layout, context: int = _CONTEXT, kv_tokens: int = _KV_TOKENS
 ) -> Iterator[Served]:
     """A cluster that has answered once."""
     cluster = LocalCluster(

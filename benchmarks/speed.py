@@ -9,11 +9,25 @@ from benchmarks.models import Models
 from benchmarks.ours import serve, tokens_per_second
 from benchmarks.peer import Peer
 from benchmarks.results import Speed
-from benchmarks.rows import ROWS
+from benchmarks.rows import ROWS, Workload
 from shardctl import Client
 from shardctl.shared.models.dtypes import Dtype
 
 Measure = Callable[[], float]
+
+
+def take_turns(
+    client: Client, workload: Workload, measure_other: Measure, repeats: int
+) -> tuple[list[float], list[float]]:
+    """Our tokens/s in each repeat, and the other side's."""
+    ours = []
+    against = []
+    for _ in range(repeats):
+        wait_until_idle()
+        against.append(measure_other())
+        wait_until_idle()
+        ours.append(tokens_per_second(client, workload))
+    return ours, against
 
 
 class SpeedRows:
@@ -36,15 +50,9 @@ class SpeedRows:
                         yield self._compare(row, dtype, served.client)
 
     def _compare(self, row: str, dtype: Dtype, client: Client) -> Speed:
-        ours = []
-        against = []
         wait_until_idle()
         with self._other_side(row, dtype) as (name, measure_other):
-            for _ in range(self._repeats):
-                against.append(measure_other())
-                wait_until_idle()
-                ours.append(tokens_per_second(client, ROWS[row].workload))
-                wait_until_idle()
+            ours, against = take_turns(client, ROWS[row].workload, measure_other, self._repeats)
         return Speed(row=row, model=self._model, dtype=dtype, ours=ours, against=against, against_name=name)
 
     @contextmanager

@@ -13,19 +13,19 @@ def markdown(results: Results) -> str:
     sections = [f"{results.machine}. Each figure is a median, with the lowest and highest repeat in brackets."]
     if results.speeds:
         heads = ["Workload", "Model", "Weights", "shardctl, tokens/s", "Baseline, tokens/s", "Baseline", "Ratio"]
-        sections.append(_table([*heads, "Repeats"], map(_speed_cells, in_order(results))))
+        sections.append(table([*heads, "Repeats"], map(_speed_cells, in_order(results))))
     if results.bandwidth_use:
         sections.append(bandwidth_table(results.bandwidth_use.values()))
     if results.checks:
         measurements = sorted(results.checks.values(), key=lambda measurement: measurement.title)
         heads = ["Measurement", "Model", "Weights", "Result", "Detail"]
-        sections.append(_table(heads, map(_measurement_cells, measurements)))
+        sections.append(table(heads, map(_measurement_cells, measurements)))
     return "\n\n".join(sections)
 
 
 def bandwidth_table(figures: Iterable[Bandwidth]) -> str:
     heads = ["Model", "Weights", "Decode, tokens/s", "Weights read, GB/s", "Ceiling, GB/s", "Share of the ceiling, %"]
-    return _table(heads, map(_bandwidth_cells, figures))
+    return table(heads, map(_bandwidth_cells, figures))
 
 
 def in_order(results: Results) -> list[Speed]:
@@ -65,5 +65,5 @@ def _measurement_cells(measurement: Measurement) -> list[str]:
     return [measurement.title, TITLES[measurement.model], measurement.dtype, result, measurement.detail]
 
 
-def _table(heads: list[str], lines: Iterable[list[str]]) -> str:
+def table(heads: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [heads, ["---"] * len(heads), *lines])
