@@ -12,7 +12,7 @@ from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.config import Config
-from shardctl.shared.models.families import read_architecture
+from shardctl.shared.models.families import family_of, read_architecture
 from shardctl.shared.models.spec import Source
 
 
@@ -25,7 +25,8 @@ class Manifest(Struct, frozen=True):
 
     def architecture(self) -> Architecture:
         """Raises, with the cause, if the config describes nothing that can run."""
-        architecture = read_architecture(self.config)
+        implied = family_of(self.config).implied_settings({name: info.shape for name, info in self.tensors.items()})
+        architecture = read_architecture(self.config | implied)
         check_quantisation(self.quantisation())
         return architecture
 

@@ -92,6 +92,10 @@ class Family:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = Config(self.defaults | dict(config))
 
+    def implied_settings(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        """What the shapes of a checkpoint's tensors, by their names, add to its config."""
+        return {}
+
     def check(self) -> None:
         """Refuse the settings that would otherwise be ignored."""
         for key in _NOT_IMPLEMENTED:
@@ -120,8 +124,8 @@ class Family:
         return limit
 
     def gain_offset(self) -> float:
-        """For families that store each norm's gain less 1, except in GGUF."""
-        return 0.0 if self.config.flag("gguf_whole_gains") else 1.0
+        """For families that store each norm's gain less 1, unless a converter has added that."""
+        return 0.0 if self.config.flag("whole_gains") else 1.0
 
     def layer(self, index: int) -> Layer:
         return Layer(self.mixer(index), self.feed_forward(index))

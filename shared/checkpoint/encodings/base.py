@@ -33,7 +33,7 @@ class Encoding(ABC):
         """As the config's quantisation settings describe it. That is near enough to plan with."""
 
     @abstractmethod
-    def of_tensor(self, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
+    def of_tensor(self, name: str, shape: tuple[int, ...], find: FindTensor) -> "Encoding | None":
         """The announced one made exact, for a tensor of that shape in weights. None if what is stored cannot be so."""
 
     @property

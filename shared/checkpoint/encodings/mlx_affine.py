@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.encodings.base import FindTensor, PackedEncoding
 from shardctl.shared.checkpoint.encodings.floats import FLOAT_DTYPES, read_floats
+from shardctl.shared.checkpoint.encodings.mxfp4 import MlxMxfp4
 from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.config import unsupported
@@ -55,8 +56,10 @@ class Affine(PackedEncoding):
         return cls(8 if quantisation.get("bits") == 8 else 4, 64, "f16")
 
     @classmethod
-    def of_tensor(cls, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
+    def of_tensor(cls, name: str, shape: tuple[int, ...], find: FindTensor) -> PackedEncoding | None:
         """Bits and groups follow from the shapes, which a config can contradict."""
+        if find(affine_names(name)[1]).dtype == "U8":  # exponents, so the module's mode is not affine
+            return MlxMxfp4.of_tensor(name, shape, find)
         words, scales, biases = map(find, affine_names(name))
         *rows, columns = shape
         bits = next((bits for bits in _BITS if words.shape == (*rows, columns * bits / 32)), None)
@@ -115,7 +118,7 @@ def affine_names(weight: str) -> tuple[str, str, str]:
 def check_mlx_settings(quantisation: Mapping[str, Any]) -> None:
     """Those for the whole model, and those for single modules, which stand under their paths."""
     for settings in (quantisation, *(value for value in quantisation.values() if isinstance(value, dict))):
-        if settings.get("mode", "affine") != "affine":
+        if settings.get("mode", "affine") not in ("affine", "mxfp4"):
             raise unsupported("the quantization mode", settings["mode"])
         if settings.get("bits", 4) not in _BITS:
             raise unsupported("the quantization bits", settings["bits"])

@@ -1,8 +1,8 @@
-"""MXFP4 in safetensors, as gpt-oss is published."""
+"""MXFP4 in safetensors, as gpt-oss is published and as MLX saves it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ class Mxfp4(PackedEncoding):
     """Nibbles in `NAME_blocks`, and an exponent for every 32 in `NAME_scales`. Engines get it as ggml's MXFP4."""
 
     name = _GGML.name
-    stored_types = ("U8",)
+    stored_types: ClassVar[tuple[str, ...]] = ("U8",)
     quant_method = "mxfp4"
 
     @classmethod
@@ -66,10 +66,33 @@ class Mxfp4(PackedEncoding):
         scales = tensors[1].row_bytes(start, end)
         rows, blocks_in_row = scales.shape
         finite(tensors[1].name, float_scales(scales))
-        pairs = tensors[0].row_bytes(start * blocks_in_row, end * blocks_in_row).reshape(rows, -1, _LEVEL_BYTES)
+        pairs = self._level_bytes(tensors[0], start, end, blocks_in_row).reshape(rows, -1, _LEVEL_BYTES)
         first, last = np.split(pairs[:, own], 2, axis=-1)
         blocks = np.empty((*first.shape[:2], self.block_bytes), np.uint8)
         blocks[..., 0] = scales[:, own]
         blocks[..., 1::2] = first & 15 | last << 4
         blocks[..., 2::2] = first >> 4 | last & 240
         return (blocks.reshape(rows, -1),)
+
+    def _level_bytes(self, levels: StoredTensor, start: int, end: int, blocks_in_row: int) -> NDArray[np.uint8]:
+        return levels.row_bytes(start * blocks_in_row, end * blocks_in_row)
+
+
+@dataclass(frozen=True)
+class MlxMxfp4(Mxfp4):
+    """The same bytes as words in `MODULE.weight`, and in `MODULE.scales`. `Affine`, which claims words, finds it."""
+
+    stored_types = ()
+
+    @classmethod
+    def of_tensor(cls, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
+        words, scales = map(find, cls().tensor_names(name))
+        *rows, columns = shape
+        fits = words.shape == (*rows, columns / 8) and scales.shape == (*rows, columns / _GGML.block_columns)
+        return cls() if fits else None
+
+    def tensor_names(self, name: str) -> tuple[str, ...]:
+        return name, name.removesuffix(".weight") + ".scales"
+
+    def _level_bytes(self, levels: StoredTensor, start: int, end: int, blocks_in_row: int) -> NDArray[np.uint8]:
+        return levels.row_bytes(start, end)

@@ -1,5 +1,8 @@
 """The language model of Qwen3.5 and its successors."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from msgspec.structs import replace
 
 from shardctl.shared.models.architecture import Architecture
@@ -40,6 +43,11 @@ class Qwen35(Qwen3):
         "delta_norm": ("linear_attn.norm",),
         "delta_output": ("linear_attn.out_proj",),
     }
+
+    def implied_settings(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        """MLX's converters add 1 to the gains. The only sign of it is that they also swap the convolutions' axes."""
+        convolutions = (shape for name, shape in shapes.items() if name.endswith(".linear_attn.conv1d.weight"))
+        return {"whole_gains": True} if any(len(shape) == 3 and shape[1] > 1 for shape in convolutions) else {}
 
     def check(self) -> None:
         super().check()

@@ -101,7 +101,7 @@ def test_both_names_for_the_number_of_experts():
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
         ("llama", {"quantization_config": {"load_in_4bit": True}}, "quantised with"),
         ("llama", {"quantization": {"bits": 3, "group_size": 64}}, "bits to 3"),
-        ("llama", {"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "mxfp4"),
+        ("llama", {"quantization": {"bits": 4, "group_size": 16, "mode": "nvfp4"}}, "nvfp4"),
         ("llama", {"quantization": {"bits": 4, "lm_head": {"bits": 6}}}, "bits to 6"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ("qwen3_5_text", {"linear_num_value_heads": 3}, "3 linear value heads"),

@@ -28,7 +28,7 @@ class Gemma3Gguf(GgufArchitecture):
             scalar = scale**-2
         elif self.layer_count == _LAYERS_OF_27B:
             scalar = config["hidden_size"] // config["num_attention_heads"]
-        return config | _windows(self) | {"query_pre_attn_scalar": scalar, "gguf_whole_gains": True}
+        return config | _windows(self) | {"query_pre_attn_scalar": scalar, "whole_gains": True}
 
     def rope(self) -> dict[str, Any]:
         return {"full_attention": super().rope(), "sliding_attention": _sliding_rope(self)}

@@ -43,7 +43,7 @@ class Qwen35Gguf(GgufArchitecture):
             "linear_num_key_heads": self.count("ssm.group_count"),
             "linear_num_value_heads": value_heads,
             "linear_value_head_dim": metadata.required("ssm.inner_size", int) // value_heads,
-            "gguf_whole_gains": True,
+            "whole_gains": True,
             "gguf_tiled_heads": True,
         }
 
