@@ -26,7 +26,7 @@ class _Groups(NamedTuple):
 
 def to_mxfp4(encoding: PackedGgml, rows: NDArray[np.uint8]) -> tuple[NDArray[np.uint32], NDArray[np.uint8]]:
     """The words and the exponents of some rows of blocks."""
-    fields = encoding.block_type.fields(rows)
+    fields = encoding.fields(rows)
     return _words(fields.levels, 4), fields.scales[..., 0]
 
 
@@ -34,7 +34,7 @@ def to_affine(
     encoding: PackedGgml, rows: NDArray[np.uint8]
 ) -> tuple[NDArray[np.uint32], NDArray[np.float32], NDArray[np.float32]]:
     """The words, the scales and the biases of some rows of blocks."""
-    fields = encoding.block_type.fields(rows)
+    fields = encoding.fields(rows)
     values = encoding.block_type.values
     match encoding.name:
         case "Q6_K":
