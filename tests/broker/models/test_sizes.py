@@ -3,6 +3,7 @@
 import json
 import math
 
+import gguf
 import pytest
 
 from shardctl.broker.core.interfaces import PinnedModel
@@ -14,9 +15,14 @@ from shardctl.broker.models.resolver import describe_manifest, read_config_alone
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT
 from shardctl.shared.models.spec import ShardSpec, Source
 from shardctl.shared.protocol.options import ServeOptions
+from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.layout import shard_weights
 from tests.checkpoints import read_tensors
+from tests.exhaustive import matrix
+from tests.gguf_files import RECORDS, write_gguf
 from tests.models import CHECKPOINTS, REFERENCE, describe
 
 SOURCE = Source("m", "v")
@@ -161,3 +167,25 @@ def test_layers_that_share_a_kv_cache_are_named_when_they_are_why_a_model_does_n
     needed = ShardSpec(model, first, end).memory_bytes
     assert place(model, machines(needed), options) and not place(model, machines(needed - 1), options)
     assert f"Layers {first}-{end - 1} share a KV cache" in explain.shortfall(model, machines(needed - 1), options)
+
+
+@matrix(
+    ("name", "stored_type", "ranks"),
+    [
+        ("deepseek_v3", "Q4_0", 1),
+        ("qwen3_moe", "Q5_1", 2),
+        *((name, "Q5_0", 1) for name in CHECKPOINTS if name in RECORDS),
+    ],
+    quick=[("deepseek_v3", "Q4_0", 1), ("qwen3_moe", "Q5_1", 2), ("gemma4_text", "Q5_0", 1)],
+)
+def test_a_gguf_file_is_counted_as_its_weights_are_read(tmp_path, name, stored_type, ranks):
+    file = write_gguf(tmp_path / "model.gguf", name, quantisation=gguf.GGMLQuantizationType[stored_type])
+    model = describe(file, "auto")
+    spec = ShardSpec(model, 0, model.architecture.layer_count, ranks - 1, ranks)
+    groups = shard_weights(spec, Checkpoint(model.source, lambda _: None))
+    held = 0
+    for weight in (weight for name, group in groups.items() if name != "norm" for weight in group.values()):
+        for part in weight.split(model.dtype, weight.copies):
+            format = part.format(model.dtype)
+            held += part.rows * part.columns * (BYTES_PER_WEIGHT.get(format) or format.bytes_per_weight)
+    assert spec.weight_bytes == pytest.approx(held, rel=1e-4)
