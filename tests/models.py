@@ -19,6 +19,10 @@ FAMILIES = [name for name, family in families().items() if not family.delegated_
 # Every tiny checkpoint: one for each family, and some more.
 CHECKPOINTS = [*FAMILIES, "llama_biased", "gemma4_experts"]
 DELEGATED_FAMILIES = [name for name in families() if name not in FAMILIES]
+# Like Qwen3.5's, it opens the thinking in the generation prompt, and leaves it out of past answers.
+REWRITING_TEMPLATE = r"""
+{%- for m in messages %}{{ '[' + m.role + ']\n' + m.content + '\n' }}{% endfor %}
+{{- '[assistant]\n<think>\n' + ('\n</think>\n\n' if enable_thinking is false else '') }}"""
 
 
 def llama_shaped(layers, hidden, heads, kv_heads, head_dim, width, vocabulary, context):

@@ -12,7 +12,8 @@ from shardctl.shared.protocol.options import ServeOptions
 @contextmanager
 def broker_thread(port, model, **settings):
     server = BrokerServer(Address("127.0.0.1", port), BrokerSettings(**settings))
-    thread = threading.Thread(target=server.run, args=(ServeOptions(model, stages=settings.get("min_workers")),))
+    options = ServeOptions(model, stages=settings.get("min_workers")) if model else None
+    thread = threading.Thread(target=server.run, args=(options,))
     thread.start()
     try:
         yield server

@@ -9,6 +9,7 @@ import pytest
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from shardctl.broker.core.interfaces import Boundaries
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.text import tokenizer, tools_in_messages
 from shardctl.broker.text.chat_messages import normalise_messages
@@ -22,7 +23,7 @@ from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import Options, ServeOptions
 from tests.checkpoints import edit_json
-from tests.models import TINY
+from tests.models import REFERENCE, REWRITING_TEMPLATE, TINY
 from tests.reference import check_templates
 
 # Wants turns to alternate, not counting calls and results, and shows the system prompt only in a final user turn.
@@ -43,8 +44,8 @@ THINKING = """
 
 
 class ChatModel:
-    def __init__(self, folder, template, added=()):
-        shutil.copytree(TINY, folder)
+    def __init__(self, folder, template, added=(), checkpoint=TINY):
+        shutil.copytree(checkpoint, folder)
         self.backend = Backend.from_file(str(folder / "tokenizer.json"))
         self.backend.add_tokens([AddedToken(token, special=False) for token in added])
         self.backend.save(str(folder / "tokenizer.json"))
@@ -53,9 +54,12 @@ class ChatModel:
         resolver = CheckpointResolver()
         self.reader = resolver.open_tokenizer(resolver.describe(ServeOptions(str(folder))))
 
-    def prompt(self, messages, continues=False, **keywords):
+    def prepare(self, messages, continues=False, **keywords):
         body = Body(messages, form=parse_answer_format(messages, keywords, continues))
-        return self.reader.prepare(encode_body(body), Options()).prompt
+        return self.reader.prepare(encode_body(body), Options())
+
+    def prompt(self, messages, **keywords):
+        return self.prepare(messages, **keywords).prompt
 
     def shown(self, messages, **keywords):
         return self.backend.decode(self.prompt(messages, **keywords), skip_special_tokens=False)
@@ -274,3 +278,39 @@ def test_a_multimodal_checkpoint_may_keep_its_template_and_end_token_apart(tmp_p
     opened = Tokenizer(open_container(pin(str(folder), None)))
     assert opened.encode_chat([USER], AnswerFormat(is_chat=True)) == opened.encode("U!")
     assert 7 in opened.end_tokens
+
+
+RECURRENT = REFERENCE / "tiny" / "qwen3_5_text"
+OPENED = len("<think>\n")
+
+
+@pytest.fixture(scope="module")
+def rewriting(tmp_path_factory):
+    return ChatModel(tmp_path_factory.mktemp("rewriting") / "model", REWRITING_TEMPLATE, checkpoint=RECURRENT)
+
+
+def test_the_question_of_a_tool_loop_is_a_lasting_boundary_and_its_calls_are_not(rewriting):
+    tools, past = [{"name": "f"}], [USER, ANSWER]
+    question = rewriting.prepare([*past, USER], tools=tools)
+    stable = len(question.prompt) - OPENED
+    assert question.boundaries == Boundaries(stable, lasting=(stable,))
+    result = rewriting.prepare([*past, USER, CALL, RESULT], tools=tools)
+    assert result.boundaries == Boundaries(len(result.prompt) - OPENED)
+
+
+def test_a_resumed_chat_has_its_stable_part_and_other_prompts_all_but_their_last_token(rewriting):
+    ids = rewriting.prompt([USER])
+    resumed = encode_body(Body(ids, form=AnswerFormat(is_chat=True)))
+    assert rewriting.reader.prepare(resumed, Options()).boundaries == Boundaries(len(ids) - OPENED)
+    for prepared in (rewriting.prepare(ids), rewriting.prepare([USER, ANSWER], continues=True)):
+        assert prepared.boundaries == Boundaries(len(prepared.prompt) - 1)
+
+
+def test_a_template_that_refuses_the_made_up_chats_still_serves_real_ones(tmp_path):
+    template = "{{ messages[-1].content if messages[-1].content == 'U' else raise_exception('no') }}, please"
+    prepared = ChatModel(tmp_path / "model", template, checkpoint=RECURRENT).prepare([USER])
+    assert prepared.boundaries == Boundaries(len("U, please") - 1)
+
+
+def test_a_model_that_needs_no_snapshot_is_spared_the_made_up_chats(lossy):
+    assert lossy.prepare([SYSTEM, USER]).boundaries == Boundaries()
