@@ -4,6 +4,8 @@ from itertools import pairwise
 
 import pytest
 
+from shardctl.broker.core.interfaces import Boundaries
+from shardctl.broker.text.prompts import PromptReader
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Snapshot
 from tests.simulator.directed import cached_tokens, complete, generate, prompt, reach, ready
@@ -82,6 +84,24 @@ def test_conversations_that_take_turns_each_keep_their_last_prompt():
         for number, sent in enumerate(prompts):
             assert cached_tokens(cluster, client, sent, tokens=40) == (len(sent) - 61 if turn else 0)
             prompts[number] = (*sent[:-1], sent[-1] % 9 + 1, *prompt(60, turn))
+
+
+def test_the_system_prompt_and_the_question_outlast_a_long_tool_loop(monkeypatch):
+    system, question = prompt(600), prompt(600) + prompt(100, 1)
+
+    def boundaries(reader, sent, ids, answer_format):
+        return Boundaries(len(ids) - 1, (len(system), len(ids) - 1) if len(ids) == len(question) else ())
+
+    monkeypatch.setattr(PromptReader, "_boundaries", boundaries)
+    cluster, client = serving(context=4096, kv_tokens=8192)
+    sent, cached = question, 0
+    for call in range(20):
+        generation = generate(client, 5, sent)
+        complete(cluster, generation)
+        assert generation.reply().usage.cached_tokens >= cached
+        sent, cached = (*sent, *generation.reply().tokens, *prompt(60, call)), len(sent) - 1
+    assert cached_tokens(cluster, client, (*question[:-1], *prompt(30, 20))) == len(question) - 1
+    assert cached_tokens(cluster, client, system + prompt(30, 2)) == len(system)
 
 
 def test_a_fresh_conversation_displaces_older_and_longer_ones():
