@@ -14,10 +14,12 @@ from functools import cache
 import gguf
 import numpy as np
 
-from tests.checkpoints import read_tensors
+from tests.checkpoints import read_tensors, write_tensors
 from tests.models import REFERENCE
+from tests.reference.random_tensors import random_tensors
 
 RECORDS = {case["name"]: case for case in map(json.loads, (REFERENCE / "gguf.jsonl").read_text().splitlines())}
+DELEGATED = [name for name, record in RECORDS.items() if "shapes" in record]
 
 # Settings of the tiny checkpoints that the converter drops, and what a file is taken to mean without them.
 _GEMMA3 = {"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 4}
@@ -57,6 +59,11 @@ def write_gguf(path, name="llama", metadata=None, tensors=None, quantisation=Non
 def write_twin(folder, name):
     """The safetensors checkpoint that should give the same answers."""
     record = RECORDS[name]
+    if name in DELEGATED:
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(record["config"]))
+        write_tensors(folder, {key: ("F32", each.shape, each.tobytes()) for key, each in _originals(name).items()})
+        return folder
     shutil.copytree(REFERENCE / "tiny" / record["family"], folder)
     config = json.loads((folder / "config.json").read_text()) | record["changes"]
     config = {key: value for key, value in config.items() if value is not None or key not in record["changes"]}
@@ -67,7 +74,7 @@ def write_twin(folder, name):
 @cache
 def tensors_of(name):
     record = RECORDS[name]
-    by_checksum = {zlib.crc32(values.tobytes()): values for values in _rearranged(record["family"])}
+    by_checksum = {zlib.crc32(values.tobytes()): values for values in _rearranged(_originals(name))}
     return {
         tensor: np.array(content if isinstance(content, list) else by_checksum[content], np.float32).reshape(shape)
         for tensor, (shape, content) in record["tensors"].items()
@@ -89,11 +96,16 @@ def _tokenizer():
     }
 
 
-def _rearranged(family):
-    tensors = {
-        name: (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
-        for name, (_, shape, content) in read_tensors(REFERENCE / "tiny" / family).items()
+def _originals(name):
+    if name in DELEGATED:
+        return random_tensors(RECORDS[name]["shapes"])
+    return {
+        tensor: (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
+        for tensor, (_, shape, content) in read_tensors(REFERENCE / "tiny" / RECORDS[name]["family"]).items()
     }
+
+
+def _rearranged(tensors):
     for name in [name for name in tensors if ".experts.0." in name]:
         pattern = re.escape(name).replace(r"experts\.0", r"experts\.\d")
         tensors[name.replace(".0.", ".all.")] = np.stack([tensors[n] for n in sorted(tensors) if re.match(pattern, n)])

@@ -2,6 +2,7 @@
 
 Usage: python -m tests.reference.check_gguf LLAMA_CPP_FOLDER PYTHON_WITH_TORCH
 
+It needs the `mlx` extra.
 It also writes gguf.jsonl afresh, from which the tests make such files without llama.cpp.
 """
 
@@ -15,12 +16,13 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run([python, Path(__file__).with_name("convert_to_gguf.py"), llama_cpp, scratch], check=True)
 
-        from tests.gguf_files import DROPPED, RECORDS, write_twin  # reads the new record
+        from tests.gguf_files import DELEGATED, DROPPED, RECORDS, write_twin  # reads the new record
         from tests.worker.engines.test_gguf import SAME, difference
 
         differences = []
         for name in RECORDS:
-            differences.append(difference(Path(scratch, f"{name}.gguf"), write_twin(Path(scratch, name), name)))
+            twin = write_twin(Path(scratch, name), name)
+            differences.append(difference(Path(scratch, f"{name}.gguf"), twin, "mlx" if name in DELEGATED else "cpu"))
             note = f"with {DROPPED[name]}, as the converter drops its own" if name in DROPPED else ""
             print(f"{name:24} {differences[-1]:.1e} {note}")
     sys.exit(not all(each < SAME for each in differences))

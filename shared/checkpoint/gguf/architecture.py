@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.models.config import Config, unsupported
+from shardctl.shared.models.rope_config import yarn_mscale
 
 _IN_LAYER = re.compile(r"blk\.(\d{1,9})\.(.+)")
 # Of layers, heads or experts. Each costs time to describe, so a header may not claim billions.
@@ -38,6 +41,7 @@ class GgufArchitecture:
 
     name: ClassVar[str]
     model_type: ClassVar[str]
+    norm_eps_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
     # Keys that it reads, and that other architectures refuse.
     implemented: ClassVar[tuple[str, ...]] = ()
     # The values of `hidden_activation` that mean its family's own.
@@ -69,6 +73,8 @@ class GgufArchitecture:
         "ffn_down_exps": "mlp.switch_mlp.down_proj",
         "ffn_gate_up_exps": "mlp.experts.gate_up_proj",
     }
+    # Tensors of which the file holds a function, each with the `TensorInfo.dtype` that undoes it.
+    derived_tensors: ClassVar[dict[str, str]] = {}
     # Tensors of a layer that a file may have though the model does not use them. Any other such tensor is refused.
     spare_tensors: ClassVar[tuple[str, ...]] = ()
 
@@ -100,7 +106,7 @@ class GgufArchitecture:
             "hidden_size": metadata.required("embedding_length", int),
             "vocab_size": self.rows_of("token_embd.weight"),
             "max_position_embeddings": metadata.required("context_length", int),
-            "rms_norm_eps": metadata.required("attention.layer_norm_rms_epsilon", float),
+            "rms_norm_eps": self.norm_eps,
             "tie_word_embeddings": not self.has("output.weight"),
             "num_attention_heads": self.count("attention.head_count"),
             "num_key_value_heads": self.in_layer("attention.head_count_kv", 0),
@@ -129,13 +135,21 @@ class GgufArchitecture:
             raise unsupported("rope.scaling.type", kind)
         metadata.require_value("rope.scaling.yarn_ext_factor", 1.0)
         stated = {name: metadata.values[key] for name, key in _YARN_SETTINGS.items() if key in metadata.values}
-        original = metadata.optional("rope.scaling.original_context_length", int)
+        if math.isclose(stated.get("attention_factor", 0), yarn_mscale(factor), rel_tol=1e-6):
+            del stated["attention_factor"]  # it is the usual one, rounded
+        original = metadata.get("rope.scaling.original_context_length", metadata.required("context_length", int))
         return {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original} | stated
 
     def weights(self) -> dict[str, TensorInfo]:
         """By their GGUF names. Layers after the last, which predict further tokens, are left out."""
         further = range(self.layer_count, self.count("block_count"))
-        return {name: info for name, info in self._tensors.items() if layer_of(name)[0] not in further}
+        weights = {name: info for name, info in self._tensors.items() if layer_of(name)[0] not in further}
+        for name, info in weights.items():
+            if dtype := self.derived_tensors.get(layer_of(name)[1]):
+                if info.dtype != "F32":
+                    raise ValueError(f"its {name} is not stored as F32")
+                weights[name] = replace(info, dtype=dtype)
+        return weights
 
     def name_in_family(self, name: str) -> str | None:
         layer, own = layer_of(name)
@@ -161,6 +175,10 @@ class GgufArchitecture:
         stated = self.metadata.optional("attention.key_length", int)
         return stated or self.metadata.required("embedding_length", int) // self.count("attention.head_count")
 
+    @property
+    def norm_eps(self) -> float:
+        return self.metadata.required(self.norm_eps_key, float)
+
     def count(self, key: str) -> int:
         count = self.metadata.required(key, int)
         if not 0 < count <= _MAX_COUNT:
@@ -176,16 +194,18 @@ class GgufArchitecture:
             raise unsupported(key, value)
         return value[layer]
 
-    def sliding_layers(self, period: int) -> list[str]:
-        """`layer_types` for a model in which, unless the file says otherwise, the last of every `period` is full."""
+    def windows(self, period: int) -> dict[str, Any]:
+        """The config's keys for sliding layers. Unless the file says otherwise, the last of every `period` is full."""
         key = "attention.sliding_window_pattern"
         layers = range(self.layer_count)
+        window = self.metadata.optional("attention.sliding_window", int) or None
         if isinstance(self.metadata.values.get(key), list):
             slides = [self.in_layer(key, layer) for layer in layers]
         else:
             period = self.metadata.get(key, period)
             slides = [period == 0 or (layer + 1) % period for layer in layers]
-        return ["sliding_attention" if each else "full_attention" for each in slides]
+        kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
+        return {"sliding_window": window, "layer_types": kinds}
 
     def has(self, tensor: str) -> bool:
         return tensor in self._tensors

@@ -45,7 +45,15 @@ def translate(source: Source, header: Header, read: Callable[[TensorInfo], bytes
         raise ModelError(f"The header of {where} is not valid: {error}.") from None
     except ModelError as error:  # the families take every config for a file of that name
         raise type(error)(str(error).replace("config.json", f"The header of {where}")) from None
-    return Manifest(source, config, _checked_tensors(Manifest(source, config, {}), model, weights, architecture))
+
+    gguf_names = {renamed: name for name in weights if (renamed := model.name_in_family(name))}
+    manifest = Manifest(source, config, {renamed: weights[name] for renamed, name in gguf_names.items()})
+    if not architecture.delegated_to:  # or else only its engine knows its tensors
+        manifest = replace(manifest, tensors=_used_tensors(manifest, architecture, gguf_names))
+    for name in sorted(weights.keys() - {gguf_names[name] for name in manifest.tensors}):
+        if layer_of(name)[1] not in model.spare_tensors:
+            raise ModelError(f"{where} has the tensor {name:.80}, which is not supported in a {model.name} model.")
+    return manifest
 
 
 def _architecture_of(where: str, metadata: Mapping[str, Any]) -> type[GgufArchitecture]:
@@ -74,19 +82,17 @@ def _shortest(value: float) -> float:
     return float(str(np.float32(value)))
 
 
-def _checked_tensors(
-    empty: Manifest, model: GgufArchitecture, weights: Mapping[str, TensorInfo], architecture: Architecture
+def _used_tensors(
+    manifest: Manifest, architecture: Architecture, gguf_names: Mapping[str, str]
 ) -> dict[str, TensorInfo]:
-    """Those that the architecture uses, under the family's names, and with any axes of length 1 that GGUF drops."""
-    where = empty.source.location
-    gguf_names = {renamed: name for name in weights if (renamed := model.name_in_family(name))}
-    renamed = {name: weights[gguf_name] for name, gguf_name in gguf_names.items()}
+    """Those that the architecture calls for, with any axes of length 1 that GGUF drops."""
+    where = manifest.source.location
     used = {}
-    for layer, role, needed in _needed_tensors(replace(empty, tensors=renamed), architecture):
-        if needed.tensor not in renamed:
+    for layer, role, needed in _needed_tensors(manifest, architecture):
+        if needed.tensor not in manifest.tensors:
             place = "" if layer is None else f" of layer {layer}"
             raise ModelError(f"{where} has no tensor for the {role}{place}, which its header calls for.")
-        info = renamed[needed.tensor]
+        info = manifest.tensors[needed.tensor]
         is_vector = len(needed.shape) == 1
         if math.prod(info.shape) != math.prod(needed.shape) or not (is_vector or info.shape[-1] == needed.shape[-1]):
             raise ModelError(
@@ -94,9 +100,6 @@ def _checked_tensors(
                 f"{needed.shape}."
             )
         used[needed.tensor] = info if is_vector else replace(info, shape=needed.shape)
-    for name in sorted(weights.keys() - {gguf_names[name] for name in used}):
-        if layer_of(name)[1] not in model.spare_tensors:
-            raise ModelError(f"{where} has the tensor {name:.80}, which is not supported in a {model.name} model.")
     return used
 
 

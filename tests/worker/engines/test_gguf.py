@@ -4,9 +4,10 @@ import gguf
 import numpy as np
 import pytest
 
+from tests.engines import need
 from tests.exhaustive import matrix
-from tests.gguf_files import RECORDS, tensors_of, write_gguf, write_twin
-from tests.models import CHECKPOINTS, REFERENCE, TOLERANCE, allowed_cuts, describe, tiny_case
+from tests.gguf_files import DELEGATED, RECORDS, tensors_of, write_gguf, write_twin
+from tests.models import CHECKPOINTS, DELEGATED_FAMILIES, REFERENCE, TOLERANCE, allowed_cuts, describe, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, log_softmax, some_tokens
 
 # Sums in another order, which the KV cache's float16 magnifies.
@@ -26,12 +27,20 @@ def difference(file, twin, engine="cpu"):
 
 def test_every_tiny_checkpoint_has_been_through_the_converter():
     assert set(CHECKPOINTS) <= set(RECORDS)
+    # The converter takes InternLM3 for a Llama, and does not know the other two.
+    assert set(DELEGATED_FAMILIES) - set(DELEGATED) == {"internlm3", "helium", "mimo"}
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", [name for name in RECORDS if name not in DELEGATED])
 def test_the_same_answers_as_from_safetensors(engine, name, tmp_path):
     twin = write_twin(tmp_path / "twin", name)
     assert difference(write_gguf(tmp_path / "model.gguf", name), twin, engine) < SAME
+
+
+@matrix("name", DELEGATED, quick=["gemma"])
+def test_the_families_that_only_mlx_runs(name, tmp_path):
+    twin = write_twin(tmp_path / "twin", name)
+    assert difference(write_gguf(tmp_path / "model.gguf", name), twin, need("mlx")) < SAME
 
 
 @matrix("name", KEEP_ALL_SETTINGS, quick=["qwen3_5_moe_text"])

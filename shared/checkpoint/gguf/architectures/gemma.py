@@ -28,7 +28,7 @@ class Gemma3Gguf(GgufArchitecture):
             scalar = scale**-2
         elif self.layer_count == _LAYERS_OF_27B:
             scalar = config["hidden_size"] // config["num_attention_heads"]
-        return config | _windows(self) | {"query_pre_attn_scalar": scalar, "whole_gains": True}
+        return config | self.windows(_PERIOD) | {"query_pre_attn_scalar": scalar, "whole_gains": True}
 
     def rope(self) -> dict[str, Any]:
         return {"full_attention": super().rope(), "sliding_attention": _sliding_rope(self)}
@@ -66,7 +66,7 @@ class Gemma4Gguf(GgufArchitecture):
 
     def config(self) -> dict[str, Any]:
         metadata = self.metadata
-        config = super().config() | _windows(self)
+        config = super().config() | self.windows(_PERIOD)
         last = self.layer_count - 1
         config |= {
             "per_layer_config": {str(i): self._sizes(i, kind) for i, kind in enumerate(config["layer_types"])},
@@ -104,11 +104,6 @@ class Gemma4Gguf(GgufArchitecture):
 
     def _key_is_value(self, layer: int) -> bool:
         return self.has(f"blk.{layer}.attn_k.weight") and not self.has(f"blk.{layer}.attn_v.weight")
-
-
-def _windows(gemma: GgufArchitecture) -> dict[str, Any]:
-    window = gemma.metadata.optional("attention.sliding_window", int)
-    return {"sliding_window": window or None, "layer_types": gemma.sliding_layers(_PERIOD)}
 
 
 def _sliding_rope(gemma: GgufArchitecture) -> dict[str, Any]:

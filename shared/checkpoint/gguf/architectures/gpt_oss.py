@@ -24,8 +24,7 @@ class GptOssGguf(GgufArchitecture):
             "num_local_experts": self.count("expert_count"),
             "num_experts_per_tok": self.count("expert_used_count"),
             "intermediate_size": self.in_layer("expert_feed_forward_length", 0),
-            "sliding_window": self.metadata.required("attention.sliding_window", int),
-            "layer_types": self.sliding_layers(period=2),
+            **self.windows(period=2),
         }
 
     def rope_scaling(self) -> dict[str, Any]:

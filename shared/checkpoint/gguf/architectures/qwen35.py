@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from shardctl.shared.checkpoint.encodings.negated_exp import NEGATED_EXP
+from shardctl.shared.checkpoint.encodings.derived import NEGATED_EXP
 from shardctl.shared.checkpoint.gguf.architecture import GgufArchitecture, layer_of
 from shardctl.shared.checkpoint.tensors import TensorInfo
 
@@ -31,6 +31,7 @@ class Qwen35Gguf(GgufArchitecture):
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
     }
+    derived_tensors = GgufArchitecture.derived_tensors | {"ssm_a": NEGATED_EXP}
 
     def config(self) -> dict[str, Any]:
         metadata = self.metadata
@@ -60,10 +61,8 @@ class Qwen35Gguf(GgufArchitecture):
                 first, second, rows_key = _MERGED[own]
                 halves = _parted(info, self.metadata.required(rows_key, int))
                 weights[f"blk.{layer}.{first}"], weights[f"blk.{layer}.{second}"] = halves
-            elif own == "ssm_a" and info.dtype != "F32":
-                raise ValueError(f"its {name} is not stored as F32")
             else:
-                weights[name] = replace(info, dtype=NEGATED_EXP) if own == "ssm_a" else info
+                weights[name] = info
         return weights
 
     def _is_linear(self, layer: int) -> bool:

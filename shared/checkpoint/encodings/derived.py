@@ -1,4 +1,4 @@
-"""The rates of decay in a GGUF file."""
+"""Small tensors of which a GGUF file holds a function, in float32, in place of the values themselves."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,26 +13,29 @@ from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.dtypes import Dtype
 
-NEGATED_EXP = "F32_NEGATED_EXP"
+NEGATED_EXP = "F32_NEGATED_EXP"  # `-exp(value)`, the rate of a decay
+PLUS_ONE = "F32_PLUS_ONE"  # `value + 1`, a whole gain
 
-# The C library's logarithm differs between machines.
-_EXACT = Context(prec=20)
+_EXACT = Context(prec=20)  # the C library's logarithm differs between machines
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
 @dataclass(frozen=True)
-class NegatedExp(Encoding):
-    """`-exp(value)` in float32, for each value."""
+class Derived(Encoding):
+    """A float32 for each value, from which that is computed again."""
 
-    stored_types = (NEGATED_EXP,)
+    stored_type: str
+
+    stored_types = (NEGATED_EXP, PLUS_ONE)
 
     @classmethod
     def announced(cls, stored_type: str, quantisation: Mapping[str, Any]) -> Self:
-        return cls()
+        return cls(stored_type)
 
     @classmethod
     def of_tensor(cls, name: str, shape: tuple[int, ...], find: FindTensor) -> Self | None:
-        return cls() if find(name).shape == shape else None
+        info = find(name)
+        return cls(info.dtype) if info.shape == shape else None
 
     @property
     def block_columns(self) -> int:
@@ -49,6 +52,8 @@ class NegatedExp(Encoding):
     def decode(self, tensors: Sequence[StoredTensor], start: int, end: int) -> NDArray[np.float32]:
         [tensor] = tensors
         stored = finite(tensor.name, tensor.row_bytes(start, end).view("<f4"))
+        if self.stored_type == PLUS_ONE:
+            return stored - np.float32(1)
         if stored.max() > 0:
             raise ModelError(f"The tensor {tensor.name} holds a rate that does not decay. The checkpoint is damaged.")
         values = [float(_EXACT.ln(Decimal(max(-rate, _SMALLEST)))) for rate in stored.ravel().tolist()]
