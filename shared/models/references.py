@@ -70,3 +70,8 @@ def short_reference(name: str) -> str:
     if reference is None or reference.revision:
         return name
     return f"{reference.repository}:{reference.gguf}" if reference.gguf else reference.repository
+
+
+def is_surely_a_model(text: str) -> bool:
+    """Whether it is one word that names a GGUF file, or that begins as the Hub's URLs do."""
+    return len(text.split()) == 1 and (text.lower().endswith(".gguf") or bool(_HOST.match(text)))

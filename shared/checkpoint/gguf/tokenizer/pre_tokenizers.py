@@ -34,6 +34,7 @@ def _cased_words(digits: str, *, ending: str = "", only: str = "", after_symbols
 
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _GPT_4 = _words(_THREE_DIGITS)
+_SEED = rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{_DIGIT}| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
 _GPT_4O = _cased_words(_THREE_DIGITS, ending=f"{_CONTRACTION}?")
 _KIMI = r"\p{Han}+|" + _cased_words(
     _THREE_DIGITS, ending=f"{_CONTRACTION}?", only=r"&&[^\p{Han}]", after_symbols=r"\r\n"
@@ -47,16 +48,26 @@ _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-
 
 _ROWS = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}")),
-    ("gpt-2", "phi-2", "mpt", "olmo", "gigachat", "a.x-4.0", "mellum", "trillion", "granite-docling"): PreTokenizer(
-        (_GPT_2,)
-    ),
+    (
+        "gpt-2",
+        "phi-2",
+        "mpt",
+        "olmo",
+        "gigachat",
+        "a.x-4.0",
+        "mellum",
+        "trillion",
+        "granite-docling",
+        "exaone4",
+    ): PreTokenizer((_GPT_2,)),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((_DIGIT, _GPT_2)),
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"): PreTokenizer(
         (_GPT_4,), ignore_merges=True, adds_bos=True
     ),
     ("dbrx", "smaug-bpe", "chatglm-bpe"): PreTokenizer((_GPT_4,)),
     ("glm4", "glm5"): PreTokenizer((_GPT_4,), ignore_merges=True),
-    ("qwen2", "deepseek-r1-qwen", "megrez"): PreTokenizer((_words(_DIGIT),)),
+    ("qwen2", "deepseek-r1-qwen", "megrez", "stablelm2"): PreTokenizer((_words(_DIGIT),)),
+    ("seed-coder",): PreTokenizer((_SEED,)),
     ("qwen35",): PreTokenizer((_words(_DIGIT, letters=r"\p{L}\p{M}"),)),
     ("gpt-4o", "llama4", "kanana2"): PreTokenizer((_GPT_4O,)),
     ("tekken", "pixtral"): PreTokenizer((_cased_words(_DIGIT),), ignore_merges=True, adds_bos=True),

@@ -27,6 +27,7 @@ from shardctl.client.blocking import Client
 from shardctl.local import DEFAULT_MODEL, LocalCluster
 from shardctl.shared.errors import BrokerError, CapacityError, InvalidRequestError, WorkerError
 from shardctl.shared.models.aliases import is_alias
+from shardctl.shared.models.references import is_surely_a_model
 from shardctl.shared.net.address import Address
 
 Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
@@ -48,7 +49,7 @@ def run(
     """Start a cluster on this machine, answer a prompt or chat, and stop it."""
     if prompt is None:
         check_chat_options(answer)
-    elif model.model is None and is_alias(prompt):
+    elif model.model is None and (is_alias(prompt) or is_surely_a_model(prompt)):
         raise InvalidRequestError(f"{prompt} is a model's name, not a prompt. Use `shardctl run --model {prompt}`.")
     text = None if prompt is None else read_prompt(prompt, with_input=dash is not None)
     with (
