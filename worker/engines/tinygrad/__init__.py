@@ -2,6 +2,7 @@
 
 import shutil
 
+from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.errors import WorkerError
 from shardctl.shared.models.architecture import UNLIKE_LAYERS
 from shardctl.shared.models.support import Support
@@ -12,7 +13,7 @@ _MIXERS = {"attention", "latent_attention", "gated_delta"}
 _FEED_FORWARDS = {"mlp", "experts", "experts_beside_mlp"}
 SUPPORT = Support(
     blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding", UNLIKE_LAYERS}),
-    encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine"}),
+    encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
 )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.worker.weights.stacked import Weight
@@ -12,7 +13,7 @@ from shardctl.worker.weights.stacked import Weight
 _BITS = {"q4": 4, "q8": 8}
 
 # The formats that the kernels read.
-DeviceFormat = Dtype | Affine
+DeviceFormat = Dtype | Affine | PackedGgml
 
 
 def held_format(weight: Weight, dtype: str) -> DeviceFormat:
@@ -21,7 +22,7 @@ def held_format(weight: Weight, dtype: str) -> DeviceFormat:
         case "q4" | "q8":
             group = next((size for size in (64, 32) if weight.columns % size == 0), None)
             return Affine(_BITS[format], group, "f16") if group else "f16"
-        case str() | Affine():
+        case str() | Affine() | PackedGgml():
             return format
     raise NotImplementedError(format.name)
 
@@ -29,6 +30,8 @@ def held_format(weight: Weight, dtype: str) -> DeviceFormat:
 def planes_of(weight: Weight, dtype: str, start: int, end: int) -> list[NDArray[Any]]:
     """Those rows, as `DeviceMatrix.planes` has them."""
     format = held_format(weight, dtype)
+    if isinstance(format, PackedGgml):
+        return list(weight.packed(start, end))
     if not isinstance(format, Affine):
         return [_narrowed(weight.floats(start, end, fitting=format), format)]
     if isinstance(weight.format(dtype), Affine):

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from tinygrad import Tensor, UOp, dtypes
 
+from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.worker.engines.tinygrad.formats import DeviceFormat
+from shardctl.worker.engines.tinygrad.kernels.ggml import ggml_weight
 from shardctl.worker.engines.tinygrad.kernels.loops import Loops, as_index, launch, result_for, rows_in
 
 # A product with more than one row of inputs takes this many at a time, and unpacks a weight once for all of them.
@@ -20,7 +22,7 @@ class DeviceMatrix:
     """A matrix of weights on the device, with a row for each output."""
 
     format: DeviceFormat
-    planes: tuple[Tensor, ...]  # the values, or if it is `Affine` the words, the scales and the biases
+    planes: tuple[Tensor, ...]  # the values or ggml's blocks, or if it is `Affine` the words, the scales and the biases
 
     @property
     def rows(self) -> int:
@@ -84,6 +86,8 @@ def _tile_outputs(loops: Loops, outputs: int) -> int:
 
 
 def _weight(format: DeviceFormat, planes: Sequence[UOp], row: UOp, column: UOp) -> UOp:
+    if isinstance(format, PackedGgml):
+        return ggml_weight(format, planes[0], row, column)
     if not isinstance(format, Affine):
         return _widened(planes[0][row, column])
     words, *factors = planes
