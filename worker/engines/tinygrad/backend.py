@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor, TinyJit, UOp, helpers
 from tinygrad.device import Buffer
+from tinygrad.engine.realize import capturing, run_linear
+from tinygrad.uop.ops import Ops
 
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.paths import cache_folder
@@ -71,6 +73,18 @@ class JitProgram:
     def __call__(self, *counts: UOp) -> Tensor:
         """The result is overwritten by the next call."""
         return self._jit(*counts)
+
+
+def enqueue(program: UOp, tensors: Sequence[Tensor]) -> None:
+    """Run a compiled kernel on these tensors, or add it to the `JitProgram` that is being made.
+
+    This passes by tinygrad's scheduler, which would take most of a load's time to find the order that we give.
+    """
+    calls = UOp(Ops.LINEAR, src=(program.call(*(tensor.uop.base for tensor in tensors)),))
+    if capturing:
+        capturing[0].add_linear(calls, {})
+    else:
+        run_linear(calls)
 
 
 def allocate(device: str, dtype: str, *shape: int) -> Tensor:

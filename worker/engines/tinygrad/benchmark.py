@@ -26,5 +26,5 @@ def _multiply_adds_per_second(device: str, rows: int, outputs: int) -> float:
     weights = backend.allocate(device, "float16", outputs, _COLUMNS)
     for tensor in (inputs, weights):
         backend.write_at(tensor, 0, np.ones(tensor.shape, tensor.dtype.fmt))
-    product = backend.JitProgram(lambda: multiply(inputs, DeviceMatrix("f16", (weights,))).realize())
+    product = backend.JitProgram(lambda: multiply(inputs, DeviceMatrix("f16", (weights,))))
     return rate(lambda: backend.read(product()), rows * outputs * _COLUMNS)

@@ -165,7 +165,7 @@ def _self_test(device: str) -> None:
         x = backend.allocate(device, "float32", 1, 32)
         backend.write(matrix, weights)
         backend.write(x, inputs)
-        product = backend.read(multiply(x, DeviceMatrix("f16", (matrix,))).realize())
+        product = backend.read(multiply(x, DeviceMatrix("f16", (matrix,))))
     if not np.array_equal(product, inputs @ weights.T):
         raise ArithmeticError("a test product gave the wrong result")
 

@@ -53,7 +53,7 @@ class _RowCopier:
         rows = allocate(device, "int32", 2)  # the source and the target
         self._rows = rows
         if layers:
-            self._program = JitProgram(lambda: [launch(_copy_row, memory, rows).realize() for memory in layers])
+            self._program = JitProgram(lambda: [launch(_copy_row, memory, rows) for memory in layers])
 
     def __call__(self, source: int, target: int) -> None:
         write(self._rows, np.array([source, target]))

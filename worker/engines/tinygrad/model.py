@@ -37,11 +37,10 @@ class TinygradModel:
         self._weights = weights
 
     def hidden(self, batch: DeviceBatch) -> Tensor:
-        embedded = None if batch.tokens is None else self._embed(batch.tokens).realize()
+        embedded = None if batch.tokens is None else self._embed(batch.tokens)
         x = embedded if self._spec.is_first else batch.hidden
         for index, layer in self._spec.layers.items():
-            # Layer by layer, so that tinygrad finds the schedule of each but the first in its cache.
-            x = self._layer(x, index, layer, batch, embedded).realize()
+            x = self._layer(x, index, layer, batch, embedded)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

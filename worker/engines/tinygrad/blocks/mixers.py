@@ -25,7 +25,7 @@ def attention(x: Tensor, block: Attention, weights: DeviceWeights, cache: Tensor
         values = weights.linear(x, "value")
         if block.value_norm:
             values = normalise_without_gain(values, block.head_dim, weights.norm_eps)
-        cache = store_kv(cache, positioned(keys, "key_norm"), values, visits)
+        store_kv(cache, positioned(keys, "key_norm"), values, visits)
     queries = positioned(weights.linear(x, "query"), "query_norm")
     attended = attend(queries, cache, visits, block, weights.vectors.get("sinks"))
     if block.output_gate:
@@ -40,7 +40,7 @@ def latent_attention(
     visits = batch.visits(block)
     latents = weights.norm(weights.linear(x, "latent"), "latent_norm", LATENT_NORM_EPS)
     rotated_keys = rotate(weights.linear(x, "rope_key"), angles, block.rope, block.rope_dim)
-    cache = store_kv(cache, latents, rotated_keys, visits)
+    store_kv(cache, latents, rotated_keys, visits)
 
     if block.query_rank:
         x = weights.norm(weights.linear(x, "query_down"), "query_norm", LATENT_NORM_EPS)
@@ -53,7 +53,7 @@ def latent_attention(
 def gated_delta(x: Tensor, block: GatedDelta, weights: DeviceWeights, states: Tensor, batch: DeviceBatch) -> Tensor:
     assert batch.spans
     vectors = weights.vectors
-    convolved, states = convolve(weights.linear(x, "qkv"), vectors["convolution"], states, batch.spans, block)
+    convolved = convolve(weights.linear(x, "qkv"), vectors["convolution"], states, batch.spans, block)
     factors = decay_factors(weights.linear(x, "decay_beta"), vectors["decay_log"], vectors["decay_bias"])
     outputs = weights.norm(recur(convolved, factors, states, batch.spans, block), "output_norm")
     return weights.linear(activate(weights.linear(x, "output_gate"), outputs, activation="silu"), "output")

@@ -65,9 +65,9 @@ def _visits_of(loops: Loops, rows: UOp, row: UOp, longest: SymbolicCount, total:
     return steps._replace(index=visit.minimum(last)), visit <= last
 
 
-def store_kv(cache: Tensor, first: Tensor, second: Tensor, table: PageVisits) -> Tensor:
+def store_kv(cache: Tensor, first: Tensor, second: Tensor, table: PageVisits) -> None:
     """Cache the two parts of each row's token."""
-    return launch(_store_kv, cache, first, second, table.rows, table.visits)
+    launch(_store_kv, cache, first, second, table.rows, table.visits)
 
 
 def _store_kv(loops: Loops, cache: UOp, first: UOp, second: UOp, rows: UOp, visits: UOp) -> UOp:

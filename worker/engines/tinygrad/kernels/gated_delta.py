@@ -40,12 +40,12 @@ class _Span:
         return self._states[self._slot, matrices + place * block.channels + channel]
 
 
-def convolve(x: Tensor, taps: Tensor, states: Tensor, table: SpanTable, block: GatedDelta) -> tuple[Tensor, Tensor]:
-    """The causal convolution and SiLU. Also returns the states, which then hold this batch's latest inputs."""
+def convolve(x: Tensor, taps: Tensor, states: Tensor, table: SpanTable, block: GatedDelta) -> Tensor:
+    """The causal convolution and SiLU. It brings the ring of inputs up to date too."""
     convolved = launch(_convolve, result_for(x), x, taps, states, table.rows, table.spans, block=block)
     if block.conv_size > 1:
-        states = launch(_keep_history, states, x, table.spans, block=block, total=table.total)
-    return convolved, states
+        launch(_keep_history, states, x, table.spans, block=block, total=table.total)
+    return convolved
 
 
 def _convolve(loops: Loops, out: UOp, x: UOp, taps: UOp, states: UOp, rows: UOp, spans: UOp, block: GatedDelta) -> UOp:

@@ -1,6 +1,6 @@
 """The vocabulary that kernels are written in, and the only place that knows how a GPU's threads are arranged.
 
-A kernel is a function of `Loops` and of buffers, which returns a store to the first of them. It runs once, to build the
+A kernel is a function of `Loops` and of buffers, which returns its last store. It runs once, to build the
 expression that tinygrad compiles. Its counts may be variables, so one kernel serves any step.
 """
 
@@ -10,8 +10,12 @@ from functools import cache
 from typing import NamedTuple
 
 from tinygrad import Device, Tensor, UOp, dtypes
+from tinygrad.codegen import to_program
+from tinygrad.dtype import DType
 from tinygrad.renderer import Estimates
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops
+
+from shardctl.worker.engines.tinygrad.backend import enqueue
 
 _THREADS_FOR_OUTPUTS = 128
 _THREADS_FOR_A_SUM = 32
@@ -129,10 +133,11 @@ class Loops:
 
 
 def launch(kernel: Callable[..., UOp], target: Tensor, *sources: Tensor, **constants: Hashable) -> Tensor:
-    """Return `target` as it is once the kernel has written to it."""
-    is_gpu = Device[target.device].renderer.has_local
-    written, *_ = target.custom_kernel(*sources, fxn=lambda *buffers: _build(kernel, is_gpu, *buffers, **constants))
-    return written
+    """Run the kernel after all that were launched before it, and return `target`."""
+    tensors = target, *sources
+    signature = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
+    enqueue(_compiled(kernel, target.device, signature, **constants), tensors)
+    return target
 
 
 def result_for(x: Tensor, width: int | None = None, dtype: str = "float32") -> Tensor:
@@ -141,9 +146,13 @@ def result_for(x: Tensor, width: int | None = None, dtype: str = "float32") -> T
 
 
 @cache
-def _build(kernel: Callable[..., UOp], is_gpu: bool, *buffers: UOp, **constants: Hashable) -> UOp:
-    loops = Loops(is_gpu)
+def _compiled(
+    kernel: Callable[..., UOp], device: str, signature: tuple[tuple[tuple[int, ...], DType], ...], **constants: Hashable
+) -> UOp:
+    renderer = Device[device].renderer
+    loops = Loops(is_gpu=renderer.has_local)
+    buffers = [UOp.placeholder(shape, dtype, slot) for slot, (shape, dtype) in enumerate(signature)]
     body = kernel(loops, *buffers, **constants).end(*loops.outputs)
     name = f"shard{kernel.__name__}"  # `rotate` and `mix` alone are taken in OpenCL
     # The loops are arranged already, and estimates of the work would be evaluated at every launch.
-    return body.sink(arg=KernelInfo(name, opts_to_apply=(), estimates=Estimates()))
+    return to_program(body.sink(arg=KernelInfo(name, opts_to_apply=(), estimates=Estimates())), renderer)
