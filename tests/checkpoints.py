@@ -4,7 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
-from tests.models import REFERENCE
+import numpy as np
+from msgspec.structs import replace
+
+from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.sources import pin
+from shardctl.shared.checkpoint.tensor_finder import TensorFinder
+from tests.models import REFERENCE, describe, with_layers
 
 VARIANTS = {case["name"]: case for case in map(json.loads, (REFERENCE / "variants.jsonl").read_text().splitlines())}
 
@@ -48,6 +54,23 @@ def write_tensors(folder, tensors, files=1):
         Path(folder, file).write_bytes(len(text).to_bytes(8, "little") + text + b"".join(tensors[n][2] for n in own))
     if files > 1:
         Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def with_random_layers(folder, family, layers):
+    """A model in float32 of any layers that the family has names for, between its tiny embedding and head."""
+    shutil.copytree(REFERENCE / "tiny" / family, folder)
+    model = with_layers(describe(folder, "f32"), layers)
+    tensors = {name: tensor for name, tensor in read_tensors(folder).items() if ".layers." not in name}
+    random = np.random.default_rng(0)
+    for index, layer in enumerate(layers):
+        weights = layer.weights(model.architecture.hidden).values()
+        finder = TensorFinder(Manifest(model.source, {}, {}), model.architecture, weights, index)
+        for part in (finder.locate(tensor) for weight in weights for tensor in weight.tensors):
+            deviation = part.shape[-1] ** -0.5 if len(part.shape) > 1 else 0.7
+            values = random.standard_normal(part.shape, np.float32) * deviation
+            tensors[part.tensor] = "F32", part.shape, values.tobytes()
+    write_tensors(folder, tensors)
+    return replace(model, source=pin(str(folder)))
 
 
 def with_a_vision_tower(folder):

@@ -34,7 +34,10 @@ DROPPED = {
 
 
 def write_gguf(path, name="llama", metadata=None, tensors=None, quantisation=None, **options):
-    """`metadata` and `tensors` change the file's own, where None removes a key. The options are `GGUFWriter`'s."""
+    """`metadata` and `tensors` change the file's own, where None removes a key. The options are `GGUFWriter`'s.
+
+    `quantisation` is a type, or a function that gives one for a tensor's name.
+    """
     fields = RECORDS[name]["metadata"] | _tokenizer() | (metadata or {})
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture"), **options)
@@ -46,7 +49,8 @@ def write_gguf(path, name="llama", metadata=None, tensors=None, quantisation=Non
             continue
         is_quantised = quantisation and values.ndim > 1 and values.shape[-1] % 32 == 0 and tensor.endswith(".weight")
         if is_quantised and "ffn_gate_inp" not in tensor:
-            writer.add_tensor(tensor, gguf.quantize(values, quantisation), raw_dtype=quantisation)
+            stored_type = quantisation(tensor) if callable(quantisation) else quantisation
+            writer.add_tensor(tensor, gguf.quantize(values, stored_type), raw_dtype=stored_type)
         else:
             writer.add_tensor(tensor, values.copy())
     writer.write_header_to_file()

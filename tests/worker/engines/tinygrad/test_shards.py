@@ -2,14 +2,20 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import numpy as np
 import pytest
 
 from shardctl import ModelError
+from shardctl.shared.models.blocks import Experts, GatedDelta, LatentAttention, Mlp
+from shardctl.shared.models.layers import Layer
+from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.paths import cache_folder
 from shardctl.shared.protocol.steps import Span
-from tests.exhaustive import exhaustive
+from tests.checkpoints import with_random_layers
+from tests.exhaustive import exhaustive, matrix
+from tests.gguf_files import write_gguf
 from tests.models import REFERENCE, TINY, describe
 from tests.worker.engines.pipeline import Pipeline, load, some_tokens
 
@@ -23,22 +29,54 @@ def bytes_held():
 
 
 def ragged_steps(pipeline):
-    """Batches end in mid-span, tiles in mid-air, and lone tokens stand between chunks."""
+    """Batches end in mid-span, tiles in mid-air, lone tokens stand between chunks, and a used slot is taken anew."""
     pipeline.prefill(0, some_tokens(150))
-    mixed = pipeline.step({1: some_tokens(70, 1), 0: [5], 2: some_tokens(97, 2)}, range(60, 81))
+    pipeline.prefill(2, some_tokens(45, 3))
+    pipeline.each("snapshot", 2, 45)
+    logits = [pipeline.step({1: some_tokens(70, 1), 0: [5], 2: some_tokens(97, 2)}, range(60, 81))]
     pipeline.each("fork", 3, 2, 45)
-    return np.concatenate([mixed, pipeline.step({0: [1], 3: [2], 2: [3]}), pipeline.step({3: [4]})])
+    pipeline.each("free", 1)
+    logits.append(pipeline.step({4: [7, 8], 0: [1], 3: [2], 2: [3]}))
+    pipeline.each("truncate", 2, 45)
+    pipeline.each("drop_snapshot", 2, 45)
+    return np.concatenate([*logits, pipeline.step({3: [4]}), pipeline.step({2: [6, 7], 4: [9]})])
 
 
-def assert_agrees_with_cpu(model):
-    with Pipeline(model, engine="tinygrad") as own, Pipeline(model) as other:
+def assert_agrees_with_cpu(model, reference=None):
+    with Pipeline(model, engine="tinygrad") as own, Pipeline(reference or model) as other:
         np.testing.assert_allclose(ragged_steps(own), ragged_steps(other), atol=0.02)
 
 
 @exhaustive
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_moe_text", "gpt_oss", "deepseek_v3"])
 def test_ragged_steps_agree_with_the_cpu_engine(family):
     assert_agrees_with_cpu(describe(REFERENCE / "tiny" / family, "f32"))
+
+
+@exhaustive
+def test_sizes_that_are_no_power_of_two(tmp_path):
+    """In one layer with the gated delta rule, and one with latent attention and experts."""
+    delta = GatedDelta(key_heads=3, value_heads=6, key_dim=48, value_dim=16, conv_size=3, tiled_heads=True)
+    rope = Rope(1e4, interleaved=True)
+    latent = LatentAttention(heads=3, latent_dim=48, nope_dim=20, rope_dim=6, value_dim=80, rope=rope, scale=0.2)
+    experts = Experts(9, active=3, width=96, scoring="sigmoid", choice_bias=True, groups=3, active_groups=2)
+    for family, layer in ("qwen3_5_text", Layer(delta, Mlp(96))), ("deepseek_v3", Layer(latent, experts)):
+        assert_agrees_with_cpu(with_random_layers(tmp_path / family, family, [layer]))
+
+
+@exhaustive
+def test_each_tensor_of_a_stack_stays_in_its_own_type(tmp_path):
+    types = {"attn_v": "Q5_0", "ffn_up_exps": "MXFP4"}
+    file = write_gguf(
+        tmp_path / "model.gguf",
+        "qwen3_moe",
+        quantisation=lambda name: gguf.GGMLQuantizationType[types.get(name.split(".")[-2], "Q8_0")],
+    )
+    packed, reports = describe(file, "auto"), []
+    assert_agrees_with_cpu(packed, reference=describe(file, "f32"))
+    load(packed, engine="tinygrad", on_progress=reports.append).close()
+    loaded_bytes = max(report.total for report in reports if report.phase == "loading")
+    assert loaded_bytes == sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
 
 
 @exhaustive
@@ -48,8 +86,9 @@ def test_little_room_for_scores_and_weights_in_pieces_change_nothing(monkeypatch
     assert_agrees_with_cpu(describe(TINY, "f32"))
 
 
-def test_what_lies_in_unused_cache_does_no_harm():
-    model, tokens = describe(TINY, "f32"), some_tokens(5)
+@matrix("family", ["llama", "qwen3_5_text"])
+def test_what_lies_in_unused_cache_does_no_harm(family):
+    model, tokens = describe(REFERENCE / "tiny" / family, "f32"), some_tokens(5)
     with Pipeline(model, (2,), engine="tinygrad") as pipeline:
         clean = pipeline.feed(0, tokens)
         pipeline.shards[1].forward([Span(1, 0, 32)], np.full((32, 64), np.nan, np.float32), [])
@@ -59,7 +98,7 @@ def test_what_lies_in_unused_cache_does_no_harm():
 
 def test_no_step_compiles_anything(monkeypatch):
     with Pipeline(describe(TINY, "f32"), engine="tinygrad") as pipeline:
-        monkeypatch.setattr("tinygrad.Tensor.linear_with_vars", lambda *_: pytest.fail("a step scheduled a kernel"))
+        monkeypatch.setattr("shardctl.worker.engines.tinygrad.kernels.loops._compiled", None)
         ragged_steps(pipeline)
 
 

@@ -52,7 +52,8 @@ class _Block:
 
 
 def ggml_weight(format: PackedGgml, octets: UOp, row: UOp, column: UOp) -> UOp:
-    return _WEIGHTS[format.name](_Block(format, octets, row, column))
+    skipped = format.cut.start if format.cut else 0
+    return _WEIGHTS[format.name](_Block(format, octets, row, skipped + column))
 
 
 def _nibble(block: _Block, run: int = 16) -> UOp:

@@ -81,7 +81,7 @@ class Loops:
     def each_shared(self, count: UOp | int, *sizes: int) -> list[UOp]:
         """Indices of outputs that are computed by a group of threads each, which divide `shared_terms` among them."""
         # As one range, since only the first axis of a grid may be long.
-        flat = self._output(count * math.prod(sizes), AxisType.WEAK)
+        flat = self._output(count * math.prod(sizes), AxisType.GLOBAL if self.is_gpu else AxisType.WEAK)
         inner = [flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
         return [flat // math.prod(sizes), *inner]
 
@@ -154,5 +154,6 @@ def _compiled(
     buffers = [UOp.placeholder(shape, dtype, slot) for slot, (shape, dtype) in enumerate(signature)]
     body = kernel(loops, *buffers, **constants).end(*loops.outputs)
     name = f"shard{kernel.__name__}"  # `rotate` and `mix` alone are taken in OpenCL
-    # The loops are arranged already, and estimates of the work would be evaluated at every launch.
-    return to_program(body.sink(arg=KernelInfo(name, opts_to_apply=(), estimates=Estimates())), renderer)
+    info = KernelInfo(name, opts_to_apply=(), estimates=Estimates())  # real estimates would be evaluated at each launch
+    # A tag keeps tinygrad from splitting loops. Where it splits a group of threads into equal parts, it sums wrongly.
+    return to_program(body.sink(arg=info).rtag(1 if loops.is_gpu else None), renderer)
