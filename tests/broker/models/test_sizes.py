@@ -17,6 +17,7 @@ from shardctl.shared.checkpoint.tensors import TensorInfo
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT
 from shardctl.shared.models.spec import ShardSpec, Source
+from shardctl.shared.models.support import Slicing
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_weights
@@ -189,3 +190,12 @@ def test_a_gguf_file_is_counted_as_its_weights_are_read(tmp_path, name, stored_t
             format = part.format(model.dtype)
             held += part.rows * part.columns * (BYTES_PER_WEIGHT.get(format) or format.bytes_per_weight)
     assert spec.weight_bytes == pytest.approx(held, rel=1e-4)
+
+
+def test_an_engine_that_cannot_slice_a_block_is_named_with_it():
+    model, options = from_config(tiny_config("qwen3_moe")), ServeOptions("m", tensor_parallel=2)
+    slicing = Slicing(blocks=frozenset({"attention", "mlp"}))
+    machines = [Machine(name, 10**9, engine="dense", slicing=slicing) for name in "ab"]
+    assert "The dense engine cannot slice experts." in explain.departure(
+        model, options, place(model, machines, options)
+    )
