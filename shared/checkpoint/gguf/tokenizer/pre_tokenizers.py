@@ -44,7 +44,21 @@ _DEEPSEEK_V3 = (
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
     r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
-_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT)
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, _DIGIT)
+# The letters with a case that DeepSeek LLM does not count as such: Armenian, Georgian, mathematical and newer ones.
+_UNCOUNTED = (
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68"
+    "\U00010570-\U000105bc\U00016e40-\U0001dfff"
+)
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[\p{{Lu}}\p{{Ll}}\p{{Lt}}&&[^{_UNCOUNTED}]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+\z",
+    _ASIAN,
+    r"\p{N}+",
+)
 
 _ROWS = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}")),
@@ -74,5 +88,6 @@ _ROWS = {
     ("kimi-k2",): PreTokenizer((_KIMI,)),
     ("deepseek-v3", "joyai-llm"): PreTokenizer(_DEEPSEEK_V3),
     ("deepseek-coder",): PreTokenizer(_DEEPSEEK_CODER),
+    ("deepseek-llm",): PreTokenizer(_DEEPSEEK_LLM),
 }
 PRE_TOKENIZERS = {name: row for names, row in _ROWS.items() for name in names}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
 from shardctl.shared.checkpoint.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
@@ -17,6 +16,8 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 BYTE_LEVEL, SENTENCEPIECE, GEMMA_4 = "gpt2", "llama", "gemma4"
 
 _PREFIX = "tokenizer.ggml."
+_MAX_TOKEN_LENGTH = 4096  # finding a token's merges takes the square of its length
+_MAX_WITHOUT_MERGES = 4096  # a vocabulary of single bytes needs none
 _PADDING = re.compile(r"\[PAD\d+]")
 # Control tokens that some files call ordinary ones.
 _ALWAYS_CONTROL = re.compile(r"<\|\w+\|>|<(start|end)_of_turn>")
@@ -73,11 +74,7 @@ _ID_FIELDS = [field for field in Vocabulary.__struct_fields__ if field.endswith(
 
 
 def read_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
-    fields = {
-        key.removeprefix(_PREFIX): value.tolist() if isinstance(value, np.ndarray) else value
-        for key, value in metadata.items()
-        if key.startswith(_PREFIX)
-    }
+    fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     if fields.get("model") in (None, "none", "no_vocab"):
         raise ModelError(f"{name} holds no tokenizer. Convert it again with one.")
     try:
@@ -114,9 +111,13 @@ def _check_lists(vocabulary: Vocabulary, name: str) -> None:
     count = len(vocabulary.tokens)
     if not count:
         raise ModelError(f"The tokenizer of {name} is corrupt: it has no tokens.")
+    if max(map(len, vocabulary.tokens)) > _MAX_TOKEN_LENGTH:
+        raise ModelError(f"The tokenizer of {name} is corrupt: a token has over {_MAX_TOKEN_LENGTH:,} characters.")
     for what, values in (("types", vocabulary.token_type), ("scores", vocabulary.scores)):
         if 0 < len(values) < count:
             raise ModelError(f"The tokenizer of {name} is corrupt: it has {count:,} tokens and {len(values):,} {what}.")
+    if vocabulary.model != SENTENCEPIECE and count > _MAX_WITHOUT_MERGES and not vocabulary.merges:
+        raise ModelError(f"The tokenizer of {name} is corrupt: it has no merges. Convert the model again.")
     vocabulary.token_type = vocabulary.token_type[:count] or [NORMAL] * count
     vocabulary.scores = vocabulary.scores[:count] or [0.0] * count
 
