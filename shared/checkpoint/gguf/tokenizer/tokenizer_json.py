@@ -26,7 +26,7 @@ def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
         count -= 1
     ids = {text: token for token, text in enumerate(vocabulary.tokens[:count])}
     merges = _merges_by_score(vocabulary) if vocabulary.model == SENTENCEPIECE else _listed_merges(vocabulary, ids)
-    model = {"type": "BPE", "vocab": ids, "merges": merges}
+    model = {"type": "BPE", "vocab": ids, "merges": merges}  # they load faster as strings than as pairs
     rules = _byte_level(vocabulary, model) if vocabulary.model == BYTE_LEVEL else _sentencepiece(vocabulary, model)
     return {
         "version": "1.0",
@@ -85,29 +85,30 @@ def _sentencepiece(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, A
     }
 
 
-def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[str]:
     """The file's merges, but for those of tokens that it lacks, as it does if the vocabulary was trimmed."""
     merges = []
     for merge in vocabulary.merges:
         left, _, right = merge.partition(" ")
-        if left in ids and right in ids and left + right in ids:
-            merges.append((left, right))
+        if left in ids and right in ids and left + right in ids and " " not in right:
+            merges.append(merge)
     return merges
 
 
-def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _merges_by_score(vocabulary: Vocabulary) -> list[str]:
     """SentencePiece joins whichever two neighbours make the token of the highest score, and of equals the leftmost.
 
     Only runs of spaces share a score. Trying the longest run first, and its longest left part, fills from the left.
     """
-    pieces = {text: token for token, text in enumerate(vocabulary.tokens) if vocabulary.token_type[token] == NORMAL}
+    types = vocabulary.token_type
+    pieces = {text: token for token, text in enumerate(vocabulary.tokens) if types[token] == NORMAL and " " not in text}
 
     def rank(text: str) -> tuple[float, bool, int]:
         is_run = not text.strip(_SPACE)
         return -vocabulary.scores[pieces[text]], is_run, -len(text) if is_run else pieces[text]
 
     return [
-        (text[:cut], text[cut:])
+        f"{text[:cut]} {text[cut:]}"
         for text in sorted(pieces, key=rank)
         for cut in range(len(text) - 1, 0, -1)
         if text[:cut] in pieces and text[cut:] in pieces
