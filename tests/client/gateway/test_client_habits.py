@@ -14,7 +14,8 @@ import pytest
 
 from shardctl import Client, LocalCluster
 from shardctl.client.gateway import ignored_fields
-from shardctl.client.gateway.dialects import ollama
+from shardctl.client.gateway.dialects import anthropic as anthropic_dialect
+from shardctl.client.gateway.dialects import ollama, openai_chat, openai_responses
 from shardctl.client.gateway.dialects.tool_results import PICTURE_NOTE
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
 from shardctl.shared.models.aliases import ALIASES
@@ -178,6 +179,22 @@ def test_generate_continues_the_prompt_of_a_model_without_a_template(tmp_path):
         with httpx.Client(base_url=cluster.url, timeout=60, trust_env=False) as http:
             reply = ask(http, "/api/generate", options={"temperature": 0, "num_predict": 8}).json()
     assert (reply["response"], reply["prompt_eval_count"]) == (expected.text, len(expected.prompt_ids))
+
+
+@pytest.mark.parametrize(("effort", "level"), [("low", "low"), ("max", "high"), ("none", None)])
+def test_every_api_gives_its_reasoning_effort_to_the_template(effort, level):
+    routes = [
+        (openai_chat.complete, CHAT, {"reasoning_effort": effort}),
+        (openai_responses.respond, RESPONSES, {"reasoning": {"effort": effort}}),
+        (anthropic_dialect.messages, MESSAGES, {"output_config": {"effort": effort}}),
+        (ollama.chat, "/api/chat", {"think": effort, "truncate": False}),
+    ]
+    for respond, path, fields in routes:
+        complete = AsyncMock(side_effect=InterruptedError)  # the translated request is all that is wanted
+        context = SimpleNamespace(complete=complete, ignored_fields=[], client=AsyncMock())
+        with pytest.raises(InterruptedError):
+            asyncio.run(respond(BODIES[path] | fields, context))
+        assert complete.call_args.args[1].keywords["chat_template_kwargs"].get("reasoning_effort") == level
 
 
 def test_tags_lists_what_can_be_asked_for():

@@ -63,7 +63,6 @@ def pieces(metadata, text):
 
 
 SAMPLE = "We'LL  goHome 12345 e\u0301!/\n/中文x $y"
-# As llama.cpp splits it.
 WORDS = {
     "gpt-2": "We|'|LL| | goHome| 12345| e|\u0301!/|\n|/|中文x| $|y",
     "smollm": "We|'|LL| | goHome| |1|2|3|4|5| e|\u0301!/|\n|/|中文x| $|y",
