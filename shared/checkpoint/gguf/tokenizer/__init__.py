@@ -10,7 +10,7 @@ import msgspec
 from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.container import TokenizerFiles
 from shardctl.shared.checkpoint.gguf.tokenizer.tokenizer_json import adds_bos, tokenizer_json
-from shardctl.shared.checkpoint.gguf.tokenizer.vocabulary import Vocabulary, read_vocabulary
+from shardctl.shared.checkpoint.gguf.tokenizer.vocabulary import GgufVocabulary, read_vocabulary
 from shardctl.shared.errors import ModelError
 from shardctl.shared.paths import cache_folder
 
@@ -43,7 +43,7 @@ def tokenizer_files(metadata: Mapping[str, Any], name: str) -> TokenizerFiles:
     return TokenizerFiles(folder, vocabulary.end_tokens(), _generation_config(metadata))
 
 
-def _tokenizer_config(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> dict[str, Any]:
+def _tokenizer_config(vocabulary: GgufVocabulary, metadata: Mapping[str, Any]) -> dict[str, Any]:
     named = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}
     config: dict[str, Any] = {key: vocabulary.tokens[token] for key, token in named.items() if token is not None}
     templates = _chat_templates(metadata)

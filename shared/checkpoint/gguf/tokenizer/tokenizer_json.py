@@ -11,7 +11,7 @@ from shardctl.shared.checkpoint.gguf.tokenizer.vocabulary import (
     SENTENCEPIECE,
     UNUSED,
     USER_DEFINED,
-    Vocabulary,
+    GgufVocabulary,
 )
 
 _SPACE = "▁"  # as SentencePiece spells it
@@ -20,7 +20,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 _PHI_3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
+def tokenizer_json(vocabulary: GgufVocabulary) -> dict[str, Any]:
     count = len(vocabulary.tokens)
     while count and vocabulary.token_type[count - 1] == UNUSED:  # these only pad the embedding
         count -= 1
@@ -36,7 +36,7 @@ def tokenizer_json(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def adds_bos(vocabulary: Vocabulary) -> bool:
+def adds_bos(vocabulary: GgufVocabulary) -> bool:
     """Whether every text begins with the BOS token."""
     if vocabulary.bos_token_id is None:
         return False
@@ -47,7 +47,7 @@ def adds_bos(vocabulary: Vocabulary) -> bool:
     return vocabulary.model == SENTENCEPIECE or PRE_TOKENIZERS[vocabulary.pre].adds_bos
 
 
-def _byte_level(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, Any]:
+def _byte_level(vocabulary: GgufVocabulary, model: dict[str, Any]) -> dict[str, Any]:
     pre = PRE_TOKENIZERS[vocabulary.pre]
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
@@ -61,7 +61,7 @@ def _byte_level(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _sentencepiece(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, Any]:
+def _sentencepiece(vocabulary: GgufVocabulary, model: dict[str, Any]) -> dict[str, Any]:
     normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[dict[str, Any]] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
@@ -85,7 +85,7 @@ def _sentencepiece(vocabulary: Vocabulary, model: dict[str, Any]) -> dict[str, A
     }
 
 
-def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[str]:
+def _listed_merges(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[str]:
     """The file's merges, but for those of tokens that it lacks, as it does if the vocabulary was trimmed."""
     merges = []
     for merge in vocabulary.merges:
@@ -95,7 +95,7 @@ def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[str]:
     return merges
 
 
-def _merges_by_score(vocabulary: Vocabulary) -> list[str]:
+def _merges_by_score(vocabulary: GgufVocabulary) -> list[str]:
     """SentencePiece joins whichever two neighbours make the token of the highest score, and of equals the leftmost.
 
     Only runs of spaces share a score. Trying the longest run first, and its longest left part, fills from the left.
@@ -115,7 +115,7 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[str]:
     ]
 
 
-def _added_tokens(vocabulary: Vocabulary, ids: dict[str, int]) -> list[dict[str, Any]]:
+def _added_tokens(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[dict[str, Any]]:
     is_phi_3 = vocabulary.architecture == "phi3" and vocabulary.model == SENTENCEPIECE
     return [
         {
@@ -132,7 +132,7 @@ def _added_tokens(vocabulary: Vocabulary, ids: dict[str, int]) -> list[dict[str,
     ]
 
 
-def _post_processor(vocabulary: Vocabulary) -> dict[str, Any]:
+def _post_processor(vocabulary: GgufVocabulary) -> dict[str, Any]:
     """What puts the BOS and EOS tokens around a plain text."""
     single: list[dict[str, Any]] = [{"Sequence": {"id": "A", "type_id": 0}}]
     special_tokens = {}

@@ -34,7 +34,7 @@ _ENDS = {
 _AWAITS_TOOL = "<|tool_response>"  # Gemma 4 ends its calls with this, which is a user-defined token
 
 
-class Vocabulary(Struct, kw_only=True):
+class GgufVocabulary(Struct, kw_only=True):
     """A GGUF file's tokens, and its rules for splitting text into them. The fields have the names of their keys."""
 
     architecture: str = ""  # from `general`
@@ -70,15 +70,17 @@ class Vocabulary(Struct, kw_only=True):
         return frozenset(ends)
 
 
-_ID_FIELDS = [field for field in Vocabulary.__struct_fields__ if field.endswith("_token_id")]
+_ID_FIELDS = [field for field in GgufVocabulary.__struct_fields__ if field.endswith("_token_id")]
 
 
-def read_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
+def read_vocabulary(metadata: Mapping[str, Any], name: str) -> GgufVocabulary:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     if fields.get("model") in (None, "none", "no_vocab"):
         raise ModelError(f"{name} holds no tokenizer. Convert it again with one.")
     try:
-        vocabulary = msgspec.convert(fields | {"architecture": metadata.get("general.architecture", "")}, Vocabulary)
+        vocabulary = msgspec.convert(
+            fields | {"architecture": metadata.get("general.architecture", "")}, GgufVocabulary
+        )
     except msgspec.ValidationError as error:
         raise ModelError(f"The tokenizer of {name} is corrupt: {error}.") from None
     _check_kind(vocabulary, name)
@@ -88,7 +90,7 @@ def read_vocabulary(metadata: Mapping[str, Any], name: str) -> Vocabulary:
     return vocabulary
 
 
-def _check_kind(vocabulary: Vocabulary, name: str) -> None:
+def _check_kind(vocabulary: GgufVocabulary, name: str) -> None:
     if vocabulary.model not in (BYTE_LEVEL, SENTENCEPIECE, GEMMA_4):
         raise ModelError(
             f"{name} has the tokenizer {vocabulary.model!r}, which is not supported. "
@@ -107,7 +109,7 @@ def _check_kind(vocabulary: Vocabulary, name: str) -> None:
     )
 
 
-def _check_lists(vocabulary: Vocabulary, name: str) -> None:
+def _check_lists(vocabulary: GgufVocabulary, name: str) -> None:
     count = len(vocabulary.tokens)
     if not count:
         raise ModelError(f"The tokenizer of {name} is corrupt: it has no tokens.")
@@ -122,7 +124,7 @@ def _check_lists(vocabulary: Vocabulary, name: str) -> None:
     vocabulary.scores = vocabulary.scores[:count] or [0.0] * count
 
 
-def _settle_ids(vocabulary: Vocabulary) -> None:
+def _settle_ids(vocabulary: GgufVocabulary) -> None:
     """Fill in SentencePiece's usual ids, and forget any that is out of range: some files write -1 for none."""
     usual = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} if vocabulary.model == SENTENCEPIECE else {}
     for field in _ID_FIELDS:
@@ -132,7 +134,7 @@ def _settle_ids(vocabulary: Vocabulary) -> None:
         setattr(vocabulary, field, token if 0 <= token < len(vocabulary.tokens) else None)
 
 
-def _settle_types(vocabulary: Vocabulary) -> None:
+def _settle_types(vocabulary: GgufVocabulary) -> None:
     """Give each token the type that it is used as, and a text of its own."""
     tokens, types = vocabulary.tokens, vocabulary.token_type
     seen = {""}
