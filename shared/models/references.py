@@ -1,7 +1,7 @@
 """The ways to name a model: a path, a repository on the Hub, either with `:QUANT` or `:FILE.gguf`, or a URL."""
 
-import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -34,12 +34,20 @@ class LocalReference(NamedTuple):
 
 def local_reference(name: str) -> LocalReference | None:
     """None if there is no such file or folder."""
-    # Unlike those of `Path`, these functions do not raise for a name that is too long, or for an unknown user.
-    name = os.path.expanduser(name)  # noqa: PTH111
-    if os.path.exists(name):  # noqa: PTH110
-        return LocalReference(Path(name))
     folder, _, gguf = name.rpartition(":")
-    return LocalReference(Path(folder), gguf) if gguf and os.path.isdir(folder) else None  # noqa: PTH112
+    with suppress(OSError):  # a name that is too long, or one in a folder that may not be read
+        if name and expanded(name).exists():
+            return LocalReference(expanded(name))
+        if folder and gguf and expanded(folder).is_dir():
+            return LocalReference(expanded(folder), gguf)
+    return None
+
+
+def expanded(name: str) -> Path:
+    """With the home folder in place of `~`, if there is such a user."""
+    with suppress(RuntimeError):
+        return Path(name).expanduser()
+    return Path(name)
 
 
 def absolute(path: Path) -> Path:

@@ -62,18 +62,8 @@ _DEEPSEEK_LLM = (
 
 _ROWS = {
     ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9]{3}")),
-    (
-        "gpt-2",
-        "phi-2",
-        "mpt",
-        "olmo",
-        "gigachat",
-        "a.x-4.0",
-        "mellum",
-        "trillion",
-        "granite-docling",
-        "exaone4",
-    ): PreTokenizer((_GPT_2,)),
+    ("gpt-2", "phi-2", "mpt", "olmo", "gigachat", "a.x-4.0", "mellum", "trillion"): PreTokenizer((_GPT_2,)),
+    ("granite-docling", "exaone4"): PreTokenizer((_GPT_2,)),
     ("smollm", "starcoder", "refact", "command-r", "minerva-7b"): PreTokenizer((_DIGIT, _GPT_2)),
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"): PreTokenizer(
         (_GPT_4,), ignore_merges=True, adds_bos=True

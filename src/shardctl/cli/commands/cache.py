@@ -16,7 +16,7 @@ from shardctl.cli.terminal import plain_table, say
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.models.aliases import model_name
-from shardctl.shared.models.references import absolute, local_reference, parse_reference
+from shardctl.shared.models.references import absolute, expanded, local_reference, parse_reference
 
 _MODEL = typer.Argument(help=MODEL_HELP)
 
@@ -72,7 +72,7 @@ def _is_named(location: str, typed: str) -> bool:
     from shardctl.shared.checkpoint.gguf.file_names import is_gguf, matching_models, parts_of
 
     name = model_name(typed)
-    if location in (name, str(absolute(Path(os.path.expanduser(parts_of(typed)[0]))))):  # noqa: PTH111
+    if location in (name, str(absolute(expanded(parts_of(typed)[0])))):
         return True
     if local := local_reference(name):
         place, wanted = f"{absolute(local.path)}{os.sep}", local.gguf

@@ -12,6 +12,7 @@ from shardctl.shared.checkpoint.gguf.file_names import choose_model
 from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.models.aliases import full_name
+from shardctl.shared.models.references import is_surely_a_model
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.gguf_files import tensors_of, write_gguf
 from tests.hub import OPEN, Hub
@@ -85,6 +86,12 @@ def test_every_spelling_has_one_name(typed, name):
     assert full_name(typed) == full_name(name) == name
 
 
+@pytest.mark.parametrize("prompt", ["./m.gguf", "hf.co/a/b:Q8_0"])
+def test_a_model_is_not_taken_for_a_prompt(prompt):
+    assert is_surely_a_model(prompt)
+    assert not is_surely_a_model(f"What is {prompt}")
+
+
 def test_every_local_reference_pins_the_first_part(tmp_path, monkeypatch):
     write_gguf(tmp_path / "models" / "F32" / "m-F32.gguf", split_max_tensors=20)
     write_gguf(tmp_path / "models" / "mmproj-F32.gguf", metadata={"general.type": "mmproj"})
@@ -120,6 +127,7 @@ def test_links_and_files_without_a_suffix(tmp_path):
     [
         ("absent.gguf", "The model file absent.gguf does not exist"),
         ("lora/absent.gguf", "The model file lora/absent.gguf does not exist"),
+        ("~nobody-at-all/m.gguf", "does not exist"),
         ("page.gguf", "page.gguf is not a GGUF file"),
         ("lora/adapter_config.json", "is a file, and not a GGUF one"),
         ("lora", "lora is a LoRA adapter, not a model"),
