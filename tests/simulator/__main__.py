@@ -6,6 +6,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from tests.simulator.run import SeedError, run_seed
 
@@ -14,19 +15,21 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulator", description=__doc__)
     parser.add_argument("--seeds", type=int, default=1000, help="how many to run")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
+    parser.add_argument("--bounded-state", action="store_true", help="use models with recurrent and sliding layers")
     parser.add_argument("--jobs", type=int, default=1, help="processes to use")
     parser.add_argument("--lines", type=int, default=80, help="lines of trace to show; 0 for all")
     arguments = parser.parse_args()
 
+    run = partial(run_seed, has_bounded_state=arguments.bounded_state)
     seeds, started = range(arguments.start, arguments.start + arguments.seeds), time.monotonic()
     if arguments.jobs > 1:
         with ProcessPoolExecutor(arguments.jobs) as pool:
-            outcomes = list(pool.map(_attempt, seeds, chunksize=25))
+            outcomes = list(pool.map(partial(_attempt, run), seeds, chunksize=25))
     else:
-        outcomes = list(map(_attempt, seeds))
+        outcomes = list(map(partial(_attempt, run), seeds))
     failures = {seed: outcome for seed, outcome in zip(seeds, outcomes, strict=True) if isinstance(outcome, str)}
     if failures:
-        _explain(min(failures), arguments.lines)
+        _explain(run, min(failures), arguments.lines)
         print(*failures.values(), sep="\n")
     else:
         _summarize(sum(outcomes, Counter()))
@@ -34,18 +37,18 @@ def main():
     return bool(failures)
 
 
-def _attempt(seed):
+def _attempt(run, seed):
     try:
-        return run_seed(seed)
+        return run(seed)
     except SeedError as error:
         return str(error)
 
 
-def _explain(seed, lines):
+def _explain(run, seed, lines):
     """Before the last lines, only the faults and the logs are shown."""
     trace = []
     try:
-        run_seed(seed, trace)
+        run(seed, trace)
     except SeedError as error:
         earlier, last = trace[:-lines], trace[-lines:]
         print(*(line for line in earlier if " sends " not in line and " broker  " not in line), *last, sep="\n")

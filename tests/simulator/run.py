@@ -20,26 +20,22 @@ class SeedError(Exception):
     pass
 
 
-def has_bounded_state(seed):
-    """Whether the seed's model has recurrent or sliding layers."""
-    return seed % 3 == 2
-
-
 @smallest_state_budget()
-def run_seed(seed, trace=None):
+def run_seed(seed, trace=None, has_bounded_state=False):
     """Run a scenario without faults and then with them. Return counts of what happened, or raise SeedError."""
     random = Random(seed)
     setup = random_setup(random)
-    if has_bounded_state(seed):
+    if has_bounded_state:
         setup = with_bounded_state(random, setup)
-    asks = random_workload(random, setup.context, has_bounded_state(seed))
+    asks = random_workload(random, setup.context, has_bounded_state)
     try:
         calm, _ = _run(setup, asks, random, 0, trace)
         disturbed, counts = _run(setup, asks, random, random.randint(1, 4), trace)
         for index in calm.keys() & disturbed.keys():
             assert disturbed[index] == calm[index], f"the faults changed the answer to {asks[index]}"
     except (Exception, MisuseError) as error:
-        raise SeedError(f"seed {seed}: {type(error).__name__}: {error}") from error
+        flag = " with --bounded-state" if has_bounded_state else ""
+        raise SeedError(f"seed {seed}{flag}: {type(error).__name__}: {error}") from error
     return counts
 
 
@@ -64,7 +60,6 @@ def _run(setup, asks, random, fault_count, trace):
     counts = faults.hits + Counter(("failed", error.code) for error in errors)
     counts["requests"] = len(cluster.generations)
     counts["cache hits"] = sum(bool(g.finished and g.finished.cached_tokens) for g in cluster.generations)
-    counts["hits at snapshots"] = counts["cache hits"] if cluster.model.bounded_state.exists else 0
     counts["preemptions"] = sum(broker.core.totals.preemptions for broker in cluster.brokers)
     counts["failovers"] = sum(broker.core.totals.failovers for broker in cluster.brokers)
     return answers, counts

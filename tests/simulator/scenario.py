@@ -86,7 +86,7 @@ def random_workload(random, context, has_bounded_state=False):
 def _conversations(random, clients, shared, context):
     """Prompts that go on from earlier ones. There may be more at once than the budget has states for."""
     asks = []
-    for number in range(random.choice([1, 2, 3, 10])):
+    for number in range(random.choice([2, 4, 12])):
         prompt = shared + random_tokens(random, random.randint(1, 4))
         asks.append(Ask(number % clients, prompt, _options(random) | _SENDERS[number % 5], 0.0))
     for _ in range(random.randint(3, 6)):

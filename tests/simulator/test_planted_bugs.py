@@ -26,7 +26,7 @@ from shardctl.worker.core.slots import ShardSlots
 from shardctl.worker.core.stage import apply_operation
 from tests.exhaustive import matrix
 from tests.simulator.engine import ToyShard
-from tests.simulator.run import SeedError, has_bounded_state, run_seed
+from tests.simulator.run import SeedError, run_seed
 from tests.simulator.test_seeds import SEEDS
 
 BUGS = {
@@ -118,7 +118,7 @@ SNAPSHOT_BUGS = {
 }
 
 
-def assert_caught(bug, seeds, monkeypatch):
+def assert_caught(bug, monkeypatch, has_bounded_state):
     function, right, wrong = bug
     source, edited = inspect.getsource(function), {}
     assert source.count(right) == 1, "the code has changed: plant this bug anew"
@@ -126,16 +126,16 @@ def assert_caught(bug, seeds, monkeypatch):
     monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
 
     with pytest.raises(SeedError) as caught:
-        for seed in seeds:
-            run_seed(seed)
+        for seed in range(SEEDS):
+            run_seed(seed, has_bounded_state=has_bounded_state)
     assert not isinstance(caught.value.__cause__, NameError), "the bug was badly planted"
 
 
 @matrix("bug", BUGS, quick=list(BUGS)[::3])
 def test_the_simulator_catches(bug, monkeypatch):
-    assert_caught(BUGS[bug], range(SEEDS), monkeypatch)
+    assert_caught(BUGS[bug], monkeypatch, has_bounded_state=False)
 
 
 @matrix("bug", SNAPSHOT_BUGS, quick=list(SNAPSHOT_BUGS)[::3])
 def test_with_bounded_state_the_simulator_catches(bug, monkeypatch):
-    assert_caught(SNAPSHOT_BUGS[bug], filter(has_bounded_state, range(SEEDS)), monkeypatch)
+    assert_caught(SNAPSHOT_BUGS[bug], monkeypatch, has_bounded_state=True)

@@ -39,9 +39,10 @@ def test_the_workloads_bring_it_about(counts, event):
     assert counts[event] > SEEDS / 3
 
 
-@exhaustive
-def test_models_with_bounded_state_get_cache_hits(counts):
-    assert counts["hits at snapshots"] > SEEDS / 9  # a third of the seeds have such a model
+def test_models_with_bounded_state_break_no_invariant():
+    seeds = range(20)
+    counts = sum((run_seed(seed, has_bounded_state=True) for seed in seeds), Counter())
+    assert min(counts[event] for event in ("cache hits", "preemptions", "failovers")) > len(seeds) / 3
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_order(pytestconfig):
