@@ -5,7 +5,7 @@ import itertools
 import re
 
 _MOST_EVENTS = 100_000
-_BOILERPLATE = re.compile(r"model=Model\(.*?kept_encodings=frozenset\(\)\), |support=Support\(.*?slicing=None\), ")
+_BOILERPLATE = re.compile(r"model=Model\(.*?widened=\(\)\), |support=Support\(.*?encoding_sizes=\(\)\), ")
 
 
 class Clock:
