@@ -47,6 +47,9 @@ def write_gguf(path, name="llama", metadata=None, tensors=None, quantisation=Non
     for tensor, values in (tensors_of(name) | (tensors or {})).items():
         if values is None:
             continue
+        if isinstance(values, tuple):  # the name of a type, and its blocks
+            writer.add_tensor(tensor, values[1], raw_dtype=gguf.GGMLQuantizationType[values[0]])
+            continue
         is_quantised = quantisation and values.ndim > 1 and values.shape[-1] % 32 == 0 and tensor.endswith(".weight")
         if is_quantised and "ffn_gate_inp" not in tensor:
             stored_type = quantisation(tensor) if callable(quantisation) else quantisation

@@ -43,9 +43,7 @@ class StoredMatrix:
             return HeldFormat.of(format)
         if self.is_transposed:  # its blocks run the other way
             return HeldFormat.of(format.widened_format)
-        is_cut_anywhere = format.for_columns(range(1, 2)) is not None
-        block_columns = 1 if is_cut_anywhere else format.block_columns
-        return HeldFormat(format.name, format.bytes_per_weight, block_columns, format.widened_format)
+        return HeldFormat(format.name, format.bytes_per_weight, format.slice_unit, format.widened_format)
 
 
 def find(manifest: Manifest, architecture: Architecture) -> list[StoredMatrix]:

@@ -80,20 +80,21 @@ class Weight:
             return "f32"
         return dtype if is_dtype(dtype) else self._stored_format
 
-    def split(self, dtype: str, copies: int = 1) -> list["Weight"]:
+    def split(self, dtype: str) -> list["Weight"]:
         """Runs of its rows, in order, such that each can stay in the format of its own tensors.
 
-        If it stacks `copies` matrices, such as experts, then each run has the same rows of every one.
+        If it stacks several `copies`, such as experts, then each run has the same rows of every one.
         """
         if self._keep_float32 or is_dtype(dtype) or isinstance(self._stored_format, PackedEncoding):
             return [self]
-        period = len(self._slices) // copies
+        period = len(self._slices) // self.copies
         formats = [self._encodings[each.tensor].default_format for each in self._slices[:period]]
         runs = [list(run) for _, run in groupby(range(period), key=formats.__getitem__)]
         if len(runs) == 1:
             return [self]
+        copies = [self._slices[first : first + period] for first in range(0, len(self._slices), period)]
         return [
-            Weight(self._checkpoint, [self._slices[copy * period + place] for copy in range(copies) for place in run])
+            Weight(self._checkpoint, [copy[place] for copy in copies for place in run], copies=self.copies)
             for run in runs
         ]
 

@@ -88,13 +88,18 @@ class PackedEncoding(Encoding):
         """The narrowest dtype that does its weights no harm, for where they cannot stay packed."""
         return "f16"
 
+    @property
+    def slice_unit(self) -> int:
+        """A rank's columns stay packed if they begin and end at multiples of this."""
+        return self.block_columns
+
     def joined_with(self, other: "PackedEncoding") -> Self | None:
         """One that holds the weights of both without loss, for tensors that are stacked. None if there is none."""
         return self if other == self else None
 
     def for_columns(self, columns: range) -> Self | None:
         """One that holds a rank's slice of the columns without loss. None if there is none."""
-        return None if columns.start % self.block_columns or len(columns) % self.block_columns else self
+        return None if columns.start % self.slice_unit or columns.stop % self.slice_unit else self
 
     @abstractmethod
     def read_packed(

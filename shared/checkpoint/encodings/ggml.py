@@ -13,9 +13,6 @@ from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES, BlockF
 from shardctl.shared.checkpoint.tensors import StoredTensor
 from shardctl.shared.models.dtypes import Dtype
 
-# The most columns that share a sub-scale.
-_SUB_BLOCK = 32
-
 
 @dataclass(frozen=True)
 class _GgmlEncoding(Encoding):
@@ -103,12 +100,17 @@ class PackedGgml(_GgmlEncoding, PackedEncoding):
         return "f16" if len(self.block_type.values) > 32 else "q8"
 
     @property
+    def slice_unit(self) -> int:
+        """The most columns that share a sub-scale."""
+        return 32
+
+    @property
     def piece_columns(self) -> int:
         """Those of each block that `fields` gives."""
         return math.gcd(self.block_columns, self.cut.start, self.cut.stop) if self.cut else self.block_columns
 
     def for_columns(self, columns: range) -> Self | None:
-        if columns.start % _SUB_BLOCK or columns.stop % _SUB_BLOCK:
+        if super().for_columns(columns) is None:
             return None
         skipped = columns.start % self.block_columns
         is_cut = skipped or columns.stop % self.block_columns

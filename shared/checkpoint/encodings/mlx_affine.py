@@ -82,6 +82,10 @@ class Affine(PackedEncoding):
     def block_bytes(self) -> int:
         return self.group * self.bits // 8 + 2 * int(BYTES_PER_WEIGHT[self.scales])
 
+    @property
+    def slice_unit(self) -> int:
+        return 1
+
     def tensor_names(self, name: str) -> tuple[str, ...]:
         return affine_names(name)
 

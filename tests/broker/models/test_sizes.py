@@ -117,10 +117,15 @@ def test_an_engine_that_holds_an_encoding_in_another_size_is_counted_so():
     assert other.shard(model, 0, 2).weight_bytes - model.weight_bytes == 20 * SQUARE * (1 - BYTES["Q4_K"])
 
 
-def test_a_rank_whose_columns_cut_a_block_holds_them_widened():
+def test_a_rank_whose_columns_cut_a_block_holds_them_packed():
     """Of the output's 256 columns each rank has 128. Those of `down` divide at a block's edge."""
     (layer,) = ShardSpec(mixed("Q4_K"), 0, 1, rank=1, ranks=2).layer_sizes
-    assert layer.weights - NORMS == SQUARE * (4.5 * BYTES["Q4_K"] + 0.5 * 34 / 32)
+    assert layer.weights - NORMS == SQUARE * 5 * BYTES["Q4_K"]
+
+
+def test_a_rank_whose_columns_cut_a_sub_block_holds_them_widened():
+    format = mixed("Q4_K").footprint.embedding
+    assert format.size(SQUARE, (), range(16, 48)) == SQUARE * 34 / 32
 
 
 def test_a_step_reads_the_experts_that_its_rows_choose_and_the_shared_one():
@@ -186,7 +191,7 @@ def test_a_gguf_file_is_counted_as_its_weights_are_read(tmp_path, name, stored_t
     groups = shard_weights(spec, Checkpoint(model.source, lambda _: None))
     held = 0
     for weight in (weight for name, group in groups.items() if name != "norm" for weight in group.values()):
-        for part in weight.split(model.dtype, weight.copies):
+        for part in weight.split(model.dtype):
             format = part.format(model.dtype)
             held += part.rows * part.columns * (BYTES_PER_WEIGHT.get(format) or format.bytes_per_weight)
     assert spec.weight_bytes == pytest.approx(held, rel=1e-4)

@@ -49,7 +49,7 @@ def _one_layer_of_each_kind(whole: ShardSpec, checkpoint: Checkpoint) -> set[int
 
 def _formats(group: WeightGroup, dtype: str) -> tuple[Format, ...]:
     matrices = [weight for weight in group.values() if weight.is_matrix]
-    return tuple(part.format(dtype) for matrix in matrices for part in matrix.split(dtype, matrix.copies))
+    return tuple(part.format(dtype) for matrix in matrices for part in matrix.split(dtype))
 
 
 def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Phase]:

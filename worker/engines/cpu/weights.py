@@ -57,7 +57,7 @@ class MappedWeights:
         memory = self._bytes_of(name)
         matrices = {}
         first_output = 0
-        for part in _parts(stack, self.dtype):
+        for part in stack.split(self.dtype):
             format = part.format(self.dtype)
             matrices[first_output] = matrix_in(memory, format, part.rows, part.columns)
             memory = memory[matrix_bytes(format, part.rows, part.columns) :]
@@ -120,13 +120,9 @@ def packing_phase(rows: NDArray[np.float32], dtype: Dtype, threads: int) -> tupl
     return Phase(pack, job, scalar(matrix.panels)), matrix
 
 
-def _parts(weight: Weight, dtype: str) -> list[Weight]:
-    return weight.split(dtype, weight.copies)
-
-
 def _converted_bytes(weight: Weight, dtype: str) -> int:
     if weight.is_matrix:
-        return sum(matrix_bytes(part.format(dtype), part.rows, part.columns) for part in _parts(weight, dtype))
+        return sum(matrix_bytes(part.format(dtype), part.rows, part.columns) for part in weight.split(dtype))
     return whole_vectors(weight.rows) * np.float32().itemsize
 
 
@@ -134,7 +130,7 @@ def _convert_group(
     group: WeightGroup, dtype: str, pool: ThreadPool, report: Callable[[int], None]
 ) -> Iterator[NDArray[np.uint8]]:
     written = 0
-    for part in (part for weight in group.values() for part in _parts(weight, dtype)):
+    for part in (part for weight in group.values() for part in weight.split(dtype)):
         for piece in _convert(part, dtype, pool):
             yield piece
             written += piece.size

@@ -15,7 +15,7 @@ from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.kernels.activations import ACTIVATION_COEFFICIENTS, ActivationJob, activate
 from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE
 from shardctl.worker.engines.cpu.kernels.norms import HeadNormJob, NormJob, normalise, normalise_heads
-from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
+from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply, one_group
 from shardctl.worker.engines.cpu.kernels.rope import RopeTable, tabulate
 from shardctl.worker.engines.cpu.kernels.rowwise import BiasJob, EncodeJob, add_bias, encode
 from shardctl.worker.engines.cpu.ranks import AllReduce
@@ -136,7 +136,8 @@ class Workspace:
 
 
 def product(weights: PanelMatrix, inputs: Rows, outputs: Rows, rows: Pointer, accumulate: bool = False) -> Phase:
-    return Phase(multiply, ProductJob(weights, inputs, outputs, rows, accumulate), scalar((weights.panels + 1) // 2))
+    job = ProductJob(weights, inputs, outputs, one_group(rows), accumulate)
+    return Phase(multiply, job, scalar((weights.panels + 1) // 2))
 
 
 def constants(value: float, count: int) -> Pointer:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.errors import LinkError
-from shardctl.shared.models.blocks import Experts, ExpertsBesideMlp, FeedForward
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
@@ -28,14 +27,12 @@ _SMALLEST_GROUP = 32
 class DeviceWeights:
     """The weights of a layer, or of one end of the model, by the names that blocks give them."""
 
-    def __init__(self, group: WeightGroup, dtype: str, precision: Precision, experts: int) -> None:
-        """Its `gate_up` and `down` hold the matrices of so many `experts`."""
+    def __init__(self, group: WeightGroup, dtype: str, precision: Precision) -> None:
         self.matrices: dict[str, Matrix] = {}
         self._vectors: dict[tuple[str, mx.Dtype], mx.array] = {}
         for name, weight in group.items():
             if weight.is_matrix:
-                copies = experts if name in ("gate_up", "down") else 1
-                parts = [_read_matrix(part, dtype, precision) for part in weight.split(dtype, copies)]
+                parts = [_read_matrix(part, dtype, precision) for part in weight.split(dtype)]
                 self.matrices[name] = parts[0] if len(parts) == 1 else JoinedMatrix(parts)
             else:
                 self._vectors[name, mx.float32] = mx.array(weight.floats(0, weight.rows).ravel())
@@ -55,9 +52,8 @@ def load_weights(
 ) -> dict[str, DeviceWeights]:
     """The groups of `shard_weights`."""
     groups = shard_weights(spec, checkpoint)
-    experts = {f"layer-{index}": _expert_count(layer.feed_forward) for index, layer in spec.layers.items()}
     return {
-        name: DeviceWeights(groups[name], spec.model.dtype, precision, experts.get(name, 1))
+        name: DeviceWeights(groups[name], spec.model.dtype, precision)
         for name in fetch_in_turn(groups, checkpoint, on_progress)
     }
 
@@ -106,11 +102,6 @@ def read_arrays(weight: Weight, dtype: str, packing: Packing | None, floats: Dty
             array[start : start + step] = run
         mx.eval(arrays)
     return arrays
-
-
-def _expert_count(block: FeedForward) -> int:
-    experts = block.experts if isinstance(block, ExpertsBesideMlp) else block
-    return experts.count if isinstance(experts, Experts) else 1
 
 
 def _read_matrix(weight: Weight, dtype: str, precision: Precision) -> Matrix:

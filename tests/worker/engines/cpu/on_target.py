@@ -1,6 +1,6 @@
 """Runs in a process of its own, because Numba fixes its target on import.
 
-`digest DTYPE...` prints hashes of results. `emit MACHINE` prints assembly, and executes none of it.
+`digest FORMAT...` prints hashes of results. `emit MACHINE` prints assembly, and executes none of it.
 """
 
 import hashlib
@@ -19,21 +19,29 @@ def digest(dtype):
     return hashlib.sha256(np.concatenate(logits)).hexdigest()[:16]
 
 
+def block_digest(name):
+    """Of a ggml type's products and embeddings. Some rows of each side have extreme levels, which might saturate."""
+    from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
+    from tests.ggml import random_blocks, with_extreme_levels
+    from tests.worker.engines.cpu.phases import embedded, product, repacked
+
+    matrix = repacked((with_extreme_levels(name, random_blocks(name, 40, 512)),), PackedGgml(name), 512)
+    inputs = np.random.default_rng(0).integers(-999, 1000, (11, 512)).astype(np.float32)
+    inputs[:3] = np.float32([[1], [-1], [0]])
+    results = [product(matrix, inputs), product(matrix, inputs[:1]), embedded(matrix, range(40))]
+    return hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest()[:16]
+
+
 def misrounded_halves():
     """Narrow every float16, every tie between two of them, and the floats on either side of each, and widen again."""
-    from shardctl.worker.engines.cpu.formats import float_rows
-    from shardctl.worker.engines.cpu.jobs import Pointer, scalar
-    from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
-    from shardctl.worker.engines.cpu.thread_pool import Phase
-    from tests.worker.engines.cpu.phases import packed, run
+    from tests.worker.engines.cpu.phases import embedded, packed
 
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     points = np.concatenate([halves, (halves + np.append(halves[1:], halves[-1])) / 2])
     values = np.concatenate([points, np.nextafter(points, 0), np.nextafter(points, np.inf)])
     values = np.concatenate([values, -values]).reshape(16, -1)
-    rows = float_rows(*values.shape)
-    run(Phase(embed, EmbedJob(packed(values, "f16"), Pointer(np.arange(16, dtype=np.int32)), rows, 1.0), scalar(16)))
-    return np.count_nonzero(rows.data.array.view(np.int32) != np.float32(np.float16(values)).view(np.int32))
+    rows = embedded(packed(values, "f16"), range(16))
+    return np.count_nonzero(rows.view(np.int32) != np.float32(np.float16(values)).view(np.int32))
 
 
 def emit(machine):
@@ -43,17 +51,16 @@ def emit(machine):
     llvm.initialize_all_asmprinters()
     from numba import types
 
-    from shardctl.worker.engines.cpu import compiler, formats, jobs
-    from shardctl.worker.engines.cpu.kernels import products
+    from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
+    from shardctl.worker.engines.cpu import compiler, formats, jobs, workspace
 
     # Code that comes from the cache cannot be inspected.
     compiler._DiskCache.load_overload = lambda *_: None
-    for dtype in ("f16", "q8", "q4"):
-        matrix = formats.matrix_in(np.zeros(1024, np.uint8), dtype, 16, 32)
-        job = products.ProductJob(
-            matrix, formats.input_rows(dtype, 1, 32), formats.float_rows(1, 16), jobs.scalar(), False
-        )
-        callback = compiler.compile_callback(products.multiply, jobs.PackedJob(job).kind, types.int64, types.int64)
+    for format in ("f16", "q8", "q4", PackedGgml("Q6_K"), PackedGgml("IQ4_XS")):
+        matrix = formats.matrix_in(np.zeros(8192, np.uint8), format, 16, 256)
+        inputs = formats.input_rows(matrix.data.element, 1, 256)
+        phase = workspace.product(matrix, inputs, formats.float_rows(1, 16), jobs.scalar())
+        callback = compiler.compile_callback(phase.task, jobs.PackedJob(phase.job).kind, types.int64, types.int64)
         print(callback._library.get_asm_str())
 
 
@@ -61,4 +68,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "emit":
         emit(sys.argv[2])
     else:
-        print(misrounded_halves(), *map(digest, sys.argv[2:]))
+        print(misrounded_halves(), *(digest(name) if name.islower() else block_digest(name) for name in sys.argv[2:]))

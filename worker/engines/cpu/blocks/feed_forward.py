@@ -27,7 +27,7 @@ from shardctl.worker.engines.cpu.kernels.experts import (
     route,
 )
 from shardctl.worker.engines.cpu.kernels.norms import add_normalised, normalise
-from shardctl.worker.engines.cpu.kernels.products import GroupedProductJob, ProductJob, multiply_groups
+from shardctl.worker.engines.cpu.kernels.products import ProductJob, RowGroups, multiply
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.thread_pool import Phase
@@ -93,10 +93,10 @@ def _chosen_experts(
     activated = space.inputs(weights.matrix("down"), slots)
     results = space.floats("expert outputs", space.width, slots)
 
-    def multiply(number: int, matrix: PanelMatrix, outputs: Rows) -> Phase:
-        products = ProductJob(matrix, space.inputs(matrix, slots), outputs, rows, accumulate=False)
-        job = GroupedProductJob(products, block.count, routing.busy, routing.first_slots, routing.slots_taken, 1)
-        return Phase(multiply_groups, job, routing.chunks + number)
+    def multiply_experts(number: int, matrix: PanelMatrix, outputs: Rows) -> Phase:
+        groups = RowGroups(block.count, routing.busy, routing.first_slots, routing.slots_taken, count_stride=1)
+        job = ProductJob(matrix, space.inputs(matrix, slots), outputs, groups, accumulate=False)
+        return Phase(multiply, job, routing.chunks + number)
 
     def add_bias(name: str, outputs: Rows) -> Phase:
         return Phase(add_expert_bias, ExpertBiasJob(routing, outputs, outputs.stride, weights.vector(name)), choices)
@@ -105,7 +105,7 @@ def _chosen_experts(
     yield Phase(assign_slots, routing, scalar(1))
     for column, matrix in weights.matrices("gate_up").items():  # if there are two, they are of the same size
         yield Phase(dispatch, DispatchJob(routing, inputs, space.inputs(matrix, slots), space.width), choices)
-        yield multiply(0, matrix, gates.from_column(column))
+        yield multiply_experts(0, matrix, gates.from_column(column))
     if block.bias:
         yield add_bias("gate_up_bias", gates)
     linear, cubic = ACTIVATION_COEFFICIENTS[block.activation]
@@ -113,7 +113,7 @@ def _chosen_experts(
         linear, cubic = float(block.clamped.alpha), 0.0
         yield Phase(clamp_gates, ClampJob(gates, block.width, routing.slots, float(block.clamped.limit)), choices)
     yield Phase(activate, ActivationJob(gates, activated, block.width, routing.slots, linear, cubic), choices)
-    yield multiply(1, weights.matrix("down"), results)
+    yield multiply_experts(1, weights.matrix("down"), results)
     if block.bias and space.spec.rank == 0:  # once in the sum of all ranks
         yield add_bias("down_bias", results)
     yield Phase(combine, CombineJob(routing, results, target, space.width, accumulate=target is space.hidden), rows)

@@ -15,7 +15,7 @@ from shardctl.worker.engines.cpu.kernels.latent_attention import (
     copy_heads,
     store_latent,
 )
-from shardctl.worker.engines.cpu.kernels.products import GroupedProductJob, ProductJob, multiply_groups
+from shardctl.worker.engines.cpu.kernels.products import ProductJob, RowGroups, multiply
 from shardctl.worker.engines.cpu.kernels.rowwise import EncodeJob, encode
 from shardctl.worker.engines.cpu.thread_pool import Phase
 from shardctl.worker.engines.cpu.weights import MappedWeights
@@ -99,12 +99,12 @@ def _multiply_heads(space: Workspace, heads: int, matrices: PanelMatrix, source:
     rows = space.batch.rows
     inputs = space.inputs(matrices, heads * space.max_rows)
     yield Phase(encode, EncodeJob(source, inputs, matrices.columns, heads, space.max_rows), rows)
-    job = GroupedProductJob(
-        product=ProductJob(matrices, inputs, target, rows, accumulate=False),
-        groups=heads,
+    groups = RowGroups(
+        count=heads,
         busy=Pointer(np.arange(heads)),
         first_rows=Pointer(np.arange(heads) * space.max_rows),
         row_counts=rows,
         count_stride=0,
     )
-    yield Phase(multiply_groups, job, scalar(heads * ((matrices.panels // heads + 1) // 2)))
+    job = ProductJob(matrices, inputs, target, groups, accumulate=False)
+    yield Phase(multiply, job, scalar(heads * ((matrices.panels // heads + 1) // 2)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
-from shardctl.worker.engines.cpu.jobs import Pointer, by_format
+from shardctl.worker.engines.cpu.jobs import Pointer, by_format, scalar
 from shardctl.worker.engines.cpu.simd.blocks import group_share, has_biases, weight_biases, weight_scales, zero_level
 from shardctl.worker.engines.cpu.simd.groups import group_dots, group_scales, group_size, group_sums
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
@@ -19,13 +19,27 @@ _ROW_LOOKAHEAD = 1024
 _TILE_LOOKAHEAD = 2048
 
 
+class RowGroups(NamedTuple):
+    """The rows of a product's inputs. Each expert or head is a group, and multiplies its own rows by its own matrix."""
+
+    count: int
+    busy: Pointer  # the groups that have any rows
+    first_rows: Pointer  # for each group
+    row_counts: Pointer  # for each group, `count_stride` apart
+    count_stride: int  # 0 if all groups have the same number
+
+
+def one_group(rows: Pointer) -> RowGroups:
+    return RowGroups(count=1, busy=scalar(0), first_rows=scalar(0), row_counts=rows, count_stride=0)
+
+
 class ProductJob(NamedTuple):
     """The arguments of `multiply`: a matrix product."""
 
-    weights: PanelMatrix
+    weights: PanelMatrix  # those of all groups, stacked
     inputs: Rows
     outputs: Rows
-    rows: Pointer  # the number of rows in use
+    groups: RowGroups
     accumulate: bool  # whether the product is added to the outputs, or replaces them
 
 
@@ -172,36 +186,19 @@ def _multiply_rows(job: ProductJob, part: ProductSlice, index: int) -> None:
         ahead += size // passes
 
 
-@inline
-def multiply_slice(job: ProductJob, part: ProductSlice, chunk: int) -> None:
-    """A chunk is two panels, or one if that is all that is left."""
-    if part.rows == 1:
-        _multiply_pair(job, part, chunk, part.first_row, 1, _ROW_LOOKAHEAD, 1)
-    elif TILES_PAIR_UP:
-        _multiply_rows(job, part, chunk)
-    else:
-        for panel in range(2 * chunk, min(2 * chunk + 2, part.panels)):
-            _multiply_rows(job, part, panel)
-
-
-class GroupedProductJob(NamedTuple):
-    """The arguments of `multiply_groups`, in which each expert or head multiplies rows of its own by its own matrix."""
-
-    product: ProductJob  # its weights are those of all groups, stacked
-    groups: int
-    busy: Pointer  # the groups that have any rows
-    first_rows: Pointer  # for each group
-    row_counts: Pointer  # for each group, `count_stride` apart
-    count_stride: int  # 0 if all groups have the same number
-
-
-def multiply_groups(job: GroupedProductJob, chunk: int, thread: int) -> None:
-    panels = job.product.weights.panels // job.groups
-    turn, own_chunk = divmod(chunk, (panels + 1) // 2)
-    group = job.busy[turn]
-    part = ProductSlice(group * panels, panels, job.first_rows[group], job.row_counts[group * job.count_stride])
-    multiply_slice(job.product, part, own_chunk)
-
-
 def multiply(job: ProductJob, chunk: int, thread: int) -> None:
-    multiply_slice(job, ProductSlice(0, job.weights.panels, 0, job.rows[0]), chunk)
+    """A chunk is two panels of a busy group, or one if that is all that is left."""
+    groups = job.groups
+    panels = job.weights.panels // groups.count
+    turn, pair = divmod(chunk, (panels + 1) // 2)
+    group = groups.busy[turn]
+    part = ProductSlice(
+        group * panels, panels, groups.first_rows[group], groups.row_counts[group * groups.count_stride]
+    )
+    if part.rows == 1:
+        _multiply_pair(job, part, pair, part.first_row, 1, _ROW_LOOKAHEAD, 1)
+    elif TILES_PAIR_UP:
+        _multiply_rows(job, part, pair)
+    else:
+        for panel in range(2 * pair, min(2 * pair + 2, panels)):
+            _multiply_rows(job, part, panel)

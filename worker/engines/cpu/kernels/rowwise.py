@@ -7,11 +7,21 @@ from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format
 from shardctl.worker.engines.cpu.simd.elementary import exp, nearest
-from shardctl.worker.engines.cpu.simd.groups import group_size, store_group
+from shardctl.worker.engines.cpu.simd.groups import group_size, pair_limit, store_group
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.layouts import GROUP
 from shardctl.worker.engines.cpu.simd.memory import load, store
-from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, max_of, maximum, select, splat, sum_of, to_ints
+from shardctl.worker.engines.cpu.simd.vectors import (
+    Floats,
+    fma,
+    max_of,
+    maximum,
+    neighbours,
+    select,
+    splat,
+    sum_of,
+    to_ints,
+)
 
 
 def _put_floats(inputs: Pointer, column: int, first: Floats, last: Floats) -> None:
@@ -20,7 +30,11 @@ def _put_floats(inputs: Pointer, column: int, first: Floats, last: Floats) -> No
 
 
 def _put_quantised(inputs: Pointer, column: int, first: Floats, last: Floats) -> None:
-    largest = max_of(maximum(abs(first), abs(last)))
+    sizes = maximum(abs(first), abs(last))
+    if pair_limit(inputs):
+        pair_sizes = maximum(abs(first + neighbours(first)), abs(last + neighbours(last)))
+        sizes = maximum(pair_sizes * (127 / (pair_limit(inputs) - 1)), sizes)  # rounding may add 1
+    largest = max_of(sizes)
     inverse = 127.0 / splat(largest)
     first, last = first * inverse, last * inverse
     # A group of zeros, or one that is not finite, has NaN here. Its scale alone then decides the result.

@@ -61,12 +61,22 @@ def _sums_in_shorts(inputs: str) -> bool:
 
     The largest are those of q5 and of half a group of q6: 16 * 16 * 127 = 8 * 32 * 127 < 2**15.
     """
-    return AVX2 and not VNNI and not _needs_shorts(inputs)
+    return AVX2 and not VNNI and not _is_wide(inputs)
+
+
+def _is_wide(inputs: str) -> bool:
+    """Whether its weights fill a byte."""
+    return LEVELS[inputs].zero == 128
 
 
 @intrinsic
 def group_size(b: Builder, inputs: IrPointer) -> Value:
     return I64(group_bytes(inputs.element))
+
+
+@intrinsic
+def pair_limit(b: Builder, inputs: IrPointer) -> Value:
+    return I64(LEVELS[inputs.element].pair_limit)
 
 
 @intrinsic
@@ -100,7 +110,7 @@ def _correction(b: Builder, kind: str, inputs: Value) -> Value:
 
     if _sums_in_shorts(kind):
         return b.or_(b.and_(of_columns(0, 1), I32(0xFFFF)), b.shl(of_columns(2, 3), I32(16)))
-    if _needs_shorts(kind) and kind == "q8":  # its odd weights are signed
+    if _needs_shorts(kind) and _is_wide(kind):  # its odd weights are signed
         return of_columns(0, 2)
     return of_columns(0, 1, 2, 3)
 
@@ -166,7 +176,7 @@ def _pinned(b: Builder, register: Value) -> Value:
 
 def _added_level(levels: Levels) -> int:
     """What weights are multiplied with, above their values. Arm multiplies only signed bytes, so 128 is too much."""
-    return 0 if NEON and levels.inputs == "q8" else levels.zero
+    return 0 if NEON and _is_wide(levels.inputs) else levels.zero
 
 
 def _factors(b: Builder, weights: WeightGroup) -> Iterator[list[Value]]:
@@ -185,7 +195,7 @@ def _as_multiplied(b: Builder, levels: Levels, stored: Value) -> Value:
     flipped_signs = 0
     if levels.table:
         stored = look_up(b, [value + _added_level(levels) for value in levels.table], stored)
-        if levels.inputs == "q8" and _needs_shorts(levels.inputs):
+        if _is_wide(levels.inputs) and _needs_shorts(levels.inputs):
             flipped_signs = _ODD_SIGN
     elif levels.bits == 8 and not _needs_shorts(levels.inputs):
         flipped_signs = _EVEN_SIGN if NEON else _ODD_SIGN
@@ -209,7 +219,8 @@ def _add_byte_products(b: Builder, sums: Value, weights: Value, inputs: Value) -
         return call(b, f"llvm.x86.avx512.vpdpbusd.{REGISTER_BITS}", _INTS, sums, weights, inputs)
     if AVX2:
         name = _X86_NAME.format("pmaddubs.w" if AVX512 else "pmadd.ub.sw")
-        return b.add(sums, call(b, name, _SHORTS, weights, inputs))
+        pairs = call(b, name, _SHORTS, weights, inputs)
+        return b.add(sums, pairs) if sums.type == _SHORTS else _add_short_products(b, sums, pairs, filled(_SHORTS, 1))
     if NEON_DOT:
         return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, inputs)
     # Two products still fit in 16 bits: 2 * 128 * 127 < 2**15.

@@ -27,6 +27,8 @@ class Levels(NamedTuple):
     inputs: str  # the kind of levels whose inputs these take
     table: tuple[int, ...] = ()  # the value of each level, if they are not evenly spaced
     parts: int = 1  # 2 if each half of a group has a sub-scale of its own
+    # How far from 0 the sum of two neighbouring inputs may be, so that AVX2 can add their products in 16 bits.
+    pair_limit: int = 0
 
 
 LEVELS = {
@@ -35,7 +37,7 @@ LEVELS = {
     "q5": Levels(bits=5, zero=16, inputs="q5"),
     "q6": Levels(bits=6, zero=32, inputs="q6", parts=2),
     "q8": Levels(bits=8, zero=128, inputs="q8"),
-    "iq4": Levels(bits=4, zero=128, inputs="q8", table=BLOCK_TYPES["IQ4_NL"].values),
+    "iq4": Levels(bits=4, zero=128, inputs="iq4", table=BLOCK_TYPES["IQ4_NL"].values, pair_limit=2**15 // 241),
     "fp4": Levels(bits=4, zero=16, inputs="q5", table=BLOCK_TYPES["MXFP4"].values),
 }
 

@@ -184,6 +184,13 @@ def lane(b: Builder, vector: Tile, index: Value) -> Value:
     return b.extract_element(only, index)
 
 
+@intrinsic
+@_lanewise
+def neighbours(b: Builder, vector: Value) -> Value:
+    """Lanes 0 and 1 change places, as do 2 and 3, and so on."""
+    return pick(b, vector, [index ^ 1 for index in range(LANES)])
+
+
 def fold(b: Builder, vector: Tile, combine: Emitter) -> Value:
     """Combine the upper half of the lanes with the lower half until one is left."""
     (rest,) = vector

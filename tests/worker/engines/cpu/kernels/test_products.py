@@ -3,19 +3,9 @@
 import numpy as np
 import pytest
 
-from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
-from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.worker.engines.cpu.formats import float_rows, input_rows, matrix_in
-from shardctl.worker.engines.cpu.jobs import Pointer, scalar
-from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
-from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply
-from shardctl.worker.engines.cpu.kernels.rowwise import EncodeJob, encode
-from shardctl.worker.engines.cpu.repacking import packed_panels
-from shardctl.worker.engines.cpu.thread_pool import Phase
 from tests.exhaustive import matrix
-from tests.ggml import dequantised, random_blocks
-from tests.worker.engines.cpu.phases import packed, run
+from tests.worker.engines.cpu.phases import embedded, packed, product, repacked, rounded_to_8_bits
 
 BITS = {"q8": 8, "q4": 4}
 
@@ -30,25 +20,6 @@ def unpacked(matrix, dtype):
         quads[..., 1::2] ^= 128
     values = (quads - 2 ** (BITS[dtype] - 1)) * scales[:, :, None, :, None]
     return values.transpose(0, 3, 1, 2, 4).reshape(-1, matrix.columns)
-
-
-def product(matrix, dtype, inputs):
-    rows, columns = inputs.shape
-    source, encoded = float_rows(rows, columns), input_rows(dtype, 32, columns)
-    outputs = float_rows(32, 16 * matrix.panels)
-    source.data.array[:] = inputs
-    run(
-        Phase(encode, EncodeJob(source, encoded, columns), scalar(rows)),
-        Phase(multiply, ProductJob(matrix, encoded, outputs, scalar(rows), False), scalar((matrix.panels + 1) // 2)),
-    )
-    return outputs.data.array[:rows]
-
-
-def rounded_to_8_bits(inputs):
-    groups = inputs.reshape(-1, 32)
-    largest = np.abs(groups).max(axis=1, keepdims=True)
-    levels = np.rint(groups * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
-    return (levels * largest.astype(np.float64) / 127).reshape(inputs.shape)
 
 
 def rounded_like_llama_cpp(weights, dtype):
@@ -71,37 +42,19 @@ def test_quantised_product(rng, dtype, rows):
     inputs = rng.standard_t(3, (rows, 96)).astype(np.float32)
     inputs[0, 32:64] = 0
     expected = rounded_to_8_bits(inputs) @ unpacked(matrix, dtype).T
-    np.testing.assert_allclose(product(matrix, dtype, inputs), expected, atol=2e-5)
+    np.testing.assert_allclose(product(matrix, inputs), expected, atol=2e-5)
 
 
 @matrix("format", [Affine(4, 64, "f16"), Affine(8, 32, "bf16"), Affine(4, 128, "f32")], ids=str)
 def test_affine_product_and_embedding(rng, format):
     factors = rng.integers(-100, 100, (2, 75, 256 // format.group)).astype(np.float32) / 2**12
     rows = AffineRows(rng.integers(2**32, size=(75, 8 * format.bits), dtype=np.uint32), *factors)
-    matrix, weights = matrix_in(packed_panels(rows, format), format, 75, 256), rows.floats(format.bits)
+    matrix, weights = repacked(rows, format, 256), rows.floats(format.bits)
     for count in (1, 3, 11):
         inputs = rng.standard_t(3, (count, 256)).astype(np.float32)
-        found = product(matrix, matrix.data.element, inputs)[:, :75]
+        found = product(matrix, inputs)[:, :75]
         np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-3)
-    embedded = float_rows(75, 256)
-    run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), scalar(75)))
-    np.testing.assert_array_equal(embedded.data.array, weights)
-
-
-@pytest.mark.parametrize(
-    ("name", "columns"), [*((name, range(768)) for name in BLOCK_TYPES), ("Q4_K", range(352, 544))], ids=str
-)
-def test_ggml_product_and_embedding(rng, name, columns):
-    blocks, format = random_blocks(name, 75, 768), PackedGgml(name).for_columns(columns)
-    weights = dequantised(name, blocks)[:, columns]
-    touched = blocks[:, columns.start // format.block_columns * format.block_bytes :]
-    matrix = matrix_in(packed_panels((touched,), format), format, 75, len(columns))
-    inputs = rng.standard_t(3, (11, len(columns))).astype(np.float32)
-    found = product(matrix, matrix.data.element, inputs)[:, :75]
-    np.testing.assert_allclose(found, rounded_to_8_bits(inputs) @ weights.T, atol=1e-4)
-    embedded = float_rows(75, len(columns))
-    run(Phase(embed, EmbedJob(matrix, Pointer(np.arange(75)), embedded, 1.0), scalar(75)))
-    np.testing.assert_array_equal(embedded.data.array, weights)
+    np.testing.assert_array_equal(embedded(matrix, range(75)), weights)
 
 
 @pytest.mark.parametrize("dtype", BITS)
@@ -110,7 +63,7 @@ def test_the_largest_sums_do_not_saturate(dtype):
     blocks = matrix.data.array.reshape(2, -1)
     blocks[0, :-32], blocks[1, :-32] = 0xFF, 0x00
     inputs = np.repeat(np.float32([[1], [-1], [1], [-1]]), 32, axis=1)
-    np.testing.assert_allclose(product(matrix, dtype, inputs), inputs @ unpacked(matrix, dtype).T, rtol=1e-6)
+    np.testing.assert_allclose(product(matrix, inputs), inputs @ unpacked(matrix, dtype).T, rtol=1e-6)
 
 
 @pytest.mark.parametrize("distribution", ["normal", "laplace", "uniform"])
@@ -130,12 +83,11 @@ def test_groups_of_zeros_and_of_tiny_weights_stay_near_zero(dtype):
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", *BITS])
 def test_an_embedding_is_its_row_of_the_matrix(rng, dtype):
     weights = rng.normal(size=(40, 64)).astype(np.float32)
-    matrix, tokens, rows = packed(weights, dtype), np.int32([39, 0, 17, 8]), float_rows(4, 64)
-    run(Phase(embed, EmbedJob(matrix, Pointer(tokens), rows, 1.0), scalar(4)))
+    matrix, tokens = packed(weights, dtype), [39, 0, 17, 8]
     if dtype in BITS:
         weights = unpacked(matrix, dtype)
     elif dtype != "f32":
         mantissa, exponent = np.frexp(weights)
         precision = 2 ** (11 if dtype == "f16" else 8)
         weights = np.ldexp(np.rint(mantissa * precision) / precision, exponent)
-    np.testing.assert_array_equal(rows.data.array, weights[tokens])
+    np.testing.assert_array_equal(embedded(matrix, tokens), weights[tokens])
