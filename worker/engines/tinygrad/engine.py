@@ -50,7 +50,7 @@ class TinygradEngine:
     name = "tinygrad"
     support = SUPPORT
     has_unencrypted_ranks = False
-    numerics = 1
+    numerics = 2
 
     def __init__(self, device: str) -> None:
         self.device = backend.full_name(device)
