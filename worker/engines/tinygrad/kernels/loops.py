@@ -132,11 +132,26 @@ class Loops:
         return UOp.range(count, self._ranges, kind)
 
 
+class _Parameter(NamedTuple):
+    """A buffer as a kernel is compiled for it."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    slot: int  # its place among the arguments
+
+
 def launch(kernel: Callable[..., UOp], target: Tensor, *sources: Tensor, **constants: Hashable) -> Tensor:
     """Run the kernel after all that were launched before it, and return `target`."""
     tensors = target, *sources
-    signature = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
-    enqueue(_compiled(kernel, target.device, signature, **constants), tensors)
+    parameters = tuple(_Parameter(tensor.shape, tensor.dtype, slot) for slot, tensor in enumerate(tensors))
+    program = _compiled(kernel, target.device, parameters, **constants)
+    used = program.arg.globals
+    if len(used) < len(tensors):
+        # A table that can hold only zeros is optimised away, and several back ends mistake arguments after such a gap.
+        order = [*used, *(slot for slot in range(len(tensors)) if slot not in used)]
+        parameters = tuple(each._replace(slot=order.index(each.slot)) for each in parameters)
+        program = _compiled(kernel, target.device, parameters, **constants)
+    enqueue(program, [tensors[slot] for slot in used])
     return target
 
 
@@ -147,11 +162,11 @@ def result_for(x: Tensor, width: int | None = None, dtype: str = "float32") -> T
 
 @cache
 def _compiled(
-    kernel: Callable[..., UOp], device: str, signature: tuple[tuple[tuple[int, ...], DType], ...], **constants: Hashable
+    kernel: Callable[..., UOp], device: str, parameters: tuple[_Parameter, ...], **constants: Hashable
 ) -> UOp:
     renderer = Device[device].renderer
     loops = Loops(is_gpu=renderer.has_local)
-    buffers = [UOp.placeholder(shape, dtype, slot) for slot, (shape, dtype) in enumerate(signature)]
+    buffers = [UOp.placeholder(each.shape, each.dtype, each.slot) for each in parameters]
     body = kernel(loops, *buffers, **constants).end(*loops.outputs)
     name = f"shard{kernel.__name__}"  # `rotate` and `mix` alone are taken in OpenCL
     info = KernelInfo(name, opts_to_apply=(), estimates=Estimates())  # real estimates would be evaluated at each launch
