@@ -27,7 +27,7 @@ class _Groups(NamedTuple):
 def to_mxfp4(encoding: PackedGgml, rows: NDArray[np.uint8]) -> tuple[NDArray[np.uint32], NDArray[np.uint8]]:
     """The words and the exponents of some rows of blocks."""
     fields = encoding.fields(rows)
-    return _words(fields.levels, 4), fields.scales[..., 0]
+    return _words(fields.levels, 4), fields.scales[..., 0].copy()  # of a view, MLX would keep the whole blocks
 
 
 def to_affine(

@@ -1,11 +1,18 @@
 """What MLX makes of the blocks of ggml's types, against what the `gguf` package does."""
 
+import gguf
 import numpy as np
 import pytest
 
 from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
+from shardctl.shared.models.spec import ShardSpec
+from shardctl.worker.engines.mlx import SUPPORT
 from shardctl.worker.engines.mlx.ggml_forms import AFFINE_BITS, GROUP, to_affine, to_mxfp4
+from tests.exhaustive import matrix
 from tests.ggml import dequantised, random_blocks
+from tests.gguf_files import write_gguf
+from tests.models import describe
+from tests.worker.engines.pipeline import Pipeline, some_tokens
 
 mx = pytest.importorskip("mlx.core", exc_type=ImportError)
 
@@ -40,3 +47,24 @@ def test_mxfp4_keeps_its_values():
     blocks = random_blocks("MXFP4", 3, 96)
     values = mx.dequantize(*map(mx.array, to_mxfp4(PackedGgml("MXFP4"), blocks)), mode="mxfp4", dtype=mx.float32)
     np.testing.assert_array_equal(np.array(values), dequantised("MXFP4", blocks))
+
+
+def mixed_type(tensor):
+    """Types differ within the stack of queries, keys and values, and within those of gates and ups. Q5_1 is widened."""
+    types = {"attn_v": "Q8_0", "attn_k": "Q5_0", "ffn_up": "Q5_0", "ffn_gate": "MXFP4", "attn_output": "Q5_1"}
+    return gguf.GGMLQuantizationType[next((name for part, name in types.items() if part in tensor), "Q4_0")]
+
+
+@matrix("family", ["gpt_oss", "gemma4_text", "gemma4_experts", "qwen3_5_moe_text", "deepseek_v3"])
+def test_a_file_of_many_types_is_held_as_the_broker_counts_it(family, tmp_path, active_bytes, monkeypatch):
+    def logits(dtype):
+        model = describe(file, dtype)
+        counted = ShardSpec(model, 0, model.architecture.layer_count, encoding_sizes=SUPPORT.encoding_sizes)
+        before = active_bytes()
+        with Pipeline(model, engine="mlx") as pipeline:
+            assert active_bytes() - before == pytest.approx(counted.weight_bytes, rel=0.01)
+            return pipeline.feed(0, some_tokens(33))
+
+    file = write_gguf(tmp_path / "model.gguf", family, quantisation=mixed_type)
+    decoded = logits("f32")
+    assert np.median(np.abs(logits("auto") - decoded)) < 0.02
