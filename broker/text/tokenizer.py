@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer, chat template and end-of-text tokens."""
 
 import inspect
-import json
 import os
 import re
 import threading
@@ -10,8 +9,6 @@ from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-from llguidance import LLTokenizer
 
 from shardctl.broker.core.interfaces import GrammarMatcher
 from shardctl.broker.text.chat_messages import (
@@ -25,6 +22,7 @@ from shardctl.broker.text.chat_messages import (
 )
 from shardctl.broker.text.fill_in import fill_in_format
 from shardctl.broker.text.grammar import GrammarWriter
+from shardctl.broker.text.grammar_tokens import GrammarTokens
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingState, thinking_format
 from shardctl.broker.text.tool_call_formats import call_format
@@ -120,10 +118,8 @@ class Tokenizer:
             raise InvalidRequestError(f"{self._name} has no end-of-text token, which tools and schemas need.")
         with self._grammar_lock:
             if self._grammar_writer is None:  # takes about a second
-                size = max(size, self._backend.get_vocab_size())
-                tokenizer = LLTokenizer(self._json_for_grammars(), size, sorted(self.end_tokens))
                 self._grammar_writer = GrammarWriter(
-                    tokenizer,
+                    self._grammar_tokens(size).tokenizer(self.end_tokens),
                     self._backend.token_to_id,
                     self.call_format,
                     self.adds_first_space,
@@ -191,30 +187,17 @@ class Tokenizer:
         except Exception:  # a template that refuses the role gets the chat with alternating roles
             return False
 
-    def _json_for_grammars(self) -> str:
-        """Return tokenizer.json with added tokens that are only text, such as Gemma's `<table>`, made ordinary ones.
-
-        llguidance takes every added token in angle brackets for a control token, which no text or schema matches.
-        """
-        source: str = self._backend.to_str()
-        text_tokens = {
+    def _grammar_tokens(self, size: int) -> GrammarTokens:
+        controls = self.end_tokens | {
             token
             for token, added in self._added.items()
-            if _TAG.fullmatch(added.content) and added.content not in self._control_tokens
-        } - self.end_tokens
-        if not text_tokens:
-            return source
-        described = json.loads(source)
-        vocabulary = described["model"]["vocab"]
-        # All of them, since added tokens that the vocabulary lacks are numbered anew on loading.
-        if isinstance(vocabulary, dict):
-            vocabulary.update({added.content: token for token, added in self._added.items()})
-        else:  # Unigram's is a list of pieces with their scores, and the added tokens are numbered on from its end
-            vocabulary += [
-                [self._added[token].content, 0.0] for token in sorted(self._added) if token >= len(vocabulary)
-            ]
-        described["added_tokens"] = [added for added in described["added_tokens"] if added["id"] not in text_tokens]
-        return json.dumps(described)
+            if added.special or (_TAG.fullmatch(added.content) and added.content in self._control_tokens)
+        }
+        tokens = [
+            self.spelling_of(token) if token in controls else self._bytes_of(token)
+            for token in range(max(size, self._backend.get_vocab_size()))
+        ]
+        return GrammarTokens(self._backend, tokens, controls)
 
     def _ends_of_turn(self) -> list[int]:
         within_answer = self.thinking_format.tags if self.thinking_format else set()
