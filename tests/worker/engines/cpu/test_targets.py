@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from shardctl.worker.engines.cpu.simd.target import FEATURES
-from tests.exhaustive import exhaustive
+from tests.exhaustive import exhaustive, matrix
+from tests.ggml import QUICK_TYPES
 from tests.processes import share_kernels
-from tests.worker.engines.cpu.on_target import digest, misrounded_halves
+from tests.worker.engines.cpu.on_target import block_digest, digest, misrounded_halves
 
 # Changing any of these means raising CpuEngine.numerics.
 DIGESTS = {
@@ -22,6 +23,7 @@ DIGESTS = {
     "q8": "5b6c8308242d4f22",
     "q4": "33d29ecce87a09f7",
 }
+BLOCK_DIGESTS = {}
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"
@@ -59,6 +61,11 @@ def test_the_host_gives_the_recorded_bits():
     assert {dtype: digest(dtype) for dtype in DIGESTS} == DIGESTS
 
 
+@matrix("name", BLOCK_DIGESTS, quick=QUICK_TYPES)
+def test_ggml_types_give_the_recorded_bits(name):
+    assert block_digest(name) == BLOCK_DIGESTS[name]
+
+
 @exhaustive
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_target_gets_its_own_instructions(target, tmp_path):
@@ -72,6 +79,6 @@ def test_each_target_gets_its_own_instructions(target, tmp_path):
 @pytest.mark.parametrize("target", list(filter(runs_here, TARGETS)))
 def test_other_targets_give_the_same_bits(target, tmp_path):
     """With a home of its own, the target also converts the weights itself."""
-    dtypes = ["f16", "bf16", "q8", "q4"]
-    output = on_target(TARGETS[target][1], tmp_path, "digest", *dtypes)
-    assert output.split() == ["0", *(DIGESTS[dtype] for dtype in dtypes)]
+    formats = ["f16", "bf16", "q8", "q4", "Q5_K", *QUICK_TYPES]
+    output = on_target(TARGETS[target][1], tmp_path, "digest", *formats)
+    assert output.split() == ["0", *((DIGESTS | BLOCK_DIGESTS)[format] for format in formats)]
