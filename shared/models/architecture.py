@@ -11,9 +11,6 @@ from shardctl.shared.models.blocks.base import check_positive
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.tensor_parallel import MAX_RANKS
 
-# Declared like a kind of block, by engines that can run layers whose tensors differ in kind or size.
-UNLIKE_LAYERS = "unlike layers"
-
 
 class LayerList(Struct, frozen=True):
     """A model's layers, with each distinct one written once, since every heartbeat carries them."""
@@ -78,9 +75,7 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
         """What an engine must declare to run it."""
         if self.delegated_to:
             return frozenset({delegated_kind(self.family)})
-        kinds = frozenset(block.kind for block in self.blocks)
-        first, *others = (layer.weights(self.hidden) for layer in self.layer_list.distinct)
-        return kinds if all(weights == first for weights in others) else kinds | {UNLIKE_LAYERS}
+        return frozenset(block.kind for block in self.blocks)
 
     @property
     def has_layer_embeddings(self) -> bool:

@@ -34,13 +34,10 @@ class Slicing(Struct, frozen=True, omit_defaults=True):
     """How an engine divides layers among tensor-parallel ranks."""
 
     blocks: frozenset[str]  # the kinds that it can divide
-    only_evenly: bool = False  # every rank must get a slice of the same size
     whole_tables: bool = False  # every rank holds all of the embedding and the head
 
     def allows(self, architecture: Architecture, ranks: int) -> bool:
-        if ranks > architecture.max_ranks or not architecture.block_kinds <= self.blocks:
-            return False
-        return not self.only_evenly or all(block.divides_evenly(ranks) for block in architecture.blocks)
+        return ranks <= architecture.max_ranks and architecture.block_kinds <= self.blocks
 
 
 class Support(Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,6 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from shardctl.shared.models.architecture import UNLIKE_LAYERS
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.support import Support
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
@@ -30,7 +29,7 @@ class WorkerNode(Process):
         pace = slowness * (setup.step_seconds + setup.token_seconds)
         speeds = Speeds(read / pace, read / 4 / (slowness * setup.token_seconds), 2 * setup.latency)
         limits = setup.limits[len(cluster.workers) % len(setup.limits)]
-        support = Support(frozenset({"attention", "gated_delta", "mlp", UNLIKE_LAYERS}), frozenset({"f32"}), limits)
+        support = Support(frozenset({"attention", "gated_delta", "mlp"}), frozenset({"f32"}), limits)
         self.capabilities = Capabilities(name, instance, "toy", "none", 1, support, 1, memory_bytes, speeds)
         self.slowness = slowness
         self.slots = ShardSlots(self._load, lambda: self.clock.now)

@@ -95,9 +95,6 @@ class Attention(Block, frozen=True, tag="attention"):
     def max_ranks(self) -> int:
         return self.kv_heads
 
-    def divides_evenly(self, ranks: int) -> bool:
-        return self.kv_heads % ranks == 0
-
     def sliced(self, rank: Rank) -> Self:
         kv_heads = len(rank.share(self.kv_heads))
         return replace(self, heads=kv_heads * self.group, kv_heads=kv_heads)

@@ -49,10 +49,6 @@ class Block(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
         """Among how many tensor-parallel ranks it can be divided."""
         return 1
 
-    def divides_evenly(self, ranks: int) -> bool:
-        """Whether so many ranks would get equal slices."""
-        return ranks == 1
-
     def sliced(self, rank: Rank) -> Self:
         """The narrower block that `rank` computes."""
         return self

@@ -88,9 +88,6 @@ class Experts(Block, frozen=True, tag="experts"):
     def max_ranks(self) -> int:
         return max_ranks_for_columns(min(self.width, (self.shared or self).width))
 
-    def divides_evenly(self, ranks: int) -> bool:
-        return self.width % ranks == 0 and (self.shared or self).width % ranks == 0
-
     def sliced(self, rank: Rank) -> Self:
         shared = self.shared.sliced(rank) if self.shared else None
         return replace(self, width=len(rank.share_of_columns(self.width)), shared=shared)
@@ -118,9 +115,6 @@ class ExpertsBesideMlp(Block, frozen=True, tag="experts_beside_mlp"):
     @property
     def max_ranks(self) -> int:
         return min(self.mlp.max_ranks, self.experts.max_ranks)
-
-    def divides_evenly(self, ranks: int) -> bool:
-        return self.mlp.divides_evenly(ranks) and self.experts.divides_evenly(ranks)
 
     def sliced(self, rank: Rank) -> Self:
         return replace(self, mlp=self.mlp.sliced(rank), experts=self.experts.sliced(rank))

@@ -96,9 +96,6 @@ class GatedDelta(Block, frozen=True, tag="gated_delta"):
         """Tiled, the value heads of one key head do not lie together."""
         return 1 if self.tiled_heads and self.group > 1 else self.key_heads
 
-    def divides_evenly(self, ranks: int) -> bool:
-        return self.key_heads % ranks == 0
-
     def sliced(self, rank: Rank) -> Self:
         key_heads = len(rank.share(self.key_heads))
         return replace(self, key_heads=key_heads, value_heads=key_heads * self.group)

@@ -81,8 +81,5 @@ class LatentAttention(Block, frozen=True, tag="latent_attention"):
     def max_ranks(self) -> int:
         return self.heads
 
-    def divides_evenly(self, ranks: int) -> bool:
-        return self.heads % ranks == 0
-
     def sliced(self, rank: Rank) -> Self:
         return replace(self, heads=len(rank.share(self.heads)))

@@ -38,8 +38,5 @@ class Mlp(Block, frozen=True, tag="mlp"):
     def max_ranks(self) -> int:
         return max_ranks_for_columns(self.width)
 
-    def divides_evenly(self, ranks: int) -> bool:
-        return self.width % ranks == 0
-
     def sliced(self, rank: Rank) -> Self:
         return replace(self, width=len(rank.share_of_columns(self.width)))

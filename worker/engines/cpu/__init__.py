@@ -2,15 +2,14 @@
 
 from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.models.architecture import UNLIKE_LAYERS
 from shardctl.shared.models.support import Slicing, Support
 from shardctl.worker.engines.base import Device, Engine
 
 _DIVIDED = frozenset({"attention", "latent_attention", "gated_delta", "mlp", "experts", "experts_beside_mlp"})
 SUPPORT = Support(
-    blocks=_DIVIDED | {"layer_embedding", UNLIKE_LAYERS},
+    blocks=_DIVIDED | {"layer_embedding"},
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
-    slicing=Slicing(blocks=_DIVIDED | {UNLIKE_LAYERS}),
+    slicing=Slicing(blocks=_DIVIDED),
 )
 
 

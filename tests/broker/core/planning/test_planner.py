@@ -142,11 +142,11 @@ def test_an_engine_with_larger_steps_needs_more_memory():
 
 @pytest.mark.parametrize(
     ("ranks", "feed_forward", "is_sliced"),
-    [(2, Mlp(4096), True), (3, Mlp(4096), False), (2, Experts(4, 1, 1024), False)],
+    [(2, Mlp(4096), True), (3, Mlp(4096), True), (2, Experts(4, 1, 1024), False)],
 )
 def test_ranks_follow_the_slicing_rule_that_their_engine_declares(ranks, feed_forward, is_sliced):
     model = with_layers(MODEL, [replace(LAYER, feed_forward=feed_forward)] * 4)
-    rule = Slicing(frozenset({"attention", "mlp"}), only_evenly=True, whole_tables=True)
+    rule = Slicing(frozenset({"attention", "mlp"}), whole_tables=True)
     machines = [machine(name, engine="new", slicing=rule) for name in "abc"]
     first = place(model, machines, ServeOptions("m", tensor_parallel=ranks))[0][0]
     assert [spec.whole_tables for spec in first.specs(model)] == ([True] * ranks if is_sliced else [False])
