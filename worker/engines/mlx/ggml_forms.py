@@ -10,10 +10,10 @@ from shardctl.shared.checkpoint.encodings.ggml_blocks import BlockFields, float_
 
 GROUP = 32
 # The bits of a level in MLX's affine form. MXFP4 has a mode of its own.
-AFFINE_BITS = {"Q4_0": 4, "Q4_K": 4, "Q5_0": 5, "Q5_K": 5, "IQ4_NL": 5, "IQ4_XS": 5, "Q6_K": 6, "Q8_0": 8}
-# 32 even steps for IQ4's 16 uneven values, which lie 11 to 24 apart. None is then off by more than 3.
-_IQ4_LOWEST = -129
-_IQ4_STEP = 8
+AFFINE_BITS = {"Q4_0": 4, "Q4_K": 4, "Q5_0": 5, "Q5_K": 5, "IQ4_NL": 6, "IQ4_XS": 6, "Q6_K": 6, "Q8_0": 8}
+# 64 even steps for IQ4's 16 uneven values, which lie 11 to 24 apart. None is then off by more than 2.
+_IQ4_LOWEST = -127
+_IQ4_STEP = 4
 
 
 class _Groups(NamedTuple):

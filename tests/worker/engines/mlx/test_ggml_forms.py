@@ -33,7 +33,7 @@ def test_an_affine_type_keeps_its_values(name):
 
 @pytest.mark.parametrize("name", ["IQ4_NL", "IQ4_XS"])
 def test_uneven_values_move_to_the_nearest_even_step(name):
-    assert errors_in_steps(name).max() == pytest.approx(3 / 8, abs=1e-3)
+    assert errors_in_steps(name).max() == pytest.approx(0.5, abs=1e-3)
 
 
 def test_one_half_of_each_group_of_q6_k_keeps_its_values():
