@@ -52,13 +52,17 @@ def _bit_fields(octets: NDArray[Any], bits: int, run: int) -> NDArray[np.uint8]:
     return fields.reshape(*octets.shape[:2], -1)
 
 
+def _levels(nibbles: NDArray[np.uint8], high_bits: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return nibbles | high_bits << np.uint8(4)
+
+
 def _nibbles(blocks: NDArray[np.void]) -> BlockFields:
     return BlockFields(_bit_fields(blocks["low"], 4, 16), blocks["scale"])
 
 
 def _q5_0(blocks: NDArray[np.void]) -> BlockFields:
-    levels = _bit_fields(blocks["low"], 4, 16) | np.unpackbits(blocks["high"], axis=-1, bitorder="little") << 4
-    return BlockFields(levels, blocks["scale"])
+    high = np.unpackbits(blocks["high"], axis=-1, bitorder="little")
+    return BlockFields(_levels(_bit_fields(blocks["low"], 4, 16), high), blocks["scale"])
 
 
 def _q8_0(blocks: NDArray[np.void]) -> BlockFields:
@@ -79,11 +83,11 @@ def _q4_k(blocks: NDArray[np.void]) -> BlockFields:
 
 def _q5_k(blocks: NDArray[np.void]) -> BlockFields:
     fields = _q4_k(blocks)
-    return fields._replace(levels=fields.levels | _bit_fields(blocks["high"], 1, 32) << 4)
+    return fields._replace(levels=_levels(fields.levels, _bit_fields(blocks["high"], 1, 32)))
 
 
 def _q6_k(blocks: NDArray[np.void]) -> BlockFields:
-    levels = _bit_fields(blocks["low"], 4, 64) | _bit_fields(blocks["high"], 2, 32) << 4
+    levels = _levels(_bit_fields(blocks["low"], 4, 64), _bit_fields(blocks["high"], 2, 32))
     return BlockFields(levels, blocks["scale"], blocks["factors"].view(np.int8))
 
 

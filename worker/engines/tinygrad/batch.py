@@ -132,7 +132,7 @@ class DeviceBatch:
             run = rows[start : start + self._rows.most]
             for table in self._visits.values():
                 totals = np.cumsum([len(table.seen_by(row)) for row in run])
-                run = run[: np.count_nonzero(totals <= table.total.most)]
+                run = run[: int(np.count_nonzero(totals <= table.total.most))]
             yield slice(start, start + len(run))
             start += len(run)
 

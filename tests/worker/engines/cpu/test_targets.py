@@ -23,7 +23,17 @@ DIGESTS = {
     "q8": "5b6c8308242d4f22",
     "q4": "33d29ecce87a09f7",
 }
-BLOCK_DIGESTS = {}
+BLOCK_DIGESTS = {
+    "Q4_0": "d7da111a4e51d1df",
+    "Q5_0": "9a604d02fb3da88a",
+    "Q8_0": "70b08f0ce4dafaa0",
+    "Q4_K": "1d463eed48214a8a",
+    "Q5_K": "1afa1e52a479111e",
+    "Q6_K": "bf27cfc425be3ab9",
+    "IQ4_NL": "7397ef4648f33ef4",
+    "IQ4_XS": "5174cef40e1c9f30",
+    "MXFP4": "84dfa046a3fc0ed0",
+}
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl"

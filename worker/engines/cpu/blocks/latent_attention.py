@@ -100,7 +100,7 @@ def _multiply_heads(space: Workspace, heads: int, matrices: PanelMatrix, source:
     inputs = space.inputs(matrices, heads * space.max_rows)
     yield Phase(encode, EncodeJob(source, inputs, matrices.columns, heads, space.max_rows), rows)
     groups = RowGroups(
-        count=heads,
+        total=heads,
         busy=Pointer(np.arange(heads)),
         first_rows=Pointer(np.arange(heads) * space.max_rows),
         row_counts=rows,

@@ -22,7 +22,7 @@ _TILE_LOOKAHEAD = 2048
 class RowGroups(NamedTuple):
     """The rows of a product's inputs. Each expert or head is a group, and multiplies its own rows by its own matrix."""
 
-    count: int
+    total: int
     busy: Pointer  # the groups that have any rows
     first_rows: Pointer  # for each group
     row_counts: Pointer  # for each group, `count_stride` apart
@@ -30,7 +30,7 @@ class RowGroups(NamedTuple):
 
 
 def one_group(rows: Pointer) -> RowGroups:
-    return RowGroups(count=1, busy=scalar(0), first_rows=scalar(0), row_counts=rows, count_stride=0)
+    return RowGroups(total=1, busy=scalar(0), first_rows=scalar(0), row_counts=rows, count_stride=0)
 
 
 class ProductJob(NamedTuple):
@@ -189,7 +189,7 @@ def _multiply_rows(job: ProductJob, part: ProductSlice, index: int) -> None:
 def multiply(job: ProductJob, chunk: int, thread: int) -> None:
     """A chunk is two panels of a busy group, or one if that is all that is left."""
     groups = job.groups
-    panels = job.weights.panels // groups.count
+    panels = job.weights.panels // groups.total
     turn, pair = divmod(chunk, (panels + 1) // 2)
     group = groups.busy[turn]
     part = ProductSlice(
