@@ -4,6 +4,7 @@ The blocks are drawn as they are stored, in the types of the published files, si
 weights would take longer than the benchmark.
 """
 
+import argparse
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +16,8 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
+
+from benchmarks.models import tokenizer_donor
 
 _LAYERS = 4
 _VOCABULARY = 49_152
@@ -139,13 +142,22 @@ GPT_OSS_20B = GgufShape(
 )
 
 
-def write_random_gguf(path: Path, shape: GgufShape, tokenizer_donor: Path) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.random_gguf", description=__doc__)
+    parser.add_argument("folder", type=Path, help="where to write both files, of about 2 GB each")
+    folder = parser.parse_args().folder
+    folder.mkdir(parents=True, exist_ok=True)
+    _write(folder / "qwen3.5-shape-Q4_K_M.gguf", QWEN3_5_35B_A3B)
+    _write(folder / "gpt-oss-shape-MXFP4.gguf", GPT_OSS_20B)
+
+
+def _write(path: Path, shape: GgufShape) -> None:
     writer = gguf.GGUFWriter(path, shape.architecture, use_temp_file=True)
     sizes = {"block_count": _LAYERS, "embedding_length": shape.hidden, "context_length": 131_072}
     for key, value in {**sizes, **shape.metadata}.items():
         value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{shape.architecture}.{key}", value, value_type)
-    _add_tokenizer(writer, tokenizer_donor)
+    _add_tokenizer(writer, tokenizer_donor())
     random = np.random.default_rng(0)
     for name, (stored_type, size) in _tensors(shape).items():
         writer.add_tensor(name, _values(random, name, stored_type, size), raw_dtype=stored_type)
@@ -207,3 +219,7 @@ def _scales(stored_type: Type, deviation: float) -> tuple[int, NDArray[Any]]:
         Type.MXFP4: (0, np.array([127 + round(math.log2(deviation / 2.9))], np.uint8)),
     }
     return by_type[stored_type]
+
+
+if __name__ == "__main__":
+    main()
