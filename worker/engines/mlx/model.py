@@ -26,16 +26,14 @@ from shardctl.worker.engines.mlx.blocks.gated_delta import gated_delta
 from shardctl.worker.engines.mlx.blocks.layer_embedding import layer_embedding
 from shardctl.worker.engines.mlx.matrices import look_up
 from shardctl.worker.engines.mlx.rope import Rotation
-from shardctl.worker.engines.mlx.weights import DeviceWeights
+from shardctl.worker.engines.mlx.weights import MlxWeights
 from shardctl.worker.weights.layout import head_group
 
 
 class MlxModel:
     """A shard's forward pass. The hidden state is float32 throughout, since some families' outgrows float16."""
 
-    def __init__(
-        self, spec: ShardSpec, weights: Mapping[str, DeviceWeights], ring: mx.distributed.Group | None
-    ) -> None:
+    def __init__(self, spec: ShardSpec, weights: Mapping[str, MlxWeights], ring: mx.distributed.Group | None) -> None:
         self._architecture = spec.model.architecture
         self._weights = weights
         rotation = cache(partial(Rotation, context=spec.model.context))

@@ -24,7 +24,7 @@ _BITS = {"q4": 4, "q8": 8}
 _SMALLEST_GROUP = 32
 
 
-class DeviceWeights:
+class MlxWeights:
     """The weights of a layer, or of one end of the model, by the names that blocks give them."""
 
     def __init__(self, group: WeightGroup, dtype: str, precision: Precision) -> None:
@@ -49,11 +49,11 @@ class DeviceWeights:
 
 def load_weights(
     spec: ShardSpec, checkpoint: Checkpoint, precision: Precision, on_progress: OnProgress
-) -> dict[str, DeviceWeights]:
+) -> dict[str, MlxWeights]:
     """The groups of `shard_weights`."""
     groups = shard_weights(spec, checkpoint)
     return {
-        name: DeviceWeights(groups[name], spec.model.dtype, precision)
+        name: MlxWeights(groups[name], spec.model.dtype, precision)
         for name in fetch_in_turn(groups, checkpoint, on_progress)
     }
 

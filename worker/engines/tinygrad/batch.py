@@ -66,7 +66,7 @@ class PageVisits:
         return [self.total.of(len(pages)), self.longest.of(int(counts.max()))]
 
 
-class SpanTable:
+class DeviceSpans:
     """The sequences of a batch, for layers that go through each in order. A span is the rows of one sequence."""
 
     def __init__(self, device: str, rows: int) -> None:
@@ -100,7 +100,7 @@ class DeviceBatch:
         self._rows = SymbolicCount("rows", rows)
         self.tokens = allocate(device, "int32", rows) if spec.embeds else None
         self.hidden = None if spec.is_first else allocate(device, "float32", rows, spec.model.architecture.hidden)
-        self.spans = SpanTable(device, rows) if any(isinstance(block, GatedDelta) for block in mixers) else None
+        self.spans = DeviceSpans(device, rows) if any(isinstance(block, GatedDelta) for block in mixers) else None
 
         heads = max((block.heads for block in attentions), default=1)
         by_window = {_window_of(block, context): block for block in attentions}
@@ -153,7 +153,7 @@ class DeviceBatch:
         return [self._rows.of(len(rows)), *counts]
 
     @property
-    def _tables(self) -> list[PageVisits | SpanTable]:
+    def _tables(self) -> list[PageVisits | DeviceSpans]:
         return [*self._visits.values(), *([self.spans] if self.spans else [])]
 
 

@@ -8,7 +8,7 @@ import mlx.core as mx
 from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.mlx.rope import Rotation
-from shardctl.worker.engines.mlx.weights import DeviceWeights
+from shardctl.worker.engines.mlx.weights import MlxWeights
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class LayerContext:
 
     spec: ShardSpec
     index: int
-    weights: DeviceWeights
+    weights: MlxWeights
     rotation: Callable[[Rope, int], Rotation]  # for heads of that size
     ring: mx.distributed.Group | None  # of its tensor-parallel ranks
 

@@ -9,7 +9,7 @@ from tinygrad.dtype import AddrSpace
 
 from shardctl.shared.models.blocks import GatedDelta
 from shardctl.shared.models.blocks.gated_delta import L2_NORM_EPS
-from shardctl.worker.engines.tinygrad.batch import SpanTable
+from shardctl.worker.engines.tinygrad.batch import DeviceSpans
 from shardctl.worker.engines.tinygrad.kernels.loops import Loops, SymbolicCount, as_index, launch, result_for, rows_in
 from shardctl.worker.engines.tinygrad.kernels.rowwise import sum_squares
 
@@ -17,7 +17,7 @@ _MAX_POSITIONS = 1 << 30
 
 
 class _Span:
-    """What a kernel knows of one span, from its row of `SpanTable.spans`, and where its state is."""
+    """What a kernel knows of one span, from its row of `DeviceSpans.spans`, and where its state is."""
 
     def __init__(self, spans: UOp, index: UOp, states: UOp, block: GatedDelta) -> None:
         self.first_row, self.last_row = (as_index(spans[index, field], spans.shape[0]) for field in range(2))
@@ -40,7 +40,7 @@ class _Span:
         return self._states[self._slot, matrices + place * block.channels + channel]
 
 
-def convolve(x: Tensor, taps: Tensor, states: Tensor, table: SpanTable, block: GatedDelta) -> Tensor:
+def convolve(x: Tensor, taps: Tensor, states: Tensor, table: DeviceSpans, block: GatedDelta) -> Tensor:
     """The causal convolution and SiLU. It brings the ring of inputs up to date too."""
     convolved = launch(_convolve, result_for(x), x, taps, states, table.rows, table.spans, block=block)
     if block.conv_size > 1:
@@ -84,7 +84,7 @@ def _decay_factors(loops: Loops, out: UOp, decay_beta: UOp, decay_log: UOp, deca
     return out[row, column].store((column < heads).where(kept, value.sigmoid()))
 
 
-def recur(x: Tensor, factors: Tensor, states: Tensor, table: SpanTable, block: GatedDelta) -> Tensor:
+def recur(x: Tensor, factors: Tensor, states: Tensor, table: DeviceSpans, block: GatedDelta) -> Tensor:
     """Each row's outputs, from its convolved queries, keys and values. It brings the matrices up to date too."""
     squares = sum_squares(x, 2 * block.key_heads, block.key_dim)
     out = result_for(x, block.value_heads * block.value_dim)

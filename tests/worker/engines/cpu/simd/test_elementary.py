@@ -50,6 +50,6 @@ def test_rope_angles_far_into_a_context(rope, stretch):
     speeds = frequencies(rope, head_dim=64, context=256)
     positions, table = np.int32([0, 1, 355, 8191, 1_000_003]), float_rows(5, 64)
     np.testing.assert_allclose(speeds, rope.theta ** (-np.arange(32) / 32) / stretch, rtol=1e-7)
-    run(Phase(tabulate, RopeTable(Pointer(positions), Pointer(speeds), 32, 1.0, table), scalar(5)))
+    run(Phase(tabulate, RopeTable(Pointer(positions), Pointer(speeds), 32, 1.0, False, table), scalar(5)))
     angles = np.outer(positions.astype(np.float32), speeds).astype(np.float64)
     np.testing.assert_allclose(table.data.array, np.hstack([np.cos(angles), np.sin(angles)]), atol=1e-7)
