@@ -2,8 +2,6 @@ import subprocess
 import sys
 from collections import Counter
 
-import pytest
-
 from tests.exhaustive import exhaustive
 from tests.simulator.faults import KINDS
 from tests.simulator.run import run_seed
@@ -11,32 +9,18 @@ from tests.simulator.run import run_seed
 SEEDS = 300
 
 
-@pytest.fixture(scope="module")
-def counts():
-    """A failure names its seed; `python -m tests.simulator --start SEED --seeds 1` shows the trace."""
-    return sum(map(run_seed, range(SEEDS)), Counter())
-
-
 def test_a_few_more_seeds_break_no_invariant():
     assert all(run_seed(seed)["requests"] for seed in range(SEEDS, SEEDS + 30))
 
 
 @exhaustive
-def test_requests_seldom_fail(counts):
+def test_many_seeds_break_no_invariant_and_bring_every_event_about():
+    """A failure names its seed; `python -m tests.simulator --start SEED --seeds 1` shows the trace."""
+    counts = sum(map(run_seed, range(SEEDS)), Counter())
     failed = sum(count for key, count in counts.items() if key[0] == "failed")
     assert failed < counts["requests"] / 50
-
-
-@exhaustive
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_fault_hits_live_work(counts, kind):
-    assert counts[kind, "prefill"] and counts[kind, "decode"]
-
-
-@exhaustive
-@pytest.mark.parametrize("event", ["cache hits", "preemptions", "failovers"])
-def test_the_workloads_bring_it_about(counts, event):
-    assert counts[event] > SEEDS / 3
+    assert [kind for kind in KINDS if not (counts[kind, "prefill"] and counts[kind, "decode"])] == []
+    assert min(counts[event] for event in ("cache hits", "preemptions", "failovers")) > SEEDS / 3
 
 
 def test_models_with_bounded_state_break_no_invariant():

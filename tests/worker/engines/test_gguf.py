@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.engines import need
-from tests.exhaustive import matrix
+from tests.exhaustive import matrix, quick_among
 from tests.gguf_files import DELEGATED, RECORDS, tensors_of, write_gguf, write_twin
 from tests.models import CHECKPOINTS, DELEGATED_FAMILIES, REFERENCE, TOLERANCE, allowed_cuts, describe, tiny_case
 from tests.worker.engines.pipeline import Pipeline, follow, log_softmax, some_tokens
@@ -32,7 +32,9 @@ def test_every_tiny_checkpoint_has_been_through_the_converter():
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDS if name not in DELEGATED])
+@pytest.mark.parametrize("engine", quick_among(["cpu", "mlx"], ["cpu"]), indirect=True)
 def test_the_same_answers_as_from_safetensors(engine, name, tmp_path):
+    """tinygrad compiles each model anew, so it reads only the split sets below."""
     twin = write_twin(tmp_path / "twin", name)
     assert difference(write_gguf(tmp_path / "model.gguf", name), twin, engine) < SAME
 

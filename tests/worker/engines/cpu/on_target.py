@@ -1,6 +1,6 @@
 """Runs in a process of its own, because Numba fixes its target on import.
 
-`digest FORMAT...` prints hashes of results. `emit MACHINE` prints assembly, and executes none of it.
+`digest FORMAT...` prints hashes of results. `emit MACHINE FORMAT...` prints assembly, and executes none of it.
 """
 
 import hashlib
@@ -44,7 +44,7 @@ def misrounded_halves():
     return np.count_nonzero(rows.view(np.int32) != np.float32(np.float16(values)).view(np.int32))
 
 
-def emit(machine):
+def emit(machine, *names):
     triple = "-".join([machine, *llvm.get_process_triple().split("-")[1:]])
     llvm.get_process_triple = llvm.get_default_triple = lambda: triple
     llvm.initialize_all_targets()
@@ -56,7 +56,8 @@ def emit(machine):
 
     # Code that comes from the cache cannot be inspected.
     compiler._DiskCache.load_overload = lambda *_: None
-    for format in ("f16", "q8", "q4", PackedGgml("Q6_K"), PackedGgml("IQ4_XS")):
+    for name in names:
+        format = name if name.islower() else PackedGgml(name)
         matrix = formats.matrix_in(np.zeros(8192, np.uint8), format, 16, 256)
         inputs = formats.input_rows(matrix.data.element, 1, 256)
         phase = workspace.product(matrix, inputs, formats.float_rows(1, 16), jobs.scalar())
@@ -66,6 +67,6 @@ def emit(machine):
 
 if __name__ == "__main__":
     if sys.argv[1] == "emit":
-        emit(sys.argv[2])
+        emit(*sys.argv[2:])
     else:
         print(misrounded_halves(), *(digest(name) if name.islower() else block_digest(name) for name in sys.argv[2:]))

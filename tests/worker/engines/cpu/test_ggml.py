@@ -102,10 +102,11 @@ def test_cuts_chunks_and_threads_change_no_bit(mixed_file):
     np.testing.assert_array_equal(logits(mixed_file, chunk=1), logits(mixed_file, chunk=23, cuts=(1,), threads=2))
 
 
-@matrix("ranks", [1, 2])
-def test_the_weights_take_little_more_than_in_the_file(mixed_file, ranks):
+@matrix(("ranks", "share"), [(1, 1), (2, 1.045)])
+def test_the_weights_take_little_more_than_in_the_file(mixed_file, ranks, share):
+    """Two ranks each have the norms and the routers, and the scales of the blocks that they cut in half."""
     logits(mixed_file, ranks=ranks)
     model = describe(mixed_file, "auto")
     variant = model.dtype if ranks == 1 else f"{model.dtype}-rank-*"
     held = sum(file.stat().st_size for file in TensorCache(model.source).folder.glob(f"{variant}/*.bin"))
-    assert held == pytest.approx(mixed_file.stat().st_size, rel=0.02)
+    assert held == pytest.approx(share * mixed_file.stat().st_size, rel=0.02)

@@ -80,7 +80,9 @@ def test_ggml_types_give_the_recorded_bits(name):
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_target_gets_its_own_instructions(target, tmp_path):
     machine, features, wanted, unwanted = TARGETS[target]
-    assembly = on_target(features, tmp_path, "emit", machine)
+    # The next test compiles ggml's types for the targets that it can run.
+    formats = ["f16", "q8", "q4", *(() if runs_here(target) else ("Q6_K", "IQ4_XS"))]
+    assembly = on_target(features, tmp_path, "emit", machine, *formats)
     assert [pattern for pattern in wanted if not re.search(pattern, assembly)] == []
     assert not re.search(unwanted, assembly)
 
