@@ -5,7 +5,14 @@ from typing import NamedTuple
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
 from shardctl.worker.engines.cpu.jobs import Pointer, by_format, scalar
-from shardctl.worker.engines.cpu.simd.blocks import group_share, has_biases, weight_biases, weight_scales, zero_level
+from shardctl.worker.engines.cpu.simd.blocks import (
+    group_share,
+    has_biases,
+    scales_distance,
+    weight_biases,
+    weight_scales,
+    zero_level,
+)
 from shardctl.worker.engines.cpu.simd.groups import group_dots, group_scales, group_size, group_sums
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.layouts import GROUP
@@ -69,7 +76,7 @@ def _add_group(
 ) -> Floats:
     """Add the products of one group of columns, and prefetch as many bytes as it has."""
     for line in range(0, group_share(panel), CACHE_LINE):
-        prefetch(ahead, line)
+        prefetch(ahead, scales_distance(panel) + line)  # a block's last bytes are needed first
     groups = inputs + index * group_size(inputs)
     dots = to_floats(group_dots(panel, index, groups, stride, height))
     scales = weight_scales(panel, index)

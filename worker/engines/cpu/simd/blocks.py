@@ -112,6 +112,13 @@ def group_share(b: Builder, panel: IrPointer) -> Value:
 
 
 @intrinsic
+def scales_distance(b: Builder, panel: IrPointer) -> Value:
+    """How far beyond its own share of a block the first group finds its scales."""
+    layout = BlockLayout.of(panel.element)
+    return I64(layout.size - layout.size // layout.groups)
+
+
+@intrinsic
 def quads_of(b: Builder, block: IrPointer) -> IrPointer:
     """The block's levels as int32, one for each row of each quad."""
     return IrPointer(block.pointer, "int32")
