@@ -36,6 +36,7 @@ class GenerateKwargs(TypedDict, total=False):
     ignore_eos: bool | None
     prefix_cache: bool | None
     kv_cache: bool | None
+    speculate: bool | None
     json_schema: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None

@@ -14,6 +14,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # those of the prompt that the prefix cache supplied
+    drafted_tokens: int = 0  # guesses at the answer that were put to the model
+    accepted_tokens: int = 0  # those that were right
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ from shardctl.shared.errors import (
     InvalidRequestError,
     ProtocolError,
     ShardctlError,
+    WorkerError,
 )
 from shardctl.shared.net.keys import Role
 from shardctl.shared.protocol import messages as m
@@ -169,6 +170,9 @@ class Broker:
         stage, rank = sender
         if failed.is_link and len(stage.ranks) > 1:
             stage.record_link_failure(rank, failed.reason)
+        elif pipeline.model.drafts_for:  # no reason to take the worker from the model itself
+            error = WorkerError(f"A step failed ({failed.reason:.300}).")
+            rank.worker.record_load_failure(pipeline.model, Failure.of(error), self._now)
         else:
             watchdog.blame(self._cluster, pipeline, rank.worker, f"failed at a step ({failed.reason:.300})", self._now)
         self._cluster.request_review()
@@ -238,9 +242,11 @@ class Broker:
         for deployment in self.models:
             is_memory_claimed = any(other.lifecycle.claims_memory(now) for other in self.models)
             deployment.update_placement(now, is_memory_claimed)
+        for deployment in self.models:
+            deployment.update_draft(now)
         for client in self.clients:
             self.clients.tokenize_next(client)
-        unsettled = {deployment.model for deployment in self.models if deployment.is_unsettled(now)}
+        unsettled = {model for each in self.models if each.is_unsettled(now) for model in each.held_models}
         send_assignments(self._cluster, unsettled, self._secret)
 
 

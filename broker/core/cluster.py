@@ -21,6 +21,7 @@ class Demand(NamedTuple):
     model: Model  # with the context that it has now
     pipelines: Sequence[Pipeline]
     needed_tokens: int  # the context that its answers under way need
+    draft: Model | None = None
 
 
 class ClusterState:
@@ -47,7 +48,9 @@ class ClusterState:
         self.pipelines: dict[str, Pipeline] = {}  # by epoch, oldest first
         self.awaits_min_workers = True  # until --min-workers have been there, or a model has done without them
         self._active: dict[Pipeline, None] = {}  # an ordered set: those that may have a step to send
+        self._drafting: dict[Pipeline, None] = {}  # those of draft models, which work for the others
         self._needs_review = False
+        self.now = 0.0  # of the latest dispatch
 
     def request_review(self) -> None:
         """Have every deployment look at its pipelines and its plan, before the next step is sent."""
@@ -63,10 +66,13 @@ class ClusterState:
 
     def add_pipeline(self, pipeline: Pipeline) -> None:
         self.pipelines[pipeline.epoch] = pipeline
+        if pipeline.model.drafts_for:
+            self._drafting[pipeline] = None
 
     def remove_pipeline(self, pipeline: Pipeline) -> None:
         del self.pipelines[pipeline.epoch]
         self._active.pop(pipeline, None)
+        self._drafting.pop(pipeline, None)
         self.registry.invalidate_plans()
 
     def activate(self, pipeline: Pipeline) -> None:
@@ -74,10 +80,13 @@ class ClusterState:
         self._active[pipeline] = None
 
     def dispatch(self, now: float) -> None:
+        self.now = now
         for pipeline in list(self._active):
             pipeline.dispatch(now)
             if pipeline.is_idle:
                 del self._active[pipeline]
+        for pipeline in self._drafting:
+            pipeline.dispatch(now)
 
     def pipelines_besides(self, model_name: str) -> list[Pipeline]:
         return [pipeline for pipeline in self.pipelines.values() if pipeline.model_name != model_name]

@@ -39,6 +39,9 @@ class GrammarMatcher(Protocol):
     def advance(self, tokens: list[int]) -> bytes:
         """Return the mask for the token after these."""
 
+    def copy(self) -> "GrammarMatcher":
+        """One that can try drafts, and leaves this one where it is."""
+
 
 class Boundaries(NamedTuple):
     """The lengths at which later prompts are likely to part from one. Zero stands for none."""
@@ -105,6 +108,9 @@ class ModelResolver(Protocol):
 
     def describe(self, options: ServeOptions, pinned: PinnedModel | None = None, /) -> Model:
         """Read a checkpoint's config and sizes. With `pinned`, the name is not looked up again."""
+
+    def describe_draft(self, options: ServeOptions, target: Model, /, *, is_trusted: bool = False) -> Model:
+        """The draft model of the options. Unless `is_trusted`, one with another vocabulary is refused."""
 
     def open_tokenizer(self, model: Model) -> PromptPreparer:
         """With its chat template."""

@@ -18,8 +18,8 @@ class BrokerSettings:
     # Seconds of silence after which a client's requests are dropped.
     lease: float = 15.0
 
-    # Prompt tokens in a step that others wait for: running streams, or the next stage.
-    chunk_tokens: int = 32
+    # Prompt tokens in a step that others wait for: running streams, or the next stage. None follows the cost model.
+    chunk_tokens: int | None = None
 
     max_clients: int = 1024
     max_requests: int = 4096

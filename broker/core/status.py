@@ -100,7 +100,10 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         can_fill_in=deployment.preparer is not None and deployment.preparer.can_fill_in,
         has_chat_template=deployment.preparer is None or deployment.preparer.has_chat_template,
         note=deployment.note,
+        draft=deployment.options.draft,
     )
+    if draft := deployment.draft and deployment.draft.pipeline:
+        status = replace(status, draft_shard=_describe_shard(draft.ranks[0], draft.epoch, replica=0))
     pipelines = deployment.pipelines
     if not pipelines:
         return status

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.models import stored_matrices
+from shardctl.broker.models.vocabularies import check_same_vocabulary
 from shardctl.broker.models.weight_server import WeightServer
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
@@ -32,6 +33,18 @@ class CheckpointResolver:
     def describe(self, options: ServeOptions, pinned: PinnedModel | None = None) -> Model:
         manifest = load_manifest(pinned.source if pinned else pin(options.name, options.revision))
         return describe_manifest(manifest, options, pinned)
+
+    def describe_draft(self, options: ServeOptions, target: Model, *, is_trusted: bool = False) -> Model:
+        """Floats are served in 8 bits, which guess as well and take half the time."""
+        manifest = load_manifest(pin(options.draft, None))
+        context = min(target.context, manifest.architecture().max_context)
+        own = ServeOptions(options.draft, context=context)
+        draft = describe_manifest(manifest, own)
+        if draft.dtype in ("f32", "f16", "bf16"):
+            draft = describe_manifest(manifest, replace(own, dtype="q8"))
+        if not is_trusted:
+            check_same_vocabulary(options.draft, draft, options.name, target)
+        return replace(draft, drafts_for=options.name, contexts=_contexts(ServeOptions(options.draft), context))
 
     def open_tokenizer(self, model: Model) -> PromptReader:
         return PromptReader(model, Tokenizer(open_container(model.source)))

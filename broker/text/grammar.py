@@ -38,6 +38,9 @@ class Grammar:
             raise InvalidRequestError(f"The schema cannot be followed further: {summary(self._matcher.get_error())}")
         return mask
 
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
+
 
 class GrammarWriter:
     """Builds grammars for one model, in llguidance's dialect of Lark."""

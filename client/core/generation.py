@@ -136,6 +136,8 @@ class Generation(PendingRequest):
                 prompt_tokens=len(prompt),
                 completion_tokens=len(tokens),
                 cached_tokens=finished.cached_tokens if finished else 0,
+                drafted_tokens=finished.drafted_tokens if finished else 0,
+                accepted_tokens=finished.accepted_tokens if finished else 0,
             ),
         )
 

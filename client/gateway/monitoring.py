@@ -19,6 +19,8 @@ _COUNTERS = {
     "requests": "Requests taken",
     "prompt_tokens": "Prompt tokens of requests that got a first token",
     "generated_tokens": "Tokens generated",
+    "drafted_tokens": "Guesses at tokens that were put to a model",
+    "accepted_tokens": "Guesses that were right",
     "preemptions": "Requests that gave up their KV cache, to be recomputed",
     "failovers": "Working placements that were lost with a worker",
     "dropped_messages": "Malformed messages",

@@ -43,6 +43,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     # The contexts among which the planner chooses, longest first. Empty if there is no choice.
     contexts: tuple[int, ...] = ()
     widened: tuple[Widening, ...] = ()  # only to tell the user
+    drafts_for: str = ""  # the served model whose draft model it is; a worker keeps each one's shard apart
 
     @property
     def at_full_context(self) -> "Model":

@@ -115,6 +115,8 @@ class Step(Message, frozen=True, tag="step"):
     # Only for the last stage. A sequence's setup comes with its first sample request.
     sampling_setups: tuple[SamplingSetup, ...] = ()
     sample_requests: tuple[SampleRequest, ...] = ()
+    # A stage that is the whole model goes on from each sampled token by itself, until it has sampled so many.
+    rounds: Annotated[int, Meta(ge=1, le=64)] = 1
 
 
 class StepDone(Message, frozen=True, tag="stepdone"):
@@ -123,7 +125,7 @@ class StepDone(Message, frozen=True, tag="stepdone"):
     epoch: str
     id: int
     seconds: Annotated[float, Meta(ge=0, le=1e6)]  # that the worker spent on it
-    samples: tuple[Sample, ...] = ()  # one for each sample request
+    samples: tuple[Sample, ...] = ()  # one for each sample request, round after round
 
 
 class StepFailed(Message, frozen=True, tag="stepfailed"):
@@ -275,6 +277,8 @@ class Finished(Message, frozen=True, tag="finished"):
     cached_tokens: int = 0
     thinking: str = ""
     calls: tuple[ToolCallDelta, ...] = ()
+    drafted_tokens: int = 0  # guesses that were put to the model
+    accepted_tokens: int = 0  # those that were right
 
 
 class Failed(Message, frozen=True, tag="failed"):

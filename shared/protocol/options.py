@@ -34,6 +34,11 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     tensor_parallel: int | None = None
     replicas: int | None = None
     optimize: Objective = "latency"
+    draft: str = "auto"  # speculation: `auto` needs no second model, `off`, or the name of a draft model
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in ("auto", "off") else self.draft
 
     def check(self) -> None:
         _check(self, _SERVE_RULES)
@@ -67,6 +72,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     ignore_eos: bool = False
     prefix_cache: bool = True
     kv_cache: bool = True
+    speculate: bool = True  # False gives the same answer, without drafts
 
     def check(self) -> None:
         _check(self, _OPTION_RULES)
@@ -85,6 +91,7 @@ _SERVE_RULES: dict[str, _Rule] = {
     "tensor_parallel": _POSITIVE_COUNT,
     "replicas": _POSITIVE_COUNT,
     "optimize": ("latency or throughput", lambda value: value in ("latency", "throughput")),
+    "draft": ("auto, off or a model", bool),
 }
 
 _OPTION_RULES: dict[str, _Rule] = {

@@ -75,6 +75,8 @@ class ModelStatus(Struct, frozen=True):
     has_chat_template: bool = True
     can_fill_in: bool = False  # it takes a `suffix`
     full_context: int | None = None  # more than `context` if that has fallen back for lack of memory
+    draft: str = "auto"  # as in `ServeOptions`
+    draft_shard: ShardStatus | None = None  # where the draft model is, if it has a place
 
 
 class RequestCounts(Struct, frozen=True):
@@ -110,6 +112,8 @@ class Totals(Struct):
     dropped_messages: int = 0
     first_token: Histogram = field(default_factory=Histogram)  # from a tokenized prompt to its first token
     inter_token: Histogram = field(default_factory=Histogram)  # from one token to the next
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     def count_request(self) -> None:
         self.requests += 1
@@ -122,6 +126,12 @@ class Totals(Struct):
     def count_later_token(self, seconds: float) -> None:
         self.generated_tokens += 1
         self.inter_token.observe(seconds)
+
+    def count_drafted(self, count: int) -> None:
+        self.drafted_tokens += count
+
+    def count_accepted(self) -> None:
+        self.accepted_tokens += 1
 
     def count_preemption(self) -> None:
         self.preemptions += 1
@@ -177,3 +187,5 @@ class PlanReport(Struct, frozen=True):
     note: str | None = None  # as in `ModelStatus`, and how the model's present placement differs from this plan
     full_context: int | None = None  # more than `context` if that falls back for lack of memory
     weight_bytes: int | None = None  # of one replica
+    draft_shard: PlannedShard | None = None
+    drafted_tokens_per_second: float | None = None  # predicted for one stream, if 70% of that model's drafts are right

@@ -43,6 +43,7 @@ class LocalCluster:
         tensor_parallel: int | None = None,
         replicas: int | None = None,
         optimize: Objective = "latency",
+        draft: str | os.PathLike[str] = "auto",
         engine: str = "auto",
         device: str | None = None,
         threads: int | None = None,
@@ -68,6 +69,7 @@ class LocalCluster:
             tensor_parallel=tensor_parallel,
             replicas=replicas,
             optimize=optimize,
+            draft=os.fspath(draft),
         )
         options.check()
         model_flags = msgspec.structs.asdict(_split_over(options, workers))

@@ -21,8 +21,12 @@ SUBSCRIBE = b"subscribe"
 
 
 class ToyResolver:
-    def __init__(self, model):
+    def __init__(self, model, draft=None):
         self._model = model
+        self._draft = draft
+
+    def describe_draft(self, options, target, is_trusted=False):
+        return self._draft
 
     def describe(self, options, pinned=None):
         """Models give the same answers whatever their name, but some names make them differ otherwise."""
@@ -56,10 +60,15 @@ class BrokerNode(Process):
         self._subscribers = {}
         self._is_due = False
         self.core = Broker(
-            boot_id=boot_id, secret=b"secret", resolver=ToyResolver(cluster.model), settings=cluster.settings
+            boot_id=boot_id,
+            secret=b"secret",
+            resolver=ToyResolver(cluster.model, cluster.draft),
+            settings=cluster.settings,
         )
         setup = cluster.setup
-        options = ServeOptions("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize)
+        options = ServeOptions(
+            "toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize, draft=setup.draft
+        )
         self.core.models.load(options, remembered)
         self.deployment = self.core.models.find("toy")
         self.watch = BrokerWatch(self.core, self.deployment, cluster.settings)

@@ -11,7 +11,7 @@ from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus
 from shardctl.shared.protocol.options import Options
 from tests.simulator.broker_node import SUBSCRIBE
 from tests.simulator.clock import Process
-from tests.simulator.model import expected_answer
+from tests.simulator.model import answer_format, expected_answer
 
 _POLL_SECONDS = 0.501
 _GREETING_POLL_SECONDS = 0.021
@@ -20,10 +20,10 @@ _GREETING_POLL_SECONDS = 0.021
 class WatchedGeneration(Generation):
     """Checks each token as it comes, and notes when that was."""
 
-    def __init__(self, id, prompt, options, client, context):
-        super().__init__(id, prompt, options)
+    def __init__(self, id, prompt, options, client, context, is_guided):
+        super().__init__(id, prompt, options, answer_format=answer_format(is_guided))
         self.client = client
-        self.expected = expected_answer(prompt, options, context)
+        self.expected = expected_answer(prompt, options, context, is_guided)
         self.asked_at = client.clock.now
         self.ended_at = None
         self.times = []
@@ -66,9 +66,10 @@ class ClientNode(Process):
         self._is_greeting = False
         self.every(_POLL_SECONDS, self._turn)
 
-    def ask(self, prompt, timeout=math.inf, user=None, group=None, **options):
+    def ask(self, prompt, timeout=math.inf, user=None, group=None, is_guided=False, **options):
         prompt = prompt if isinstance(prompt, str) else tuple(prompt)
-        generation = WatchedGeneration(next(self._ids), prompt, Options(**options), self, self._cluster.model.context)
+        context = self._cluster.model.context
+        generation = WatchedGeneration(next(self._ids), prompt, Options(**options), self, context, is_guided)
         generation.user, generation.group = user, group
         self._cluster.generations.append(generation)
         return self._begin(generation, timeout)

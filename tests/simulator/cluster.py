@@ -6,11 +6,12 @@ from random import Random
 
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.support import Limits
 from tests.simulator.broker_node import BrokerNode
 from tests.simulator.client_node import ClientNode
 from tests.simulator.clock import Clock
-from tests.simulator.model import memory_to_share, toy_model
+from tests.simulator.model import LAYERS, memory_to_share, toy_draft, toy_model
 from tests.simulator.network import Network
 from tests.simulator.worker_node import WorkerNode
 
@@ -27,6 +28,9 @@ class Setup:
     kv_tokens: int = 4096
     # Those of the layers, in turn: "full", "sliding" or "recurrent".
     mixers: tuple = ("full",)
+    # "auto", "off", or "draft" for a model that is mostly right. It has its own mixers.
+    draft: str = "auto"
+    draft_mixers: tuple = ("full",)
     settings: BrokerSettings = field(default_factory=BrokerSettings)
     # Those of the workers' engines, in turn.
     limits: tuple = (Limits(),)
@@ -50,6 +54,7 @@ class Cluster:
         self.setup = setup
         self.settings = setup.settings
         self.model = toy_model(setup.context, setup.kv_tokens, setup.mixers)
+        self.draft = toy_draft(self.model, setup.draft_mixers)
         self.random = Random(seed)
         self.clock = Clock(trace)
         self.network = Network(self.clock, self.random, setup.latency)
@@ -91,6 +96,8 @@ class Cluster:
     def start_worker(self, name=None, memory_bytes=None, slowness=1.0):
         name = name or f"w{len(self.workers)}"
         memory_bytes = memory_bytes or memory_to_share(self.model, self.setup.needed)
+        if self.setup.draft == "draft" and name != "w1":  # some have room for it
+            memory_bytes += ShardSpec(self.draft, 0, LAYERS).memory_bytes
         worker = self.workers[name] = WorkerNode(self, name, f"i{next(self._instances)}", memory_bytes, slowness)
         return worker
 

@@ -8,7 +8,7 @@ import numpy as np
 from shardctl.shared.protocol.steps import Sample
 from shardctl.worker.core.shard import StepOutputs
 from shardctl.worker.engines.common.page_table import PageTable
-from tests.simulator.model import POISON, cross_layers, pick, score
+from tests.simulator.model import POISON, cross_layers, draft_pick, pick, score
 
 
 class MisuseError(BaseException):
@@ -72,7 +72,8 @@ class ToyShard:
             _require(self._bounded_bytes() <= self._bounded_state.budget, "the bounded state is over its budget")
         self._on_pages(PageTable.extend, spans)
         if self.spec.is_last:
-            return StepOutputs(samples=[_sample(outputs[task.row], task) for task in inputs.sample_tasks])
+            is_draft = bool(self.spec.model.drafts_for)
+            return StepOutputs(samples=[_sample(outputs[task.row], task, is_draft) for task in inputs.sample_tasks])
         return StepOutputs(hidden=np.array(outputs, "<f4").reshape(-1, 1))
 
     def fork(self, handle, parent, length):
@@ -175,8 +176,12 @@ def _copy_nothing(*_):
     pass
 
 
-def _sample(state, task):
+def _sample(state, task, is_draft):
     token = task.given
     if token is None:
-        token = pick(state, task.sampling.seed, task.position, array("i", task.history), task.prompt_length)
+        mask = int.from_bytes(task.mask, "little")
+        allowed = [token for token in range(mask.bit_length()) if mask >> token & 1]
+        token = pick(state, task.sampling.seed, task.position, array("i", task.history), task.prompt_length, allowed)
+    if is_draft:
+        token = draft_pick(state, token)
     return Sample(token, *score(state, token, task.top_logprobs))

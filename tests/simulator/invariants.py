@@ -17,6 +17,7 @@ class BrokerWatch:
         self._epochs = set()
         self._last_transitions = {}  # the last that has been checked, for each deployment
         self.first_ready = math.inf
+        self.stale_steps = set()
         # By request id: the position that it had reached at each failover that found it in a step.
         self.interruptions = {}
 
@@ -72,7 +73,9 @@ class BrokerWatch:
         # Steps that are on their way when a backlog fills still report their tokens.
         most = self._settings.max_backlog + (len(pipeline.stages) + 1) * pipeline.limits.sampled_rows
         for request, sequence in pool.running.items():
-            assert sequence.confirmed <= sequence.scheduled <= request.known, f"{request.stream.id}: {sequence}"
+            furthest = request.max_length - 1 if request.may_run_ahead else request.known
+            assert sequence.confirmed <= sequence.scheduled <= furthest, f"{request.stream.id}: {sequence}"
+            assert request.drafts.accepted <= request.drafts.drafted, "drafts are miscounted"
             assert sequence.confirmed < request.reported, f"{request.stream.id} has passed a token without sampling"
             limit = most if request.options.echo else self._settings.max_backlog
             assert len(request.stream.backlog) <= limit, f"the backlog of {request.stream.id} is over its limit"
@@ -93,6 +96,7 @@ class BrokerWatch:
         names = [rank.worker.name for pipeline in pipelines for rank in pipeline.ranks]
         assert len(names) == len(set(names)), "a worker has two shards of one model"
         for pipeline in pipelines:
+            self.stale_steps.update(step for stage in pipeline.stages for step in stage.queue if step.is_stale)
             in_flight = sum(len(stage.queue) for stage in pipeline.stages)
             assert in_flight <= len(pipeline.stages) + 1, f"{in_flight} steps are in flight"
             assert not any(stage.loss for stage in pipeline.stages), "a lost stage is still in the pipeline"
@@ -125,7 +129,7 @@ class BrokerWatch:
         ledger, cached = pool.snapshots, pool.cache._entries
         distinct = {snapshot for held in ledger._held.values() for snapshot in held}
         assert ledger.bytes == sum(state.charge(snapshot.length) for snapshot in distinct), "snapshots are miscounted"
-        running = sum(state.charge(len(request.tokens)) for request in pool.running)
+        running = sum(state.charge(sequence.length) for sequence in pool.running.values())
         assert running + ledger.bytes <= state.budget, "the budget of bounded state is overdrawn"
         live = cached.keys() | {sequence.handle for sequence in pool.running.values()}
         assert ledger._held.keys() <= live, "a sequence that is gone has snapshots"

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.tool_call_formats import FALLBACK
 from shardctl.shared.models import bounded_state
-from shardctl.shared.models.blocks import GatedDelta
+from shardctl.shared.models.blocks import GatedDelta, Mlp
 from shardctl.shared.models.spec import Model, ShardSpec, Source
+from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
 from tests.models import llama_shaped, with_layers
@@ -45,6 +46,13 @@ def toy_model(context, kv_tokens, mixers=("full",)):
     return with_layers(Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens), layers)
 
 
+def toy_draft(target, mixers):
+    """It computes the same states at a tenth of the cost, and `draft_pick` makes it wrong now and then."""
+    model = toy_model(target.context + 64, 2 * target.kv_tokens + 128, mixers)
+    layers = [replace(layer, feed_forward=Mlp(1 << 12)) for layer in model.architecture.layers]
+    return replace(with_layers(model, layers), source=Source("draft", "v1"), drafts_for="toy")
+
+
 def smallest_state_budget():
     """A context in which the toy's states, small as they are, get no more room than a large model's: 8 of them."""
     return mock.patch.object(bounded_state, "_SMALL_BYTES", 0)
@@ -74,6 +82,30 @@ class Vocabulary:
 
     spelling_of = bytes_of
 
+    def grammar(self, answer_format, thinking, size):
+        return ToyGrammar()
+
+
+@dataclass
+class ToyGrammar:
+    taken: tuple = ()
+
+    def advance(self, tokens):
+        for token in tokens:
+            assert token in allowed_after(self.taken), f"the grammar does not allow {token} after {self.taken}"
+            self.taken += (token,)
+        return sum(1 << token for token in allowed_after(self.taken)).to_bytes(4, "little")
+
+    def copy(self):
+        return ToyGrammar(self.taken)
+
+
+def allowed_after(answer):
+    """The grammar: it depends on all of the answer so far, and every third token is forced."""
+    key = hash(tuple(answer))
+    only = 1 + key % (POISON - 1)
+    return [token for token in range(POISON) if token == only or (key % 3 and (key + token) % 5)]
+
 
 def cross_layers(layers, before, value):
     """The state of each layer at a position, from its input and those at the position before."""
@@ -84,18 +116,29 @@ def cross_layers(layers, before, value):
     return states
 
 
-def pick(state, seed, position, history, prompt_length):
+def pick(state, seed, position, history, prompt_length, allowed=None):
     """`history` is empty unless a penalty needs it."""
-    return hash((state, seed, position, *history, prompt_length if history else 0)) % POISON
+    token = hash((state, seed, position, *history, prompt_length if history else 0)) % POISON
+    return token if not allowed or token in allowed else allowed[token % len(allowed)]
+
+
+def draft_pick(state, token):
+    return token if state % 6 else (token + 1) % POISON
 
 
 def score(state, token, top_logprobs):
-    return -(state + token) / 1024, tuple(((state + rank) % POISON, -1.0 - rank) for rank in range(top_logprobs))
+    return -((state + token) % _MODULUS) / _MODULUS, tuple(
+        ((state + rank) % POISON, -1.0 - rank) for rank in range(top_logprobs)
+    )
 
 
 def seed_for(body):
     """Stands in for a random seed. A resumed request has another body, so it gets another unless it names its own."""
     return zlib.crc32(body)
+
+
+def answer_format(is_guided):
+    return AnswerFormat(json_schema={} if is_guided else None)
 
 
 @dataclass(frozen=True)
@@ -107,9 +150,10 @@ class Answer:
 
 
 @lru_cache(maxsize=256)
-def expected_answer(prompt, options, context):
+def expected_answer(prompt, options, context, is_guided=False):
     """Computed directly: no cache, no stages, and none of the code under test. None if it cannot fit."""
-    seed = seed_for(encode_body(Body(prompt))) if options.seed is None else options.seed
+    body = Body(prompt, form=answer_format(is_guided))
+    seed = seed_for(encode_body(body)) if options.seed is None else options.seed
     tokens = Vocabulary().encode(prompt) if isinstance(prompt, str) else list(prompt)
     prompt_length = len(tokens)
     if options.max_tokens == 0 and not options.echo:  # it is only tokenized
@@ -122,8 +166,9 @@ def expected_answer(prompt, options, context):
     for position in range(1, end):
         states = cross_layers(range(LAYERS), states, tokens[position - 1])
         if position >= prompt_length:
-            token = pick(states[-1], seed, position, tokens if is_penalized else (), prompt_length)
-            if token == END_OF_TEXT and not options.ignore_eos:
+            allowed = allowed_after(tokens[prompt_length:]) if is_guided else None
+            token = pick(states[-1], seed, position, tokens if is_penalized else (), prompt_length, allowed)
+            if token == END_OF_TEXT and (is_guided or not options.ignore_eos):
                 return Answer(reported, text, "stop")
             tokens.append(token)
             spelt += PIECES[token]

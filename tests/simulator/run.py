@@ -10,7 +10,13 @@ from tests.simulator.cluster import Cluster
 from tests.simulator.engine import MisuseError
 from tests.simulator.faults import Faults
 from tests.simulator.model import smallest_state_budget
-from tests.simulator.scenario import random_setup, random_workload, with_bounded_state
+from tests.simulator.scenario import (
+    one_stream_at_a_time,
+    random_setup,
+    random_workload,
+    with_bounded_state,
+    with_draft_model,
+)
 from tests.simulator.verdict import Judge, check_nothing_is_left
 
 _POLL_SECONDS = 0.1
@@ -21,21 +27,26 @@ class SeedError(Exception):
 
 
 @smallest_state_budget()
-def run_seed(seed, trace=None, has_bounded_state=False):
+def run_seed(seed, trace=None, has_bounded_state=False, has_draft_model=False):
     """Run a scenario without faults and then with them. Return counts of what happened, or raise SeedError."""
     random = Random(seed)
     setup = random_setup(random)
     if has_bounded_state:
         setup = with_bounded_state(random, setup)
-    asks = random_workload(random, setup.context, has_bounded_state)
+    if has_draft_model:
+        setup = with_draft_model(random, setup)
+    if has_draft_model and random.random() < 0.5:
+        asks = one_stream_at_a_time(random, setup.context)
+    else:
+        asks = random_workload(random, setup.context, has_bounded_state)
     try:
         calm, _ = _run(setup, asks, random, 0, trace)
         disturbed, counts = _run(setup, asks, random, random.randint(1, 4), trace)
         for index in calm.keys() & disturbed.keys():
             assert disturbed[index] == calm[index], f"the faults changed the answer to {asks[index]}"
     except (Exception, MisuseError) as error:
-        flag = " with --bounded-state" if has_bounded_state else ""
-        raise SeedError(f"seed {seed}{flag}: {type(error).__name__}: {error}") from error
+        flags = " --bounded-state" * has_bounded_state + " --draft-model" * has_draft_model
+        raise SeedError(f"seed {seed}{flags}: {type(error).__name__}: {error}") from error
     return counts
 
 
@@ -62,6 +73,10 @@ def _run(setup, asks, random, fault_count, trace):
     counts["cache hits"] = sum(bool(g.finished and g.finished.cached_tokens) for g in cluster.generations)
     counts["preemptions"] = sum(broker.core.totals.preemptions for broker in cluster.brokers)
     counts["failovers"] = sum(broker.core.totals.failovers for broker in cluster.brokers)
+    totals = [broker.core.totals for broker in cluster.brokers]
+    counts["right drafts"] = sum(each.accepted_tokens for each in totals)
+    counts["wrong drafts"] = sum(each.drafted_tokens - each.accepted_tokens for each in totals)
+    counts["stale steps"] = sum(len(broker.watch.stale_steps) for broker in cluster.brokers)
     return answers, counts
 
 

@@ -62,6 +62,22 @@ def with_bounded_state(random, setup):
     return replace(setup, mixers=random.choice(_BOUNDED_MIXERS), limits=limits)
 
 
+def with_draft_model(random, setup):
+    """The same cluster with a draft model, and with the stages and slow links that make drafts run far ahead."""
+    workers = max(setup.workers, random.randint(1, 3))
+    return replace(
+        setup,
+        draft="draft",
+        workers=workers,
+        stages=random.choice([setup.stages, workers, workers]),
+        latency=random.choice([setup.latency, 0.005, 0.01]),
+        draft_mixers=random.choice([("full",), setup.mixers]),
+        step_seconds=0.02,
+        token_seconds=random.choice([0.0002, setup.token_seconds]),
+        settings=replace(setup.settings, chunk_tokens=random.choice([None, setup.settings.chunk_tokens])),
+    )
+
+
 def random_workload(random, context, has_bounded_state=False):
     clients, shared = random.randint(1, 3), random_tokens(random, context // 3)
     if context > 100 and random.random() < 0.2:  # more requests than an engine has sequences
@@ -80,6 +96,16 @@ def random_workload(random, context, has_bounded_state=False):
             after = random.choice([0, 0, random.uniform(0, 1.5)])
             options |= _SENDERS[len(asks) % 5]
             asks.append(Ask(random.randrange(clients), _prompt(random, shared, context), options, after))
+    return asks
+
+
+def one_stream_at_a_time(random, context):
+    """Long answers that have the pipeline to themselves, so that several of their windows are in flight."""
+    shared = random_tokens(random, context // 6)
+    asks = []
+    for number in range(random.randint(2, 3)):
+        options = _options(random) | {"max_tokens": 40, "ignore_eos": True, "kv_cache": True, "stop": ("abc",)}
+        asks.append(Ask(0, shared + random_tokens(random, 2), options, 0.0, number - 1 if number else None))
     return asks
 
 
@@ -120,7 +146,8 @@ def _second_turn(random, asks, options, context):
     follows = random.randrange(len(asks))
     first = asks[follows]
     first_options = {name: value for name, value in first.options.items() if name not in ("user", "group")}
-    answer = expected_answer(first.prompt, Options(**first_options), context)
+    is_guided = first_options.pop("is_guided", False)
+    answer = expected_answer(first.prompt, Options(**first_options), context, is_guided)
     if answer is None or isinstance(first.prompt, str) or first.options.get("echo"):
         return None
     prompt = (*first.prompt, *(token for token, _, _ in answer.tokens), *random_tokens(random, 2))
@@ -138,6 +165,8 @@ def _options(random):
         (0.1, "top_logprobs", 2),
         (0.1, "prefix_cache", False),
         (0.06, "kv_cache", False),
+        (0.1, "speculate", False),
+        (0.15, "is_guided", True),
     ]:
         if random.random() < chance:
             options[name] = value

@@ -9,13 +9,17 @@ from shardctl.broker.core.broker import Broker
 from shardctl.broker.core.placement.lifecycle import Lifecycle
 from shardctl.broker.core.placement.replica_set import ReplicaSet
 from shardctl.broker.core.serving.clients import ClientRegistry
+from shardctl.broker.core.serving.draft_scheduler import DraftScheduler
 from shardctl.broker.core.serving.kv_pool import KvPool
+from shardctl.broker.core.serving.kv_sequence import KvSequence
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.prefix_cache import PrefixCache
-from shardctl.broker.core.serving.request import EventStream
+from shardctl.broker.core.serving.request import EventStream, Request
 from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.broker.core.serving.scheduler import Scheduler
 from shardctl.broker.core.serving.snapshots import SnapshotLedger
+from shardctl.broker.core.serving.step import ScheduledStep
+from shardctl.broker.core.speculation.guide import Guide
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.text.prompts import PromptReader
@@ -51,7 +55,7 @@ BUGS = {
     "skip the Free of a cancelled request": (KvPool.remove, "self._emit(Free(sequence.handle))", "pass"),
     "skip the Truncate of a preempted request": (KvPool._keep, "length < sequence.scheduled:", "False:"),
     "use a handle again": (KvPool._admit, "next(self._handles)", "next(self._handles) % 4"),
-    "leave no token to compute after a cache hit": (KvPool._admit, "request.reported - 1", "request.reported"),
+    "leave no token to compute after a cache hit": (KvPool._start, "request.reported - 1", "request.reported"),
     "forget that a fork's parent takes room": (PrefixCache.fork, "room - len(held)", "room"),
     "leave generated tokens out of the history": (
         SequenceLog.task_for,
@@ -97,8 +101,8 @@ SNAPSHOT_BUGS = {
     ),
     "take a preempted request's state for that of its confirmed tokens": (
         KvPool._keep,
-        "sequence.confirmed == sequence.scheduled",
-        "sequence.confirmed",
+        "sound == sequence.scheduled",
+        "sound",
     ),
     "evict no snapshot": (KvPool.balance, "self.cache.shrink_snapshots(self.state_room)", "pass"),
     "give snapshots the running requests' room": (
@@ -116,26 +120,61 @@ SNAPSHOT_BUGS = {
         "sequence",
     ),
 }
+# These need drafts: wrong ones, and windows that have gone stale behind them.
+DRAFT_BUGS = {
+    "take the samples after a wrong draft": (Request.accept, " and (was_guessed or not is_drafted)", ""),
+    "take the samples of a stale window": (ScheduledStep.confirm, "not part.is_stale", "True"),
+    "leave a wrong draft in the cache": (KvPool.rewind, "self._emit(Truncate(sequence.handle, length))", "pass"),
+    "cut back one row too few": (KvSequence.first_wrong_row, "return start + agreed", "return start + agreed + 1"),
+    "lose count of the guesses after a right one": (KvSequence.note_guesses, "del self.guesses[:]", "pass"),
+    "drop the rows of a window that is not stale": (Pipeline.advance, "step.is_stale and ", "step.id % 7 == 6 and "),
+    "draft past the end of an answer": (Request.horizon.fget, "self.max_length - 1", "self.max_length + 2"),
+    "keep the masks after a wrong draft": (Guide.advance, "self.masks.clear()", "pass"),
+    "try drafts on the answer's own grammar": (Guide._follow, "self._matcher.copy()", "self._matcher"),
+    "keep the draft model's sequence of an ended answer": (
+        DraftScheduler._follow_requests,
+        "pool.remove(request, keep_prefix=True)",
+        "pass",
+    ),
+}
+ROLLBACK_BUGS = {
+    "cut a state back between snapshots": (
+        KvPool.rewind,
+        "self.snapshots.last_cut(sequence.handle, at_most)",
+        "at_most",
+    ),
+    "spare later stages rows that a snapshot needs": (Pipeline.advance, " and self.pool.snapshots.cuts_anywhere", ""),
+}
 
 
-def assert_caught(bug, monkeypatch, has_bounded_state):
+def assert_caught(bug, monkeypatch, **scenario):
     function, right, wrong = bug
     source, edited = inspect.getsource(function), {}
     assert source.count(right) == 1, "the code has changed: plant this bug anew"
-    exec(textwrap.dedent(source.replace(right, wrong)), function.__globals__, edited)
+    exec(textwrap.dedent(source.replace(right, wrong).replace("@property", "")), function.__globals__, edited)
     monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
 
     with pytest.raises(SeedError) as caught:
         for seed in range(SEEDS):
-            run_seed(seed, has_bounded_state=has_bounded_state)
+            run_seed(seed, **scenario)
     assert not isinstance(caught.value.__cause__, NameError), "the bug was badly planted"
 
 
 @matrix("bug", BUGS, quick=list(BUGS)[::3])
 def test_the_simulator_catches(bug, monkeypatch):
-    assert_caught(BUGS[bug], monkeypatch, has_bounded_state=False)
+    assert_caught(BUGS[bug], monkeypatch)
 
 
 @matrix("bug", SNAPSHOT_BUGS, quick=list(SNAPSHOT_BUGS)[::3])
 def test_with_bounded_state_the_simulator_catches(bug, monkeypatch):
     assert_caught(SNAPSHOT_BUGS[bug], monkeypatch, has_bounded_state=True)
+
+
+@matrix("bug", DRAFT_BUGS, quick=list(DRAFT_BUGS)[::3])
+def test_with_a_draft_model_the_simulator_catches(bug, monkeypatch):
+    assert_caught(DRAFT_BUGS[bug], monkeypatch, has_draft_model=True)
+
+
+@matrix("bug", ROLLBACK_BUGS)
+def test_with_drafts_and_bounded_state_the_simulator_catches(bug, monkeypatch):
+    assert_caught(ROLLBACK_BUGS[bug], monkeypatch, has_bounded_state=True, has_draft_model=True)

@@ -2,7 +2,7 @@ import subprocess
 import sys
 from collections import Counter
 
-from tests.exhaustive import exhaustive
+from tests.exhaustive import exhaustive, matrix
 from tests.simulator.faults import KINDS
 from tests.simulator.run import run_seed
 
@@ -27,6 +27,13 @@ def test_models_with_bounded_state_break_no_invariant():
     seeds = range(20)
     counts = sum((run_seed(seed, has_bounded_state=True) for seed in seeds), Counter())
     assert min(counts[event] for event in ("cache hits", "preemptions", "failovers")) > len(seeds) / 3
+
+
+@matrix("has_bounded_state", [False, True])
+def test_drafts_break_no_invariant(has_bounded_state):
+    seeds = range(24)
+    counts = sum((run_seed(seed, None, has_bounded_state, has_draft_model=True) for seed in seeds), Counter())
+    assert min(counts[event] for event in ("right drafts", "wrong drafts", "stale steps")) > len(seeds) / 3
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_order(pytestconfig):

@@ -28,8 +28,12 @@ def check_answer(generation):
 def check_nothing_is_left(cluster):
     """Wait for the cluster to go idle. Then it must hold the prefix cache and nothing else."""
 
+    def all_pipelines():
+        draft = cluster.broker.deployment.draft
+        return [*cluster.pipelines, draft.pipeline] if draft and draft.pipeline else cluster.pipelines
+
     def is_idle():
-        is_busy = any(p.pool.operations or any(stage.queue for stage in p.stages) for p in cluster.pipelines)
+        is_busy = any(p.pool.operations or any(stage.queue for stage in p.stages) for p in all_pipelines())
         return not is_busy and not any(client.submissions for client in cluster.broker.core.clients)
 
     def stays_idle():
@@ -45,19 +49,24 @@ def check_nothing_is_left(cluster):
         raise AssertionError("the cluster does not stay idle")
 
     assert not cluster.broker.deployment.requests, "the broker still has requests"
-    pools = {rank.worker.name: p.pool for p in cluster.pipelines for rank in p.ranks}
+    pools = {(rank.worker.name, p.model.drafts_for): p.pool for p in all_pipelines() for rank in p.ranks}
     for worker in cluster.workers.values():
         listed = cluster.broker.core.registry.named(worker.name)
         if worker.is_alive and not worker.is_stuck and listed and listed.data:
-            held = {
-                handle: (length, shard.snapshot_lengths(handle))
-                for shard in worker.shards
-                for handle, length in shard.lengths().items()
-            }
-            pool = pools.get(worker.name)
-            cached = pool.cache._entries if pool else {}
-            wanted = {handle: (len(tokens), pool.snapshots.lengths(handle)) for handle, tokens in cached.items()}
-            assert held == wanted, f"{worker.name} holds {held} in place of {wanted}"
+            for drafts_for in ("", "toy"):
+                shards = [shard for shard in worker.shards if shard.spec.model.drafts_for == drafts_for]
+                _check_holds_the_cache(worker.name, shards, pools.get((worker.name, drafts_for)))
+
+
+def _check_holds_the_cache(name, shards, pool):
+    held = {
+        handle: (length, shard.snapshot_lengths(handle))
+        for shard in shards
+        for handle, length in shard.lengths().items()
+    }
+    cached = pool.cache._entries if pool else {}
+    wanted = {handle: (len(tokens), pool.snapshots.lengths(handle)) for handle, tokens in cached.items()}
+    assert held == wanted, f"{name} holds {held} in place of {wanted}"
 
 
 class Judge:

@@ -136,6 +136,8 @@ class WorkerNode(Process):
         step, start, setup = decode_for_worker(header), self.clock.now, self._cluster.setup
         layers = sum(spec.end - spec.start for epoch, spec in self._applied.shards.items() if epoch == step.epoch)
         seconds = (setup.step_seconds + setup.token_seconds * sum(span.count for span in step.spans)) * layers / LAYERS
+        is_draft = layers and self._applied.shards[step.epoch].model.drafts_for
+        seconds *= step.rounds / (16 if is_draft else 1)
         extra = self.extra_step_seconds() if layers else 0.0
         self.is_stuck = extra > 0
         seconds *= self.slowness

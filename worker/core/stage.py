@@ -1,11 +1,24 @@
 """One step on one shard."""
 
+from array import array
+from collections.abc import Sequence
+
 import numpy as np
 
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step
-from shardctl.shared.protocol.steps import CacheOperation, DropSnapshot, Fork, Free, Snapshot, Truncate
+from shardctl.shared.protocol.steps import (
+    CacheOperation,
+    DropSnapshot,
+    Fork,
+    Free,
+    Sample,
+    SampleRequest,
+    Snapshot,
+    Span,
+    Truncate,
+)
 from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.shard import SampleTask, Shard, StepInputs, StepOutputs
 
@@ -14,6 +27,28 @@ def run_step(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payloa
     """`payload` holds the hidden states from the stage before. Only the first rank of a stage has outputs."""
     for operation in step.operations:
         apply_operation(operation, shard)
+    outputs = _run_round(shard, spec, log, step, payload)
+    samples = list(outputs.samples)
+    for _ in range(step.rounds - 1):
+        step = _next_round(step, outputs.samples)
+        outputs = _run_round(shard, spec, log, step, b"")
+        samples += outputs.samples
+    return outputs._replace(samples=samples)
+
+
+def _next_round(step: Step, samples: Sequence[Sample]) -> Step:
+    """The step that the broker would send next, in which each sequence has its sampled token."""
+    before = step.sample_requests
+    return Step(
+        epoch=step.epoch,
+        id=step.id,
+        spans=tuple(Span(request.handle, request.position, 1) for request in before),
+        tokens=array("i", [sample.token for sample in samples]).tobytes(),
+        sample_requests=tuple(SampleRequest(each.handle, row, each.position + 1) for row, each in enumerate(before)),
+    )
+
+
+def _run_round(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payload: Frame) -> StepOutputs:
     tasks = _sample_tasks(log, step) if spec.is_last else []
     if not step.spans:
         return StepOutputs()

@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from types import ModuleType
 
 from shardctl.shared.errors import InvalidRequestError, ShardctlError, WorkerError
@@ -49,6 +50,15 @@ def create_engine(name: str, device: str | None, threads: int, worker_index: int
                 "cannot use the %s engine on %s, so trying the next: %s", candidate.engine, candidate.name, error
             )
     raise InvalidRequestError(f"No engine has the device {device!r}. `shardctl doctor` lists them.")
+
+
+def count_devices(engine: str) -> int:
+    """The accelerators of that engine, or for "auto" of the first that has any. Without one, the processor counts."""
+    for name in ENGINES if engine == "auto" else [engine]:
+        with suppress(WorkerError):  # the worker will say so
+            if count := sum(device.is_accelerator for device in devices_of(name)):
+                return count
+    return 1
 
 
 def workers_per_device(engine: Engine, workers: int, is_device_given: bool) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from shardctl.broker.core.placement import machines
 from shardctl.broker.core.placement.capacity_wait import OTHER_MODELS_HINT
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.snapshot import ClusterSnapshot
-from shardctl.broker.core.planning import explain, notes
+from shardctl.broker.core.planning import draft_host, explain, notes
 from shardctl.shared.errors import (
     Failure,
     InvalidRequestError,
@@ -27,6 +28,12 @@ from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 _MAX_MODELS = 64
+
+
+class _Described(NamedTuple):
+    model: Model
+    draft: Model | None = None
+    draft_error: ShardctlError | None = None
 
 
 class Catalogue:
@@ -72,7 +79,7 @@ class Catalogue:
         if options.name == self._default_name:
             self._by_name = {options.name: deployment} | self._by_name
         job = Job(
-            partial(self._resolver.describe, options, remembered),
+            partial(self._describe, options, remembered),
             done=partial(self._on_described, deployment),
             failed=partial(self._close, deployment),
             is_transfer=True,
@@ -118,21 +125,36 @@ class Catalogue:
         options.check()
         outbox = self._cluster.outbox
 
-        def described(model: Model) -> None:
-            outbox.run(Job(self._prepare_report(options, model), done, failed))
+        def described(models: _Described) -> None:
+            outbox.run(Job(self._prepare_report(options, models.model, models.draft), done, failed))
 
-        outbox.run(Job(partial(self._resolver.describe, options), described, failed, is_transfer=True))
+        outbox.run(Job(partial(self._describe, options, None), described, failed, is_transfer=True))
 
     def weight_source(self, source: Source) -> WeightSource:
         """Where workers can fetch the weights of a served model."""
-        if not any(deployment.pinned and deployment.pinned.source == source for deployment in self):
+        sources = [deployment.pinned.source for deployment in self if deployment.pinned]
+        sources += [deployment.draft.model.source for deployment in self if deployment.draft]
+        if source not in sources:
             # The worker tries again, since a restarted broker may still be opening the model.
             raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")
         if source not in self._weight_sources:
             self._weight_sources[source] = self._resolver.weight_source(source)
         return self._weight_sources[source]
 
-    def _on_described(self, deployment: Deployment, model: Model) -> None:
+    def _describe(self, options: ServeOptions, remembered: PinnedModel | None) -> _Described:
+        """This is slow. After a restart, the loss of a draft model does not keep the model itself from serving."""
+        model = self._resolver.describe(options, remembered)
+        if not options.draft_model:
+            return _Described(model)
+        try:
+            return _Described(model, self._resolver.describe_draft(options, model, is_trusted=bool(remembered)))
+        except ShardctlError as error:
+            if not remembered:
+                raise
+            return _Described(model, draft_error=error)
+
+    def _on_described(self, deployment: Deployment, described: _Described) -> None:
+        model = described.model
         if deployment.is_closed:  # it was unloaded meanwhile
             return
         pinned = PinnedModel.of(model)
@@ -144,29 +166,32 @@ class Catalogue:
         def opened(preparer: PromptPreparer) -> None:
             deployment.use_preparer(preparer, self._clock())
 
+        if draft := described.draft or described.draft_error:
+            deployment.use_draft(draft)
         deployment.use_model(model, self._clock())  # workers can load while the tokenizer does
         open_tokenizer = partial(self._resolver.open_tokenizer, model)
         self._cluster.outbox.run(Job(open_tokenizer, done=opened, failed=partial(self._close, deployment)))
 
     def _retire(self, deployment: Deployment, error: ShardctlError) -> None:
         """Close a deployment, and forget what is known of its model."""
+        models = deployment.held_models
         self._close(deployment, error)
         self._weight_sources.clear()
-        if deployment.model:
+        for model in filter(None, models):
             for worker in self._cluster.registry:
-                worker.forget(deployment.model)
+                worker.forget(model)
 
     def _close(self, deployment: Deployment, error: ShardctlError) -> None:
         deployment.close(Failure.of(error), self._clock())
 
-    def _prepare_report(self, options: ServeOptions, model: Model) -> Callable[[], PlanReport]:
+    def _prepare_report(self, options: ServeOptions, model: Model, draft: Model | None) -> Callable[[], PlanReport]:
         """Note how the cluster stands, and return the slow part, which may run on another thread."""
         cluster = self._cluster
         now = self._clock()
         served = next((other.options for other in self if other.model and other.model.source == model.source), None)
         if served:  # under that name, the memory that it holds counts as free
             options = replace(options, name=served.name)
-        snapshot = ClusterSnapshot(cluster, options, model, now, may_evict=True)
+        snapshot = ClusterSnapshot(cluster, options, model, now, may_evict=True, draft=draft)
         unusable = {}
         for worker in cluster.registry:
             if reason := machines.why_unusable(worker, model, now):
@@ -176,6 +201,7 @@ class Catalogue:
         def make_report() -> PlanReport:
             plan, _ = snapshot.first_plan()
             report = explain.report(plan.model, list(snapshot.machines.values()), options, plan.placement, unusable)
+            report = draft_host.add_to_report(report, draft, snapshot.draft_hosts, plan)
             if served and served != options:
                 note = f"It is served with {served.flags or 'no options'}; give the same to see that placement."
                 report = replace(report, note=notes.join(report.note, note))

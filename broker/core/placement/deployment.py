@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from shardctl.broker.core.cluster import ClusterState, Demand
 from shardctl.broker.core.interfaces import PinnedModel, PromptPreparer
+from shardctl.broker.core.placement.draft_placer import DraftPlacer
 from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.placer import Placer
 from shardctl.broker.core.placement.replica_set import ReplicaSet
@@ -11,6 +12,7 @@ from shardctl.broker.core.planning import notes
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.routing import RequestRouter
+from shardctl.broker.core.serving.speculator import DraftModel
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
@@ -39,8 +41,10 @@ class Deployment:
         self._cluster = cluster
         self._created_at = now
         self._router = RequestRouter(cluster)
-        self._replicas = ReplicaSet(options, cluster, self._router, on_change=self._follow_pipelines)
+        self._replicas = ReplicaSet(options, cluster, self._router, self._follow_pipelines, self._find_draft_model)
         self._placer: Placer | None = None  # from when its config has been read until it is closed
+        self.draft: DraftPlacer | None = None  # likewise, if it has a draft model
+        self._draft_problem: str | None = None  # why that could not be opened
 
     def add_name(self, name: str) -> None:
         """The oldest gives way, since every status carries them."""
@@ -84,7 +88,8 @@ class Deployment:
         model = self.served_model
         if model is None or self.is_closed:
             return None
-        return Demand(self.options, model, self.pipelines, self._router.needed_tokens if model.contexts else 0)
+        needed_tokens = self._router.needed_tokens if model.contexts else 0
+        return Demand(self.options, model, self.pipelines, needed_tokens, self.draft.model if self.draft else None)
 
     @property
     def pipelines(self) -> list[Pipeline]:
@@ -97,7 +102,13 @@ class Deployment:
     @property
     def note(self) -> str | None:
         """What a user should know of how it is served."""
-        return notes.join(self._replicas.note, notes.about(self.served_model) if self.served_model else None)
+        about_model = notes.about(self.served_model) if self.served_model else None
+        return notes.join(self._replicas.note, about_model, self.draft.note if self.draft else self._draft_problem)
+
+    @property
+    def held_models(self) -> list[Model | None]:
+        """Those whose shards workers hold for it. None stands for one that is still being opened."""
+        return [self.model, self.draft.model] if self.draft else [self.model]
 
     def is_unsettled(self, now: float) -> bool:
         """Whether shards that are not in use now may be wanted again in a moment."""
@@ -126,6 +137,12 @@ class Deployment:
         self.lifecycle.transition(self.lifecycle.unplaced_state, "Its config was read.", now)
         self._cluster.request_review()
 
+    def use_draft(self, draft: Model | ShardctlError) -> None:
+        if isinstance(draft, Model):
+            self.draft = DraftPlacer(self.options, draft, self._cluster, self._replicas.pipelines)
+        else:
+            self._draft_problem = f"It runs without its draft model: {draft}"
+
     def use_preparer(self, preparer: PromptPreparer, now: float) -> None:
         """Its tokenizer is open, so it can take prompts."""
         self._preparer = preparer
@@ -139,6 +156,9 @@ class Deployment:
             return
         self.lifecycle.transition(DeploymentState.CLOSED, failure.message, now, failure)
         self._placer = None
+        if self.draft:
+            self.draft.stop(failure.message)
+            self.draft = None
         for request in list(self.requests):
             self.fail(request, failure.error())
         for pipeline in list(self.pipelines):
@@ -167,9 +187,19 @@ class Deployment:
         if self._placer:
             self._placer.update(now, is_memory_claimed)
 
+    def update_draft(self, now: float) -> None:
+        if self.draft:
+            self.draft.update(now)
+
     def evict(self, pipeline: Pipeline, now: float) -> None:
         """Give a pipeline's memory up to another model."""
-        self._replicas.evict(pipeline, now)
+        if self.draft and pipeline is self.draft.pipeline:
+            self.draft.stop("Another model took its memory.")
+        else:
+            self._replicas.evict(pipeline, now)
+
+    def _find_draft_model(self) -> DraftModel | None:
+        return self.draft.find() if self.draft else None
 
     def _follow_pipelines(self, reason: str, now: float) -> None:
         """Move to the state that the pipelines call for, now that one has changed."""

@@ -8,6 +8,8 @@ from shardctl.broker.core.planning import explain
 from shardctl.broker.core.planning.plan import Replica
 from shardctl.broker.core.serving.pipeline import Pipeline, PipelineContext, PipelineState
 from shardctl.broker.core.serving.routing import RequestRouter
+from shardctl.broker.core.serving.scheduler import Scheduler
+from shardctl.broker.core.serving.speculator import DraftModel, Speculator
 from shardctl.broker.core.serving.stage import Stage
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.errors import LinkError, WorkerError
@@ -32,6 +34,7 @@ class ReplicaSet:
         cluster: ClusterState,
         router: RequestRouter,
         on_change: Callable[[str, float], None],
+        find_draft_model: Callable[[], DraftModel | None],
     ) -> None:
         self.pipelines: list[Pipeline] = []
         self.model: Model | None = None  # with the context that all its pipelines have, or last had
@@ -42,6 +45,7 @@ class ReplicaSet:
         self._cluster = cluster
         self._router = router
         self._on_change = on_change
+        self._find_draft_model = find_draft_model
 
     @property
     def ready(self) -> list[Pipeline]:
@@ -73,7 +77,7 @@ class ReplicaSet:
             model=model,
             planned=replica,
             workers=workers,
-            context=PipelineContext(cluster.settings, cluster.outbox, cluster.totals),
+            context=PipelineContext(cluster.settings, cluster.outbox, cluster.totals, self._make_scheduler),
             now=now,
         )
         self.model = model
@@ -130,6 +134,16 @@ class ReplicaSet:
                 self.last_loss = "A worker was drained."
                 self.stop(pipeline, self.last_loss, now)
 
+    def _make_scheduler(self, pipeline: Pipeline) -> Scheduler:
+        return Scheduler(
+            pool=pipeline.pool,
+            limits=pipeline.limits,
+            speculator=Speculator(self._options.draft != "off", self._find_draft_model),
+            chunk_tokens=self._cluster.settings.chunk_tokens,
+            has_one_worker=len(pipeline.ranks) == 1,
+            totals=self._cluster.totals,
+        )
+
     def _choose_spares(self) -> None:
         best_first = sorted(self.staying, key=lambda pipeline: (not pipeline.is_ready, pipeline.planned_seconds))
         for pipeline in self.pipelines:
@@ -169,7 +183,7 @@ class ReplicaSet:
             return
         for sequence in stage.queue[0].sequences:  # any request in the step that it was running may be the cause
             request = sequence.request
-            request.record_worker_failure(sequence.scheduled)
+            request.record_worker_failure(sequence.sound_rows)
             if request.worker_failures >= _MAX_WORKER_FAILURES:
                 self._router.fail(request, WorkerError(f"Two workers in a row failed on this request. {stage.loss}"))
 

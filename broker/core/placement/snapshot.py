@@ -5,7 +5,7 @@ from functools import partial
 
 from shardctl.broker.core.cluster import ClusterState, Demand, memory_taken
 from shardctl.broker.core.placement import machines
-from shardctl.broker.core.planning import contexts, planner, sharing
+from shardctl.broker.core.planning import contexts, draft_host, sharing
 from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.plan import Machine, Placement
 from shardctl.broker.core.planning.sharing import Tenant
@@ -19,7 +19,15 @@ class ClusterSnapshot:
     With `may_evict`, the replicas that other models can spare count as free memory.
     """
 
-    def __init__(self, cluster: ClusterState, options: ServeOptions, model: Model, now: float, may_evict: bool) -> None:
+    def __init__(
+        self,
+        cluster: ClusterState,
+        options: ServeOptions,
+        model: Model,
+        now: float,
+        may_evict: bool,
+        draft: Model | None = None,
+    ) -> None:
         usable = machines.usable(cluster.registry, model, now)
         trusted = [worker for worker in usable if worker.is_trusted(model, now)]
         others = cluster.pipelines_besides(options.name)
@@ -38,6 +46,10 @@ class ClusterSnapshot:
         demands = {demand.options.name: demand for demand in cluster.demands()}
         own = demands.pop(options.name, None)
         self._needed_tokens = own.needed_tokens if own else 0
+        self._draft = draft = draft or (own.draft if own else None)
+        self.draft_hosts = (
+            machines.describe(machines.usable(cluster.registry, draft, now), draft, taken) if draft else []
+        )
         # The other models count only if they may have to make room, or if this one's context may keep them out.
         tenants = [_tenant(cluster, demand, now) for demand in demands.values()] if may_evict or model.contexts else []
         self._placed = [tenant for tenant in tenants if tenant.placement]
@@ -74,9 +86,8 @@ class ClusterSnapshot:
         return self._among_others(sharing.displace, models), {other.options.name for other in self._placed}
 
     def _on(self, machines: Sequence[Machine], models: Sequence[Model]) -> Plan:
-        place = partial(planner.place, machines=machines, options=self._options)
         room_for_others = partial(sharing.count_fitting, self._waiting, self._placed, self._options)
-        return contexts.longest(models, self._options, place, room_for_others)
+        return draft_host.plan_beside(self._draft, self.draft_hosts, models, machines, self._options, room_for_others)
 
     def _among_others(self, make_room: Callable[[Tenant, list[Tenant]], Placement], models: Sequence[Model]) -> Plan:
         def place(model: Model) -> Placement:

@@ -131,6 +131,11 @@ def total_speed(model: Model, placement: Placement) -> float:
     return sum(BUSY.rows / slowest_stage_seconds(model, replica, BUSY) for replica in placement)
 
 
+def waits(speeds: Speeds, work: Work) -> tuple[float, float]:
+    """The seconds that a machine's memory needs, and those that its arithmetic does."""
+    return work.bytes_read / speeds.memory_bytes_per_second, work.multiply_adds / speeds.multiply_adds_per_second
+
+
 def _seconds(speeds: Speeds, work: Work) -> float:
-    """A machine waits for its memory or its arithmetic, whichever is slower."""
-    return max(work.bytes_read / speeds.memory_bytes_per_second, work.multiply_adds / speeds.multiply_adds_per_second)
+    """A machine waits for whichever is slower."""
+    return max(waits(speeds, work))

@@ -42,7 +42,7 @@ def squeeze(newcomer: Tenant, others: Sequence[Tenant]) -> Placement:
     taken = Counter[str]()
     for other in others:
         taken += memory_of(other.shortened(newcomer.model.context), other.placement)
-    return planner.place(newcomer.model, _left(newcomer.machines, taken), newcomer.options)
+    return planner.place(newcomer.model, memory_left(newcomer.machines, taken), newcomer.options)
 
 
 def displace(newcomer: Tenant, others: Sequence[Tenant]) -> Placement:
@@ -59,7 +59,7 @@ def displace(newcomer: Tenant, others: Sequence[Tenant]) -> Placement:
     for other, kept in zip(others, staying, strict=True):
         if (lacking := min(other.options.replicas or 1, len(other.placement)) - len(kept)) > 0:
             model = other.model if kept else other.shortened(newcomer.model.context)
-            left = _left(other.machines, taken, besides=memory_of(other.model, kept))
+            left = memory_left(other.machines, taken, besides=memory_of(other.model, kept))
             moved = planner.place(model, left, replace(other.options, replicas=lacking))
             if len(moved) < lacking:
                 return ()
@@ -74,13 +74,13 @@ def count_fitting(waiting: Sequence[Tenant], others: Sequence[Tenant], options: 
     count = 0
     for tenant in waiting:
         model = tenant.shortened()
-        if placement := planner.place(model, _left(tenant.machines, taken), replace(tenant.options, replicas=1)):
+        if placement := planner.place(model, memory_left(tenant.machines, taken), replace(tenant.options, replicas=1)):
             taken += memory_of(model, placement)
             count += 1
     return count
 
 
-def _left(machines: Sequence[Machine], taken: Counter[str], besides: Container[str] = ()) -> list[Machine]:
+def memory_left(machines: Sequence[Machine], taken: Counter[str], besides: Container[str] = ()) -> list[Machine]:
     return [
         dataclasses.replace(machine, memory_bytes=max(machine.memory_bytes - taken[machine.name], 0))
         for machine in machines

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt, PromptPreparer
+from shardctl.broker.core.interfaces import PreparedPrompt, PromptPreparer
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.serving.client_session import ClientSession, Submission
 from shardctl.broker.core.serving.request import EventStream, Request
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.broker.core.speculation.guide import Guide
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import Failure, OverloadedError, ShardctlError
 from shardctl.shared.protocol.codec import Frame, check_body_size
@@ -126,6 +127,12 @@ class ClientRegistry:
         self._outbox.run(Job(partial(preparer.prepare, body, submission.options), done=finished, failed=finished))
 
     def _start(self, client: ClientSession, submission: Submission, prepared: PreparedPrompt) -> None:
+        def fail(error: ShardctlError) -> None:
+            submission.deployment.fail(request, error)
+
+        guide = None
+        if prepared.guide:
+            guide = Guide(prepared.guide, prepared.mask, prepared.end_tokens, self._outbox.run, fail)
         request = Request(
             number=next(self._request_numbers),
             user=(client, submission.user),
@@ -133,14 +140,10 @@ class ClientRegistry:
             stream=submission.stream,
             options=submission.options,
             prepared=prepared,
-            compute_mask=partial(self._compute_mask, submission.deployment),
+            guide=guide,
             now=self._clock(),
         )
         submission.start(request)
-
-    def _compute_mask(self, deployment: Deployment, request: Request, guide: GrammarMatcher, token: int) -> None:
-        advance = partial(guide.advance, [token])
-        self._outbox.run(Job(advance, done=request.use_mask, failed=partial(deployment.fail, request)))
 
     def _refuse(self, client: ClientSession, submission: Submission, error: ShardctlError) -> None:
         id = submission.stream.id

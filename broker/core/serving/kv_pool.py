@@ -1,58 +1,25 @@
 """Which requests hold room in the KV cache: admission and preemption."""
 
 import itertools
+from array import array
 from bisect import insort
-from collections import deque
-from dataclasses import dataclass, field
 from operator import attrgetter
 
 from shardctl.broker.core.interfaces import Boundaries
-from shardctl.broker.core.serving.prefix_cache import PrefixCache
+from shardctl.broker.core.serving.kv_sequence import KvSequence
+from shardctl.broker.core.serving.prefix_cache import PrefixCache, common_length
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.shares import Shares
 from shardctl.broker.core.serving.snapshots import DueSnapshot, SnapshotKind, SnapshotLedger, due_snapshots
 from shardctl.shared.models.spec import Model
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.status import Totals
-from shardctl.shared.protocol.steps import CacheOperation, Free, SamplingSetup, Snapshot, Truncate
+from shardctl.shared.protocol.steps import CacheOperation, DropSnapshot, Fork, Free, Snapshot, Truncate
 
 # Room that admission leaves for each running request to grow, so that a newcomer is not preempted at once.
 _HEADROOM_TOKENS = 8
-
-
-@dataclass(eq=False, slots=True)
-class KvSequence:
-    """A running request's place in the KV cache. Always `confirmed <= scheduled <= request.known`."""
-
-    request: Request
-    handle: int  # its name in the workers' caches, which an epoch never uses twice
-    scheduled: int  # tokens that have been put in a step
-    confirmed: int  # tokens that have passed through every stage
-    last_step: int  # the last step that it was in, or that came before its admission; the lowest goes first
-    is_set_up: bool = False  # the last stage has been sent its sampling settings
-    snapshots_due: deque[DueSnapshot] = field(default_factory=deque)  # shortest first
-
-    @property
-    def chunk_end(self) -> int:
-        """How far its next span may go. A snapshot can be taken only between steps."""
-        known = self.request.known
-        return min(known, self.snapshots_due[0].length) if self.snapshots_due else known
-
-    def schedule(self, end: int, step_id: int) -> None:
-        self.scheduled = end
-        self.last_step = step_id
-
-    def take_sampling_setup(self) -> SamplingSetup | None:
-        """Only the first call returns it."""
-        if self.is_set_up:
-            return None
-        self.is_set_up = True
-        return self.request.sampling_setup(self.handle)
-
-    def confirm(self, end: int) -> None:
-        self.confirmed = end
-        if self.request.worker_failures:
-            self.request.record_progress(end)
+# A prompt waits for a running one that begins alike only if that saves so many tokens more than the prefix cache.
+_WORTH_FOLLOWING_TOKENS = 16
 
 
 class KvPool:
@@ -78,14 +45,18 @@ class KvPool:
 
     @property
     def running_tokens(self) -> int:
-        return sum(len(request.tokens) for request in self.running)
+        return sum(sequence.length for sequence in self.running.values())
 
     @property
     def state_room(self) -> int:
         """The bytes of the bounded state's budget that the running requests leave."""
         if self.snapshots.cuts_anywhere:
             return 0
-        return self._state.budget - sum(self._state.charge(len(request.tokens)) for request in self.running)
+        return self._state.budget - sum(self._state.charge(sequence.length) for sequence in self.running.values())
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def add(self, request: Request) -> None:
         insort(self._waiting.setdefault(request.user, []), request, key=attrgetter("number"))
@@ -94,7 +65,9 @@ class KvPool:
         sequence = self.running.pop(request, None)
         if sequence is None:
             self._stop_waiting(request)
-        elif keep_prefix and self._uses_cache(request) and sequence.confirmed:
+            return
+        self.drop_wrong_guesses(sequence)
+        if keep_prefix and self._uses_cache(request) and sequence.confirmed:
             self._keep(sequence)
         elif sequence.scheduled:
             self._emit(Free(sequence.handle))
@@ -115,19 +88,65 @@ class KvPool:
 
     def balance(self, last_step: int) -> None:
         """Make room for what running requests have grown by, admit whoever is next, and take due snapshots."""
-        while (room := self._kv_tokens - self.running_tokens) < 0 or self.state_room < 0:
+        while self.running_tokens > self._kv_tokens or self.state_room < 0:
             self._preempt(Shares(self.running).victim())
-        self.cache.shrink(room, self._max_sequences - len(self.running))
+        self._shrink_cache()
         while self._waiting and self._admit_next(last_step):
             pass
-        if self.snapshots.cuts_anywhere:
-            return
         for sequence in self.running.values():
-            due = sequence.snapshots_due
-            if due and due[0].length == sequence.scheduled:
-                self._take_snapshot(sequence, due.popleft().kind)
+            if sequence.snapshots_due:
+                self._take_due_snapshot(sequence)
+        for sequence in self.running.values():
+            if sequence.leader and not self._is_on_its_way(sequence.leader, sequence.shared):
+                self._start(sequence)
         # Last, since operations take no room until a step writes, and a newcomer may fork from what must go.
         self.cache.shrink_snapshots(self.state_room)
+
+    # Rows beyond a request's tokens
+
+    def has_room_ahead(self, rows: int, snapshots: int = 0) -> bool:
+        """Whether so many more rows fit without taking room from any request, running or waiting."""
+        if self._waiting or self.running_tokens + rows + _HEADROOM_TOKENS * len(self.running) > self._kv_tokens:
+            return False
+        if self.snapshots.cuts_anywhere:
+            return True
+        held = sum(len(self.snapshots.rollback_lengths(sequence.handle)) for sequence in self.running.values())
+        # One more, for what the windows of sliding layers grow by.
+        return self.state_room >= (held + snapshots + 1) * self._state.charge(self._kv_tokens)
+
+    def prepare_rollback(self, sequence: KvSequence) -> None:
+        """Guesses are about to follow its scheduled rows."""
+        if self.snapshots.last_cut(sequence.handle, sequence.scheduled) < sequence.scheduled:
+            self._take_snapshot(sequence, SnapshotKind.ROLLBACK)
+
+    def make_room_ahead(self) -> None:
+        """Let the prefix cache give way to the rows that have just been scheduled."""
+        self._shrink_cache()
+        self.cache.shrink_snapshots(self.state_room)
+
+    def drop_wrong_guesses(self, sequence: KvSequence) -> None:
+        """Make a sequence agree with its request, and give up the snapshots that no rollback needs any more."""
+        if sequence.guesses and (wrong := sequence.first_wrong_row()) is not None:
+            self.rewind(sequence, wrong)
+        if lengths := self.snapshots.rollback_lengths(sequence.handle):
+            known = len(sequence.request.tokens)
+            needed = sequence.scheduled
+            if needed >= known:
+                needed = self.snapshots.last_cut(sequence.handle, known - 1)
+            for length in lengths:
+                if length < needed:
+                    self._emit(DropSnapshot(sequence.handle, length))
+
+    def rewind(self, sequence: KvSequence, at_most: int) -> None:
+        length = self.snapshots.last_cut(sequence.handle, at_most)
+        if length:
+            self._emit(Truncate(sequence.handle, length))
+        else:
+            self._emit(Free(sequence.handle))
+            sequence.restart_as(next(self._handles))
+        sequence.rewind(length)
+
+    # Admission
 
     def _admit_next(self, last_step: int) -> bool:
         """Admit the next request, or preempt another for its sake. Return whether either was done."""
@@ -139,7 +158,7 @@ class KvPool:
         room = self._kv_tokens - self.running_tokens - len(request.tokens)
         has_room = room >= _HEADROOM_TOKENS * len(self.running) and self.state_room >= self._state_needed(request)
         if has_room and len(self.running) < self._max_sequences:
-            self._admit(request, room, last_step)
+            self._admit(request, last_step)
             return True
         if victim := shares.victim_for(newcomers):
             self._preempt(victim)
@@ -155,36 +174,93 @@ class KvPool:
     def _may_enter(self, request: Request) -> bool:
         return not request.stream.is_full and (self._admits_new_requests or request.has_begun)
 
-    def _admit(self, request: Request, room: int, last_step: int) -> None:
+    def _admit(self, request: Request, last_step: int) -> None:
         self._stop_waiting(request)
-        handle = next(self._handles)
+        self.running[request] = sequence = KvSequence(request, next(self._handles), last_step)
+        self._start(sequence)
+
+    def _start(self, sequence: KvSequence) -> None:
+        """Begin from the longest prefix that the cache or a running sequence has, or wait for one that soon will."""
+        request = sequence.request
+        handle = sequence.handle
         # The token before the next one to report is always computed, since its logits are needed.
-        reusable = request.reported - 1 if self._uses_cache(request) else 0
-        free_slots = self._max_sequences - len(self.running) - 1
+        reusable = request.tokens[: request.reported - 1 if self._uses_cache(request) else 0]
         takes_snapshots = self._uses_cache(request) and not self.snapshots.cuts_anywhere
-        # Where two prompts have parted, a third is likely to. Ask now, since the fork may evict the other one.
-        branch_point = self.cache.branch_point(request.tokens[:reusable]) if takes_snapshots else 0
-        cached = self.cache.fork(handle, request.tokens[:reusable], room, free_slots)
-        request.record_admission(cached)
-        sequence = KvSequence(request, handle, scheduled=cached, confirmed=cached, last_step=last_step)
+        # Where two prompts have parted, a third is likely to. Ask now, since a fork may evict the other one.
+        branch_point = self.cache.branch_point(reusable) if takes_snapshots else 0
+        shared = self._shared_with_running(sequence, reusable)
+        ready = {other: self.snapshots.last_cut(other.handle, min(shared[other], other.sound_rows)) for other in shared}
+        in_cache = self.cache.longest_match(reusable)
+        at_once = max([in_cache, *ready.values()])
+
+        coming = [other for other in shared if self._is_on_its_way(other, shared[other])]
+        leader = max(coming, key=shared.__getitem__, default=None)
+        if leader and shared[leader] >= at_once + _WORTH_FOLLOWING_TOKENS:
+            self._follow(sequence, leader, shared[leader])
+            return
+        if at_once > in_cache:
+            self._shrink_cache()
+            self._emit(Fork(handle, max(ready, key=ready.__getitem__).handle, at_once))
+        else:
+            self.cache.fork(handle, reusable, *self._cache_room())
+        sequence.begin_at(at_once)
+        request.record_admission(at_once)
         if takes_snapshots:
-            boundaries = Boundaries(request.boundaries.stable, (*request.boundaries.lasting, branch_point))
-            sequence.snapshots_due += due_snapshots(cached, request.max_length, boundaries, self._snapshot_interval)
-        self.running[request] = sequence
+            lasting = *request.boundaries.lasting, max([branch_point, *shared.values()])
+            boundaries = Boundaries(request.boundaries.stable, lasting)
+            sequence.snapshots_due += due_snapshots(at_once, request.max_length, boundaries, self._snapshot_interval)
+
+    def _shared_with_running(self, sequence: KvSequence, tokens: "array[int]") -> dict[KvSequence, int]:
+        """How many of the tokens each other sequence has or will have, if that is worth a fork."""
+        start = tokens[:_WORTH_FOLLOWING_TOKENS]
+        if len(start) < _WORTH_FOLLOWING_TOKENS:
+            return {}
+        return {
+            other: min(common_length(request.tokens, tokens), request.known)
+            for request, other in self.running.items()
+            if other is not sequence and self._uses_cache(request) and request.tokens[: len(start)] == start
+        }
+
+    def _is_on_its_way(self, sequence: KvSequence, length: int) -> bool:
+        """Whether it has yet to reach that length, and nothing holds it up."""
+        request = sequence.request
+        is_moving = not (sequence.leader or request.stream.is_full or request.worker_failures)
+        return is_moving and sequence.scheduled < length and self.running.get(request) is sequence
+
+    def _follow(self, sequence: KvSequence, leader: KvSequence, shared: int) -> None:
+        sequence.follow(leader, shared)
+        self._shrink_cache()
+        if not self.snapshots.cuts_anywhere:
+            leader.add_due_snapshot(DueSnapshot(shared, SnapshotKind.LASTING))
+
+    def _cache_room(self) -> tuple[int, int]:
+        """The tokens and the sequences that the running requests leave."""
+        return self._kv_tokens - self.running_tokens, self._max_sequences - len(self.running)
+
+    def _shrink_cache(self) -> None:
+        self.cache.shrink(*self._cache_room())
 
     def _keep(self, sequence: KvSequence) -> None:
         """Give the prefix cache what is confirmed of a sequence, as far as it can be cut there."""
         handle = sequence.handle
-        length = self.snapshots.last_cut(handle, sequence.confirmed)
-        if length < sequence.confirmed == sequence.scheduled:
+        sound = min(sequence.confirmed, sequence.sound_rows)
+        length = self.snapshots.last_cut(handle, sound)
+        if length < sound == sequence.scheduled:
             self._take_snapshot(sequence, SnapshotKind.GUESS)  # the next prompt may go on from the answer as it is
-            length = sequence.confirmed
+            length = sound
         if not length:
             self._emit(Free(handle))
             return
         if length < sequence.scheduled:
             self._emit(Truncate(handle, length))
         self.cache.keep(handle, sequence.request.tokens[:length])
+
+    def _take_due_snapshot(self, sequence: KvSequence) -> None:
+        due = sequence.snapshots_due
+        while due and due[0].length <= sequence.scheduled:
+            length, kind = due.popleft()
+            if self.snapshots.last_cut(sequence.handle, length) < length == sequence.scheduled:
+                self._take_snapshot(sequence, kind)
 
     def _take_snapshot(self, sequence: KvSequence, kind: SnapshotKind) -> None:
         self.snapshots.add(sequence.handle, sequence.scheduled, kind)

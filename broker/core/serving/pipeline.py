@@ -1,17 +1,19 @@
 """One epoch of one replica: steps on their way from stage to stage."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Protocol
 
 from shardctl.broker.core.outbox import Outbox, Peer
 from shardctl.broker.core.planning import costs
 from shardctl.broker.core.planning.plan import Machine, Replica
+from shardctl.broker.core.planning.step_times import StepTimes
 from shardctl.broker.core.serving.kv_pool import KvPool
 from shardctl.broker.core.serving.request import Request
-from shardctl.broker.core.serving.scheduler import ScheduledStep, Scheduler
 from shardctl.broker.core.serving.stage import HIDDEN_VALUE_BYTES, Stage, StageRank
+from shardctl.broker.core.serving.step import ScheduledStep
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.errors import ProtocolError
@@ -21,6 +23,10 @@ from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step, StepDone
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import Totals
+from shardctl.shared.protocol.steps import Sample
+
+# The predicted times of steps follow the measured speeds at this interval.
+_STEPS_BETWEEN_PREDICTIONS = 16
 
 
 class PipelineState(Enum):
@@ -32,6 +38,15 @@ class PipelineState(Enum):
     STOPPED = auto()  # its epoch is over
 
 
+class StepSource(Protocol):
+    """What fills a pipeline's steps: a `Scheduler`, or for a draft model a `DraftScheduler`."""
+
+    def next_step(self, times: StepTimes) -> ScheduledStep | None: ...
+
+    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], now: float) -> list[Request]:
+        """Return the requests that the step ended."""
+
+
 @dataclass(frozen=True)
 class PipelineContext:
     """The parts of the broker that a pipeline uses."""
@@ -39,6 +54,7 @@ class PipelineContext:
     settings: BrokerSettings
     outbox: Outbox
     totals: Totals
+    make_scheduler: Callable[["Pipeline"], StepSource]
 
 
 class Pipeline:
@@ -76,7 +92,8 @@ class Pipeline:
         self.ranks = [rank for stage in self.stages for rank in stage.ranks]
 
         self._by_peer = {rank.peer: (stage, rank) for stage in self.stages for rank in stage.ranks}
-        self._scheduler = Scheduler(self.pool, len(self.stages), self.limits, context.settings, context.totals)
+        self.times = StepTimes(model, planned)
+        self._scheduler = context.make_scheduler(self)
         self._step_timeout = context.settings.step_timeout
         self._outbox = context.outbox
 
@@ -158,7 +175,7 @@ class Pipeline:
 
     def dispatch(self, now: float) -> None:
         """Send the first stage as many steps as the scheduler has."""
-        while self.is_ready and (step := self._scheduler.next_step()):
+        while self.is_ready and (step := self._scheduler.next_step(self.times)):
             self._send(self.stages[0], step, b"", now)
 
     def advance(self, stage: Stage, rank: StageRank, done: StepDone, hidden: Frame, now: float) -> list[Request]:
@@ -170,7 +187,12 @@ class Pipeline:
         step = stage.finish_step(done.seconds, now)
         rank.worker.record_step(done.seconds, now)
         if stage is self.stages[-1]:
+            if step.id % _STEPS_BETWEEN_PREDICTIONS == 0:
+                self.times = StepTimes(self.model, self.as_measured())
             return self._scheduler.record(step, done.samples, now)
+        if step.is_stale and self.pool.snapshots.cuts_anywhere:  # a later snapshot needs the rows before it
+            step.drop_rows()
+            hidden = b""
         self._send(self.stages[stage.index + 1], step, hidden, now)
         return []
 
@@ -181,10 +203,11 @@ class Pipeline:
             epoch=self.epoch,
             id=step.id,
             operations=step.operations,
-            spans=tuple(step.spans),
+            spans=step.spans,
             tokens=step.tokens.tobytes(),
             sampling_setups=tuple(step.sampling_setups) if is_last else (),
             sample_requests=tuple(step.sample_requests) if is_last else (),
+            rounds=step.rounds,
         )
         for rank in stage.ranks:
             self._outbox.send(rank.peer, message, hidden)
@@ -198,7 +221,7 @@ class Pipeline:
         if stage is not self.stages[-1]:
             if len(hidden) != len(step.tokens) * architecture.hidden * HIDDEN_VALUE_BYTES:
                 raise ProtocolError(f"answered {len(step.tokens)} tokens with a tensor of {len(hidden):,} bytes")
-        elif len(done.samples) != len(step.sample_requests):
-            raise ProtocolError(f"returned {len(done.samples)} tokens in place of {len(step.sample_requests)}")
+        elif len(done.samples) != (expected := len(step.sample_requests) * step.rounds):
+            raise ProtocolError(f"returned {len(done.samples)} tokens in place of {expected}")
         elif any(sample.token >= architecture.vocabulary for sample in done.samples):
             raise ProtocolError("returned a token that is not in the vocabulary")

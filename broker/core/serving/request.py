@@ -5,7 +5,9 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
-from shardctl.broker.core.interfaces import GrammarMatcher, PreparedPrompt, TextDelta
+from shardctl.broker.core.interfaces import PreparedPrompt, TextDelta
+from shardctl.broker.core.speculation.drafts import Drafts
+from shardctl.broker.core.speculation.guide import Guide
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.protocol.messages import Failed, Finished, FinishReason, RequestEvent, Started, Token
 from shardctl.shared.protocol.options import Options
@@ -28,7 +30,12 @@ class EventStream:
 
     @property
     def is_full(self) -> bool:
-        return len(self.backlog) >= self._max_backlog
+        return self.room <= 0
+
+    @property
+    def room(self) -> int:
+        """For how many more events."""
+        return self._max_backlog - len(self.backlog)
 
     def resume_after(self, received_tokens: int) -> None:
         """Skip the events that the client has from an earlier connection: `Started`, and so many tokens."""
@@ -50,10 +57,7 @@ class EventStream:
 
 
 class Request:
-    """A tokenized prompt and its answer so far. It outlives any pipeline, since its KV cache follows from its tokens.
-
-    `compute_mask` starts the job that advances a grammar by one token, and ends in a call of `use_mask`.
-    """
+    """A tokenized prompt and its answer so far. It outlives any pipeline, whose KV cache follows from its tokens."""
 
     def __init__(
         self,
@@ -64,7 +68,7 @@ class Request:
         stream: EventStream,
         options: Options,
         prepared: PreparedPrompt,
-        compute_mask: Callable[["Request", GrammarMatcher, int], None],
+        guide: Guide | None,
         now: float,
     ) -> None:
         self.number = number  # in order of arrival
@@ -84,15 +88,14 @@ class Request:
         self.reported = first_reported + len(received)  # the position of the next token to report
         self.max_length = self._length_within(prepared.model.context)  # of prompt and answer together
 
-        # The tokens that the grammar allows next: empty without a grammar, and None while it is being computed.
-        self.mask: bytes | None = prepared.mask
+        self.drafts = Drafts()
+        self.guide = guide
         # How many workers have failed in a step of this request since it last made progress.
         self.worker_failures = 0
         self._failed_at_position = 0  # the furthest that it had been scheduled at those failures
         self._cached_tokens: int | None = None  # what the prefix cache spared it; None until it is first admitted
         self._last_token_at: float | None = None
         self._prepared = prepared
-        self._compute_mask = compute_mask
 
     @property
     def has_begun(self) -> bool:
@@ -103,6 +106,25 @@ class Request:
     def known(self) -> int:
         """How many tokens must pass through the model. Nothing is predicted from the last that it may have."""
         return min(len(self.tokens), self.max_length - 1)
+
+    @property
+    def horizon(self) -> int:
+        """How many rows it may have in the stages, so that none passes its end or overfills its client's backlog."""
+        return min(self.max_length - 1, self.reported - 1 + self.stream.room)
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether a step may give it more than its next token."""
+        is_answering = self.reported == len(self.tokens) > self.prompt_length
+        return is_answering and self.options.kv_cache and not self.worker_failures
+
+    def with_drafts(self, start: int, end: int) -> "array[int]":
+        """A slice of its tokens, followed by its drafts."""
+        tokens = self.tokens[start:end]
+        known = len(self.tokens)
+        if end > known:
+            tokens.extend(draft.token for draft in self.drafts.pending[max(start - known, 0) : end - known])
+        return tokens
 
     def fits(self, context: int) -> bool:
         """Whether it can go on in that context."""
@@ -146,9 +168,6 @@ class Request:
         if confirmed >= self._failed_at_position:
             self.worker_failures = 0
 
-    def use_mask(self, mask: bytes) -> None:
-        self.mask = mask
-
     def sampling_setup(self, handle: int) -> SamplingSetup:
         return SamplingSetup(handle, self._prepared.sampling, self.prompt_length, self.options.top_logprobs)
 
@@ -156,23 +175,35 @@ class Request:
         """What to ask the last stage for the token at `position`. A token that is known already is only scored."""
         if position < len(self.tokens):
             return SampleRequest(handle, row, position, given=self.tokens[position])
-        return SampleRequest(handle, row, position, mask=self.mask or b"")
+        mask = self.guide.masks[position - len(self.tokens)] if self.guide else b""
+        return SampleRequest(handle, row, position, mask=mask)
 
-    def accept(self, sample: Sample, totals: Totals, now: float) -> None:
-        """Take the token at the next position, and report it."""
+    def count_drafted(self, count: int, totals: Totals) -> None:
+        self.drafts.count_drafted(count)
+        totals.count_drafted(count)
+
+    def accept(self, sample: Sample, is_drafted: bool, totals: Totals, now: float) -> bool:
+        """Take the token at the next position, and report it. Return whether the rows after it are still of use.
+
+        `is_drafted` says that a guess at it has been put in a step.
+        """
         self.worker_failures = 0
         if self.reported < len(self.tokens):  # an echo of the prompt
             self._report(sample, TextDelta())
-            return
+            return not self.stream.is_closed
         if sample.token in self._prepared.end_tokens:
             self._finish("stop")
-            return
+            return False
+        was_guessed = self.drafts.verify(sample.token)
+        if was_guessed and is_drafted:
+            self.drafts.count_accepted()
+            totals.count_accepted()
+        if self.guide:
+            self.guide.advance(sample.token, was_guessed)
         self.tokens.append(sample.token)
         self._count_token(totals, now)
         self._report(sample, self._prepared.text.push(sample.token))
-        if self._prepared.guide and not self.stream.is_closed:
-            self.mask = None
-            self._compute_mask(self, self._prepared.guide, sample.token)
+        return not self.stream.is_closed and (was_guessed or not is_drafted)
 
     def _length_within(self, context: int) -> int:
         max_tokens = self.options.max_tokens
@@ -224,5 +255,7 @@ class Request:
             cached_tokens=self._cached_tokens or 0,
             thinking=held_back.thinking,
             calls=held_back.calls,
+            drafted_tokens=self.drafts.drafted,
+            accepted_tokens=self.drafts.accepted,
         )
         stream.emit(event)

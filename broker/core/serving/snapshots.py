@@ -19,6 +19,7 @@ class SnapshotKind(Enum):
     GUESS = 1  # at an interval, at the end of an answer, or of a turn that a later one has passed
     TURN = 8  # where a conversation is expected to go on
     LASTING = 32  # where many prompts are expected to part, as after a system prompt
+    ROLLBACK = 1_000_000  # before drafts that are being verified
 
 
 class DueSnapshot(NamedTuple):
@@ -53,7 +54,7 @@ class HeldSnapshot:
 
     def record_hit(self, clock: int) -> None:
         self.last_used = clock
-        if self.kind is SnapshotKind.GUESS:
+        if self.kind in (SnapshotKind.GUESS, SnapshotKind.ROLLBACK):
             self.kind = SnapshotKind.TURN
 
 
@@ -70,6 +71,9 @@ class SnapshotLedger:
     def lengths(self, handle: int) -> list[int]:
         return [snapshot.length for snapshot in self._held.get(handle, ())]
 
+    def rollback_lengths(self, handle: int) -> list[int]:
+        return [snapshot.length for snapshot in self._held.get(handle, ()) if snapshot.kind is SnapshotKind.ROLLBACK]
+
     def last_cut(self, handle: int, length: int) -> int:
         """The most tokens, up to `length`, that a sequence can be forked at or cut back to."""
         if self.cuts_anywhere:
@@ -78,7 +82,7 @@ class SnapshotLedger:
 
     def add(self, handle: int, length: int, kind: SnapshotKind) -> None:
         for earlier in self._held.get(handle, ()):
-            if earlier.kind is SnapshotKind.TURN and kind is not SnapshotKind.GUESS:
+            if earlier.kind is SnapshotKind.TURN and kind in (SnapshotKind.TURN, SnapshotKind.LASTING):
                 earlier.kind = SnapshotKind.GUESS
         self._hold(handle, HeldSnapshot(length, kind))
         self.bytes += self._state.charge(length)
@@ -101,6 +105,8 @@ class SnapshotLedger:
         for snapshot in self._held.get(handle, ()):
             if snapshot.last_used is None:
                 snapshot.last_used = self._clock
+            if snapshot.kind is SnapshotKind.ROLLBACK:
+                snapshot.kind = SnapshotKind.GUESS
 
     def least_valuable(self) -> HeldSnapshot:
         """The one that saves the fewest tokens for its kind and age. So those of a long sequence thin out evenly."""

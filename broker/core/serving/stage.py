@@ -5,7 +5,7 @@ from collections import deque
 
 from shardctl.broker.core.planning import costs
 from shardctl.broker.core.planning.shard_sizes import Workload, sizes_of
-from shardctl.broker.core.serving.scheduler import ScheduledStep
+from shardctl.broker.core.serving.step import ScheduledStep
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.speeds import Speeds
@@ -95,7 +95,7 @@ class Stage:
         load = Workload(rows=rows, sampled=len(step.sample_requests), context=sum(span.start for span in step.spans))
         bytes_read, multiply_adds = self._sizes.work(spec.start, spec.end, load)
         estimate = worker.speed_estimate(spec.model, self._planned_speeds)
-        estimate.record_step(compute_seconds, rows, bytes_read, multiply_adds)
+        estimate.record_step(compute_seconds / step.rounds, rows, bytes_read, multiply_adds)
 
         # The rest of the time was the network's, unless the worker had other steps to run.
         if not self.queue and worker.last_step_at < self.busy_since:
@@ -105,4 +105,4 @@ class Stage:
 
 def _weight_passes(step: ScheduledStep) -> float:
     """A step's rough cost, in passes over the weights. Rows share a pass, and attention grows with their position."""
-    return 1 + sum(span.count * (1 + span.start / 2048) for span in step.spans) / 4
+    return step.rounds * (1 + sum(span.count * (1 + span.start / 2048) for span in step.spans) / 4)

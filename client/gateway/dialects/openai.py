@@ -52,6 +52,7 @@ class CompletionFields(Struct, kw_only=True):
     cache_prompt: bool | None = None
     n_predict: int | None = None  # another name for max_tokens
     repeat_penalty: float | None = None  # another name for repetition_penalty
+    speculate: bool | None = None  # ours
 
     def token_limit(self, default: int | None = None) -> int | None:
         """Return the limit under whichever name it was given. Other local servers take -1 for none."""
@@ -72,6 +73,7 @@ class CompletionFields(Struct, kw_only=True):
             logit_bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
             ignore_eos=self.ignore_eos,
             prefix_cache=self.cache_prompt,
+            speculate=self.speculate,
         )
 
 
@@ -142,11 +144,15 @@ def usage(completion: Completion, choices: int, is_echoed: bool = False) -> Json
         echoed = sum(size - 1 for size in prompt_sizes)  # a prompt's first token is not reported
         generated = max(generated - echoed, 0)
     cached = sum(each.finished.cached_tokens for each in completion.generations[::choices] if each.finished)
+    finished = [each.finished for each in completion.generations if each.finished]
+    accepted = sum(each.accepted_tokens for each in finished)
+    rejected = sum(each.drafted_tokens for each in finished) - accepted
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": generated,
         "total_tokens": prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected},
     }
 
 

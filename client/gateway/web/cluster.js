@@ -46,6 +46,7 @@ function showNews(watch) {
 
 function drawTotals(watch) {
   const { tokens_per_second: speed, requests, totals } = watch.status;
+  const acceptance = totals.accepted_tokens / totals.drafted_tokens;
   const total = (label, ...value) => element("div", {}, element("dt", {}, label), element("dd", {}, value));
   return element(
     "dl",
@@ -53,6 +54,7 @@ function drawTotals(watch) {
     total("tokens/s", speed.toFixed(1), drawSpeedHistory(watch.readings)),
     total("running", number(requests.running)),
     total("queued", number(requests.queued)),
+    total("drafts right", totals.drafted_tokens ? `${Math.round(100 * acceptance)}%` : "–"),
     total("failovers", number(totals.failovers)),
   );
 }

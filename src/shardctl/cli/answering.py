@@ -106,6 +106,8 @@ def _summary(reply: Reply, started: float, arrivals: list[float]) -> str:
     if len(arrivals) > 1:
         speed = (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
         parts.append(f"{len(arrivals):,} tokens at {speed:.1f} tokens/s")
+    if usage.drafted_tokens:
+        parts.append(f"{usage.accepted_tokens:,} of {usage.drafted_tokens:,} drafts right")
     if reply.finish_reason == "length":
         parts.append("cut off at the limit")
     return ", ".join(parts)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from shardctl.cli.own_key import own_key_if_needed
-from shardctl.client.admin import AdminClient
+from shardctl.client.admin import AdminClient, canonical_model_name
 from shardctl.client.keywords import GenerateKwargs, parse_options
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
 from shardctl.shared.models.aliases import model_name
@@ -153,6 +153,9 @@ class ModelOptions:
     optimize: Annotated[
         Literal["latency", "throughput"], _model("Place the model for one stream's speed, or for the total under load.")
     ] = "latency"
+    draft: Annotated[
+        str, _model("Speculation: auto needs no second model; off; or a small model of the same family that guesses.")
+    ] = "auto"
 
     def serve_options(self, name: str) -> ServeOptions:
         options = ServeOptions(
@@ -165,6 +168,7 @@ class ModelOptions:
             tensor_parallel=self.tensor_parallel,
             replicas=self.replicas,
             optimize=self.optimize,
+            draft=self.draft if self.draft in ("auto", "off", "") else canonical_model_name(self.draft),
         )
         options.check()
         return options
@@ -209,6 +213,7 @@ class AnswerOptions:
     no_kv_cache: Annotated[
         bool, _answer("Recompute every token at each step, to check the KV cache.", "--no-kv-cache")
     ] = False
+    no_speculate: Annotated[bool, _answer("Give the same answer without drafts.", "--no-speculate")] = False
     json: Annotated[bool, _answer("Print the whole reply as JSON.", "--json")] = False
 
     def __post_init__(self) -> None:
@@ -228,6 +233,7 @@ class AnswerOptions:
             thinking=self.think,
             prefix_cache=not self.no_prefix_cache,
             kv_cache=not self.no_kv_cache,
+            speculate=not self.no_speculate,
         )
 
 

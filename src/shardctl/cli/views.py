@@ -67,6 +67,9 @@ def shard_map(model: Json) -> RenderableType:
         Text.assemble((strip_controls(model["id"]), "bold"), f"  {details}{model['state']}"),
         plain_text(model["problem"]["message"]) if model["problem"] else _shard_rows(model),
     ]
+    if draft := model["draft_shard"]:
+        state = describe_progress(draft["progress"]) if draft["progress"] else format_bytes(draft["weight_bytes"])
+        parts.append(plain_text(f"  {draft['worker']}  drafts with {model['draft']}  {state}"))
     if model["note"]:
         parts.append(plain_text(model["note"], "yellow"))
     return Group(*parts)
@@ -99,12 +102,17 @@ def _overview(status: Json, workers: Table, summary: str) -> RenderableType:
 
 def _idle_workers(status: Json) -> set[str]:
     placed = {shard["worker"] for model in status["models"] for shard in model["shards"]}
+    placed |= {model["draft_shard"]["worker"] for model in status["models"] if model["draft_shard"]}
     return {worker["name"] for worker in status["workers"] if worker["state"] == "ready"} - placed
 
 
 def _describe_load(status: Json) -> str:
     requests = status["requests"]
-    return f"{requests['running']} running, {requests['queued']} queued, {status['tokens_per_second']:.1f} tokens/s"
+    totals = status["totals"]
+    load = f"{requests['running']} running, {requests['queued']} queued, {status['tokens_per_second']:.1f} tokens/s"
+    if totals["drafted_tokens"]:
+        load += f", {totals['accepted_tokens'] / totals['drafted_tokens']:.0%} of drafts right"
+    return load
 
 
 def _describe_memory(worker: Json) -> str:

@@ -43,7 +43,7 @@ def bench(
     model: ServedModelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Measure first-token time, inter-token time and total tokens/s, with the prefix cache off."""
+    """Measure first-token time, inter-token time and total tokens/s, with the prefix cache and drafts off."""
     levels = _parse_levels(concurrency)
     with broker.connect() as client:
         model = client.resolve_model(model)
@@ -94,7 +94,9 @@ def _run_round(client: Client, model: str | None, prompt: list[int], tokens: int
 
 
 def _arrival_times(client: Client, model: str | None, prompt: list[int], tokens: int) -> list[float]:
-    events = client.stream(prompt, model=model, max_tokens=tokens, temperature=0, ignore_eos=True, prefix_cache=False)
+    events = client.stream(
+        prompt, model=model, max_tokens=tokens, temperature=0, ignore_eos=True, prefix_cache=False, speculate=False
+    )
     moments = [time.perf_counter() for event in events if event.token is not None]
     if len(moments) < tokens:
         raise ContextLengthError(

@@ -31,6 +31,12 @@ from shardctl.shared.models.references import is_surely_a_model
 from shardctl.shared.net.address import Address
 
 Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
+OptionalWorkers = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=64, help="How many worker processes; by default one for each device.", rich_help_panel="Workers"
+    ),
+]
 
 # While these clients wait, nothing restarts the broker, so there is no point in waiting long for it.
 _RECONNECT_SECONDS = 2
@@ -43,7 +49,7 @@ def run(
     answer: AnswerOptions,
     prompt: Annotated[str | None, typer.Argument(help="What to ask; - reads standard input. Without it, chat.")] = None,
     dash: InputDash = None,
-    workers: Workers = 2,
+    workers: OptionalWorkers = None,
     log_level: LogLevel = "off",
 ) -> None:
     """Start a cluster on this machine, answer a prompt or chat, and stop it."""
@@ -53,7 +59,9 @@ def run(
         raise InvalidRequestError(f"{prompt} is a model's name, not a prompt. Use `shardctl run --model {prompt}`.")
     text = None if prompt is None else read_prompt(prompt, with_input=dash is not None)
     with (
-        _start_cluster(model, worker, workers=workers, log_level=log_level) as cluster,
+        _start_cluster(
+            model, worker, workers=workers or _fewest_workers(model, worker), log_level=log_level
+        ) as cluster,
         Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
     ):
         show_loading(client, cluster.check)
@@ -100,6 +108,14 @@ def up(
         while True:
             time.sleep(_CHECK_SECONDS)
             _keep_broker_running(cluster)
+
+
+def _fewest_workers(model: ModelOptions, worker: WorkerOptions) -> int:
+    """One for each device, or as many as the model's options need."""
+    from shardctl.worker.engines import count_devices
+
+    needed = (model.stages or 1) * (model.tensor_parallel or 1) * (model.replicas or 1)
+    return max(needed, 1 if worker.device else count_devices(worker.engine))
 
 
 def _keep_broker_running(cluster: LocalCluster) -> None:

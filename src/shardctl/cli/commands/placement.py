@@ -84,7 +84,7 @@ def _serve_options(name: str | None, options: ModelOptions) -> ServeOptions:
 
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
-    from shardctl.broker.core.planning import contexts, explain, planner
+    from shardctl.broker.core.planning import contexts, draft_host, explain
     from shardctl.broker.models.resolver import CheckpointResolver, describe_manifest, read_config_alone
     from shardctl.cli.machines import read_machines
     from shardctl.worker.engines import support_of
@@ -98,8 +98,14 @@ def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
         if (inability := explain.inability(model, machine.engine, support_of(machine.engine)))
     }
     able = [machine for machine in machines if machine.name not in unable]
-    found = contexts.longest(contexts.choices(model), order, lambda choice: planner.place(choice, able, order))
-    return explain.report(found.model, able, order, found.placement, unable)
+    draft = (
+        CheckpointResolver().describe_draft(order, model, is_trusted=bool(config_alone)) if order.draft_model else None
+    )
+    hosts = [machine for machine in machines if draft and draft.runs_on(support_of(machine.engine))]
+    found = draft_host.plan_beside(draft, hosts, contexts.choices(model), able, order)
+    return draft_host.add_to_report(
+        explain.report(found.model, able, order, found.placement, unable), draft, hosts, found
+    )
 
 
 def _print_plan(report: PlanReport) -> None:
@@ -124,6 +130,10 @@ def _print_plan(report: PlanReport) -> None:
         f"\nPredicted: {report.tokens_per_second:.1f} tokens/s for one stream, "
         f"and {report.total_tokens_per_second:.0f} in all under load."
     )
+    if draft := report.draft_shard:
+        place = f"The draft model takes {format_bytes(draft.memory_bytes)} on {draft.worker}."
+        speed = f"If 70% of its guesses are right, one stream gets {report.drafted_tokens_per_second:.1f} tokens/s."
+        console.print(plain_text(f"{place} {speed}"))
     for remark in (report.suggestion, report.note):
         if remark:
             console.print(plain_text(remark))

@@ -154,7 +154,7 @@ def test_the_least_recently_used_prefix_is_evicted():
 
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_cancelled_request_is_freed_on_every_stage(phase):
-    cluster = ready(3, context=600, kv_tokens=600, chunk_tokens=32)
+    cluster = ready(3, context=600, kv_tokens=600, chunk_tokens=32, draft="off")
     client = cluster.start_client()
     ahead = generate(client, 20, prompt(500, 1), prefix_cache=False)
     victim = generate(client, 50, prompt(500, 2))
@@ -173,7 +173,7 @@ def test_a_cancelled_request_is_freed_on_every_stage(phase):
 
 
 def test_sampling_settings_are_sent_once_and_a_penalty_adds_nothing_to_later_steps():
-    cluster = ready(2)
+    cluster = ready(2, draft="off")
     complete(cluster, generate(cluster.start_client(), 30, prompt(300), repetition_penalty=1.5, seed=1))
     first, last = ([step for _, _, step in worker.steps if step.spans] for worker in cluster.stages)
     assert [step.tokens for step in first] == [step.tokens for step in last]

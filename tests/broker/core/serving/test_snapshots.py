@@ -136,7 +136,7 @@ def test_windows_that_grow_past_the_budget_preempt():
 
 
 def test_a_preempted_request_goes_on_from_a_snapshot():
-    cluster, client = serving(context=1024, kv_tokens=1024)
+    cluster, client = serving(context=1024, kv_tokens=1024, draft="off")
     streams = [generate(client, 80, prompt(480, number)) for number in range(2)]
     complete(cluster, *streams)
     assert cluster.status().totals.preemptions == 1

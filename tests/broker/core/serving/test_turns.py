@@ -18,7 +18,7 @@ def running(cluster, generations):
 
 @pytest.mark.parametrize("user", ["heavy", "other"])
 def test_one_token_does_not_wait_for_many_choices(user):
-    cluster = ready(1)
+    cluster = ready(1, chunk_tokens=32)
     gateway = cluster.start_client()
     crowd = choices(gateway, 80, 12, "a")
     cluster.run_until(lambda: running(cluster, crowd) == 64 and crowd[-1].started)
