@@ -64,14 +64,15 @@ def _measure(models: Models, options: argparse.Namespace) -> Iterator[Speed | Me
     if "memory" in parts:
         shutil.rmtree(home, ignore_errors=True)
     for model in options.models:
-        if "memory" in parts:
+        sizes = [] if model == "moe" else parts  # it is there for its speeds alone
+        if "memory" in sizes:
             yield from measure_memory(models, model, dtypes)
         speed_rows = SpeedRows(models, model, repeats)
         for dtype in dtypes:
             yield from speed_rows.measure([row for row in ROWS if row in parts], dtype)
-            if "bandwidth" in parts:
+            if "bandwidth" in sizes:
                 yield measure_bandwidth(TITLES[model], models.location(model), dtype, repeats)
-        if "bytes" in parts:
+        if "bytes" in sizes:
             yield from measure_bytes(models, model, dtypes)
     if _REAL_MODEL in options.models:
         if "perplexity" in parts:

@@ -12,6 +12,7 @@ from benchmarks.processes import Processes
 from shardctl import Client
 from shardctl.local import DEFAULT_MODEL
 
+_MODEL = ("--model", DEFAULT_MODEL, "--draft", "off")
 _REPEATS = 5
 _LAYOUTS = ((1, 1), (2, 1), (2, 8), (2, 64), (8, 8))  # stages, streams
 _TOKENS_IN_ALL = 2048
@@ -22,9 +23,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     for stages, streams in _LAYOUTS:
         with Processes() as processes, Client(processes.address) as client:
-            broker = psutil.Process(
-                processes.broker("--model", DEFAULT_MODEL, "--min-workers", stages, "--stages", stages).pid
-            )
+            broker = psutil.Process(processes.broker(*_MODEL, "--min-workers", stages, "--stages", stages).pid)
             for number in range(stages):
                 processes.python("benchmarks.hollow_worker", processes.address, number)
             client.wait_ready(timeout=300)

@@ -72,7 +72,7 @@ def _plan(model: Model, options: ServeOptions, seed: int) -> tuple[int, float, f
 def _join() -> tuple[float, float, float, float]:
     """One stream runs on a worker that does no arithmetic, so any pause is the broker's."""
     with Processes() as processes, Client(processes.address) as client:
-        options = ("--model", DEFAULT_MODEL, "--replicas", _WORKERS, "--log-level", "off")
+        options = ("--model", DEFAULT_MODEL, "--replicas", _WORKERS, "--draft", "off", "--log-level", "off")
         broker = psutil.Process(processes.broker(*options).pid)
         processes.python("benchmarks.hollow_worker", processes.address, "first")
         client.wait_ready(timeout=300)

@@ -25,7 +25,7 @@ _DTYPES: tuple[Dtype, ...] = ("bf16", "q4")
 def main() -> None:
     print("| Weights | Python client, tokens/s | HTTP | Ratio |\n|---|---|---|---|")
     for dtype in _DTYPES:
-        with LocalCluster(workers=2, dtype=dtype, http=True) as cluster, Client(cluster.address) as client:
+        with LocalCluster(workers=2, dtype=dtype, draft="off", http=True) as cluster, Client(cluster.address) as client:
             client.wait_ready()
             ways = partial(_from_python, client), partial(_over_http, urlsplit(cluster.url or "").netloc)
             _warm_up, *rounds = [[_tokens_per_second(way) for way in ways] for _ in range(1 + _REPEATS)]

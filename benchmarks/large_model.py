@@ -34,7 +34,7 @@ def main() -> None:
     os.environ["SHARDCTL_HOME"] = str(home)
 
     started = time.monotonic()
-    cluster = LocalCluster(folder, workers=3, engine=options.engine, memory=_MEMORY)
+    cluster = LocalCluster(folder, workers=3, engine=options.engine, memory=_MEMORY, draft="off")
     with cluster, Client(cluster.address) as client:
         client.wait_ready()
         print(f"Ready after {time.monotonic() - started:.0f} s.")

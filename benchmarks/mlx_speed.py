@@ -45,7 +45,7 @@ def _measure(location: str, tokens: int) -> dict[str, list[float]]:
     ]
     repository.fetch("config.json")
     model, _ = load_model(weights[0].parent)
-    with LocalCluster(location, workers=1, engine="mlx") as cluster, Client(cluster.address) as client:
+    with LocalCluster(location, workers=1, engine="mlx", draft="off") as cluster, Client(cluster.address) as client:
         client.wait_ready(timeout=900)
 
         def theirs(count: int) -> Iterable[object]:

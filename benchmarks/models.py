@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.programs import note, run
-from benchmarks.random_checkpoint import LLAMA_3_2_1B, write_random_checkpoint
+from benchmarks.random_checkpoint import LLAMA_3_2_1B, QWEN3_30B_A3B, write_random_checkpoint
 from shardctl.shared.checkpoint.sources import load_manifest, open_repository, pin
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import Model, ShardSpec
 
 SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape"}
+TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape", "moe": "MoE shape"}
+PUBLISHED = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "360m": SMOL, "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+_RANDOM = {"1b": LLAMA_3_2_1B, "moe": QWEN3_30B_A3B}
 GGUF_TYPES: dict[Dtype, str] = {"q4": "Q4_0", "q8": "Q8_0", "bf16": "BF16"}
 _TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 @dataclass(frozen=True)
 class Models:
-    """The benchmark's models, by their keys in `TITLES`."""
+    """The benchmark's models, by their keys in `PUBLISHED` and `_RANDOM`."""
 
     work: Path  # where those that have to be made are kept
     llama_cpp: Path  # what build-llama-cpp built
@@ -26,12 +28,13 @@ class Models:
 
     def location(self, model: str) -> str:
         """What a user would give as `--model`."""
-        return SMOL if model == "360m" else str(self.folder(model))
+        return PUBLISHED.get(model) or str(self.folder(model))
 
     def folder(self, model: str) -> Path:
-        if model == "360m":
-            return _fetched("model.safetensors", *_TOKENIZER_FILES)
-        return made(self.work / model, lambda folder: write_random_checkpoint(folder, LLAMA_3_2_1B, tokenizer_donor()))
+        if model in PUBLISHED:
+            return _fetched(PUBLISHED[model], "model.safetensors", *_TOKENIZER_FILES)
+        shape = _RANDOM[model]
+        return made(self.work / model, lambda folder: write_random_checkpoint(folder, shape, tokenizer_donor()))
 
     def gguf(self, model: str, dtype: Dtype) -> Path:
         def convert(target: Path) -> None:
@@ -54,12 +57,12 @@ def streamed_bytes(location: str, dtype: Dtype) -> int:
 
 
 def tokenizer_donor() -> Path:
-    return _fetched(*_TOKENIZER_FILES)
+    return _fetched(SMOL, *_TOKENIZER_FILES)
 
 
-def _fetched(*files: str) -> Path:
-    repository = open_repository(pin(SMOL))
-    first, *_ = [repository.fetch(name) for name in files]
+def _fetched(name: str, *files: str) -> Path:
+    repository = open_repository(pin(name))
+    first, *_ = [repository.fetch(file) for file in files]
     return first.parent
 
 

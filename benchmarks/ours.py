@@ -47,6 +47,7 @@ def serve(
         dtype=dtype,
         context=context,
         kv_tokens=kv_tokens,
+        draft="off",  # random models and repeated tokens are too easy to guess
     )
     with cluster, Client(cluster.address) as client:
         client.wait_ready(timeout=_READY_TIMEOUT_SECONDS)

@@ -34,7 +34,8 @@ def main() -> None:
 def _measure(dtype: Dtype, workers: int, delay_ms: float) -> tuple[float, float, float]:
     """On a new cluster: the speed of its later answers, and the two predictions over that."""
     with Processes() as processes, Client(processes.address) as client:
-        processes.broker("--model", DEFAULT_MODEL, "--dtype", dtype, "--min-workers", workers, "--stages", workers)
+        model = "--model", DEFAULT_MODEL, "--dtype", dtype, "--draft", "off"
+        processes.broker(*model, "--min-workers", workers, "--stages", workers)
         client.status()
         with delayed(processes.port, delay_ms / 1000) if delay_ms else nullcontext(None) as address:
             for number in range(workers):

@@ -46,7 +46,7 @@ class Row:
     workload: Workload
     dtypes: tuple[Dtype, ...]
     baseline: Layout | None = None  # shardctl in this layout; None stands for llama.cpp in the row's own
-    only_model: str | None = None
+    models: tuple[str, ...] = ("360m", "1b")
 
 
 ONE_THREAD = Layout(workers=1, threads=1)
@@ -66,5 +66,8 @@ ROWS = {
     "E": Row("2 workers: 8 streams", TWO_BUSY_WORKERS, Decode(streams=8), _QUANTISED),
     "F": Row("2 workers: 16 streams", TWO_BUSY_WORKERS, Decode(streams=16), ("q4",), baseline=ONE_THREAD),
     "G": Row("1 worker: decode at 4,096", ONE_WORKER, Decode(depth=LONG_CONTEXT), _QUANTISED),
-    "H": Row("2 ranks: decode", TWO_RANKS, Decode(), _ALL, baseline=ONE_WORKER, only_model="1b"),
+    "H": Row("2 ranks: decode", TWO_RANKS, Decode(), _ALL, baseline=ONE_WORKER, models=("1b",)),
+    "I1": Row("1 worker: decode", ONE_WORKER, Decode(), ("q4",), models=("moe",)),
+    "I2": Row("1 worker: prefill", ONE_WORKER, Prefill(), ("q4",), models=("moe",)),
+    "J": Row("2 workers: prefill", TWO_WORKERS, Prefill(), ("q4",), baseline=ONE_WORKER, models=("moe",)),
 }

@@ -41,7 +41,7 @@ class SpeedRows:
         self._flash_attention: dict[str, str] = {}
 
     def measure(self, rows: Sequence[str], dtype: Dtype) -> Iterator[Speed]:
-        rows = [row for row in rows if ROWS[row].only_model in (None, self._model)]
+        rows = [row for row in rows if self._model in ROWS[row].models]
         for layout in dict.fromkeys(ROWS[row].layout for row in rows):
             sharing_a_cluster = [row for row in rows if ROWS[row].layout == layout and dtype in ROWS[row].dtypes]
             if sharing_a_cluster:
