@@ -31,6 +31,7 @@ class Hub(ThreadingHTTPServer):
         self.faults = []
         self.cdn = None  # the address to which requests for tensors are redirected
         self.api_status = 200  # of the answer that names a commit
+        self.lists_subfolders = True
         self.sent = []  # the size of each answer from a weights file
         self.has_stalled = threading.Event()
         self.is_closing = threading.Event()
@@ -70,6 +71,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(401, {"X-Error-Code": "RepoNotFound"})
         elif revision not in (None, "main", hub.commit):
             self._send(404, {"X-Error-Code": "RevisionNotFound"})
+        elif route == "tree" and "recursive=true" in self.path and not hub.lists_subfolders:
+            self._send(404)
         elif route == "tree":
             listing = [{"type": "file", "path": n, "size": len(c), "oid": hub.digests[n]} for n, c in hub.files.items()]
             self._send(200, body=json.dumps(listing).encode())

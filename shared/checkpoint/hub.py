@@ -113,20 +113,37 @@ class HubRepository(Repository):
 
     @cached_property
     def files(self) -> dict[str, int]:
+        if listing := self._stored_listing():
+            return listing
         model = self._model
         commit = self.source.version
-        with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError, OSError):
-            return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
         with _hub_errors(model):
-            # This stores the listing too, so the model opens offline from now on.
-            snapshot = hub.snapshot_download(
-                model, revision=commit, allow_patterns="config.json", tqdm_class=_SilentBar
-            )
+            snapshot = None
+            with suppress(errors.LocalEntryNotFoundError):
+                # This stores the listing too, so the model opens offline from now on.
+                snapshot = hub.snapshot_download(
+                    model, revision=commit, allow_patterns="config.json", tqdm_class=_SilentBar
+                )
+            if listing := self._stored_listing():
+                return listing
             try:
-                return {file.path: file.size for file in hub.get_cached_repo_tree(model, revision=commit)}
-            except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that an older library filled
-                files = [file for file in Path(snapshot).rglob("*") if file.is_file()]
-                return {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
+                # Some mirrors list only a repository's top folder.
+                entries = hub.list_repo_tree(model, revision=commit)
+                return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+            except (ConnectionError, httpx2.HTTPError):
+                if snapshot is None:
+                    raise
+            # Offline, with a cache that has files and no listing.
+            files = [file for file in Path(snapshot).rglob("*") if file.is_file()]
+            return {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
+
+    def _stored_listing(self) -> dict[str, int] | None:
+        try:
+            return {
+                file.path: file.size for file in hub.get_cached_repo_tree(self._model, revision=self.source.version)
+            }
+        except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError, OSError):
+            return None
 
     def fetch(self, name: str) -> Path:
         model = self._model

@@ -50,6 +50,12 @@ def test_offline_a_model_answers_only_once_it_has_been_downloaded(run, serve, hu
     assert reply_of(run(GATED, env=offline))["tokens"] == downloaded["tokens"] != []
 
 
+def test_a_mirror_that_lists_no_subfolders_serves_a_model_which_then_answers_offline(run, hub):
+    hub.lists_subfolders = False
+    downloaded = reply_of(run(OPEN, env=hub.env))
+    assert reply_of(run(OPEN, env=hub.env | {"HF_HUB_OFFLINE": "1"}))["tokens"] == downloaded["tokens"] != []
+
+
 @exhaustive
 def test_a_folder_that_does_not_exist(serve, tmp_path):
     assert_fails(serve(tmp_path / "absent"), 1, tmp_path / "absent", "does not exist")
