@@ -63,17 +63,17 @@ def with_bounded_state(random, setup):
 
 
 def with_draft_model(random, setup):
-    """The same cluster with a draft model, and with the stages and slow links that make drafts run far ahead."""
-    workers = max(setup.workers, random.randint(1, 3))
+    """The same cluster with a draft model, and with the stages and costly rows for which windows in flight pay."""
+    workers = max(setup.workers, random.choice([1, 3, 3]))
     return replace(
         setup,
         draft="draft",
         workers=workers,
         stages=random.choice([setup.stages, workers, workers]),
-        latency=random.choice([setup.latency, 0.005, 0.01]),
+        latency=random.choice([setup.latency, 0.002]),
         draft_mixers=random.choice([("full",), setup.mixers]),
         step_seconds=0.02,
-        token_seconds=random.choice([0.0002, setup.token_seconds]),
+        token_seconds=random.choice([0.0002, 0.01, 0.01]),
         settings=replace(setup.settings, chunk_tokens=random.choice([None, setup.settings.chunk_tokens])),
     )
 

@@ -14,6 +14,8 @@ from shardctl.shared.protocol.speeds import Speeds
 # For how long a worker is avoided after its first fault or failed load. Each further one doubles that, up to a limit.
 _BACKOFF_SECONDS = 30.0
 _MAX_FAULT_DOUBLINGS = 5
+# A load without progress for so long is no excuse for a late step: the engine may be stuck in that step.
+_STALLED_LOAD_SECONDS = 120.0
 _MAX_LOAD_DOUBLINGS = 10
 # How long a sound worker takes, at most, to open the data connection that it has been offered.
 _ATTACH_SECONDS = 1.0
@@ -49,6 +51,7 @@ class Worker:
         self._faults = 0  # how often its engine has raised or hung
         self._avoided_until = -math.inf  # after a fault, it is used only if a model needs it
         self._busy_until = -math.inf  # it may be late until then: it is loading, or in a step of an old epoch
+        self._shards_changed_at = -math.inf  # when a report last differed, if only in its progress
         self._load_failures: dict[Model, _LoadFailure] = {}
 
     @property
@@ -91,8 +94,11 @@ class Worker:
 
     def record_heartbeat(self, shards: tuple[ShardReport, ...], now: float) -> None:
         self.last_heard_at = now
+        if shards != self.shards:
+            self._shards_changed_at = now
         self.shards = shards
-        if any(shard.state == "loading" for shard in shards):
+        is_loading = any(shard.state == "loading" for shard in shards)
+        if is_loading and now < self._shards_changed_at + _STALLED_LOAD_SECONDS:
             self._busy_until = now + SILENCE_SECONDS
 
     def shard_report(self, epoch: str) -> ShardReport | None:

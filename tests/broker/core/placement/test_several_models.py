@@ -185,6 +185,14 @@ def test_waiting_behind_another_models_long_step_is_no_fault_but_a_hang_still_is
     cluster.run_until(lambda: cluster.status().totals.failovers == 2)
 
 
+def test_a_hang_is_noticed_on_a_worker_that_is_loading_another_model():
+    cluster = planned(1, draft="draft", load_seconds=20)
+    assert not cluster.broker.deployment.draft.find()
+    cluster.workers["w0"].extra_step_seconds = lambda: math.inf
+    generate(cluster.start_client(), 5)
+    cluster.run_until(lambda: cluster.status().totals.failovers == 1, within=150)
+
+
 @exhaustive
 def test_a_model_that_never_loads_evicts_others_ever_more_rarely_and_says_why():
     cluster = planned(2)
