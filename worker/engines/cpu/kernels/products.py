@@ -20,7 +20,8 @@ from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile,
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zeros
 
-_HALF_HEIGHT = TILE_HEIGHT // 2
+# Lower tiles, for the rows that are left over, and for the few that verify drafts.
+_QUARTER, _HALF, _THREE_QUARTERS = (TILE_HEIGHT * quarters // 4 for quarters in (1, 2, 3))
 # How far ahead a single pass over the weights prefetches, in elements.
 _ROW_LOOKAHEAD = 1024
 _TILE_LOOKAHEAD = 2048
@@ -184,12 +185,14 @@ def _multiply_rows(job: ProductJob, part: ProductSlice, index: int) -> None:
     # Several passes share the fetching of the next panel, so that memory is busy during all of them.
     ahead = size if passes > 1 else _TILE_LOOKAHEAD
     for row in range(part.first_row, end, TILE_HEIGHT):
-        if end - row > _HALF_HEIGHT:
+        if end - row > _THREE_QUARTERS:
             _multiply_tile(job, part, index, row, TILE_HEIGHT, ahead, passes)
-        elif end - row > 1:
-            _multiply_tile(job, part, index, row, _HALF_HEIGHT, ahead, passes)
+        elif end - row > _HALF:
+            _multiply_tile(job, part, index, row, _THREE_QUARTERS, ahead, passes)
+        elif end - row > _QUARTER:
+            _multiply_tile(job, part, index, row, _HALF, ahead, passes)
         else:
-            _multiply_tile(job, part, index, row, 1, ahead, passes)
+            _multiply_tile(job, part, index, row, _QUARTER, ahead, passes)
         ahead += size // passes
 
 
