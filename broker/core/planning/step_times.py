@@ -17,6 +17,8 @@ _CHUNK_MULTIPLE = 16  # so that tiles of rows are full
 # A step decodes several tokens by itself only while its streams seem to flow.
 _SECONDS_FOR_ROUNDS = 0.04
 _MAX_ROUNDS = 8
+# The norm that combines a step's two waits: 1 would add them, and infinity take the longer. Fitted on the cpu engine.
+_OVERLAP = 4
 
 
 class StepTimes:
@@ -68,7 +70,10 @@ class StepTimes:
     def _seconds(self, workload: Workload) -> list[float]:
         """Where memory and arithmetic take about as long, neither hides all of the other."""
         if workload not in self._known:
-            self._known[workload] = [math.hypot(*waits) for waits in self._waits(workload)]
+            self._known[workload] = [
+                (memory**_OVERLAP + arithmetic**_OVERLAP) ** (1 / _OVERLAP)
+                for memory, arithmetic in self._waits(workload)
+            ]
         return self._known[workload]
 
     def _waits(self, workload: Workload) -> list[tuple[float, float]]:

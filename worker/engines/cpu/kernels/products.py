@@ -23,8 +23,7 @@ from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, to_floats, zer
 # Lower tiles, for the rows that are left over, and for the few that verify drafts.
 _QUARTER, _HALF, _THREE_QUARTERS = (TILE_HEIGHT * quarters // 4 for quarters in (1, 2, 3))
 # How far ahead a single pass over the weights prefetches, in elements.
-_ROW_LOOKAHEAD = 1024
-_TILE_LOOKAHEAD = 2048
+_LOOKAHEAD = 4096
 
 
 class RowGroups(NamedTuple):
@@ -183,7 +182,7 @@ def _multiply_rows(job: ProductJob, part: ProductSlice, index: int) -> None:
     size = job.weights.panel_size
     passes = (part.rows + TILE_HEIGHT - 1) // TILE_HEIGHT
     # Several passes share the fetching of the next panel, so that memory is busy during all of them.
-    ahead = size if passes > 1 else _TILE_LOOKAHEAD
+    ahead = size if passes > 1 else _LOOKAHEAD
     for row in range(part.first_row, end, TILE_HEIGHT):
         if end - row > _THREE_QUARTERS:
             _multiply_tile(job, part, index, row, TILE_HEIGHT, ahead, passes)
@@ -206,7 +205,7 @@ def multiply(job: ProductJob, chunk: int, thread: int) -> None:
         group * panels, panels, groups.first_rows[group], groups.row_counts[group * groups.count_stride]
     )
     if part.rows == 1:
-        _multiply_pair(job, part, pair, part.first_row, 1, _ROW_LOOKAHEAD, 1)
+        _multiply_pair(job, part, pair, part.first_row, 1, _LOOKAHEAD, 1)
     elif TILES_PAIR_UP:
         _multiply_rows(job, part, pair)
     else:

@@ -99,8 +99,12 @@ def scatter_halves(b: Builder, memory: IrPointer, stride: Value, vector: Tile) -
 
 @intrinsic
 def prefetch(b: Builder, memory: IrPointer, index: Value) -> None:
-    """Start fetching a cache line. Any address will do, even one that is not mapped."""
-    call(b, "llvm.prefetch.p0", VOID, memory.plus(b, index).pointer, I32(0), I32(3), I32(1))
+    """Start fetching a cache line. Any address will do, even one that is not mapped.
+
+    It goes to the second level of cache, which can wait for more lines at once than the first, and does so while the
+    core computes.
+    """
+    call(b, "llvm.prefetch.p0", VOID, memory.plus(b, index).pointer, I32(0), I32(2), I32(1))
 
 
 def _get_element(b: Builder, memory: IrPointer, index: Value) -> Value:
