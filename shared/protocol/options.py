@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct, to_builtins
+from msgspec import Struct
 
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.dtypes import Dtype
@@ -46,8 +46,9 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     @property
     def flags(self) -> str:
         """The options that differ from their defaults, as command-line flags."""
-        given = to_builtins(self)
-        return " ".join(f"--{option.replace('_', '-')} {given[option]}" for option in given if option != "name")
+        defaults = ServeOptions(self.name)
+        given = [option for option in self.__struct_fields__ if getattr(self, option) != getattr(defaults, option)]
+        return " ".join(f"--{option.replace('_', '-')} {getattr(self, option)}" for option in given)
 
 
 class Options(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,5 @@
 """How long the steps of one replica take for any number of rows, and the sizes of step that follow from that."""
 
-import math
-
 from shardctl.broker.core.planning import costs
 from shardctl.broker.core.planning.plan import Replica
 from shardctl.broker.core.planning.shard_sizes import Workload, sizes_of

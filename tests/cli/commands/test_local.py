@@ -41,13 +41,14 @@ class Job:
             )
         self.children = {}
         self._is_up = arguments[0] == "up"
+        self._workers = ["worker-1", "worker-2"] if self._is_up or "--workers=2" in arguments else ["worker-1"]
 
     def wait_for(self, condition):
         wait_until(lambda: condition() or self.process.poll() is not None, READY_SECONDS)
         assert self.process.poll() is None, self.stderr.read_text()
         found = psutil.Process(self.process.pid).children()
         self.children = {re.search(r"worker-\d|broker(?= )|gateway(?= )", " ".join(c.cmdline()))[0]: c for c in found}
-        assert sorted(self.children) == ["broker", *(["gateway"] if self._is_up else []), "worker-1", "worker-2"]
+        assert sorted(self.children) == ["broker", *(["gateway"] if self._is_up else []), *self._workers]
 
     def send(self, number):
         os.killpg(self.process.pid, number)
@@ -88,7 +89,7 @@ def start(processes):
 def answering(start, checkpoint):
     """A `run` in the middle of its answer."""
     make_endless(checkpoint)
-    job = start("run", "Hi", "--model", checkpoint, "--no-kv-cache", "--seed=1")
+    job = start("run", "Hi", "--model", checkpoint, "--workers=2", "--no-kv-cache", "--seed=1")
     job.wait_for(lambda: job.stdout.stat().st_size)
     return job
 

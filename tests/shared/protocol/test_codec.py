@@ -45,7 +45,7 @@ def values_of(kind):
         case inspect.LiteralType():
             return st.sampled_from(kind.values)
         case inspect.IntType():
-            return st.integers(-(2**63) if kind.ge is None else kind.ge, 2**63 - 1)
+            return st.integers(-(2**63) if kind.ge is None else kind.ge, 2**63 - 1 if kind.le is None else kind.le)
         case inspect.FloatType():
             return st.floats(kind.ge, kind.le, allow_nan=False)
         case inspect.StrType():
