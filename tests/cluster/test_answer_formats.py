@@ -10,7 +10,7 @@ from tests.cluster.streams import stages, totals, wait_for_stages
 from tests.engines import ENGINES, need
 from tests.exhaustive import exhaustive, matrix
 from tests.models import TINY
-from tests.processes import READY_SECONDS
+from tests.processes import READY_SECONDS, wait_until
 
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {
@@ -69,6 +69,8 @@ def test_a_call_goes_on_through_the_loss_of_a_worker_and_of_the_broker(rig, tmp_
         if number == 55:
             linger.write_text("0.1")
             rig.workers[stages(rig.client)[-1]].kill()
+            # Drafted tokens arrive several at once, so the next few may be from before the kill.
+            wait_until(lambda: totals(rig.client)["failovers"] and rig.client.status()["requests"]["running"])
         if number == 60:
             assert (totals(rig.client)["failovers"], rig.client.status()["requests"]["running"]) == (1, 1)
             rig.broker.kill()

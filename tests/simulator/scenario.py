@@ -43,7 +43,7 @@ def random_setup(random):
         needed=needed,
         limits=random.choices([(Limits(),), (Limits(step_tokens=80),), _UNLIKE_ENGINES], weights=[2, 2, 1])[0],
         context=context,
-        kv_tokens=int(context * random.choice([1, 1.5, 2, 8])),
+        kv_tokens=int(context * random.choice([1, 1.25, 2, 8])),
         settings=settings,
         reconnect_timeout=20.0,
         latency=random.choice([0.0001, 0.001, 0.005]),

@@ -50,7 +50,7 @@ BUGS = {
         "self.transitions.append(entry)",
         "to == 'recovering' or self.transitions.append(entry)",
     ),
-    "accept a result for an old handle": (Scheduler.record, "running.get(request) is not sequence", "False"),
+    "accept a result for an old handle": (Scheduler.record, "pool.running.get(request) is not sequence", "False"),
     "cache above confirmed": (KvPool._keep, "request.tokens[:length]", "request.tokens[:]"),
     "skip the Free of a cancelled request": (KvPool.remove, "self._emit(Free(sequence.handle))", "pass"),
     "skip the Truncate of a preempted request": (KvPool._keep, "length < sequence.scheduled:", "False:"),
