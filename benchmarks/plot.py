@@ -29,6 +29,7 @@ def draw(results: Results, path: Path) -> None:
     panels = figure.subplots(1, len(by_model), sharex=True, squeeze=False)[0]
     for axes, (model, speeds) in zip(panels, by_model.items(), strict=True):
         _draw_panel(axes, TITLES[model], speeds)
+        axes.set_ylim(bars - 0.4, -0.6)  # from the top, with bars of one thickness in every panel
     key = [
         Patch(color=_AGAINST_PEER, label="against llama.cpp"),
         Patch(color=_AGAINST_OURSELVES, label="against one shardctl worker"),
@@ -47,6 +48,5 @@ def _draw_panel(axes: Axes, title: str, speeds: list[Speed]) -> None:
         axes.annotate(f"{speed.ratio:.2f}", (0, place), (4, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(speeds)), [f"{ROWS[speed.row].title}, {speed.dtype}" for speed in speeds])
     axes.axvline(1, color=_SPREAD, linewidth=0.6, linestyle=":")
-    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set(title=title, xlabel="Times the baseline's speed")
