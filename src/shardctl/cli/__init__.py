@@ -1,5 +1,6 @@
 """The `shardctl` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -56,6 +57,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # names and answers may hold what its encoding cannot
     try:
         app(prog_name="shardctl")
     except ShardctlError as error:

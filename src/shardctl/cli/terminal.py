@@ -37,8 +37,7 @@ def plain_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Ta
 def write_answer(text: str) -> None:
     if sys.stdout.isatty():
         text = strip_controls(text)
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, errors="replace").decode(encoding))
+    sys.stdout.write(text)
     sys.stdout.flush()
 
 

@@ -39,6 +39,12 @@ def plan(processes, tmp_path):
     return run
 
 
+def test_a_name_that_the_terminal_cannot_show_does_not_stop_the_plan(processes, tmp_path):
+    (tmp_path / "machines").write_text(MACHINES.replace("near", "Zoë"), "utf-8")
+    result = processes.run("plan", TINY, "--machines", tmp_path / "machines", env={"PYTHONIOENCODING": "ascii"})
+    assert "Zo? 0-3" in " ".join(result.stdout.split()), result.stderr
+
+
 def test_a_plan_for_machines_in_a_file_says_who_is_in_and_why(plan):
     shown = plan(MACHINES.replace("\n", "\r\n"), encoding="utf-16").stdout
     assert all(words in " ".join(shown.split()) for words in ("near 0-3", "far-2 out", "no faster", "Predicted: "))
