@@ -10,7 +10,7 @@ from shardctl.shared.models.spec import Model, Source
 from shardctl.shared.protocol.answer_format import ToolCallDelta
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.options import Options, ServeOptions
-from shardctl.shared.protocol.steps import Sampling
+from shardctl.shared.protocol.steps import Sampling, Tile
 
 
 class TextDelta(NamedTuple):
@@ -50,6 +50,15 @@ class Boundaries(NamedTuple):
     lasting: tuple[int, ...] = ()  # what prompts will return to even after the next turn
 
 
+class PromptTile(NamedTuple):
+    """A tile of a picture, and the place of its rows in a prompt, where the ids are placeholders."""
+
+    start: int
+    rows: int
+    digest: bytes  # a hash of its size and its pixels
+    tile: Tile
+
+
 @dataclass(frozen=True)
 class PreparedPrompt:
     """A tokenized prompt, with all that its request needs to run."""
@@ -64,6 +73,10 @@ class PreparedPrompt:
     spell: Callable[[int], bytes]  # gives the bytes of a token
     guide: GrammarMatcher | None
     mask: bytes  # the tokens that `guide` allows first; empty without one
+    tiles: tuple[PromptTile, ...] = ()  # in the order of their rows
+    # For each token of the prompt, as in `Step.rope_positions`. Later tokens count on from the highest.
+    rope_positions: bytes = b""
+    query_length: int = 0  # as in `PoolRequest`
 
 
 class PromptPreparer(Protocol):

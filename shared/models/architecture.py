@@ -9,6 +9,7 @@ from msgspec import Struct
 from shardctl.shared.models.blocks import Attention, Block, LatentAttention
 from shardctl.shared.models.blocks.base import check_positive
 from shardctl.shared.models.layers import Layer
+from shardctl.shared.models.pooling import Pooling
 from shardctl.shared.models.tensor_parallel import MAX_RANKS
 
 
@@ -49,6 +50,8 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
     forbidden_cuts: tuple[int, ...] = ()
     # Set if the layers give only their sizes, and this engine's own library knows the rest.
     delegated_to: str | None = None
+    pooling: Pooling | None = None  # set if it gives a vector for each text, and no tokens
+    is_encoder: bool = False  # every row of a text sees all others, so a step takes whole texts, and nothing is cached
 
     def __post_init__(self) -> None:
         check_positive(self, "hidden", "vocabulary", "max_context")

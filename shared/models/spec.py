@@ -15,6 +15,7 @@ from shardctl.shared.models.footprint import FLOAT32_BYTES, Footprint, HeldForma
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.support import EncodingSizes, Limits, Support
 from shardctl.shared.models.tensor_parallel import Rank
+from shardctl.shared.models.vision.tower import Tower
 
 # The size of the KV cache, unless --kv-tokens gives another.
 CONTEXTS_IN_CACHE = 2
@@ -26,6 +27,7 @@ class Source(Struct, frozen=True):
     location: str  # a Hub id, with `:FILE` for a GGUF file in it; or the path of a folder or of a GGUF file
     version: str  # the commit, or a fingerprint of the folder's files
     is_folder: bool = False  # it is a path, of either kind
+    mmproj: str = ""  # for a GGUF model, the file that holds its vision tower
 
 
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -44,6 +46,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     contexts: tuple[int, ...] = ()
     widened: tuple[Widening, ...] = ()  # only to tell the user
     drafts_for: str = ""  # the served model whose draft model it is; a worker keeps each one's shard apart
+    tower: Tower | None = None  # set if it takes pictures; the first stage holds it
 
     @property
     def at_full_context(self) -> "Model":
@@ -72,6 +75,13 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     def weight_bytes(self) -> int:
         """Of all of it, on one worker."""
         return ShardSpec(self, 0, self.architecture.layer_count).weight_bytes
+
+    @property
+    def whole_rows(self) -> int:
+        """The most rows that must be in one step together, because each sees all the others."""
+        if self.architecture.is_encoder:
+            return self.context
+        return self.tower.max_rows if self.tower and self.tower.is_bidirectional else 1
 
     @property
     def bounded_state(self) -> BoundedState:
@@ -198,8 +208,14 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         return FLOAT32_BYTES * floats
 
     @property
+    def tower(self) -> Tower | None:
+        """The model's, if this shard is the one to hold it."""
+        return self.model.tower if self.is_first and self.rank == 0 else None
+
+    @property
     def memory_bytes(self) -> int:
-        return self.weight_bytes + self.kv_bytes + self.scratch_bytes
+        tower_bytes = self.tower.memory_bytes if self.tower else 0
+        return self.weight_bytes + self.kv_bytes + self.scratch_bytes + tower_bytes
 
     def _table_bytes(self, format: HeldFormat) -> int:
         return format.size(self.table_weights, self.encoding_sizes)

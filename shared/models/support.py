@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from shardctl.shared.models.architecture import Architecture
 
@@ -18,6 +19,10 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     step_tokens: _Positive = 256
     sampled_rows: _Positive = 64  # in one step
     sequences: _Positive = 64  # in the KV cache, cached prefixes included
+
+    def with_room_for(self, rows: int) -> Self:
+        """With a step that is long enough for a model's `whole_rows`."""
+        return replace(self, step_tokens=max(self.step_tokens, rows))
 
     @classmethod
     def within(cls, several: Iterable["Limits"]) -> Self:

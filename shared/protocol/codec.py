@@ -17,7 +17,9 @@ CLIENT_VERSION = 1
 WORKER_VERSION = 3
 
 MAX_FRAME_BYTES = 64_000_000
-MAX_BODY_BYTES = 8_000_000
+MAX_BODY_BYTES = 8_000_000  # without its pictures
+MAX_PICTURES = 32  # in one request
+MAX_PICTURE_BYTES = 48_000_000  # of all their files together
 # For what the broker receives. Decoding can take 70 times the size, and happens on the routing loop.
 MAX_HEADER_BYTES = 256_000
 

@@ -12,7 +12,17 @@ from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.status import PlanReport, Status
-from shardctl.shared.protocol.steps import CacheOperation, Count, Sample, SampleRequest, SamplingSetup, Span
+from shardctl.shared.protocol.steps import (
+    CacheOperation,
+    Count,
+    PoolRequest,
+    Sample,
+    SampleRequest,
+    SamplingSetup,
+    Span,
+    Tile,
+    TileRows,
+)
 
 TOPIC_BYTES = 24
 MAX_NAME_LENGTH = 128
@@ -117,10 +127,15 @@ class Step(Message, frozen=True, tag="step"):
     sample_requests: tuple[SampleRequest, ...] = ()
     # A stage that is the whole model goes on from each sampled token by itself, until it has sampled so many.
     rounds: Annotated[int, Meta(ge=1, le=64)] = 1
+    pool_requests: tuple[PoolRequest, ...] = ()  # in place of sample requests, for every stage
+    tile_rows: tuple[TileRows, ...] = ()
+    # Three int32 for each row, by which it is rotated: time, height and width. Empty if each is the row's position.
+    rope_positions: bytes = b""
+    tile: Tile | None = None  # for the first stage to encode, in a step that has nothing else
 
 
 class StepDone(Message, frozen=True, tag="stepdone"):
-    """A stage's answer to a step. It is followed by a frame of hidden states, empty from the last stage."""
+    """A stage's answer to a step. A frame of float32 follows it: hidden states, pooled vectors or a tile's rows."""
 
     epoch: str
     id: int
@@ -181,6 +196,8 @@ class Body(Struct, frozen=True, omit_defaults=True):
     version: str | None = None  # to resume, the one from `Started`
     received: tuple[Count, ...] = ()  # to resume, each token since
     form: AnswerFormat = PLAIN
+    pictures: tuple[bytes, ...] = ()  # a file for each part of the type `image` in the messages; also sent to resume
+    query: str | None = None  # for a reranker, to which the prompt is a document
 
 
 class Cancel(Message, frozen=True, tag="cancel"):
@@ -279,6 +296,7 @@ class Finished(Message, frozen=True, tag="finished"):
     calls: tuple[ToolCallDelta, ...] = ()
     drafted_tokens: int = 0  # guesses that were put to the model
     accepted_tokens: int = 0  # those that were right
+    vector: bytes = b""  # with the option `embed`, little-endian float32; a reranker gives one, its score
 
 
 class Failed(Message, frozen=True, tag="failed"):

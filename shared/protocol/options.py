@@ -35,6 +35,7 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     replicas: int | None = None
     optimize: Objective = "latency"
     draft: str = "auto"  # speculation: `auto` needs no second model, `off`, or the name of a draft model
+    mmproj: str = "auto"  # the vision tower: `auto` is the checkpoint's own or the one beside it, `off`, or a file
 
     @property
     def draft_model(self) -> str | None:
@@ -74,6 +75,8 @@ class Options(Struct, frozen=True, omit_defaults=True):
     prefix_cache: bool = True
     kv_cache: bool = True
     speculate: bool = True  # False gives the same answer, without drafts
+    embed: bool = False  # give the prompt's vector or, with a query, its score, and no tokens
+    truncate: bool = False  # with `embed`, cut a text that is longer than the context, which is otherwise refused
 
     def check(self) -> None:
         _check(self, _OPTION_RULES)
@@ -93,6 +96,7 @@ _SERVE_RULES: dict[str, _Rule] = {
     "replicas": _POSITIVE_COUNT,
     "optimize": ("latency or throughput", lambda value: value in ("latency", "throughput")),
     "draft": ("auto, off or a model", bool),
+    "mmproj": ("auto, off or a GGUF file", bool),
 }
 
 _OPTION_RULES: dict[str, _Rule] = {

@@ -51,6 +51,9 @@ class StateTransition(Struct, frozen=True):
     reason: str
 
 
+Task = Literal["generate", "embed", "rerank"]
+
+
 class ModelStatus(Struct, frozen=True):
     """One served model. Its version and sizes are None while it is being opened."""
 
@@ -77,6 +80,9 @@ class ModelStatus(Struct, frozen=True):
     full_context: int | None = None  # more than `context` if that has fallen back for lack of memory
     draft: str = "auto"  # as in `ServeOptions`
     draft_shard: ShardStatus | None = None  # where the draft model is, if it has a place
+    task: Task = "generate"
+    can_see: bool = False  # it takes pictures
+    dimensions: int | None = None  # of the vectors of a model that embeds
 
 
 class RequestCounts(Struct, frozen=True):

@@ -96,6 +96,29 @@ class SampleRequest(Struct, frozen=True, omit_defaults=True):
     mask: bytes = b""  # from a grammar: a set bit for each token that may be drawn
 
 
+class PoolRequest(Struct, frozen=True, omit_defaults=True):
+    """A request for the vector of a text, to a model that has a `Pooling`."""
+
+    span: Count  # its place among the step's spans; it ends the text, and for an encoder it is all of the text
+    query_length: Count = 0  # for a reranker: the tokens after so many are the document's, and have token type 1
+
+
+class Tile(Struct, frozen=True):
+    """What a vision tower encodes at once: a picture at the size that the model wants, or a crop of one."""
+
+    height: Count
+    width: Count
+    pixels: bytes  # row after row, with a byte each for red, green and blue
+
+
+class TileRows(Struct, frozen=True):
+    """Consecutive rows of a step that stand for part of a tile, or for all of it if the tower is bidirectional."""
+
+    row: Count  # the first
+    count: Count
+    hidden: bytes = b""  # the float32 rows that the tower gave, for the stages that look tokens up in the embedding
+
+
 class Sample(Struct, frozen=True, omit_defaults=True):
     """The answer to a `SampleRequest`. Log-probabilities are from the model's unscaled distribution."""
 

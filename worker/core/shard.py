@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.protocol.steps import Sample, Sampling, Span
+from shardctl.shared.protocol.steps import PoolRequest, Sample, Sampling, Span, Tile, TileRows
 
 
 class SampleTask(NamedTuple):
@@ -29,13 +29,26 @@ class StepInputs(NamedTuple):
     tokens: NDArray[np.int32]  # on every stage
     hidden: NDArray[np.float32] | None = None  # from the stage before, if there is one
     sample_tasks: Sequence[SampleTask] = ()  # for the last stage, in the order of their rows
+    pool_requests: Sequence[PoolRequest] = ()  # in the order of their spans
+    tile_rows: Sequence[TileRows] = ()  # their `hidden` takes the place of their tokens' embeddings, unscaled
+    rope_positions: NDArray[np.int32] | None = None  # three for each row, if any differs from the row's position
 
 
 class StepOutputs(NamedTuple):
     """What a shard has computed. Of the ranks of a stage, only the first need return anything."""
 
-    hidden: NDArray[np.float32] | None = None  # for the next stage; valid until the next step
+    # For the next stage or, from the last, a vector for each pool request. It is valid until the next step.
+    hidden: NDArray[np.float32] | None = None
     samples: Sequence[Sample] = ()  # from the last stage, one for each task
+
+
+class TileEncoder(Protocol):
+    """A loaded vision tower. The thread of its shard makes every call."""
+
+    def encode(self, tile: Tile) -> NDArray[np.float32]:
+        """The tile's rows, as wide as the language model's hidden state."""
+
+    def close(self) -> None: ...
 
 
 class Shard(Protocol):

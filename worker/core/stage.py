@@ -54,7 +54,16 @@ def _run_round(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payl
         return StepOutputs()
     tokens = np.frombuffer(step.tokens, "<i4")
     hidden = None if spec.is_first else np.frombuffer(payload, "<f4").reshape(-1, spec.model.architecture.hidden)
-    outputs = shard.step(StepInputs(step.spans, tokens, hidden, tasks))
+    inputs = StepInputs(
+        spans=step.spans,
+        tokens=tokens,
+        hidden=hidden,
+        sample_tasks=tasks,
+        pool_requests=step.pool_requests,
+        tile_rows=step.tile_rows,
+        rope_positions=np.frombuffer(step.rope_positions, "<i4").reshape(-1, 3) if step.rope_positions else None,
+    )
+    outputs = shard.step(inputs)
     return outputs if spec.rank == 0 else StepOutputs()
 
 

@@ -26,7 +26,8 @@ class Machine:
     def shard(self, model: Model, start: int, end: int, rank: int = 0, ranks: int = 1) -> ShardSpec:
         whole_tables = ranks > 1 and self.slicing is not None and self.slicing.whole_tables
         encoding_sizes = tuple((name, size) for name, size in self.encoding_sizes if name in model.kept_encodings)
-        return ShardSpec(model, start, end, rank, ranks, whole_tables, self.limits, encoding_sizes)
+        limits = self.limits.with_room_for(model.whole_rows)
+        return ShardSpec(model, start, end, rank, ranks, whole_tables, limits, encoding_sizes)
 
 
 # The machines that compute one stage together, by rank. Without tensor parallelism that is one.

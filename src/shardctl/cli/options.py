@@ -156,6 +156,9 @@ class ModelOptions:
     draft: Annotated[
         str, _model("Speculation: auto needs no second model; off; or a small model of the same family that guesses.")
     ] = "auto"
+    mmproj: Annotated[
+        str, _model("The vision tower of a GGUF model; auto takes the file beside it, and off serves text alone.")
+    ] = "auto"
 
     def serve_options(self, name: str) -> ServeOptions:
         options = ServeOptions(
@@ -169,6 +172,7 @@ class ModelOptions:
             replicas=self.replicas,
             optimize=self.optimize,
             draft=self.draft if self.draft in ("auto", "off", "") else canonical_model_name(self.draft),
+            mmproj=self.mmproj if self.mmproj in ("auto", "off", "") else canonical_model_name(self.mmproj),
         )
         options.check()
         return options

@@ -1,10 +1,4 @@
-"""The engine and its shards, as a worker sees them."""
-
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+"""The engine, as a worker sees it."""
 
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.blocks import (
@@ -20,20 +14,16 @@ from shardctl.shared.models.blocks import (
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
-from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
-from shardctl.worker.engines.common.shard import BaseShard, Tokens
 from shardctl.worker.engines.cpu import SUPPORT, benchmark
-from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.model import CpuModel
-from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
+from shardctl.worker.engines.cpu.shard import CpuShard, LoadedModel, compiled
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.layouts import GROUP
-from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
+from shardctl.worker.engines.cpu.thread_pool import ThreadPool
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights
-from shardctl.worker.engines.cpu.workspace import Phases
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 
@@ -57,86 +47,18 @@ class CpuEngine:
 
     def load(
         self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: Communicator | None
-    ) -> "CpuShard":
+    ) -> CpuShard:
         check_layers(spec)
         _check_sizes(spec)
         compile_kernels(spec, checkpoint, on_progress)
         pool = ThreadPool(self.threads)
         try:
             model = _allocate_model(spec, self.threads)
-            programs = list(_compiled(model.phases(load_weights(spec, checkpoint, pool, on_progress))))
+            programs = list(compiled(model.phases(load_weights(spec, checkpoint, pool, on_progress))))
         except BaseException:
             pool.close()
             raise
-        return CpuShard(spec, _Loaded(model, programs), pool, communicator)
-
-
-class _Loaded(NamedTuple):
-    model: CpuModel
-    # A step is one program, unless the shard is a rank: then it is cut wherever the ranks add up their results.
-    programs: list[Program | AllReduce]
-
-    @property
-    def cache(self) -> PagedCache:
-        return self.model.cache
-
-
-class CpuShard(BaseShard[_Loaded]):
-    """A shard whose step is a compiled list of phases."""
-
-    def __init__(self, spec: ShardSpec, loaded: _Loaded, pool: ThreadPool, communicator: Communicator | None) -> None:
-        super().__init__(spec, loaded)
-        self._pool = pool
-        self._communicator = communicator
-        self._vocabulary = spec.vocabulary
-
-    def _compute(
-        self,
-        loaded: _Loaded,
-        spans: Sequence[Span],
-        inputs: NDArray[Any],
-        logit_rows: Sequence[int],
-        tokens: Tokens | None,
-    ) -> NDArray[np.float32]:
-        model = loaded.model
-        communicator = self._communicator
-        rows = len(inputs)
-        model.batch.prepare(spans, model.cache, logit_rows)
-        if tokens is not None:
-            model.batch.tokens.array[:rows] = self._rows_of_own_embedding(tokens) if communicator else tokens
-        if not self.spec.is_first:
-            model.hidden.data.array[:rows] = inputs
-        for program in loaded.programs:
-            if isinstance(program, Program):
-                self._pool.run(program)
-            elif communicator:
-                program.run(communicator, rows)
-        if not self.spec.is_last:
-            return model.hidden.data.array[:rows]
-        logits = np.ascontiguousarray(model.logits.data.array[: len(logit_rows), : len(self._vocabulary)])
-        return gather_logits(communicator, logits) if communicator and len(logit_rows) else logits
-
-    def _release(self) -> None:
-        self._pool.close()
-        if self._communicator:
-            self._communicator.close()
-
-    def _rows_of_own_embedding(self, tokens: NDArray[np.int32]) -> NDArray[np.int32]:
-        """-1 for the tokens that another rank holds."""
-        own = self._vocabulary
-        return np.where((own.start <= tokens) & (tokens < own.stop), tokens - own.start, -1)
-
-
-def _compiled(phases: Phases) -> Iterator[Program | AllReduce]:
-    run: list[Phase] = []
-    for phase in phases:
-        if isinstance(phase, Phase):
-            run.append(phase)
-        else:
-            yield Program(run)
-            yield phase
-            run = []
-    yield Program(run)
+        return CpuShard(spec, LoadedModel(model, programs), pool, communicator)
 
 
 def _check_sizes(spec: ShardSpec) -> None:
