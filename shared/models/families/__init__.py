@@ -9,6 +9,9 @@ from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.family import Family
 from shardctl.shared.subclasses import subclasses_in
 
+# Multimodal checkpoints whose `text_config` names its own family, which is Llama by default.
+_AROUND_ANY_FAMILY = ("idefics3", "smolvlm")
+
 
 @cache
 def families() -> dict[str, type[Family]]:
@@ -24,6 +27,9 @@ def families() -> dict[str, type[Family]]:
 def family_of(config: Mapping[str, Any]) -> Family:
     """The family of a checkpoint's language model, holding that model's settings."""
     model_type = config.get("model_type")
+    if model_type in _AROUND_ANY_FAMILY and isinstance(config.get("text_config"), dict):
+        inner = {**config, "model_type": "llama", "text_config": None, **config["text_config"]}
+        return family_of(inner | {"tie_word_embeddings": config.get("tie_word_embeddings")})  # the head lies outside
     for name, family in families().items():
         if model_type and model_type == family.multimodal_type and isinstance(config.get("text_config"), dict):
             return family({**config, **config["text_config"], "model_type": name})
