@@ -60,6 +60,9 @@ class FolderRepository(Repository):
             raise ModelError(f"The weights in {location} on this machine differ from those that the broker opened.")
         return {file.name: file.stat().st_size for file in _list_files(location)}
 
+    def has(self, name: str) -> bool:
+        return name in self.files or ("/" in name and self.fetch(name).is_file())
+
     def fetch(self, name: str) -> Path:
         return (self._location.parent if is_one_file(self._location) else self._location) / name
 
@@ -94,7 +97,7 @@ def _list_files(location: Path, *suffixes: str) -> list[Path]:
 
 def _stamp(location: Path) -> str:
     """A hash of the files' sizes and times, which changes whenever one is saved."""
-    files = _list_files(location, ".safetensors", ".json", ".jinja")
+    files = _list_files(location, ".safetensors", ".json", ".jinja") + sorted(location.glob("*_Pooling/config.json"))
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
 

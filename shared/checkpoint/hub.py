@@ -145,6 +145,16 @@ class HubRepository(Repository):
         except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError, OSError):
             return None
 
+    def has(self, name: str) -> bool:
+        if "/" not in name or any("/" in file for file in self.files):
+            return name in self.files
+        if self.find(name):
+            return True
+        with _hub_errors(self._model), suppress(errors.RemoteEntryNotFoundError):
+            hub.hf_hub_download(self._model, name, revision=self.source.version, tqdm_class=_SilentBar)
+            return True
+        return False
+
     def fetch(self, name: str) -> Path:
         model = self._model
         commit = self.source.version

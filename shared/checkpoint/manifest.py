@@ -1,6 +1,7 @@
 """All that there is to know of a checkpoint before fetching its weights."""
 
 import math
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -15,17 +16,34 @@ from shardctl.shared.models.config import Config
 from shardctl.shared.models.families import family_of, read_architecture
 from shardctl.shared.models.spec import Source
 
+_TOWER = re.compile(r"(?:vision_model|connector|vision_tower|multi_modal_projector|visual|embed_vision)\.")
+
+
+def is_in_tower(tensor: str) -> bool:
+    """Whether a tensor of that name belongs to the vision tower or its projector."""
+    return bool(_TOWER.match(tensor))
+
 
 class Manifest(Struct, frozen=True):
     """A checkpoint's table of contents, the same for every container. It is stored, so its fields keep their names."""
 
     source: Source
-    config: dict[str, Any]  # as in a config.json
-    tensors: dict[str, TensorInfo]  # of the language model, named as transformers names them in a model of text alone
+    config: dict[str, Any]  # as in a config.json, with the sections that `side_files` adds
+    # Named as transformers names them: the language model's as in a model of text alone, the tower's without `model.`.
+    tensors: dict[str, TensorInfo]
+
+    @property
+    def language_tensors(self) -> dict[str, TensorInfo]:
+        return {name: info for name, info in self.tensors.items() if not is_in_tower(name)}
+
+    @property
+    def tower_tensors(self) -> dict[str, TensorInfo]:
+        return {name: info for name, info in self.tensors.items() if is_in_tower(name)}
 
     def architecture(self) -> Architecture:
         """Raises, with the cause, if the config describes nothing that can run."""
-        implied = family_of(self.config).implied_settings({name: info.shape for name, info in self.tensors.items()})
+        shapes = {name: info.shape for name, info in self.language_tensors.items()}
+        implied = family_of(self.config).implied_settings(shapes)
         architecture = read_architecture(self.config | implied)
         check_quantisation(self.quantisation())
         return architecture
@@ -52,20 +70,21 @@ class Manifest(Struct, frozen=True):
         return encoding
 
     def announced_encodings(self) -> dict[str, Encoding]:
-        """Of each tensor of a known type, near enough to plan with. Scales have the encoding of their weights."""
+        """Of the language model's tensors, near enough to plan with. Scales have the encoding of their weights."""
+        tensors = self.language_tensors
         quantisation = self.quantisation()
         by_type = {
             stored_type: kind.announced(stored_type, quantisation)
-            for stored_type in {tensor.dtype for tensor in self.tensors.values()}
+            for stored_type in {tensor.dtype for tensor in tensors.values()}
             if (kind := find_encoding(stored_type, quantisation))
         }
-        own = {name: by_type[tensor.dtype] for name, tensor in self.tensors.items() if tensor.dtype in by_type}
+        own = {name: by_type[tensor.dtype] for name, tensor in tensors.items() if tensor.dtype in by_type}
         scales = {other: encoding for name, encoding in own.items() for other in encoding.tensor_names(name)[1:]}
-        return own | {name: encoding for name, encoding in scales.items() if name in self.tensors}
+        return own | {name: encoding for name, encoding in scales.items() if name in tensors}
 
     def matrix_encodings(self) -> set[Encoding]:
         """Those that its matrices are stored in. The tensors tell, since a config's `dtype` can be wrong."""
-        matrices = {name: tensor for name, tensor in self.tensors.items() if _holds_matrices(tensor)}
+        matrices = {name: tensor for name, tensor in self.language_tensors.items() if _holds_matrices(tensor)}
         found = {encoding for name, encoding in self.announced_encodings().items() if name in matrices}
         if not found:
             stored = " and ".join(sorted({tensor.dtype for tensor in matrices.values()})) or "nothing"

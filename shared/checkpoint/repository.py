@@ -43,19 +43,27 @@ class Repository(ABC):
     def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
         """Yield a range of a file in pieces, without fetching the rest."""
 
+    def has(self, name: str) -> bool:
+        """For a small file. It may be in a subfolder, which `files` need not list."""
+        return name in self.files
+
     def json(self, name: str) -> dict[str, Any]:
         """Return the contents of a JSON file, or nothing if there is no such file."""
-        return read_json(self.fetch(name), f"{name} of {self.source.location}") if name in self.files else {}
+        return read_json(self.fetch(name), f"{name} of {self.source.location}") if self.has(name) else {}
 
 
 def read_json(path: Path, called: str) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, OSError, RecursionError) as error:
-        raise ModelError(f"{called} cannot be read: {error}.") from None
+    content = read_any_json(path, called)
     if not isinstance(content, dict):
         raise ModelError(f"{called} does not hold a JSON object.")
     return content
+
+
+def read_any_json(path: Path, called: str) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, OSError, RecursionError) as error:
+        raise ModelError(f"{called} cannot be read: {error}.") from None
 
 
 def stream_file(path: Path, start: int, end: int) -> Generator[bytes, None, None]:

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from shardctl.shared.checkpoint.container import Container, TokenizerFiles
-from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.manifest import Manifest, is_in_tower
+from shardctl.shared.checkpoint.side_files import side_settings
 from shardctl.shared.checkpoint.tensors import TensorInfo, find_overlap
 from shardctl.shared.errors import ModelError
 
@@ -18,10 +19,9 @@ _CONFIGS = ("config.json", "generation_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
-_LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(model\.)language_model\.)")
-_OTHER_MODALITY = re.compile(
-    r"(?:model\.)?(?:vision_tower|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
-)
+_LANGUAGE_MODEL = re.compile(r"^(?:language_model\.|(model\.)(?:language|text)_model\.)")
+# Sound is not supported, and old BERT files hold a list of the positions that is no weight.
+_UNUSED = re.compile(r"(?:model\.)?(?:audio_tower|embed_audio)\.|.*embeddings\.position_ids$")
 
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -45,7 +45,7 @@ class SafetensorsContainer(Container):
         tensors: dict[str, TensorInfo] = {}
         for name in self._weight_files():
             tensors |= read_header(name, repository.files[name], partial(self._read, name))
-        return Manifest(repository.source, config, _language_tensors(tensors))
+        return Manifest(repository.source, config | side_settings(repository, config), _renamed(tensors))
 
     def tokenizer_files(self) -> TokenizerFiles:
         repository = self.repository
@@ -119,6 +119,12 @@ def read_header(file: str, size: int, read: Callable[[int, int], bytes]) -> dict
     return tensors
 
 
-def _language_tensors(tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
-    """Those of the language model, under the names that they have in a checkpoint of text alone."""
-    return {_LANGUAGE_MODEL.sub(r"\1", name): info for name, info in tensors.items() if not _OTHER_MODALITY.match(name)}
+def _renamed(tensors: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
+    return {_name_in_manifest(name): info for name, info in tensors.items() if not _UNUSED.match(name)}
+
+
+def _name_in_manifest(name: str) -> str:
+    if is_in_tower(bare := name.removeprefix("model.")):
+        return bare
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    return _LANGUAGE_MODEL.sub(r"\1", name)

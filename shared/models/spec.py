@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from shardctl.shared.models.architecture import Architecture
@@ -27,7 +27,8 @@ class Source(Struct, frozen=True):
     location: str  # a Hub id, with `:FILE` for a GGUF file in it; or the path of a folder or of a GGUF file
     version: str  # the commit, or a fingerprint of the folder's files
     is_folder: bool = False  # it is a path, of either kind
-    mmproj: str = ""  # for a GGUF model, the file that holds its vision tower
+    # For a GGUF model, the file that holds its vision tower. Unset, it is left out of what is stored.
+    mmproj: "Source | UnsetType" = UNSET
 
 
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
