@@ -8,12 +8,12 @@ from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.models import stored_matrices
 from shardctl.broker.models.vocabularies import check_same_vocabulary
 from shardctl.broker.models.weight_server import WeightServer
+from shardctl.broker.text.opening import open_prompt_reader
 from shardctl.broker.text.prompts import PromptReader
-from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.shared.checkpoint.folder import gguf_files_in
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import read_json
-from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
+from shardctl.shared.checkpoint.sources import load_manifest, pin
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.dtypes import is_dtype
@@ -47,7 +47,7 @@ class CheckpointResolver:
         return replace(draft, drafts_for=options.name, contexts=_contexts(ServeOptions(options.draft), context))
 
     def open_tokenizer(self, model: Model) -> PromptReader:
-        return PromptReader(model, Tokenizer(open_container(model.source)))
+        return open_prompt_reader(model)
 
     def weight_source(self, source: Source) -> WeightServer:
         return WeightServer(source)
