@@ -2,6 +2,13 @@
 
 from msgspec import Struct
 
+from shardctl.shared.models.dtypes import Dtype
+from shardctl.shared.models.footprint import FLOAT32_BYTES
+
+CHANNELS = 3  # red, green and blue
+
+PerChannel = tuple[float, float, float]
+
 
 class Tower(Struct, frozen=True, omit_defaults=True):
     """A vision encoder with its projector. It encodes one *tile* at a time: a resized picture, or a crop of one."""
@@ -12,6 +19,35 @@ class Tower(Struct, frozen=True, omit_defaults=True):
     max_rows: int  # of one tile
     is_bidirectional: bool = False  # in the language model, the rows of a tile all see each other
 
+    layers: int = 0
+    hidden: int = 0
+    heads: int = 0
+    head_dim: int = 0
+    mlp_width: int = 0
+    norm_eps: float = 1e-6
+    output_width: int = 0  # the language model's hidden size
+    positions: int = 0  # along each axis of its table of position embeddings
+    rope_theta: float = 0.0  # 0 if it has no rope
+    frames: int = 1  # its patch embedding takes so many frames of a video, and a picture stands for each
+    is_gated: bool = False  # its MLPs are
+    is_clipped: bool = False  # each product of a layer has stored limits on its inputs and its outputs
+    is_standardised: bool = False  # pooled rows are shifted and scaled by stored vectors
+    # A pixel's byte is multiplied by the scale, and then the offset is added.
+    pixel_scale: PerChannel = (1.0, 1.0, 1.0)
+    pixel_offset: PerChannel = (0.0, 0.0, 0.0)
+
+    dtype: Dtype = "f32"  # of its matrices in memory, whatever the language model's
+    weight_bytes: int = 0
+    projector_weights: int = 0  # in the matrices that each row goes through after the layers
+
+    @property
+    def patch_values(self) -> int:
+        return CHANNELS * self.patch**2
+
+    @property
+    def max_patches(self) -> int:
+        return self.max_rows * self.merge**2
+
     def rows(self, height: int, width: int) -> int:
         """How many a tile of that size becomes."""
         side = self.patch * self.merge
@@ -19,9 +55,18 @@ class Tower(Struct, frozen=True, omit_defaults=True):
 
     def multiply_adds(self, height: int, width: int) -> int:
         """To encode a tile of that size."""
-        raise NotImplementedError
+        rows = self.rows(height, width)
+        patches = rows * self.merge**2
+        attention_width = self.heads * self.head_dim
+        matrices = self.hidden * (4 * attention_width + (3 if self.is_gated else 2) * self.mlp_width)
+        attention = 2 * patches * attention_width
+        for_each_patch = self.patch_values * self.hidden + self.layers * (matrices + attention)
+        return patches * for_each_patch + rows * self.projector_weights
 
     @property
     def memory_bytes(self) -> int:
         """Its weights, and the activations of its largest tile."""
-        raise NotImplementedError
+        mlp = (3 if self.is_gated else 2) * self.mlp_width
+        for_each_patch = 2 * self.patch_values + 4 * self.hidden + 6 * self.heads * self.head_dim + mlp
+        floats = self.max_patches * for_each_patch + 2 * self.max_rows * self.output_width
+        return self.weight_bytes + FLOAT32_BYTES * floats

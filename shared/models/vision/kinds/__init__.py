@@ -1,0 +1,1 @@
+"""The kinds of tower, a file each. Every `TowerKind` in this folder is found by itself."""
