@@ -130,7 +130,7 @@ def _quantised_pair(
     return first_totals, second_totals
 
 
-_pair_products = by_format(_float_pair, _quantised_pair)
+pair_products = by_format(_float_pair, _quantised_pair)
 
 
 @inline
@@ -153,7 +153,7 @@ def _multiply_pair(
     other = other if other < part.panels else chunk
     first = matrix.data + (part.first_panel + chunk) * matrix.panel_size
     second = matrix.data + (part.first_panel + other) * matrix.panel_size
-    totals = _pair_products(first, second, matrix.columns, inputs, job.inputs.stride, height, ahead, passes)
+    totals = pair_products(first, second, matrix.columns, inputs, job.inputs.stride, height, ahead, passes)
     _store_totals(job, chunk, row, totals[0], height)
     if other != chunk:
         _store_totals(job, other, row, totals[1], height)

@@ -49,6 +49,17 @@ def exp(x: Floats) -> Floats:
 
 
 @inline
+def exp2(x: Floats) -> Floats:
+    """2**x for x up to 0, within 4 units in the last place. It stops falling at -64, so products with it stay normal."""
+    bounded = maximum(-64.0, x)
+    shifted = bounded + _ROUNDER
+    rest = bounded - (shifted - _ROUNDER)
+    series = fma(fma(fma(rest, 0.001326475, 0.00967152064), rest, 0.0555073376), rest, 0.24022242)
+    series = fma(fma(series, rest, 0.693146978), rest, 1.0)
+    return series * from_bits((bits_of(shifted) << 23) + _ONE_BITS)
+
+
+@inline
 def sigmoid(x: Floats) -> Floats:
     return 1.0 / (1.0 + exp(-x))
 
