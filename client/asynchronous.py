@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, status_as_dict
 from shardctl.client.core.requests import AnyRequest
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest, TextOrIds, parse_documents, parse_texts
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Event, Reply
-from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining
+from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining, parse_timeout
 from shardctl.shared.protocol.messages import Drain
+from shardctl.shared.protocol.status import ModelStatus
 
 
 class AsyncClient(BaseClient):
@@ -41,6 +43,33 @@ class AsyncClient(BaseClient):
 
     async def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
         return (await self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True)).logprobs
+
+    async def embed(
+        self,
+        texts: TextOrIds | Iterable[TextOrIds],
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[list[float]]:
+        request = EmbeddingRequest(
+            texts=parse_texts(texts), dimensions=dimensions, truncate=truncate, timeout=parse_timeout(timeout)
+        )
+        return await self._embed(request, model)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        model: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[float]:
+        texts = parse_documents(query, documents)
+        request = EmbeddingRequest(texts=texts, query=query, truncate=truncate, timeout=parse_timeout(timeout))
+        return [score for (score,) in await self._embed(request, model)]
 
     async def submit(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> str:
         return self._submit(prompt, keywords)
@@ -80,6 +109,23 @@ class AsyncClient(BaseClient):
             return (await wait_for(generation)).reply()
         finally:
             self._end(name, generation)
+
+    async def _embed(self, request: EmbeddingRequest, model: str | None) -> list[list[float]]:
+        wait = ReadinessWait(model, request.timeout, request.task)
+        while not (served := wait.opened_model(await wait_for(self._call(timeout=wait.call_timeout)))):
+            await asyncio.sleep(POLL_SECONDS)
+        return (await self._run_batch(request, served)).vectors()
+
+    async def _run_batch(
+        self, request: EmbeddingRequest, model: ModelStatus, user: str | None = None
+    ) -> EmbeddingBatch:
+        with self._batch(request, model, user) as batch:
+            changed = asyncio.Event()
+            batch.on_change = from_any_thread(changed.set)
+            while not batch.advance():
+                await changed.wait()
+                changed.clear()
+        return batch
 
 
 async def wait_for(request: AnyRequest) -> AnyRequest:

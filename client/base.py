@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import msgspec
@@ -14,14 +15,16 @@ import msgspec
 from shardctl.client.connection import Connection
 from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import ControlRequest
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest
 from shardctl.client.keywords import GenerateKwargs, Prompt, parse_answer_format, parse_options
+from shardctl.client.pictures import take_pictures
 from shardctl.client.replies import Reply
 from shardctl.client.waiting import parse_timeout
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.messages import AdminCommand, GetStatus
-from shardctl.shared.protocol.status import Status
+from shardctl.shared.protocol.status import ModelStatus, Status
 
 _MAX_REQUEST_ID_LENGTH = 100
 _FINISHED_RESULTS_KEPT = 4096
@@ -50,6 +53,7 @@ class BaseClient:
         self._generations: dict[str, Generation] = {}
         self._submitted: deque[tuple[str, Generation]] = deque()  # those from `submit`, oldest first
         self._request_numbers = itertools.count()
+        self._batches: set[EmbeddingBatch] = set()
 
     def _start(
         self,
@@ -68,14 +72,17 @@ class BaseClient:
             raise InvalidRequestError(f"request_id must be at most {_MAX_REQUEST_ID_LENGTH} printable characters.")
         options = parse_options(keywords, echo=echo, spell=spell)
         timeout = parse_timeout(keywords.get("timeout"))
+        answer_format = parse_answer_format(prompt, keywords, continues)
+        prompt, pictures = take_pictures(prompt) if answer_format.is_chat else (prompt, ())
         generation = Generation(
             # Numbered on the wire, so that late events of an earlier request of this name are not taken for its own.
             id=f"{name}#{next(self._request_numbers)}",
             prompt=prompt,
             options=options,
-            answer_format=parse_answer_format(prompt, keywords, continues),
+            answer_format=answer_format,
             wants_logprobs=keywords.get("logprobs") is not False,
             nonce=secrets.token_hex(10),
+            pictures=pictures,
         )
         generation.user = user
         generation.group = group
@@ -85,6 +92,11 @@ class BaseClient:
             self._connection.submit(generation, timeout)
             self._generations[name] = generation
         return name, generation
+
+    def _batch(
+        self, request: EmbeddingRequest, model: ModelStatus, user: str | None = None
+    ) -> "closing[EmbeddingBatch]":
+        return closing(EmbeddingBatch(request, model, self._connection, self._batches, user))
 
     def _submit(self, prompt: Prompt, keywords: GenerateKwargs) -> str:
         name, generation = self._start(prompt, keywords)

@@ -2,15 +2,16 @@
 
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, status_as_dict
 from shardctl.client.core.requests import AnyRequest
+from shardctl.client.embedding import EmbeddingRequest, TextOrIds, parse_documents, parse_texts
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Event, Reply
-from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining
+from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining, parse_timeout
 from shardctl.shared.protocol.messages import Drain
 
 
@@ -43,6 +44,35 @@ class Client(BaseClient):
     def score(self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None) -> list[float]:
         """Return the log-probability of each token after the first."""
         return self._run(prompt, {"model": model, "timeout": timeout, "max_tokens": 0}, echo=True).logprobs
+
+    def embed(
+        self,
+        texts: TextOrIds | Iterable[TextOrIds],
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[list[float]]:
+        """Return a vector for each text. A string, or a list of token ids, is one text."""
+        request = EmbeddingRequest(
+            texts=parse_texts(texts), dimensions=dimensions, truncate=truncate, timeout=parse_timeout(timeout)
+        )
+        return self._embed(request, model)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        model: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[float]:
+        """Return a score for each document, in their order. The higher it is, the better it fits the query."""
+        texts = parse_documents(query, documents)
+        request = EmbeddingRequest(texts=texts, query=query, truncate=truncate, timeout=parse_timeout(timeout))
+        return [score for (score,) in self._embed(request, model)]
 
     def submit(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> str:
         """Start a request, and return its id at once."""
@@ -89,6 +119,18 @@ class Client(BaseClient):
             return wait_for(generation).reply()
         finally:
             self._end(name, generation)
+
+    def _embed(self, request: EmbeddingRequest, model: str | None) -> list[list[float]]:
+        wait = ReadinessWait(model, request.timeout, request.task)
+        while not (served := wait.opened_model(wait_for(self._call(timeout=wait.call_timeout)))):
+            time.sleep(POLL_SECONDS)
+        with self._batch(request, served) as batch:
+            changed = threading.Event()
+            batch.on_change = changed.set
+            while not batch.advance():
+                changed.wait()
+                changed.clear()
+        return batch.vectors()
 
 
 def wait_for(request: AnyRequest) -> AnyRequest:

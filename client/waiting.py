@@ -6,10 +6,17 @@ import time
 from shardctl.client.core.requests import ControlRequest
 from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelNotFoundError, RequestTimeoutError
 from shardctl.shared.models.aliases import full_name
-from shardctl.shared.protocol.status import ModelStatus, Status
+from shardctl.shared.protocol.status import ModelStatus, Status, Task
 
 POLL_SECONDS = 0.05
 _SHORTEST_CALL_SECONDS = 1.0
+
+# For each task: what a model of that task is, and one that has it.
+_TASKS = {
+    "generate": ("a model that generates text", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    "embed": ("an embedding model", "sentence-transformers/all-MiniLM-L6-v2"),
+    "rerank": ("a reranker", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
 
 
 def parse_timeout(seconds: float | None) -> float:
@@ -19,10 +26,11 @@ def parse_timeout(seconds: float | None) -> float:
 
 
 class ReadinessWait:
-    """The deadline and the stopping rule of one call of `wait_ready`."""
+    """The deadline and the stopping rule of one wait for a model."""
 
-    def __init__(self, model: str | None, timeout: float | None) -> None:
+    def __init__(self, model: str | None, timeout: float | None, task: Task = "generate") -> None:
         self._model = model
+        self._task = task
         self._timeout = parse_timeout(timeout)
         self._deadline = time.monotonic() + self._timeout
 
@@ -35,31 +43,63 @@ class ReadinessWait:
         is_late = time.monotonic() >= self._deadline
         if isinstance(call.error, BrokerError) and self._timeout < math.inf and not is_late:
             return False  # with a timeout, the broker itself is waited for
-        model = find_model(call.result(), self._model)
+        model = self._find(call)
+        if model.state != "ready":
+            self._check_deadline(model)
+        return model.state == "ready"
+
+    def opened_model(self, call: ControlRequest) -> ModelStatus | None:
+        """Return the model as soon as a status shows what kind it is, which is before it is ready."""
+        model = self._find(call)
+        if is_opened(model):
+            return model
+        self._check_deadline(model)
+        return None
+
+    def _find(self, call: ControlRequest) -> ModelStatus:
+        model = find_model(call.result(), self._model, self._task)
         if model.state == "failed" and model.problem:
             raise model.problem.error()
-        reason = why_not_ready(model)
-        if reason and is_late:
-            raise RequestTimeoutError(f"The model was not ready within {self._timeout:g} s. {reason}")
-        return reason is None
+        return model
+
+    def _check_deadline(self, model: ModelStatus) -> None:
+        if time.monotonic() >= self._deadline:
+            raise RequestTimeoutError(f"The model was not ready within {self._timeout:g} s. {why_not_ready(model)}")
 
 
 def is_draining(status: Status, name: str) -> bool:
     return any(worker.name == name and worker.state == "draining" for worker in status.workers)
 
 
-def find_model(status: Status, name: str | None) -> ModelStatus:
-    """Look a served model up by its id, alias or other name. None means the broker's first."""
+def find_model(status: Status, name: str | None, task: Task = "generate") -> ModelStatus:
+    """Look a served model up by its id, alias or other name. None means the first for the task, or else the first."""
     if not status.models:
         raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
+    if name is None:
+        able = [model for model in status.models if model.task == task]
+        opening = [model for model in status.models if model.state == "opening"]  # their tasks are not known yet
+        return (able or opening or status.models)[0]
     for model in status.models:
-        if name is None or model.id in (name, full_name(name)):
+        if model.id in (name, full_name(name)):
             return model
     for model in status.models:
         if name in model.other_names:
             return model
     served = ", ".join(model.id for model in status.models)
     raise ModelNotFoundError(f"The broker does not serve {name!r:.200}, only {served}.")
+
+
+def is_opened(model: ModelStatus) -> bool:
+    return model.layers is not None
+
+
+def check_task(model: ModelStatus, task: Task) -> None:
+    if model.task != task:
+        actual, _ = _TASKS[model.task]
+        needed, example = _TASKS[task]
+        raise InvalidRequestError(
+            f"{model.id} is {actual}, and this needs {needed}. Name one, or serve one: `shardctl load {example}`."
+        )
 
 
 def why_not_ready(model: ModelStatus) -> str | None:

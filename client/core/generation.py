@@ -23,6 +23,8 @@ class Generation(PendingRequest):
         answer_format: AnswerFormat = PLAIN,
         wants_logprobs: bool = True,
         nonce: str = "",
+        pictures: tuple[bytes, ...] = (),
+        query: str | None = None,
     ) -> None:
         super().__init__(id)
         self.options = options
@@ -35,7 +37,10 @@ class Generation(PendingRequest):
         self.broker_deaths = 0  # how many brokers have died with it since its last event
         self.on_start: Callable[[], None] = lambda: None  # called in place of `on_change` for `Started`
         self._answer_format = answer_format
-        self._body = encode_body(Body(prompt, form=answer_format))  # dropped once `Started` has the prompt's ids
+        # Dropped once `Started` has the prompt's ids, except by an embedding, which starts again from its text.
+        self._body = encode_body(Body(prompt, form=answer_format, pictures=pictures, query=query))
+        self._pictures = pictures  # kept until the end, because the ids hold only their places
+        self.picture_bytes = sum(map(len, pictures))
         self._wants_logprobs = wants_logprobs
         self._nonce = nonce  # makes the ids of its tool calls unique
         self._tool_call_names: list[str] = []
@@ -56,12 +61,12 @@ class Generation(PendingRequest):
 
     @property
     def unanswered_bytes(self) -> int:
-        """The size of its prompt until the broker has taken it, and then 0."""
+        """The size of its prompt until the broker has taken it, and then 0. An embedding's stays."""
         return len(self._body)
 
     def submission(self) -> tuple[Submit, bytes]:
         started = self.started
-        if started is None:
+        if started is None or self.options.embed:
             return Submit(self.id, self.options, self.user, self.group), self._body
         # To resume, pin all that the broker chose the first time.
         options = replace(self.options, model=started.model, seed=started.seed)
@@ -70,6 +75,7 @@ class Generation(PendingRequest):
             version=started.version,
             received=tuple(event.token for event in self.tokens),
             form=self._answer_format,
+            pictures=self._pictures,
         )
         return Submit(self.id, options, self.user, self.group), encode_body(body)
 
@@ -88,13 +94,16 @@ class Generation(PendingRequest):
                 self.tokens.append(event)
             case Started():
                 self.started = event
-                self._body = b""
+                if not self.options.embed:
+                    self._body = b""
                 self.on_start()
                 return
             case Finished():
                 self.finished = event
             case Failed():
                 self.error = event.failure.error()
+        if self.is_over:
+            self._pictures = ()
         self.on_change()
 
     def events_after(self, seen: int) -> tuple[list[Event], bool]:

@@ -195,7 +195,15 @@ class Session:
         if generation.is_over:
             del self.pending[event.id]
         if generation.is_over or generation.received % _ACK_EVERY_EVENTS == 0:
-            self.outbox.append((m.Ack({event.id: generation.received}), None))
+            self._acknowledge(generation)
+
+    def _acknowledge(self, generation: Generation) -> None:
+        """Requests that end together, as the texts of a step do, share one `Ack`."""
+        match self.outbox[-1:]:
+            case [(m.Ack(received), _)] if len(received) < _MAX_REQUESTS_PER_ACK:
+                received[generation.id] = generation.received
+            case _:
+                self.outbox.append((m.Ack({generation.id: generation.received}), None))
 
     def _withdraw(self, request: PendingRequest) -> None:
         del self.pending[request.id]

@@ -44,6 +44,7 @@ class LocalCluster:
         replicas: int | None = None,
         optimize: Objective = "latency",
         draft: str | os.PathLike[str] = "auto",
+        mmproj: str | os.PathLike[str] = "auto",
         engine: str = "auto",
         device: str | None = None,
         threads: int | None = None,
@@ -70,6 +71,7 @@ class LocalCluster:
             replicas=replicas,
             optimize=optimize,
             draft=os.fspath(draft),
+            mmproj=os.fspath(mmproj),
         )
         options.check()
         model_flags = msgspec.structs.asdict(_split_over(options, workers))
