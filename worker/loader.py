@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from shardctl.shared.net.transport import Dialer
 from shardctl.shared.protocol.messages import Assign
 from shardctl.shared.protocol.progress import OnProgress, Progress
-from shardctl.worker.core.shard import Shard
+from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.parallel.tcp_mesh import TcpMesh
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.01
 
 def load_shard(
     engine: Engine, dialer: Dialer, assignment: Callable[[], Assign], slot: ShardSlot, on_progress: OnProgress
-) -> Shard:
+) -> LoadedShard:
     """`assignment` returns the broker's latest. Ranks connect first, so that no weights are fetched in vain."""
     spec = slot.spec
 
@@ -38,7 +38,7 @@ def load_shard(
         checkpoint = Checkpoint(spec.model.source, on_progress, broker)
         shard = engine.load(spec, checkpoint, on_progress, mesh)
         on_failure.pop_all()
-    return shard
+    return LoadedShard(shard)
 
 
 def _connect_ranks(

@@ -32,7 +32,7 @@ from shardctl.shared.protocol.messages import (
 )
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.link_meter import LinkMeter
-from shardctl.worker.core.shard import Shard
+from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.loader import load_shard
@@ -205,7 +205,7 @@ class WorkerServer:
                 log.info("drained")
                 self.stop()
 
-    def _load(self, slot: ShardSlot, on_progress: OnProgress) -> Shard:
+    def _load(self, slot: ShardSlot, on_progress: OnProgress) -> LoadedShard:
         return load_shard(self._engine, self._dialer, lambda: self._step_loop.assignment, slot, on_progress)
 
     def _find_broker(self) -> bool:

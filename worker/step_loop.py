@@ -10,7 +10,7 @@ from shardctl.shared.net.transport import Dialer, Socket, Wakeup, receive, send
 from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Assign, Attach, Step
 from shardctl.shared.protocol.progress import OnProgress
-from shardctl.worker.core.shard import Shard
+from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlot, ShardSlots
 
 _LONGEST_TURN_SECONDS = 1.0
@@ -22,7 +22,7 @@ class StepLoop:
     def __init__(
         self,
         dialer: Dialer,
-        load: Callable[[ShardSlot, OnProgress], Shard],
+        load: Callable[[ShardSlot, OnProgress], LoadedShard],
         on_change: Callable[[], None],
     ) -> None:
         self.slots = ShardSlots(load, time.perf_counter)

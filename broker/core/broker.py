@@ -193,7 +193,8 @@ class Broker:
             case m.Ack():
                 self.clients.acknowledge(client, message)
             case m.Submit():
-                self.clients.submit(client, message, body, self.models.find(message.options.model))
+                deployment = self.models.find(message.options.model, message.options.embed)
+                self.clients.submit(client, message, body, deployment)
                 self.totals.count_request()
             case m.Cancel(id):
                 self.clients.cancel(client, id)

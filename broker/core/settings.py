@@ -25,6 +25,8 @@ class BrokerSettings:
     max_requests: int = 4096
     max_requests_per_client: int = 1024
     # Bytes of one client's prompts that wait to be tokenized.
-    max_pending_bytes: int = 64_000_000
+    max_pending_bytes: int = 128_000_000
+    # Bytes of the decoded pictures of all open requests.
+    max_pixel_bytes: int = 512_000_000
     # Events of one request that its client has not acknowledged.
     max_backlog: int = 1024

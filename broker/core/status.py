@@ -86,6 +86,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
     model = deployment.served_model
     if model is None or deployment.is_closed:
         return status
+    pooling = model.architecture.pooling
     status = replace(
         status,
         version=model.source.version,
@@ -101,6 +102,9 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         has_chat_template=deployment.preparer is None or deployment.preparer.has_chat_template,
         note=deployment.note,
         draft=deployment.options.draft,
+        task=deployment.task,
+        can_see=model.tower is not None,
+        dimensions=pooling.width if pooling and not pooling.is_reranker else None,
     )
     if draft := deployment.draft and deployment.draft.pipeline:
         status = replace(status, draft_shard=_describe_shard(draft.ranks[0], draft.epoch, replica=0))

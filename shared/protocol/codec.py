@@ -1,11 +1,11 @@
 """Messages to bytes and back: a versioned msgpack header, typed and validated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
-from typing import Any, Generic, TypeVar, get_args
+from typing import Annotated, Any, Generic, TypeVar, get_args
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError, ProtocolError
@@ -14,7 +14,7 @@ from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Mess
 # Programs are written against the clients' protocol, so it only ever gains optional fields.
 CLIENT_VERSION = 1
 # Workers are upgraded together with their broker.
-WORKER_VERSION = 3
+WORKER_VERSION = 4
 
 MAX_FRAME_BYTES = 64_000_000
 MAX_BODY_BYTES = 8_000_000  # without its pictures
@@ -47,6 +47,12 @@ class _Envelope(Struct):
 
     version: int
     message: _Tag = field(default_factory=_Tag)
+
+
+class _Pictures(Struct):
+    """The part of a `Body` that is cheap to decode, and that tells how large the rest is."""
+
+    pictures: Annotated[tuple[memoryview, ...], Meta(max_length=65_536)] = ()
 
 
 # A refusal is always in version 1, so that a peer of any version can read why.
@@ -121,11 +127,20 @@ def encode_body(body: Body) -> bytes:
         raise InvalidRequestError(f"The prompt is not valid Unicode, at character {error.start:,}.") from None
     except (TypeError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"The prompt cannot be sent: {error}.") from None
-    check_body_size(len(frame))
+    _check_sizes(len(frame), body.pictures)
     return frame
 
 
-def check_body_size(size: int) -> None:
+def _check_sizes(body_bytes: int, pictures: Sequence[Sized]) -> None:
+    if len(pictures) > MAX_PICTURES:
+        raise InvalidRequestError(f"The request has {len(pictures):,} pictures, and the limit is {MAX_PICTURES}.")
+    picture_bytes = sum(map(len, pictures))
+    if picture_bytes > MAX_PICTURE_BYTES:
+        raise InvalidRequestError(
+            f"The pictures take {format_bytes(picture_bytes)}, and the limit is {format_bytes(MAX_PICTURE_BYTES)}. "
+            "Send fewer, or smaller files."
+        )
+    size = body_bytes - picture_bytes
     if size > MAX_BODY_BYTES:
         raise InvalidRequestError(
             f"The prompt takes {format_bytes(size)}, and the limit is {format_bytes(MAX_BODY_BYTES)} whatever the "
@@ -135,6 +150,7 @@ def check_body_size(size: int) -> None:
 
 def decode_body(frame: Frame) -> Body:
     try:
+        _check_sizes(len(frame), msgspec.msgpack.decode(frame, type=_Pictures).pictures)
         return msgspec.msgpack.decode(frame, type=Body)
     except _MALFORMED as error:
         raise InvalidRequestError(f"The prompt is malformed: {error}.") from None

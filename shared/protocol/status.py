@@ -129,6 +129,9 @@ class Totals(Struct):
         self.generated_tokens += 1
         self.first_token.observe(seconds)
 
+    def count_embedded(self, tokens: int) -> None:
+        self.prompt_tokens += tokens
+
     def count_later_token(self, seconds: float) -> None:
         self.generated_tokens += 1
         self.inter_token.observe(seconds)

@@ -139,7 +139,7 @@ class BrokerWatch:
     def _on_pipeline_gone(self, pipeline):
         del self._handles[pipeline]
         steps = [stage.queue[0] for stage in pipeline.stages if stage.queue and stage.loss]
-        for request in {sequence.request for step in steps for sequence in step.sequences}:
+        for request in {request for step in steps for request in step.suspects}:
             self.interruptions.setdefault(request.stream.id, []).append(request.reported)
 
     def _on_new_pipeline(self, pipeline):

@@ -12,6 +12,7 @@ from shardctl.shared.protocol.codec import decode_for_worker
 from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
+from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.clock import Process
 from tests.simulator.engine import MisuseError, ToyShard
@@ -170,7 +171,7 @@ class WorkerNode(Process):
         if needed > self.capabilities.memory_bytes:
             raise MisuseError(f"{self.name} is given more than its memory")
         self.loaded.append(ToyShard(spec, lambda: self.before_span()))
-        return self.loaded[-1]
+        return LoadedShard(self.loaded[-1])
 
     def _attach(self):
         if self._applied.link != self._link:

@@ -79,3 +79,10 @@ class Shard(Protocol):
 
     def close(self) -> None:
         """Give back the weights and the cache."""
+
+
+class LoadedShard(NamedTuple):
+    """All that a worker holds for one `ShardSpec`."""
+
+    shard: Shard
+    tower: TileEncoder | None = None

@@ -10,13 +10,13 @@ from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Assign, ShardReport, Step, StepDone, StepFailed
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.core.sequences import SequenceLog
-from shardctl.worker.core.shard import Shard
+from shardctl.worker.core.shard import LoadedShard, Shard, StepOutputs, TileEncoder
 from shardctl.worker.core.stage import run_step
 
 log = logging.getLogger(__name__)
 
 # Loads the shard of a slot, reporting its progress.
-LoadShard = Callable[["ShardSlot", OnProgress], Shard]
+LoadShard = Callable[["ShardSlot", OnProgress], LoadedShard]
 
 
 class LoadCancelledError(BaseException):
@@ -39,6 +39,7 @@ class ShardSlot:
         self.progress: Progress | None = None
         self.failure: Failure | None = None  # of its loading
         self._shard: Shard | None = None
+        self._tower: TileEncoder | None = None
         self._log = SequenceLog()
         self._sequences = 0  # counted after each step, since the thread that reports may not call the shard
         self._address = ""  # where it waits for the other ranks of its stage
@@ -66,7 +67,9 @@ class ShardSlot:
 
         layers = f"layers {self.spec.start}-{self.spec.end - 1} of {self.spec.model.source.location}"
         try:
-            self._shard = load_shard(self, report)
+            loaded = load_shard(self, report)
+            self._tower = loaded.tower
+            self._shard = loaded.shard
             log.info("holding %s", layers)
         except LoadCancelledError:
             log.info("stopped loading %s", layers)
@@ -92,7 +95,10 @@ class ShardSlot:
             return None
         started = clock()
         try:
-            outputs = run_step(self._shard, self.spec, self._log, step, payload)
+            if step.tile and self._tower:
+                outputs = StepOutputs(hidden=self._tower.encode(step.tile))
+            else:
+                outputs = run_step(self._shard, self.spec, self._log, step, payload)
         except Exception as error:
             log.error("step %d failed: %r", step.id, error)
             log.debug("the step's traceback", exc_info=True)
@@ -105,6 +111,8 @@ class ShardSlot:
     def close(self) -> None:
         if self._shard:
             self._shard.close()
+        if self._tower:
+            self._tower.close()
 
 
 class ShardSlots:

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
@@ -39,13 +40,22 @@ def run_step(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payloa
 def _next_round(step: Step, samples: Sequence[Sample]) -> Step:
     """The step that the broker would send next, in which each sequence has its sampled token."""
     before = step.sample_requests
+    rope_positions = b""
+    if step.rope_positions:
+        rows = [request.row for request in before]
+        rope_positions = (_rope_positions(step)[rows] + 1).tobytes()
     return Step(
         epoch=step.epoch,
         id=step.id,
         spans=tuple(Span(request.handle, request.position, 1) for request in before),
         tokens=array("i", [sample.token for sample in samples]).tobytes(),
         sample_requests=tuple(SampleRequest(each.handle, row, each.position + 1) for row, each in enumerate(before)),
+        rope_positions=rope_positions,
     )
+
+
+def _rope_positions(step: Step) -> NDArray[np.int32]:
+    return np.frombuffer(step.rope_positions, "<i4").reshape(-1, 3)
 
 
 def _run_round(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payload: Frame) -> StepOutputs:
@@ -61,7 +71,7 @@ def _run_round(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payl
         sample_tasks=tasks,
         pool_requests=step.pool_requests,
         tile_rows=step.tile_rows,
-        rope_positions=np.frombuffer(step.rope_positions, "<i4").reshape(-1, 3) if step.rope_positions else None,
+        rope_positions=_rope_positions(step) if step.rope_positions else None,
     )
     outputs = shard.step(inputs)
     return outputs if spec.rank == 0 else StepOutputs()

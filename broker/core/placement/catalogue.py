@@ -28,6 +28,8 @@ from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
 _MAX_MODELS = 64
+# None is a model that is still being opened. One of the wrong kind is the last resort, and says what it is.
+_BEST_TO_EMBED = ("embed", "rerank", None, "generate")
 
 
 class _Described(NamedTuple):
@@ -50,12 +52,14 @@ class Catalogue:
     def __iter__(self) -> Iterator[Deployment]:
         return iter(self._by_name.values())
 
-    def find(self, name: str | None) -> Deployment:
-        """Without a name, the default, or the oldest while that is unloaded."""
+    def find(self, name: str | None, embeds: bool = False) -> Deployment:
+        """Without a name, the first that generates or, with `embeds`, that gives vectors."""
         if not self._by_name:
             raise ModelNotFoundError("The broker serves no model. Start it with --model, or use `shardctl load`.")
         if name is None:
-            return next(iter(self))
+            if embeds:
+                return min(self, key=lambda deployment: _BEST_TO_EMBED.index(deployment.task))
+            return min(self, key=lambda deployment: deployment.task in ("embed", "rerank"))
         if deployment := self._by_name.get(name) or self._by_name.get(full_name(name)):
             return deployment
         if deployment := next((deployment for deployment in self if name in deployment.other_names), None):

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from shardctl.broker.core.cluster import ClusterState, Demand
 from shardctl.broker.core.interfaces import PinnedModel, PromptPreparer
+from shardctl.broker.core.pictures.tile_cache import TileCache
 from shardctl.broker.core.placement.draft_placer import DraftPlacer
 from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.placer import Placer
@@ -16,6 +17,7 @@ from shardctl.broker.core.serving.speculator import DraftModel
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
+from shardctl.shared.protocol.status import Task
 
 _MAX_OTHER_NAMES = 8
 
@@ -38,6 +40,7 @@ class Deployment:
         self._preparer: PromptPreparer | None = None  # once its tokenizer is open
         initial = DeploymentState.REOPENING if remembered else DeploymentState.OPENING
         self.lifecycle = Lifecycle(self.name, initial, cluster.settings.capacity_wait, now)
+        self.tiles = TileCache()
         self._cluster = cluster
         self._created_at = now
         self._router = RequestRouter(cluster)
@@ -70,6 +73,16 @@ class Deployment:
     def is_opening(self) -> bool:
         """Whether its config or its tokenizer is still being read."""
         return self._preparer is None and not self.is_closed
+
+    @property
+    def task(self) -> Task | None:
+        """What it is for, once its config has been read."""
+        if self.model is None:
+            return None
+        pooling = self.model.architecture.pooling
+        if pooling is None:
+            return "generate"
+        return "rerank" if pooling.is_reranker else "embed"
 
     @property
     def served_model(self) -> Model | None:

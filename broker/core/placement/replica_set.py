@@ -181,9 +181,8 @@ class ReplicaSet:
         self.stop(pipeline, stage.loss, now)
         if pipeline.is_bystander or not stage.queue:
             return
-        for sequence in stage.queue[0].sequences:  # any request in the step that it was running may be the cause
-            request = sequence.request
-            request.record_worker_failure(sequence.sound_rows)
+        for request, rows in stage.queue[0].suspects.items():
+            request.record_worker_failure(rows)
             if request.worker_failures >= _MAX_WORKER_FAILURES:
                 self._router.fail(request, WorkerError(f"Two workers in a row failed on this request. {stage.loss}"))
 

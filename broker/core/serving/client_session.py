@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 
+from shardctl.broker.core.interfaces import PromptTile
 from shardctl.broker.core.outbox import Peer
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.serving.request import EventStream, Request
@@ -27,6 +28,7 @@ class Submission:
     group: str | None
     is_further_choice: bool  # it joined a group that was open already
     request: Request | None = None  # once its prompt is tokenized
+    tiles: tuple[PromptTile, ...] = ()  # of its pictures, from then on
 
     @property
     def lane(self) -> object:

@@ -7,14 +7,17 @@ from functools import partial
 
 from shardctl.broker.core.interfaces import PreparedPrompt, PromptPreparer
 from shardctl.broker.core.outbox import Job, Outbox, Peer
+from shardctl.broker.core.pictures.pixel_budget import PixelBudget
+from shardctl.broker.core.pictures.prompt_pictures import PromptPictures
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.serving.client_session import ClientSession, Submission
+from shardctl.broker.core.serving.embedding_request import EmbeddingRequest
 from shardctl.broker.core.serving.request import EventStream, Request
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.speculation.guide import Guide
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import Failure, OverloadedError, ShardctlError
-from shardctl.shared.protocol.codec import Frame, check_body_size
+from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Ack, Acked, Refused, RequestEvent, Submit, Welcome
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ class ClientRegistry:
         self._request_numbers = itertools.count()
         self._submission_count = 0  # of all clients
         self._further_choices = 0  # how many of those are
+        self._pixels = PixelBudget(settings.max_pixel_bytes)
 
     def __iter__(self) -> Iterator[ClientSession]:
         return iter(list(self._by_peer.values()))
@@ -93,6 +97,7 @@ class ClientRegistry:
             self._submission_count -= 1
             if submission.is_further_choice:
                 self._further_choices -= 1
+            self._pixels.give_back(submission.tiles)
             submission.cancel()
 
     def disconnected(self, peer: Peer) -> None:
@@ -130,16 +135,24 @@ class ClientRegistry:
         def fail(error: ShardctlError) -> None:
             submission.deployment.fail(request, error)
 
+        try:
+            self._pixels.take(prepared.tiles)
+        except OverloadedError as error:
+            self._refuse(client, submission, error)
+            return
+        submission.tiles = prepared.tiles
         guide = None
         if prepared.guide:
             guide = Guide(prepared.guide, prepared.mask, prepared.end_tokens, self._outbox.run, fail)
-        request = Request(
+        kind = EmbeddingRequest if submission.options.embed else Request
+        request = kind(
             number=next(self._request_numbers),
             user=(client, submission.user),
             group=(client, submission.group) if submission.group else None,
             stream=submission.stream,
             options=submission.options,
             prepared=prepared,
+            pictures=PromptPictures(prepared, submission.deployment.tiles),
             guide=guide,
             now=self._clock(),
         )
@@ -154,7 +167,6 @@ class ClientRegistry:
     def _check_limits(self, client: ClientSession, body_bytes: int, is_further_choice: bool) -> None:
         """Further choices are counted apart, so that they take no other request's place."""
         settings = self._settings
-        check_body_size(body_bytes)
         own_requests = len(client.submissions) - client.further_choices
         all_requests = self._submission_count - self._further_choices
         if is_further_choice and self._further_choices >= settings.max_requests:

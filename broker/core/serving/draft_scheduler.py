@@ -15,6 +15,7 @@ from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.scheduler import MAX_REPLAY_TOKENS
 from shardctl.broker.core.serving.step import ScheduledStep
 from shardctl.broker.core.speculation.drafts import Draft, DraftKind
+from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.steps import Sample, SampleRequest
 
 # The surer the draft model is of a token, the likelier the other is to draw it too.
@@ -82,7 +83,7 @@ class DraftScheduler:
         self._steps_in_flight += 1
         return step
 
-    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], now: float) -> list[Request]:
+    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], floats: Frame, now: float) -> list[Request]:
         """It ends no request."""
         self._steps_in_flight -= 1
         for part, own_samples in step.confirm(samples):

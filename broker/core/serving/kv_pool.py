@@ -67,7 +67,7 @@ class KvPool:
             self._stop_waiting(request)
             return
         self.drop_wrong_guesses(sequence)
-        if keep_prefix and self._uses_cache(request) and sequence.confirmed:
+        if keep_prefix and request.uses_prefix_cache and sequence.confirmed:
             self._keep(sequence)
         elif sequence.scheduled:
             self._emit(Free(sequence.handle))
@@ -167,7 +167,7 @@ class KvPool:
 
     def _state_needed(self, request: Request) -> int:
         """A long prompt leaves room for a snapshot, or a busy pipeline would lose even a shared system prompt."""
-        is_worth_a_snapshot = self._uses_cache(request) and request.prompt_length > self._snapshot_interval
+        is_worth_a_snapshot = request.uses_prefix_cache and request.prompt_length > self._snapshot_interval
         states = 2 if is_worth_a_snapshot else 1
         return states * self._state.charge(len(request.tokens) + _HEADROOM_TOKENS)
 
@@ -184,8 +184,8 @@ class KvPool:
         request = sequence.request
         handle = sequence.handle
         # The token before the next one to report is always computed, since its logits are needed.
-        reusable = request.tokens[: request.reported - 1 if self._uses_cache(request) else 0]
-        takes_snapshots = self._uses_cache(request) and not self.snapshots.cuts_anywhere
+        reusable = request.cache_key(request.reported - 1 if request.uses_prefix_cache else 0)
+        takes_snapshots = request.uses_prefix_cache and not self.snapshots.cuts_anywhere
         # Where two prompts have parted, a third is likely to. Ask now, since a fork may evict the other one.
         branch_point = self.cache.branch_point(reusable) if takes_snapshots else 0
         shared = self._shared_with_running(sequence, reusable)
@@ -216,9 +216,9 @@ class KvPool:
         if len(start) < _WORTH_FOLLOWING_TOKENS:
             return {}
         return {
-            other: min(common_length(request.tokens, tokens), request.known)
+            other: min(common_length(request.cache_key(len(tokens)), tokens), request.known)
             for request, other in self.running.items()
-            if other is not sequence and self._uses_cache(request) and request.tokens[: len(start)] == start
+            if other is not sequence and request.uses_prefix_cache and request.cache_key(len(start)) == start
         }
 
     def _is_on_its_way(self, sequence: KvSequence, length: int) -> bool:
@@ -253,7 +253,7 @@ class KvPool:
             return
         if length < sequence.scheduled:
             self._emit(Truncate(handle, length))
-        self.cache.keep(handle, sequence.request.tokens[:length])
+        self.cache.keep(handle, sequence.request.cache_key(length))
 
     def _take_due_snapshot(self, sequence: KvSequence) -> None:
         due = sequence.snapshots_due
@@ -278,6 +278,3 @@ class KvPool:
         self._waiting[request.user].remove(request)
         if not self._waiting[request.user]:
             del self._waiting[request.user]
-
-    def _uses_cache(self, request: Request) -> bool:
-        return request.options.prefix_cache and request.options.kv_cache

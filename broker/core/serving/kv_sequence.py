@@ -4,6 +4,7 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
+from shardctl.broker.core.pictures.prompt_pictures import PlacedTile
 from shardctl.broker.core.planning.depth import Depth
 from shardctl.broker.core.serving.prefix_cache import common_length
 from shardctl.broker.core.serving.request import Request
@@ -55,6 +56,12 @@ class KvSequence:
     def sound_rows(self) -> int:
         """The scheduled rows that are no guesses. It must agree with its request."""
         return min(self.scheduled, len(self.request.tokens))
+
+    @property
+    def awaited_tile(self) -> PlacedTile | None:
+        """The tile that must be encoded before its next row can be scheduled."""
+        placed = self.request.pictures.next_to_encode(self.scheduled)
+        return placed if placed and placed.start <= self.scheduled and not self.leader else None
 
     def has_guess_at(self, position: int) -> bool:
         return 0 <= position - self.guesses_start < len(self.guesses)

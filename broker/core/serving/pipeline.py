@@ -23,7 +23,7 @@ from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Step, StepDone
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import Totals
-from shardctl.shared.protocol.steps import Sample
+from shardctl.shared.protocol.steps import Sample, TileRows
 
 # The predicted times of steps follow the measured speeds at this interval.
 _STEPS_BETWEEN_PREDICTIONS = 16
@@ -43,7 +43,7 @@ class StepSource(Protocol):
 
     def next_step(self, times: StepTimes) -> ScheduledStep | None: ...
 
-    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], now: float) -> list[Request]:
+    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], floats: Frame, now: float) -> list[Request]:
         """Return the requests that the step ended."""
 
 
@@ -80,7 +80,7 @@ class Pipeline:
         self.state = PipelineState.LOADING
         self.is_spare = False  # another model may take its memory
         self.is_bystander = False  # another model brought its worker down, so its own requests are not suspected
-        self.limits = Limits.within(machine.limits for stage in planned for machine in stage.group)
+        self.limits = Limits.within(spec.limits for stage in planned for spec in stage.specs(model))
         self.pool = KvPool(model, self.limits, context.totals)
         self.requests: dict[Request, None] = {}  # an ordered set: those that run or wait in the pool
 
@@ -186,10 +186,10 @@ class Pipeline:
         self._check_result(stage, done, hidden)
         step = stage.finish_step(done.seconds, now)
         rank.worker.record_step(done.seconds, now)
-        if stage is self.stages[-1]:
+        if stage is self.stages[-1] or step.to_encode:
             if step.id % _STEPS_BETWEEN_PREDICTIONS == 0:
                 self.times = StepTimes(self.model, self.as_measured())
-            return self._scheduler.record(step, done.samples, now)
+            return self._scheduler.record(step, done.samples, hidden, now)
         if step.is_stale and self.pool.snapshots.cuts_anywhere:  # a later snapshot needs the rows before it
             step.drop_rows()
             hidden = b""
@@ -198,7 +198,11 @@ class Pipeline:
 
     def _send(self, stage: Stage, step: ScheduledStep, hidden: Frame, now: float) -> None:
         stage.enqueue(step, now)
+        if step.to_encode:
+            self._outbox.send(stage.ranks[0].peer, Step(self.epoch, step.id, tile=step.to_encode.placed.tile), b"")
+            return
         is_last = stage is self.stages[-1]
+        embeds = stage.ranks[0].spec.embeds
         message = Step(
             epoch=self.epoch,
             id=step.id,
@@ -208,6 +212,9 @@ class Pipeline:
             sampling_setups=tuple(step.sampling_setups) if is_last else (),
             sample_requests=tuple(step.sample_requests) if is_last else (),
             rounds=step.rounds,
+            pool_requests=tuple(step.pool_requests),
+            tile_rows=tuple(rows if embeds else TileRows(rows.row, rows.count) for rows in step.tile_rows),
+            rope_positions=step.rope_positions,
         )
         for rank in stage.ranks:
             self._outbox.send(rank.peer, message, hidden)
@@ -218,10 +225,18 @@ class Pipeline:
             raise ProtocolError(f"answered step {done.id} out of order")
         step = stage.queue[0]
         architecture = self.model.architecture
-        if stage is not self.stages[-1]:
-            if len(hidden) != len(step.tokens) * architecture.hidden * HIDDEN_VALUE_BYTES:
-                raise ProtocolError(f"answered {len(step.tokens)} tokens with a tensor of {len(hidden):,} bytes")
+        if step.to_encode:
+            _check_floats(hidden, step.to_encode.placed.end - step.to_encode.placed.start, architecture.hidden)
+        elif stage is not self.stages[-1]:
+            _check_floats(hidden, len(step.tokens), architecture.hidden)
+        elif architecture.pooling:
+            _check_floats(hidden, len(step.pool_requests), architecture.pooling.width)
         elif len(done.samples) != (expected := len(step.sample_requests) * step.rounds):
             raise ProtocolError(f"returned {len(done.samples)} tokens in place of {expected}")
         elif any(sample.token >= architecture.vocabulary for sample in done.samples):
             raise ProtocolError("returned a token that is not in the vocabulary")
+
+
+def _check_floats(floats: Frame, rows: int, width: int) -> None:
+    if len(floats) != rows * width * HIDDEN_VALUE_BYTES:
+        raise ProtocolError(f"answered {rows} tokens with a tensor of {len(floats):,} bytes")

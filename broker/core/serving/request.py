@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from shardctl.broker.core.interfaces import PreparedPrompt, TextDelta
+from shardctl.broker.core.pictures.prompt_pictures import PromptPictures
 from shardctl.broker.core.speculation.drafts import Drafts
 from shardctl.broker.core.speculation.guide import Guide
 from shardctl.shared.errors import Failure, ShardctlError
@@ -68,6 +69,7 @@ class Request:
         stream: EventStream,
         options: Options,
         prepared: PreparedPrompt,
+        pictures: PromptPictures,
         guide: Guide | None,
         now: float,
     ) -> None:
@@ -81,10 +83,15 @@ class Request:
         self.arrived_at = now
         self.prompt_length = len(prepared.prompt)
         self.boundaries = prepared.boundaries
+        self.pictures = pictures
 
         first_reported = 1 if options.echo else self.prompt_length
         received = prepared.received or []
         self.tokens = array("i", prepared.prompt + received[self.prompt_length - first_reported :])
+        last_token = prepared.model.architecture.vocabulary - 1
+        for placed in pictures.tiles:  # a placeholder may lie past the vocabulary, where penalties cannot count it
+            placeholder = min(self.tokens[placed.start], last_token)
+            self.tokens[placed.start : placed.end] = array("i", [placeholder]) * (placed.end - placed.start)
         self.reported = first_reported + len(received)  # the position of the next token to report
         self.max_length = self._length_within(prepared.model.context)  # of prompt and answer together
 
@@ -117,6 +124,25 @@ class Request:
         """Whether a step may give it more than its next token."""
         is_answering = self.reported == len(self.tokens) > self.prompt_length
         return is_answering and self.options.kv_cache and not self.worker_failures
+
+    @property
+    def uses_prefix_cache(self) -> bool:
+        return self.options.prefix_cache and self.options.kv_cache and not self._prepared.model.architecture.is_encoder
+
+    def cache_key(self, length: int) -> "array[int]":
+        """Its first tokens as the prefix cache compares them. Two pictures have the same ids, but other keys."""
+        key = self.tokens[:length]
+        self.pictures.put_keys(key)
+        return key
+
+    def whole_around(self, cut: int) -> range | None:
+        """The rows that a cut before that row would divide, though they all see each other."""
+        model = self._prepared.model
+        if model.architecture.is_encoder:
+            return range(self.prompt_length) if 0 < cut < self.prompt_length else None
+        if model.tower and model.tower.is_bidirectional and (placed := self.pictures.around(cut)):
+            return range(placed.start, placed.end)
+        return None
 
     def with_drafts(self, start: int, end: int) -> "array[int]":
         """A slice of its tokens, followed by its drafts."""

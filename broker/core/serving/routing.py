@@ -87,7 +87,7 @@ def _seconds_to_finish(pipeline: Pipeline, request: Request) -> float:
     pool = pipeline.pool
     others_tokens = sum(len(other.tokens) for other in pipeline.requests)
 
-    cached = pool.cache.longest_match(request.tokens) if request.options.prefix_cache else 0
+    cached = pool.cache.longest_match(request.cache_key(len(request.tokens))) if request.uses_prefix_cache else 0
     confirmed = sum(sequence.confirmed for sequence in pool.running.values())
     prefill_tokens = len(request.tokens) - cached + others_tokens - confirmed
     chunk_seconds = max(costs.stage_seconds(model, stage, _PROMPT_CHUNK) for stage in replica)

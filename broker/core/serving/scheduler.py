@@ -3,12 +3,14 @@
 import math
 
 from shardctl.broker.core.planning.step_times import StepTimes
+from shardctl.broker.core.serving.embedding_request import EmbeddingRequest
 from shardctl.broker.core.serving.kv_pool import KvPool
 from shardctl.broker.core.serving.kv_sequence import KvSequence
 from shardctl.broker.core.serving.request import Request
 from shardctl.broker.core.serving.speculator import Speculator
-from shardctl.broker.core.serving.step import ScheduledStep
+from shardctl.broker.core.serving.step import ScheduledStep, TileToEncode
 from shardctl.shared.models.support import Limits
+from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.status import Totals
 from shardctl.shared.protocol.steps import Sample
 
@@ -19,6 +21,8 @@ _CHOICE_ROWS_BESIDE_A_PROMPT = 2
 _SMALLEST_CHUNK_TOKENS = 8
 # Every rollback to one snapshot computes the tokens since then again. Past so many, a step without drafts moves it up.
 MAX_REPLAY_TOKENS = 4
+# A tile can take as long as hundreds of steps, so streams get this many between two tiles.
+_STEPS_BETWEEN_TILES = 16
 
 
 class Scheduler:
@@ -45,6 +49,7 @@ class Scheduler:
         self._has_one_worker = has_one_worker
         self._totals = totals
         self._last_step = -1
+        self._last_tile_step = -_STEPS_BETWEEN_TILES - 1
         self._last_turns: dict[object, float] = {}  # by user: the last step in which its prompts went first
         self._in_flight: list[ScheduledStep] = []
 
@@ -65,7 +70,12 @@ class Scheduler:
         ready = [sequence for sequence in active if sequence not in awaiting and _can_be_scheduled(sequence)]
 
         step = ScheduledStep(self._last_step + 1, self._limits)
+        tile = self._next_tile(active)
+        if tile and self._have_streams_had_their_turn(active):
+            return self._begin_tile(step, tile)
         self._fill(step, sorted(ready, key=lambda sequence: sequence.last_step), active, times)
+        if tile and not (step.parts or self._in_flight):
+            return self._begin_tile(step, tile)
         # Cache operations get a step of their own only when the pipeline is idle.
         if not step.parts and (self._in_flight or not pool.operations):
             return None
@@ -73,13 +83,15 @@ class Scheduler:
             self._add_rounds(step, active, times)
         pool.make_room_ahead()
         step.operations = pool.take_operations()
-        self._last_step = step.id
-        self._in_flight.append(step)
-        return step
+        step.add_pictures()
+        return self._begin(step)
 
-    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], now: float) -> list[Request]:
-        """Apply a finished step, and return the requests that it ended."""
+    def record(self, step: ScheduledStep, samples: tuple[Sample, ...], floats: Frame, now: float) -> list[Request]:
+        """Apply a finished step, and return the requests that it ended. `floats` are a tile's rows, or vectors."""
         self._in_flight.remove(step)
+        if step.to_encode:
+            step.to_encode.request.pictures.cache.store(step.to_encode.placed.cached, bytes(floats))
+        vectors = step.split_vectors(floats)
         pool = self._pool
         ended = []
         for part, own_samples in step.confirm(samples):
@@ -87,6 +99,8 @@ class Scheduler:
             request = sequence.request
             if pool.running.get(request) is not sequence:
                 continue  # it has ended, or was preempted, since the step was sent
+            if isinstance(request, EmbeddingRequest) and sequence in vectors:
+                request.accept_vector(vectors[sequence], self._totals)
             for sample in own_samples:
                 if not request.accept(sample, sequence.has_guess_at(request.reported), self._totals, now):
                     break
@@ -98,6 +112,29 @@ class Scheduler:
             else:
                 pool.drop_wrong_guesses(sequence)
         return ended
+
+    def _begin(self, step: ScheduledStep) -> ScheduledStep:
+        self._last_step = step.id
+        self._in_flight.append(step)
+        return step
+
+    def _begin_tile(self, step: ScheduledStep, tile: TileToEncode) -> ScheduledStep:
+        step.to_encode = tile
+        self._last_tile_step = step.id
+        return self._begin(step)
+
+    def _have_streams_had_their_turn(self, active: list[KvSequence]) -> bool:
+        """Since the last tile."""
+        has_streams = any(sequence.is_decoding for sequence in active)
+        return not has_streams or self._last_step - self._last_tile_step >= _STEPS_BETWEEN_TILES
+
+    def _next_tile(self, active: list[KvSequence]) -> TileToEncode | None:
+        """That of the sequence that has waited longest. One tile is encoded at a time."""
+        waiting = [(sequence, placed) for sequence in active if (placed := sequence.awaited_tile)]
+        if not waiting or any(step.to_encode for step in self._in_flight):
+            return None
+        sequence, placed = min(waiting, key=lambda each: each[0].last_step)
+        return TileToEncode(sequence.request, placed)
 
     def _is_full(self, active: list[KvSequence], stage_count: int) -> bool:
         """One step for each stage keeps them all busy, and one more hides the hop.
@@ -202,8 +239,15 @@ class Scheduler:
         start = sequence.scheduled
         first_sampled = max(start, request.reported - 1)  # the row of a token gives the logits of the next
         end = step.furthest_end(sequence, wanted, first_sampled)
+        if end > start:
+            end = _allowed_end(step, sequence, end, first_sampled)
         if end <= start:
             return 0
+        if isinstance(request, EmbeddingRequest):
+            if end == request.prompt_length:
+                step.pool_requests.append(request.pool_request(span=len(step.parts)))
+            step.add(sequence, end, [])
+            return end - start
         if (drafts := end - sequence.length) > 0:
             self._pool.prepare_rollback(sequence)
             request.count_drafted(drafts, self._totals)
@@ -229,6 +273,21 @@ class Scheduler:
             step.set_rounds(rounds)
 
 
+def _allowed_end(step: ScheduledStep, sequence: KvSequence, end: int, first_sampled: int) -> int:
+    """Move a span's end so that all its tiles are encoded, and that it divides no rows that see each other."""
+    request = sequence.request
+    start = sequence.scheduled
+    if placed := request.pictures.next_to_encode(start):
+        end = min(end, placed.start)
+    whole = request.whole_around(end)
+    if whole is None or end <= start:
+        return end
+    if whole.start > start:
+        return whole.start
+    # They go past the step's budget, and past any snapshot that is due among them.
+    return whole.stop if whole.stop <= step.room_until(sequence, first_sampled) else start
+
+
 def _has_mask(sequence: KvSequence) -> bool:
     guide = sequence.request.guide
     return guide is None or bool(guide.masks)
@@ -241,7 +300,7 @@ def _end_of_drafts(request: Request) -> int:
 
 
 def _can_be_scheduled(sequence: KvSequence) -> bool:
-    if not _has_mask(sequence):
+    if not _has_mask(sequence) or sequence.awaited_tile:
         return False
     if sequence.scheduled < sequence.request.known:
         return True

@@ -16,6 +16,8 @@ HIDDEN_VALUE_BYTES = 4  # hidden states cross the wire as float32
 _LATENESS_FACTOR = 8
 # Until it has run a step, a stage is taken to read its weights no faster than this.
 _ASSUMED_BYTES_PER_SECOND = 1e9
+# A vision tower runs on the processor, whatever the engine's speeds, and no processor is taken to be slower than this.
+_SLOWEST_MULTIPLY_ADDS_PER_SECOND = 2e9
 
 
 class StageRank:
@@ -71,8 +73,9 @@ class Stage:
         step = self.queue.popleft()
         # Timed here rather than at the worker, so that a slow link counts too.
         elapsed = now - self.busy_since
-        measured = elapsed / _weight_passes(step)
-        self._seconds_per_pass = max(measured, (self._seconds_per_pass + measured) / 2)
+        if not step.to_encode:
+            measured = elapsed / _weight_passes(step)
+            self._seconds_per_pass = max(measured, (self._seconds_per_pass + measured) / 2)
         if step.tokens and len(self.ranks) == 1:  # the time of one of several ranks includes waiting for the others
             self._update_speed_estimate(step, compute_seconds, elapsed)
         self.busy_since = now
@@ -82,11 +85,18 @@ class Stage:
         """When its workers are taken to be stuck, unless they have answered."""
         allowed = step_timeout
         if self.queue:
-            allowed += _LATENESS_FACTOR * self._seconds_per_pass * _weight_passes(self.queue[0])
+            allowed += self._longest_seconds(self.queue[0])
         elif all(rank.worker.shard_report(epoch) for rank in self.ranks):
             return math.inf
         # With no step either, a worker that has not taken up its shard may be stuck in a step of an earlier epoch.
         return max(rank.worker.deadline(self.busy_since, allowed) for rank in self.ranks)
+
+    def _longest_seconds(self, step: ScheduledStep) -> float:
+        tower = self.ranks[0].spec.tower
+        if tower and step.to_encode:
+            tile = step.to_encode.placed.tile
+            return tower.multiply_adds(tile.height, tile.width) / _SLOWEST_MULTIPLY_ADDS_PER_SECOND
+        return _LATENESS_FACTOR * self._seconds_per_pass * _weight_passes(step)
 
     def _update_speed_estimate(self, step: ScheduledStep, compute_seconds: float, elapsed: float) -> None:
         worker = self.ranks[0].worker

@@ -100,9 +100,9 @@ def test_a_message_in_the_wrong_direction_or_version_is_refused():
 
 
 @pytest.mark.parametrize("message", [{"type": "ping"}, {"type": "heartbeat", "capabilities": {"families": ["llama"]}}])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_older_worker_is_told_to_upgrade_in_words_that_it_can_read(version, message):
-    with pytest.raises(codec.VersionError, match=rf"protocols \({version} and 3\). Upgrade shardctl") as refusal:
+    with pytest.raises(codec.VersionError, match=rf"protocols \({version} and 4\). Upgrade shardctl") as refusal:
         codec.decode_for_broker(msgspec.msgpack.encode({"version": version, "message": message}))
     answer = codec.encode(m.Refused(Failure.of(refusal.value)))
     assert msgspec.msgpack.decode(answer)["version"] == 1

@@ -1,0 +1,1 @@
+"""The pictures in prompts: their encoded tiles, and the rows that those take."""
