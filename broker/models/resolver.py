@@ -1,5 +1,6 @@
 """Finds the models that operators ask for, and settles how each is served."""
 
+import logging
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,17 +15,22 @@ from shardctl.shared.checkpoint.folder import gguf_files_in
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import read_json
 from shardctl.shared.checkpoint.sources import load_manifest, pin
-from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.dtypes import is_dtype
 from shardctl.shared.models.spec import CONTEXTS_IN_CACHE, Model, Source
 from shardctl.shared.models.tensor_parallel import MAX_RANKS
 from shardctl.shared.protocol.options import ServeOptions
 
+log = logging.getLogger(__name__)
+
 # Models are trained for up to a million tokens, whose KV cache would outweigh them.
 DEFAULT_CONTEXT = 32_768
 # Where memory is short, the planner falls back to these.
 FALLBACK_CONTEXTS = (16_384, 8192)
+# An encoder caches nothing, so its `kv_tokens` only bounds the texts that are admitted at once.
+_ENCODER_CONTEXTS = 64
+_ENCODER_TOKENS = 32_768
 
 
 class CheckpointResolver:
@@ -36,9 +42,16 @@ class CheckpointResolver:
 
     def describe_draft(self, options: ServeOptions, target: Model, *, is_trusted: bool = False) -> Model:
         """Floats are served in 8 bits, which guess as well and take half the time."""
+        if target.architecture.pooling:
+            raise InvalidRequestError(
+                f"{options.name} generates no text, so it takes no draft model. Leave out --draft."
+            )
         manifest = load_manifest(pin(options.draft, None))
-        context = min(target.context, manifest.architecture().max_context)
-        own = ServeOptions(options.draft, context=context)
+        architecture = manifest.architecture()
+        if architecture.pooling:
+            raise InvalidRequestError(f"{options.draft} generates no text, so it cannot be a draft model.")
+        context = min(target.context, architecture.max_context)
+        own = ServeOptions(options.draft, context=context, mmproj="off")
         draft = describe_manifest(manifest, own)
         if draft.dtype in ("f32", "f16", "bf16"):
             draft = describe_manifest(manifest, replace(own, dtype="q8"))
@@ -62,7 +75,10 @@ def describe_manifest(manifest: Manifest, options: ServeOptions, pinned: PinnedM
     dtype = pinned.dtype if pinned else options.dtype
     if dtype == "auto":
         dtype = stored_matrices.served_dtype(matrices)
-    model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=_contexts(options, context))
+    contexts = () if architecture.is_encoder else _contexts(options, context)
+    model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=contexts)
+    if options.mmproj != "off" and not architecture.pooling:
+        model = _with_tower(model, manifest, options)
     if options.dtype == "auto":
         model = replace(model, widened=stored_matrices.widenings(matrices))
     if not is_dtype(dtype):
@@ -82,6 +98,27 @@ def read_config_alone(name: str) -> Manifest | None:
     return Manifest(Source(name, version=""), read_json(path, str(path)), tensors={})
 
 
+def _with_tower(model: Model, manifest: Manifest, options: ServeOptions) -> Model:
+    """A tower that cannot run leaves a model of text alone, unless the operator has named it."""
+    try:
+        tower = manifest.tower()
+        context = min(model.contexts, default=model.context)
+        if tower and tower.is_bidirectional and context <= tower.max_rows:
+            raise InvalidRequestError(
+                f"A picture takes up to {tower.max_rows:,} tokens, so it needs a --context longer than {context:,}."
+            )
+    except (ModelError, InvalidRequestError) as error:
+        if options.mmproj != "auto":
+            raise
+        return _as_text_alone(model, options, error)
+    return replace(model, tower=tower)
+
+
+def _as_text_alone(model: Model, options: ServeOptions, cause: Exception) -> Model:
+    log.warning("%s takes no pictures. %s", options.name, cause)
+    return model
+
+
 def _cache_sizes(options: ServeOptions, architecture: Architecture, pinned: PinnedModel | None) -> tuple[int, int]:
     """The context, and the tokens in the KV cache."""
     # The shortest fallback used to be the default. A model that is remembered with it gets today's.
@@ -92,10 +129,16 @@ def _cache_sizes(options: ServeOptions, architecture: Architecture, pinned: Pinn
         raise InvalidRequestError(
             f"--context is {context:,}, but {options.name} takes at most {architecture.max_context:,} tokens."
         )
-    kv_tokens = options.kv_tokens or CONTEXTS_IN_CACHE * context
+    kv_tokens = options.kv_tokens or _default_kv_tokens(architecture, context)
     if kv_tokens < context:
         raise InvalidRequestError(f"--kv-tokens is {kv_tokens:,}, which cannot hold one context of {context:,}.")
     return context, kv_tokens
+
+
+def _default_kv_tokens(architecture: Architecture, context: int) -> int:
+    if architecture.is_encoder:
+        return max(context, min(_ENCODER_CONTEXTS * context, _ENCODER_TOKENS))
+    return CONTEXTS_IN_CACHE * context
 
 
 def _contexts(options: ServeOptions, full: int) -> tuple[int, ...]:

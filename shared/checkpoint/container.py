@@ -32,6 +32,10 @@ class Container(ABC):
     def tokenizer_files(self) -> TokenizerFiles:
         """Fetch them, if they are not on this machine."""
 
+    @abstractmethod
+    def may_be_incomplete(self, manifest: Manifest) -> bool:
+        """Whether a stored manifest may lack a tower or a pooling that the files have. It asks no server."""
+
     def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
         """Yield a range of one of the files that the manifest names."""
         return self.repository.stream(name, start, end)

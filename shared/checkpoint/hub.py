@@ -150,10 +150,12 @@ class HubRepository(Repository):
             return name in self.files
         if self.find(name):
             return True
-        with _hub_errors(self._model), suppress(errors.RemoteEntryNotFoundError):
-            hub.hf_hub_download(self._model, name, revision=self.source.version, tqdm_class=_SilentBar)
-            return True
-        return False
+        with _hub_errors(self._model):
+            url = hub.hf_hub_url(self._model, name, revision=self.source.version)
+            return hub.get_session().head(url, headers=build_hf_headers()).status_code != 404
+
+    def is_known_to_have(self, name: str) -> bool:
+        return name in (self._stored_listing() or ())
 
     def fetch(self, name: str) -> Path:
         model = self._model

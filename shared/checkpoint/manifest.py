@@ -15,6 +15,8 @@ from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.config import Config
 from shardctl.shared.models.families import family_of, read_architecture
 from shardctl.shared.models.spec import Source
+from shardctl.shared.models.vision import read_tower, tower_kinds
+from shardctl.shared.models.vision.tower import Tower
 
 _TOWER = re.compile(r"(?:vision_model|connector|vision_tower|multi_modal_projector|visual|embed_vision)\.")
 
@@ -24,13 +26,15 @@ def is_in_tower(tensor: str) -> bool:
     return bool(_TOWER.match(tensor))
 
 
-class Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True, omit_defaults=True):
     """A checkpoint's table of contents, the same for every container. It is stored, so its fields keep their names."""
 
     source: Source
     config: dict[str, Any]  # as in a config.json, with the sections that `side_files` adds
     # Named as transformers names them: the language model's as in a model of text alone, the tower's without `model.`.
     tensors: dict[str, TensorInfo]
+    # Set on those that might have a tower or a pooling, and lack neither. Earlier releases stored them without.
+    is_complete: bool = False
 
     @property
     def language_tensors(self) -> dict[str, TensorInfo]:
@@ -47,6 +51,29 @@ class Manifest(Struct, frozen=True):
         architecture = read_architecture(self.config | implied)
         check_quantisation(self.quantisation())
         return architecture
+
+    def tower(self) -> Tower | None:
+        """Raises, with the cause, for one that cannot run. One without any tensors has what its config announces."""
+        if not self.tensors:
+            return read_tower(self.config)
+        if not self.tower_tensors:
+            return None
+        tower = read_tower(self.config, {name: info.dtype for name, info in self.tower_tensors.items()})
+        if tower is None:
+            raise ModelError(f"A vision tower of the kind that {self.config.get('model_type')} has is not supported.")
+        self.tensors_of_tower(tower)
+        return tower
+
+    def tensors_of_tower(self, tower: Tower) -> set[str]:
+        """The names of those that it uses. Raises if one is missing, or is stored in a way that cannot be read."""
+        kind = tower_kinds()[tower.kind]
+        weights = [weight for group in kind.weights(tower).values() for weight in group.values()]
+        used: set[str] = set()
+        for wanted in (tensor for weight in weights for tensor in weight.tensors):
+            spellings = [(wanted.role + wanted.suffix).replace(kind.prefixes[0], other, 1) for other in kind.prefixes]
+            name = next((name for name in spellings if name in self.tensors), spellings[0])
+            used.update(self.encoding_of(name, wanted.shape).tensor_names(name))
+        return used
 
     def find(self, name: str) -> TensorInfo:
         if name not in self.tensors:

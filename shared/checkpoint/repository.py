@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,12 @@ class Repository(ABC):
     def has(self, name: str) -> bool:
         """For a small file. It may be in a subfolder, which `files` need not list."""
         return name in self.files
+
+    def is_known_to_have(self, name: str) -> bool:
+        """As far as this machine can tell without asking a server."""
+        with suppress(ModelError):
+            return name in self.files
+        return False
 
     def json(self, name: str) -> dict[str, Any]:
         """Return the contents of a JSON file, or nothing if there is no such file."""

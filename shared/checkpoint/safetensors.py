@@ -1,17 +1,22 @@
 """Checkpoints as transformers and MLX save them."""
 
+import logging
 import re
 from collections.abc import Callable
 from functools import partial
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shardctl.shared.checkpoint.container import Container, TokenizerFiles
 from shardctl.shared.checkpoint.manifest import Manifest, is_in_tower
-from shardctl.shared.checkpoint.side_files import side_settings
+from shardctl.shared.checkpoint.repository import TransientError
+from shardctl.shared.checkpoint.side_files import MODULES, picture_settings, pooling_settings
 from shardctl.shared.checkpoint.tensors import TensorInfo, find_overlap
 from shardctl.shared.errors import ModelError
+
+log = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
@@ -45,7 +50,15 @@ class SafetensorsContainer(Container):
         tensors: dict[str, TensorInfo] = {}
         for name in self._weight_files():
             tensors |= read_header(name, repository.files[name], partial(self._read, name))
-        return Manifest(repository.source, config | side_settings(repository, config), _renamed(tensors))
+        manifest = Manifest(repository.source, config | pooling_settings(repository, config), _renamed(tensors))
+        if manifest.tower_tensors:
+            return self._with_picture_settings(manifest)
+        return replace(manifest, is_complete=self.may_be_incomplete(manifest))
+
+    def may_be_incomplete(self, manifest: Manifest) -> bool:
+        is_without_head = not any(name.startswith("model.") for name in manifest.tensors)  # as embedders are saved
+        has_sections = bool(manifest.config.keys() & {"vision_config", "sentence_transformers"})
+        return has_sections or is_without_head or self.repository.is_known_to_have(MODULES)
 
     def tokenizer_files(self) -> TokenizerFiles:
         repository = self.repository
@@ -62,6 +75,16 @@ class SafetensorsContainer(Container):
             tokens = stated if isinstance(stated, list) else [stated]
             end_tokens.update(token for token in tokens if isinstance(token, int))
         return TokenizerFiles(paths[0].parent, frozenset(end_tokens), generation_config, self._processor_template())
+
+    def _with_picture_settings(self, manifest: Manifest) -> Manifest:
+        """If they cannot be read, the language model still serves, and they are tried again the next time."""
+        try:
+            return replace(manifest, config=manifest.config | picture_settings(self.repository), is_complete=True)
+        except TransientError:
+            raise
+        except ModelError as error:
+            log.warning("%s The vision tower is left out.", error)
+            return replace(manifest, tensors=manifest.language_tensors)
 
     def _processor_template(self) -> str | None:
         for name in _PROCESSOR_FILES:

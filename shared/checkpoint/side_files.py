@@ -10,7 +10,7 @@ from msgspec import Struct
 from shardctl.shared.checkpoint.repository import Repository, read_any_json
 from shardctl.shared.errors import ModelError
 
-_MODULES = "modules.json"
+MODULES = "modules.json"
 _ENCODERS = ("bert", "roberta", "xlm-roberta")
 
 
@@ -21,22 +21,21 @@ class _Module(Struct):
     path: str = ""
 
 
-def side_settings(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a manifest's config has beyond config.json. A key is absent if its files are."""
+def pooling_settings(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
+    """For the config of a model that embeds or reranks. A key is absent if its files are."""
     settings: dict[str, Any] = {"sentence_transformers": _sentence_transformers(repository)}
-    if config.get("vision_config") is not None:
-        settings["image_processor"] = _image_processor(repository)
     if config.get("model_type") in _ENCODERS:
         settings["model_max_length"] = _model_max_length(repository)
     return {key: value for key, value in settings.items() if value}
 
 
-def _image_processor(repository: Repository) -> dict[str, Any]:
-    """As in transformers, the processor's section comes before the older file."""
+def picture_settings(repository: Repository) -> dict[str, Any]:
+    """For the config of a model that sees. As in transformers, the processor's section comes before the older file."""
     processor = repository.json("processor_config.json")
     section = processor.get("image_processor")
     own = {key: value for key, value in processor.items() if not isinstance(value, dict) and key != "chat_template"}
-    return (section if isinstance(section, dict) else repository.json("preprocessor_config.json")) | own
+    settings = (section if isinstance(section, dict) else repository.json("preprocessor_config.json")) | own
+    return {"image_processor": settings} if settings else {}
 
 
 def _model_max_length(repository: Repository) -> int | None:
@@ -48,9 +47,9 @@ def _model_max_length(repository: Repository) -> int | None:
 def _sentence_transformers(repository: Repository) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     files = {"config": "sentence_bert_config.json", "model": "config_sentence_transformers.json"}
-    if repository.has(_MODULES):
-        called = f"{_MODULES} of {repository.source.location}"
-        settings["modules"] = read_any_json(repository.fetch(_MODULES), called)
+    if repository.has(MODULES):
+        called = f"{MODULES} of {repository.source.location}"
+        settings["modules"] = read_any_json(repository.fetch(MODULES), called)
         if pooling := _pooling_file(settings["modules"], called):
             files["pooling"] = pooling
     return settings | {key: repository.json(name) for key, name in files.items() if repository.has(name)}

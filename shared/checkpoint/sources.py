@@ -86,4 +86,5 @@ def open_container(source: Source) -> Container:
 
 def load_manifest(source: Source) -> Manifest:
     """From the tensor cache, or else from the checkpoint itself."""
-    return TensorCache(source).manifest(OriginChain([open_container(source)]))
+    container = open_container(source)
+    return TensorCache(source).manifest(container, OriginChain([container]))

@@ -1,6 +1,7 @@
 """What this machine keeps of a checkpoint: its manifest, the tensors that were fetched, and converted weights."""
 
 import hashlib
+import logging
 import re
 import shutil
 import struct
@@ -13,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from shardctl.shared.atomic_write import atomic_write
+from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import read_range, stream_file
@@ -20,6 +22,8 @@ from shardctl.shared.checkpoint.tensors import find_overlap
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
 from shardctl.shared.paths import cache_folder
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -44,10 +48,20 @@ class TensorCache:
         self._source = source
         self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, source.version))
 
-    def manifest(self, origins: OriginChain, while_waiting: Callable[[], None] = lambda: None) -> Manifest:
-        if manifest := read_manifest(self.folder):
-            return manifest
-        manifest = origins.manifest(while_waiting)
+    def manifest(
+        self, container: Container, origins: OriginChain, while_waiting: Callable[[], None] = lambda: None
+    ) -> Manifest:
+        """One that is stored is read again if it may be incomplete. If that fails, it serves as it is."""
+        stored = read_manifest(self.folder)
+        if stored and (stored.is_complete or not container.may_be_incomplete(stored)):
+            return stored
+        try:
+            manifest = origins.manifest(while_waiting)
+        except ModelError as error:
+            if stored is None:
+                raise
+            log.warning("%s Using what is stored of it, which has no vision tower and no pooling.", error)
+            return stored
         encoded = msgspec.json.encode(manifest)
         # A failure to store it only means asking again.
         with suppress(OSError), atomic_write(self.folder / "manifest.json") as file:

@@ -28,7 +28,9 @@ class Checkpoint:
         self._origins = OriginChain([self._container, broker] if broker else [self._container])
         self._fetched: dict[str, StoredTensor] = {}
         nearest = OriginChain([broker or self._container])  # the broker has read the headers already
-        self.manifest = self._cache.manifest(nearest, lambda: on_progress(Progress("downloading", 0, 0)))
+        self.manifest = self._cache.manifest(
+            self._container, nearest, lambda: on_progress(Progress("downloading", 0, 0))
+        )
         self._cache.remove_other_versions()
 
     def fetch(self, names: Iterable[str]) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.container import Container, TokenizerFiles
@@ -34,14 +35,21 @@ class GgufContainer(Container):
         header = self._joined_header()
         manifest = translate(self.repository.source, header, self._read)
         self._store_metadata(header.metadata)
-        return manifest
+        return replace(manifest, is_complete="sentence_transformers" in manifest.config)
+
+    def may_be_incomplete(self, manifest: Manifest) -> bool:
+        """Qwen3's embedders used to be taken for the model that they were made from."""
+        return manifest.config.get("model_type") == "qwen3" and "qwen3.pooling_type" in (self._stored_metadata() or ())
 
     def tokenizer_files(self) -> TokenizerFiles:
+        return tokenizer.tokenizer_files(self.metadata(), self.repository.source.location)
+
+    def metadata(self) -> dict[str, Any]:
         metadata = self._stored_metadata()
         if metadata is None:
             metadata = self._header(self._parts[0]).metadata
             self._store_metadata(metadata)
-        return tokenizer.tokenizer_files(metadata, self.repository.source.location)
+        return metadata
 
     def _joined_header(self) -> Header:
         """The first part's metadata, with the tensors of all."""
