@@ -21,8 +21,10 @@ class Limits(Struct, frozen=True, omit_defaults=True):
     sequences: _Positive = 64  # in the KV cache, cached prefixes included
 
     def with_room_for(self, rows: int) -> Self:
-        """With a step that is long enough for a model's `whole_rows`."""
-        return replace(self, step_tokens=max(self.step_tokens, rows))
+        """With a step that is long enough for a model's `whole_rows`, beside the rows of any streams."""
+        if rows == 1:
+            return self
+        return replace(self, step_tokens=max(self.step_tokens, rows + self.sampled_rows))
 
     @classmethod
     def within(cls, several: Iterable["Limits"]) -> Self:

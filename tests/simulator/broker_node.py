@@ -1,5 +1,6 @@
 """What broker/server.py does around the core."""
 
+import dataclasses
 import math
 from functools import partial
 
@@ -10,11 +11,13 @@ from shardctl.broker.text.prompts import PromptReader
 from shardctl.shared.errors import ModelError, ShardctlError
 from shardctl.shared.models.blocks import Mlp
 from shardctl.shared.models.spec import Source
+from shardctl.shared.protocol.codec import decode_body, encode_body
 from shardctl.shared.protocol.options import ServeOptions
 from tests.models import with_layers
 from tests.simulator.clock import Process
 from tests.simulator.invariants import BrokerWatch
 from tests.simulator.model import LAYERS, Vocabulary, seed_for
+from tests.simulator.pictures import Picture, rope_positions
 
 TICK_SECONDS = 0.25  # longer than the real one, since ticks would be most of a run's cost
 SUBSCRIBE = b"subscribe"
@@ -46,7 +49,23 @@ class ToyResolver:
 
 class PinnedReader(PromptReader):
     def prepare(self, body, options):
-        return super().prepare(body, replace(options, seed=seed_for(body)) if options.seed is None else options)
+        """It reads toy pictures itself, and lets a text to embed be as long as a prompt that is only scored."""
+        if options.seed is None:
+            options = replace(options, seed=seed_for(body))
+        sent = decode_body(body)
+        model = self._model
+        reader = PromptReader(replace(model, architecture=replace(model.architecture, pooling=None)), self._vocabulary)
+        if options.embed:
+            options = replace(options, embed=False, echo=True, max_tokens=0)
+        prepared = reader.prepare(encode_body(replace(sent, pictures=())), options)
+        pictures = [Picture(*file) for file in sent.pictures]
+        moves_rope = pictures and not model.tower.is_bidirectional
+        return dataclasses.replace(
+            prepared,
+            model=model,
+            tiles=tuple(picture.tile for picture in pictures),
+            rope_positions=rope_positions(len(prepared.prompt), pictures).tobytes() if moves_rope else b"",
+        )
 
 
 class BrokerNode(Process):

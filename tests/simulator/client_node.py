@@ -20,10 +20,11 @@ _GREETING_POLL_SECONDS = 0.021
 class WatchedGeneration(Generation):
     """Checks each token as it comes, and notes when that was."""
 
-    def __init__(self, id, prompt, options, client, context, is_guided):
-        super().__init__(id, prompt, options, answer_format=answer_format(is_guided))
+    def __init__(self, id, prompt, options, client, setup, is_guided, pictures):
+        files = tuple(map(bytes, pictures))
+        super().__init__(id, prompt, options, answer_format=answer_format(is_guided), pictures=files)
         self.client = client
-        self.expected = expected_answer(prompt, options, context, is_guided)
+        self.expected = expected_answer(prompt, options, setup.context, is_guided, pictures, setup.kind)
         self.asked_at = client.clock.now
         self.ended_at = None
         self.times = []
@@ -66,10 +67,10 @@ class ClientNode(Process):
         self._is_greeting = False
         self.every(_POLL_SECONDS, self._turn)
 
-    def ask(self, prompt, timeout=math.inf, user=None, group=None, is_guided=False, **options):
+    def ask(self, prompt, timeout=math.inf, user=None, group=None, is_guided=False, pictures=(), **options):
         prompt = prompt if isinstance(prompt, str) else tuple(prompt)
-        context = self._cluster.model.context
-        generation = WatchedGeneration(next(self._ids), prompt, Options(**options), self, context, is_guided)
+        setup = self._cluster.setup
+        generation = WatchedGeneration(next(self._ids), prompt, Options(**options), self, setup, is_guided, pictures)
         generation.user, generation.group = user, group
         self._cluster.generations.append(generation)
         return self._begin(generation, timeout)

@@ -28,6 +28,7 @@ class Setup:
     kv_tokens: int = 4096
     # Those of the layers, in turn: "full", "sliding" or "recurrent".
     mixers: tuple = ("full",)
+    kind: str = "text"  # one of the toy model's `KINDS`
     # "auto", "off", or "draft" for a model that is mostly right. It has its own mixers.
     draft: str = "auto"
     draft_mixers: tuple = ("full",)
@@ -53,13 +54,14 @@ class Cluster:
     def __init__(self, setup, seed=0, trace=None):
         self.setup = setup
         self.settings = setup.settings
-        self.model = toy_model(setup.context, setup.kv_tokens, setup.mixers)
+        self.model = toy_model(setup.context, setup.kv_tokens, setup.mixers, setup.kind)
         self.draft = toy_draft(self.model, setup.draft_mixers)
         self.random = Random(seed)
         self.clock = Clock(trace)
         self.network = Network(self.clock, self.random, setup.latency)
         self.on_broker_event = lambda: None
         self.generations = []
+        self.encoded_tiles = []
         self.brokers = []
         self.clients = []
         self.workers = {}  # the latest process of each name

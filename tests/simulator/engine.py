@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from shardctl.shared.protocol.steps import Sample
 from shardctl.worker.core.shard import StepOutputs
 from shardctl.worker.engines.common.page_table import PageTable
 from tests.simulator.model import POISON, cross_layers, draft_pick, pick, score
+from tests.simulator.pictures import step_inputs
 
 
 class MisuseError(BaseException):
@@ -56,6 +58,8 @@ class ToyShard:
         spans, limits, logit_rows = inputs.spans, self.spec.limits, [task.row for task in inputs.sample_tasks]
         given = inputs.tokens if self.spec.is_first else inputs.hidden
         values = [int(value) for value in given.ravel().tolist()]
+        if self.spec.tower:
+            values = step_inputs(inputs, self.spec.tower)
         rows = sum(span.count for span in spans)
         _require(len(values) == len(inputs.tokens) == rows, "the inputs do not match the spans")
         _require(rows <= limits.step_tokens, f"{rows} tokens in a step")
@@ -63,6 +67,10 @@ class ToyShard:
         _require(logit_rows == sorted(set(logit_rows)), "the logit rows do not ascend")
         _require(all(row < rows for row in logit_rows), "a logit row is outside the step")
         _require(len({span.handle for span in spans}) == len(spans), "a sequence has two spans in a step")
+        _require(len(inputs.pool_requests) <= limits.sampled_rows, f"{len(inputs.pool_requests)} vectors")
+        if self.spec.model.architecture.is_encoder:
+            pooled = [request.span for request in inputs.pool_requests]
+            _require(pooled == list(range(len(spans))) and not any(span.start for span in spans), "a text is cut")
         outputs = []
         for span in spans:
             self._before_span()
@@ -71,6 +79,9 @@ class ToyShard:
         if self._bounded_state.exists:
             _require(self._bounded_bytes() <= self._bounded_state.budget, "the bounded state is over its budget")
         self._on_pages(PageTable.extend, spans)
+        if self.spec.is_last and self.spec.model.architecture.pooling:
+            ends = list(accumulate(span.count for span in spans))
+            return StepOutputs(np.array([outputs[ends[each.span] - 1] for each in inputs.pool_requests], "<f4"))
         if self.spec.is_last:
             is_draft = bool(self.spec.model.drafts_for)
             return StepOutputs(samples=[_sample(outputs[task.row], task, is_draft) for task in inputs.sample_tasks])
@@ -96,7 +107,8 @@ class ToyShard:
         self._check_usable()
         self._held(handle)
         del self._cache[handle]
-        self._on_pages(PageTable.free, handle)
+        if self._pages and handle in self._pages.lengths:  # a step that was left half done gave it none
+            self._on_pages(PageTable.free, handle)
 
     def snapshot(self, handle, length):
         self._check_usable()

@@ -1,6 +1,7 @@
 """A toy model whose every token depends on the whole prefix and on every layer, and the answers it must give."""
 
 import codecs
+import struct
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,11 +14,14 @@ from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.tool_call_formats import FALLBACK
 from shardctl.shared.models import bounded_state
 from shardctl.shared.models.blocks import GatedDelta, Mlp
+from shardctl.shared.models.pooling import Pooling
 from shardctl.shared.models.spec import Model, ShardSpec, Source
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import encode_body
 from shardctl.shared.protocol.messages import Body
 from tests.models import llama_shaped, with_layers
+from tests.simulator.pictures import expected_input, toy_tower
 
 LAYERS = 6
 LETTERS = "abcdefgh "
@@ -27,10 +31,13 @@ PIECES += [b"\xc3", b"\xa9", b"\xe4\xbd", b"\xa0", "好".encode(), b"gg", b"e f"
 END_OF_TEXT = 0
 POISON = len(PIECES)  # never sampled; an engine that is given it raises
 
+# A model of text alone, two that take pictures, and two that embed.
+KINDS = ("text", "causal tower", "bidirectional tower", "embedding decoder", "embedding encoder")
+
 _MODULUS = 2**24 - 3  # a state crosses between stages as a float32
 
 
-def toy_model(context, kv_tokens, mixers=("full",)):
+def toy_model(context, kv_tokens, mixers=("full",), kind="text"):
     """Its MLP is wide so that, for the planner as in the simulator, a step's time hardly depends on the context.
 
     Its layers have the `mixers` in turn. Those change what a shard must hold, but not the answers.
@@ -43,7 +50,14 @@ def toy_model(context, kv_tokens, mixers=("full",)):
         "recurrent": GatedDelta(key_heads=1, value_heads=1, key_dim=8, value_dim=8, conv_size=2),
     }
     layers = [replace(layer, mixer=blocks[mixer]) for mixer in islice(cycle(mixers), LAYERS)]
-    return with_layers(Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens), layers)
+    if "embedding" in kind:
+        architecture = replace(architecture, pooling=Pooling("last", width=1), is_encoder="encoder" in kind)
+    model = Model(Source("toy", "v1"), architecture, "f32", context, kv_tokens, tower=_tower_of(kind))
+    return with_layers(model, layers)
+
+
+def _tower_of(kind):
+    return toy_tower("bidirectional" in kind) if "tower" in kind else None
 
 
 def toy_draft(target, mixers):
@@ -61,7 +75,8 @@ def smallest_state_budget():
 def memory_to_share(model, workers):
     """The bytes that each of so many workers needs to hold the model between them."""
     each = -(-LAYERS // workers)
-    return max(ShardSpec(model, start, start + each).memory_bytes for start in range(LAYERS - each + 1))
+    limits = Limits().with_room_for(model.whole_rows)
+    return max(ShardSpec(model, start, start + each, limits=limits).memory_bytes for start in range(LAYERS - each + 1))
 
 
 class Vocabulary:
@@ -147,15 +162,18 @@ class Answer:
     text: str
     reason: str
     stop: str | None = None
+    vector: bytes = b""
 
 
 @lru_cache(maxsize=256)
-def expected_answer(prompt, options, context, is_guided=False):
+def expected_answer(prompt, options, context, is_guided=False, pictures=(), kind="text"):
     """Computed directly: no cache, no stages, and none of the code under test. None if it cannot fit."""
-    body = Body(prompt, form=answer_format(is_guided))
+    body = Body(prompt, form=answer_format(is_guided), pictures=tuple(map(bytes, pictures)))
     seed = seed_for(encode_body(body)) if options.seed is None else options.seed
     tokens = Vocabulary().encode(prompt) if isinstance(prompt, str) else list(prompt)
     prompt_length = len(tokens)
+    if options.embed:
+        return _expected_vector(tokens) if prompt_length <= context else None
     if options.max_tokens == 0 and not options.echo:  # it is only tokenized
         return Answer([], "", "length")
     if prompt_length + (options.max_tokens != 0) > context:
@@ -164,7 +182,10 @@ def expected_answer(prompt, options, context, is_guided=False):
     is_penalized = (options.repetition_penalty or 1, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
     states, reported, spelt, text = [0] * LAYERS, [], b"", ""
     for position in range(1, end):
-        states = cross_layers(range(LAYERS), states, tokens[position - 1])
+        value = tokens[position - 1]
+        if pictures:
+            value = expected_input(value, position - 1, pictures, _tower_of(kind))
+        states = cross_layers(range(LAYERS), states, value)
         if position >= prompt_length:
             allowed = allowed_after(tokens[prompt_length:]) if is_guided else None
             token = pick(states[-1], seed, position, tokens if is_penalized else (), prompt_length, allowed)
@@ -179,3 +200,10 @@ def expected_answer(prompt, options, context, is_guided=False):
             stop = min(stops, key=lambda stop: (text.index(stop) + len(stop), -len(stop)))
             return Answer(reported, text[: text.index(stop)], "stop", stop)
     return Answer(reported, text, "length")
+
+
+def _expected_vector(tokens):
+    states = [0] * LAYERS
+    for token in tokens:
+        states = cross_layers(range(LAYERS), states, token)
+    return Answer([], "", "stop", vector=struct.pack("<f", states[-1]))

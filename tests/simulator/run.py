@@ -11,11 +11,13 @@ from tests.simulator.engine import MisuseError
 from tests.simulator.faults import Faults
 from tests.simulator.model import smallest_state_budget
 from tests.simulator.scenario import (
+    as_embedding,
     one_stream_at_a_time,
     random_setup,
     random_workload,
     with_bounded_state,
     with_draft_model,
+    with_pictures,
 )
 from tests.simulator.verdict import Judge, check_nothing_is_left
 
@@ -27,10 +29,10 @@ class SeedError(Exception):
 
 
 @smallest_state_budget()
-def run_seed(seed, trace=None, has_bounded_state=False, has_draft_model=False):
+def run_seed(seed, trace=None, has_bounded_state=False, has_draft_model=False, kind="text"):
     """Run a scenario without faults and then with them. Return counts of what happened, or raise SeedError."""
     random = Random(seed)
-    setup = random_setup(random)
+    setup = replace(random_setup(random), kind=kind)
     if has_bounded_state:
         setup = with_bounded_state(random, setup)
     if has_draft_model:
@@ -39,6 +41,10 @@ def run_seed(seed, trace=None, has_bounded_state=False, has_draft_model=False):
         asks = one_stream_at_a_time(random, setup.context)
     else:
         asks = random_workload(random, setup.context, has_bounded_state)
+    if "tower" in kind:
+        asks = [with_pictures(random, ask) for ask in asks]
+    if "embedding" in kind:
+        asks = list(map(as_embedding, asks))
     try:
         calm, _ = _run(setup, asks, random, 0, trace)
         disturbed, counts = _run(setup, asks, random, random.randint(1, 4), trace)
@@ -46,6 +52,8 @@ def run_seed(seed, trace=None, has_bounded_state=False, has_draft_model=False):
             assert disturbed[index] == calm[index], f"the faults changed the answer to {asks[index]}"
     except (Exception, MisuseError) as error:
         flags = " --bounded-state" * has_bounded_state + " --draft-model" * has_draft_model
+        if kind != "text":
+            flags += f" --kind {kind!r}"
         raise SeedError(f"seed {seed}{flags}: {type(error).__name__}: {error}") from error
     return counts
 
@@ -71,6 +79,7 @@ def _run(setup, asks, random, fault_count, trace):
     counts = faults.hits + Counter(("failed", error.code) for error in errors)
     counts["requests"] = len(cluster.generations)
     counts["cache hits"] = sum(bool(g.finished and g.finished.cached_tokens) for g in cluster.generations)
+    counts["encoded tiles"] = len(cluster.encoded_tiles)
     counts["preemptions"] = sum(broker.core.totals.preemptions for broker in cluster.brokers)
     counts["failovers"] = sum(broker.core.totals.failovers for broker in cluster.brokers)
     totals = [broker.core.totals for broker in cluster.brokers]

@@ -7,9 +7,11 @@ from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.options import Options
 from tests.simulator.cluster import Setup
 from tests.simulator.model import LETTERS, POISON, expected_answer
+from tests.simulator.pictures import MAX_ROWS, PLACEHOLDER, Picture
 
 _SENDERS = {}, {"group": "g"}, {"group": "g"}, {"user": "u"}, {"user": "u", "group": "h"}
 _UNLIKE_ENGINES = Limits(), Limits(step_tokens=7, sampled_rows=3, sequences=5), Limits(step_tokens=40, sequences=3)
+_PICTURE_PLACES = (2, 4), (6, MAX_ROWS), (20, 4)
 _BOUNDED_MIXERS = ("recurrent", "full"), ("sliding", "full"), ("sliding",), ("recurrent", "sliding", "full")
 
 
@@ -107,6 +109,23 @@ def one_stream_at_a_time(random, context):
         options = _options(random) | {"max_tokens": 40, "ignore_eos": True, "kv_cache": True, "stop": ("abc",)}
         asks.append(Ask(0, shared + random_tokens(random, 2), options, 0.0, number - 1 if number else None))
     return asks
+
+
+def with_pictures(random, ask):
+    """Pictures lie at the same places in every prompt, so that many differ in nothing else."""
+    places = [(start, rows) for start, rows in _PICTURE_PLACES if start + rows <= len(ask.prompt)]
+    if isinstance(ask.prompt, str) or ask.options.get("echo") or random.random() < 0.2:
+        return ask
+    prompt = list(ask.prompt)
+    for start, rows in places:
+        prompt[start : start + rows] = [PLACEHOLDER] * rows
+    pictures = tuple(Picture(start, rows, random.choice([0, 0, 1])) for start, rows in places)
+    return replace(ask, prompt=tuple(prompt), options=ask.options | {"pictures": pictures})
+
+
+def as_embedding(ask):
+    kept = {name: value for name, value in ask.options.items() if name in ("user", "group", "prefix_cache")}
+    return replace(ask, options=kept | {"embed": True})
 
 
 def _conversations(random, clients, shared, context):

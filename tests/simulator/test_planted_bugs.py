@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from shardctl.broker.core.broker import Broker
+from shardctl.broker.core.pictures.prompt_pictures import PromptPictures
 from shardctl.broker.core.placement.lifecycle import Lifecycle
 from shardctl.broker.core.placement.replica_set import ReplicaSet
 from shardctl.broker.core.serving.clients import ClientRegistry
@@ -51,7 +52,7 @@ BUGS = {
         "to == 'recovering' or self.transitions.append(entry)",
     ),
     "accept a result for an old handle": (Scheduler.record, "pool.running.get(request) is not sequence", "False"),
-    "cache above confirmed": (KvPool._keep, "request.tokens[:length]", "request.tokens[:]"),
+    "cache above confirmed": (KvPool._keep, "request.cache_key(length)", "request.tokens[:]"),
     "skip the Free of a cancelled request": (KvPool.remove, "self._emit(Free(sequence.handle))", "pass"),
     "skip the Truncate of a preempted request": (KvPool._keep, "length < sequence.scheduled:", "False:"),
     "use a handle again": (KvPool._admit, "next(self._handles)", "next(self._handles) % 4"),
@@ -146,6 +147,19 @@ ROLLBACK_BUGS = {
     "spare later stages rows that a snapshot needs": (Pipeline.advance, " and self.pool.snapshots.cuts_anywhere", ""),
 }
 
+# With the kind of model that shows each.
+ENCODER_BUGS = {
+    "let two pictures share a cache": ("causal tower", Request.cache_key, "self.pictures.put_keys(key)", "pass"),
+    "rotate an answer by its position": ("causal tower", PromptPictures.rope_positions, " + self._rope_shift", ""),
+    "cut a tile whose rows see each other": (
+        "bidirectional tower",
+        Request.whole_around,
+        "model.tower and",
+        "None and",
+    ),
+    "cut an encoder's text": ("embedding encoder", Request.whole_around, "0 < cut < self.prompt_length", "False"),
+}
+
 
 def assert_caught(bug, monkeypatch, **scenario):
     function, right, wrong = bug
@@ -178,3 +192,9 @@ def test_with_a_draft_model_the_simulator_catches(bug, monkeypatch):
 @matrix("bug", ROLLBACK_BUGS)
 def test_with_drafts_and_bounded_state_the_simulator_catches(bug, monkeypatch):
     assert_caught(ROLLBACK_BUGS[bug], monkeypatch, has_bounded_state=True, has_draft_model=True)
+
+
+@matrix("bug", ENCODER_BUGS)
+def test_with_pictures_or_embeddings_the_simulator_catches(bug, monkeypatch):
+    kind, *edit = ENCODER_BUGS[bug]
+    assert_caught(edit, monkeypatch, kind=kind)

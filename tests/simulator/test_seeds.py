@@ -2,6 +2,8 @@ import subprocess
 import sys
 from collections import Counter
 
+import pytest
+
 from tests.exhaustive import exhaustive, matrix
 from tests.simulator.faults import KINDS
 from tests.simulator.run import run_seed
@@ -34,6 +36,19 @@ def test_drafts_break_no_invariant(has_bounded_state):
     seeds = range(24)
     counts = sum((run_seed(seed, None, has_bounded_state, has_draft_model=True) for seed in seeds), Counter())
     assert min(counts[event] for event in ("right drafts", "wrong drafts", "stale steps")) > len(seeds) / 3
+
+
+@matrix(("has_bounded_state", "has_draft_model"), [(False, False), (True, True)])
+@pytest.mark.parametrize("kind", ["causal tower", "bidirectional tower"])
+def test_pictures_break_no_invariant(kind, has_bounded_state, has_draft_model):
+    seeds = range(12)
+    counts = sum((run_seed(seed, None, has_bounded_state, has_draft_model, kind) for seed in seeds), Counter())
+    assert min(counts[event] for event in ("encoded tiles", "failovers")) > len(seeds) / 3
+
+
+@pytest.mark.parametrize("kind", ["embedding decoder", "embedding encoder"])
+def test_embeddings_break_no_invariant(kind):
+    assert sum(run_seed(seed, kind=kind)["failovers"] for seed in range(16))
 
 
 def test_a_seed_gives_one_trace_whatever_the_hash_order(pytestconfig):

@@ -17,8 +17,8 @@ def check_answer(generation):
     expected, finished = generation.expected, generation.finished
     assert finished, f"{generation.id} did not finish: {generation.error!r}"
     reply = generation.reply()
-    got = len(reply.tokens), reply.text, finished.reason, finished.stop
-    wanted = len(expected.tokens), expected.text, expected.reason, expected.stop
+    got = len(reply.tokens), reply.text, finished.reason, finished.stop, finished.vector
+    wanted = len(expected.tokens), expected.text, expected.reason, expected.stop, expected.vector
     assert got == wanted, f"{generation.id} ended with {got} in place of {wanted}"
     assert 0 <= finished.cached_tokens <= len(reply.prompt_ids), f"{generation.id}: {finished}"
     if not (generation.options.prefix_cache and generation.options.kv_cache):

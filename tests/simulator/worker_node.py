@@ -17,6 +17,7 @@ from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.clock import Process
 from tests.simulator.engine import MisuseError, ToyShard
 from tests.simulator.model import LAYERS
+from tests.simulator.pictures import ToyTower
 
 _POLL_SECONDS = 0.501
 _HANDOVER_SECONDS = 8.0
@@ -137,6 +138,8 @@ class WorkerNode(Process):
         step, start, setup = decode_for_worker(header), self.clock.now, self._cluster.setup
         layers = sum(spec.end - spec.start for epoch, spec in self._applied.shards.items() if epoch == step.epoch)
         seconds = (setup.step_seconds + setup.token_seconds * sum(span.count for span in step.spans)) * layers / LAYERS
+        if step.tile:
+            seconds = 20 * setup.step_seconds
         is_draft = layers and self._applied.shards[step.epoch].model.drafts_for
         seconds *= step.rounds / (16 if is_draft else 1)
         extra = self.extra_step_seconds() if layers else 0.0
@@ -171,7 +174,7 @@ class WorkerNode(Process):
         if needed > self.capabilities.memory_bytes:
             raise MisuseError(f"{self.name} is given more than its memory")
         self.loaded.append(ToyShard(spec, lambda: self.before_span()))
-        return LoadedShard(self.loaded[-1])
+        return LoadedShard(self.loaded[-1], ToyTower(self._cluster.encoded_tiles) if spec.tower else None)
 
     def _attach(self):
         if self._applied.link != self._link:
