@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.config import Config
 from shardctl.shared.models.dtypes import BYTES_PER_WEIGHT, Dtype
-from shardctl.shared.models.footprint import FLOAT32_BYTES
 from shardctl.shared.models.tensors import WeightSpec
 from shardctl.shared.models.vision.kind import TowerKind
 from shardctl.shared.models.vision.tower import Tower
@@ -66,12 +65,12 @@ def _with_sizes(tower: Tower) -> Tower:
     def count(weight: WeightSpec) -> int:
         return sum(tensor.held_weights for tensor in weight.tensors)
 
+    def size(weight: WeightSpec) -> int:
+        return int(count(weight) * BYTES_PER_WEIGHT[tower.dtype if weight.is_matrix else "f32"])
+
     groups = tower_kinds()[tower.kind].weights(tower)
-    weights = [weight for group in groups.values() for weight in group.values()]
-    in_matrices = sum(count(weight) for weight in weights if weight.is_matrix)
-    in_vectors = sum(count(weight) for weight in weights if not weight.is_matrix)
     return replace(
         tower,
-        weight_bytes=int(in_matrices * BYTES_PER_WEIGHT[tower.dtype]) + in_vectors * FLOAT32_BYTES,
+        weight_bytes=sum(size(weight) for group in groups.values() for weight in group.values()),
         projector_weights=sum(count(weight) for weight in groups["projector"].values() if weight.is_matrix),
     )

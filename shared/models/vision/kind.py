@@ -40,7 +40,7 @@ class TowerKind:
 
     @classmethod
     def embedding_weights(cls, tower: Tower) -> Weights:
-        """Those before the layers. They are held in float32."""
+        """Those before the layers."""
         raise NotImplementedError
 
     @classmethod
@@ -102,6 +102,11 @@ class TowerKind:
 def dense(name: str, modules: list[str], outputs: int, inputs: int, has_bias: bool = True) -> Weights:
     """The matrices of those modules, stacked, with their biases."""
     return linear(name, [TensorSpec(module, (outputs, inputs)) for module in modules], has_bias)
+
+
+def patch_embedding(module: str, tower: Tower) -> WeightSpec:
+    """As a vector, which may be stored in any shape: checkpoints differ in the order of its axes."""
+    return vector(module, tower.hidden * tower.frames * tower.patch_values)
 
 
 def layer_norm(name: str, module: str, size: int) -> Weights:

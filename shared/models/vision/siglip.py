@@ -2,11 +2,11 @@
 
 from shardctl.shared.models.config import unsupported
 from shardctl.shared.models.tensors import vector
-from shardctl.shared.models.vision.kind import TowerKind, Weights, bias, dense, layer_norm
+from shardctl.shared.models.vision.kind import TowerKind, Weights, bias, dense, layer_norm, patch_embedding
 from shardctl.shared.models.vision.tower import CHANNELS, Tower
 
 
-class Siglip(TowerKind):
+class SiglipTower(TowerKind):
     """Square tiles of one size, with a learnt embedding for each position."""
 
     defaults = {  # noqa: RUF012
@@ -49,7 +49,7 @@ class Siglip(TowerKind):
     def embedding_weights(cls, tower: Tower) -> Weights:
         prefix = f"{cls.prefixes[0]}embeddings."
         return {
-            "patch": vector(f"{prefix}patch_embedding", tower.hidden * tower.patch_values),
+            "patch": patch_embedding(f"{prefix}patch_embedding", tower),
             "patch_bias": bias(f"{prefix}patch_embedding", tower.hidden),
             "positions": vector(f"{prefix}position_embedding", tower.positions**2 * tower.hidden),
         }
@@ -59,10 +59,10 @@ class Siglip(TowerKind):
         prefix = f"{cls.prefixes[0]}encoder.layers.{index}."
         hidden = tower.hidden
         return {
-            **layer_norm("attention_norm", f"{prefix}layer_norm1", hidden),
+            **layer_norm("mixer_norm", f"{prefix}layer_norm1", hidden),
             **dense("qkv", [f"{prefix}self_attn.{part}_proj" for part in "qkv"], hidden, hidden),
             **dense("output", [f"{prefix}self_attn.out_proj"], hidden, hidden),
-            **layer_norm("mlp_norm", f"{prefix}layer_norm2", hidden),
+            **layer_norm("feed_forward_norm", f"{prefix}layer_norm2", hidden),
             **dense("up", [f"{prefix}mlp.fc1"], tower.mlp_width, hidden),
             **dense("down", [f"{prefix}mlp.fc2"], hidden, tower.mlp_width),
         }

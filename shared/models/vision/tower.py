@@ -6,6 +6,7 @@ from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.footprint import FLOAT32_BYTES
 
 CHANNELS = 3  # red, green and blue
+_VECTOR_PADDING = 15
 
 PerChannel = tuple[float, float, float]
 
@@ -66,7 +67,12 @@ class Tower(Struct, frozen=True, omit_defaults=True):
     @property
     def memory_bytes(self) -> int:
         """Its weights, and the activations of its largest tile."""
-        mlp = (3 if self.is_gated else 2) * self.mlp_width
-        for_each_patch = 2 * self.patch_values + 4 * self.hidden + 6 * self.heads * self.head_dim + mlp
+        attention_width = self.heads * self.head_dim
+        # Queries, keys and values; the last two again, head by head and in whole vectors; and what they give.
+        attention = 4 * attention_width + 2 * self.heads * (self.head_dim + _VECTOR_PADDING)
+        mlp = (2 if self.is_gated else 1) * self.mlp_width
+        clipped = self.hidden + attention_width + self.mlp_width if self.is_clipped else 0
+        # The hidden state and its norm, two for the projector, and two while the position embeddings are made.
+        for_each_patch = self.patch_values + 6 * self.hidden + attention + mlp + clipped
         floats = self.max_patches * for_each_patch + 2 * self.max_rows * self.output_width
         return self.weight_bytes + FLOAT32_BYTES * floats

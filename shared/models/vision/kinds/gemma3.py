@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from shardctl.shared.models.config import unsupported
 from shardctl.shared.models.tensors import TensorSpec, WeightSpec, gain
 from shardctl.shared.models.vision.kind import Weights
-from shardctl.shared.models.vision.siglip import Siglip
+from shardctl.shared.models.vision.siglip import SiglipTower
 from shardctl.shared.models.vision.tower import Tower
 
 
-class Gemma3(Siglip):
+class Gemma3Tower(SiglipTower):
     """Its projector takes the mean of a square of patches, and then has an RMS norm and one matrix."""
 
     name = "gemma3"

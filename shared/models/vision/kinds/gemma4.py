@@ -2,13 +2,14 @@
 
 from shardctl.shared.models.config import unsupported
 from shardctl.shared.models.tensors import TensorSpec, WeightSpec, vector
-from shardctl.shared.models.vision.kind import TowerKind, Weights, dense, parameter
+from shardctl.shared.models.vision.kind import TowerKind, Weights, dense, parameter, patch_embedding
 from shardctl.shared.models.vision.tower import Tower
 
 _LIMITS = ("input_min", "input_max", "output_min", "output_max")
+_NORM_GROUP = 32  # the RMS norm takes so many values at a time
 
 
-class Gemma4(TowerKind):
+class Gemma4Tower(TowerKind):
     """Tiles of any shape, and layers like its language model's: RMS norms, gated MLPs, and no biases.
 
     Its projector takes the mean of a square of patches, and then has a norm without a gain and one matrix.
@@ -42,7 +43,8 @@ class Gemma4(TowerKind):
         self.vision.require_value("hidden_activation", "gelu_pytorch_tanh")
         merge = self.size("pooling_kernel_size")
         max_rows = self.processor.required("max_soft_tokens", int)
-        positions = self.size("position_embedding_size")
+        if (hidden := self.size("hidden_size")) % _NORM_GROUP:
+            raise unsupported("vision_config.hidden_size", hidden)
         if max_rows < 1:
             raise unsupported("max_soft_tokens", max_rows)
         scale, offset = self.pixel_factors()
@@ -53,13 +55,13 @@ class Gemma4(TowerKind):
             max_rows=max_rows,
             is_bidirectional=self.text.optional("use_bidirectional_attention", str) == "vision",
             layers=self.size("num_hidden_layers"),
-            hidden=self.size("hidden_size"),
+            hidden=hidden,
             heads=heads,
             head_dim=self.size("head_dim"),
             mlp_width=self.size("intermediate_size"),
             norm_eps=self.vision.required("rms_norm_eps", float),
             output_width=self.text.required("hidden_size", int),
-            positions=positions,
+            positions=self.size("position_embedding_size"),
             rope_theta=self.rope_theta(100.0),
             is_gated=True,
             is_clipped=self.vision.flag("use_clipped_linears"),
@@ -77,7 +79,7 @@ class Gemma4(TowerKind):
         reached = min(tower.positions, tower.max_rows * tower.merge) * tower.hidden
         tables = (TensorSpec(name, (2 * axis,), range(start, start + reached), suffix="") for start in (0, axis))
         return {
-            "patch": vector("vision_tower.patch_embedder.input_proj", tower.hidden * tower.patch_values),
+            "patch": patch_embedding("vision_tower.patch_embedder.input_proj", tower),
             "positions": WeightSpec(tuple(tables)),
         }
 
@@ -95,19 +97,19 @@ class Gemma4(TowerKind):
             return weights
 
         return {
-            "attention_norm": vector(f"{prefix}input_layernorm", hidden),
+            "mixer_norm": vector(f"{prefix}input_layernorm", hidden),
             **clippable("query", "self_attn.q_proj", attention_width, hidden),
             **clippable("key", "self_attn.k_proj", attention_width, hidden),
             **clippable("value", "self_attn.v_proj", attention_width, hidden),
             "query_norm": vector(f"{prefix}self_attn.q_norm", tower.head_dim),
             "key_norm": vector(f"{prefix}self_attn.k_norm", tower.head_dim),
             **clippable("output", "self_attn.o_proj", hidden, attention_width),
-            "attention_output_norm": vector(f"{prefix}post_attention_layernorm", hidden),
-            "mlp_norm": vector(f"{prefix}pre_feedforward_layernorm", hidden),
+            "mixer_output_norm": vector(f"{prefix}post_attention_layernorm", hidden),
+            "feed_forward_norm": vector(f"{prefix}pre_feedforward_layernorm", hidden),
             **clippable("gate", "mlp.gate_proj", tower.mlp_width, hidden),
             **clippable("up", "mlp.up_proj", tower.mlp_width, hidden),
             **clippable("down", "mlp.down_proj", hidden, tower.mlp_width),
-            "mlp_output_norm": vector(f"{prefix}post_feedforward_layernorm", hidden),
+            "feed_forward_output_norm": vector(f"{prefix}post_feedforward_layernorm", hidden),
         }
 
     @classmethod

@@ -2,16 +2,16 @@
 
 from shardctl.shared.models.config import Config
 from shardctl.shared.models.vision.kind import Weights, dense
-from shardctl.shared.models.vision.siglip import Siglip
+from shardctl.shared.models.vision.siglip import SiglipTower
 from shardctl.shared.models.vision.tower import Tower
 
 
-class Idefics3(Siglip):
+class Idefics3Tower(SiglipTower):
     """Its projector lays a square of patches side by side (a pixel shuffle), and multiplies them by one matrix."""
 
     name = "idefics3"
     model_types = ("idefics3", "smolvlm")
-    defaults = Siglip.defaults | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+    defaults = SiglipTower.defaults | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
     prefixes = ("vision_model.",)
 
     def tower(self) -> Tower:

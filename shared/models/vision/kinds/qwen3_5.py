@@ -4,14 +4,14 @@ import math
 
 from shardctl.shared.models.config import Config, unsupported
 from shardctl.shared.models.tensors import vector
-from shardctl.shared.models.vision.kind import TowerKind, Weights, bias, dense, layer_norm
+from shardctl.shared.models.vision.kind import TowerKind, Weights, bias, dense, layer_norm, patch_embedding
 from shardctl.shared.models.vision.tower import CHANNELS, Tower
 
 # The published processors allow 16,384, but a tile's rows must fit in one frame.
 MAX_ROWS = 2048
 
 
-class Qwen35(TowerKind):
+class Qwen35Tower(TowerKind):
     """Tiles of any shape, with interpolated position embeddings and a rope over both axes. Its projector is an MLP."""
 
     name = "qwen3_5"
@@ -63,7 +63,7 @@ class Qwen35(TowerKind):
     @classmethod
     def embedding_weights(cls, tower: Tower) -> Weights:
         return {
-            "patch": vector("visual.patch_embed.proj", tower.hidden * tower.frames * tower.patch_values),
+            "patch": patch_embedding("visual.patch_embed.proj", tower),
             "patch_bias": bias("visual.patch_embed.proj", tower.hidden),
             "positions": vector("visual.pos_embed", tower.positions**2 * tower.hidden),
         }
@@ -73,10 +73,10 @@ class Qwen35(TowerKind):
         prefix = f"visual.blocks.{index}."
         hidden = tower.hidden
         return {
-            **layer_norm("attention_norm", f"{prefix}norm1", hidden),
+            **layer_norm("mixer_norm", f"{prefix}norm1", hidden),
             **dense("qkv", [f"{prefix}attn.qkv"], 3 * hidden, hidden),
             **dense("output", [f"{prefix}attn.proj"], hidden, hidden),
-            **layer_norm("mlp_norm", f"{prefix}norm2", hidden),
+            **layer_norm("feed_forward_norm", f"{prefix}norm2", hidden),
             **dense("up", [f"{prefix}mlp.linear_fc1"], tower.mlp_width, hidden),
             **dense("down", [f"{prefix}mlp.linear_fc2"], hidden, tower.mlp_width),
         }

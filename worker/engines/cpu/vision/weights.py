@@ -1,0 +1,100 @@
+"""Finds a tower's weights in a checkpoint, and brings them into memory through converted files."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardctl.shared.checkpoint.tensor_finder import TensorSlice
+from shardctl.shared.errors import ModelError
+from shardctl.shared.models.dtypes import Dtype
+from shardctl.shared.models.tensors import TensorSpec, WeightSpec
+from shardctl.shared.models.vision import tower_kinds
+from shardctl.shared.models.vision.tower import CHANNELS, Tower
+from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.worker.engines.cpu.thread_pool import ThreadPool
+from shardctl.worker.engines.cpu.weights import FORMAT_VERSION, MappedWeights, _convert_group, _converted_bytes
+from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.converted import ConvertedWeights
+from shardctl.worker.weights.layout import WeightGroup, tensors_of
+from shardctl.worker.weights.stacked import Weight
+
+
+def load_tower_weights(
+    tower: Tower, checkpoint: Checkpoint, pool: ThreadPool, on_progress: OnProgress
+) -> dict[str, MappedWeights]:
+    """Convert the files that are absent or damaged, and map them all."""
+    dtype = tower.dtype
+    converted = ConvertedWeights(checkpoint.manifest.source, f"tower-{dtype}", FORMAT_VERSION)
+    groups = tower_weights(tower, checkpoint)
+    sizes = {name: sum(_converted_bytes(weight, dtype) for weight in group.values()) for name, group in groups.items()}
+    missing = {}
+    for done, (name, group) in enumerate(groups.items(), 1):
+        if not converted.has(name, sizes[name]):
+            missing[name] = group
+        on_progress(Progress("checking", sum(list(sizes.values())[:done]), sum(sizes.values())))
+    checkpoint.fetch(tensors_of(missing))
+    mapped: dict[str, MappedWeights] = {}
+
+    def report(written: int) -> None:
+        on_progress(Progress("loading", sum(sizes[name] for name in mapped) + written, sum(sizes.values())))
+
+    for name, group in groups.items():
+        if name in missing:
+            converted.write(name, sizes[name], _convert_group(group, dtype, pool, report))
+        mapped[name] = MappedWeights(group, dtype, converted.map(name, sizes[name]))
+        report(0)
+    return mapped
+
+
+def tower_weights(tower: Tower, checkpoint: Checkpoint) -> dict[str, WeightGroup]:
+    """The groups `embedding`, `layer-N` and `projector`. Raises if a tensor is missing or has another shape."""
+    kind = tower_kinds()[tower.kind]
+    tensors = checkpoint.manifest.tensors
+    usual_prefix = kind.prefixes[0]
+    prefix = next((each for each in kind.prefixes if any(name.startswith(each) for name in tensors)), usual_prefix)
+
+    def locate(wanted: TensorSpec) -> TensorSlice:
+        name = (wanted.role + wanted.suffix).replace(usual_prefix, prefix, 1)
+        return TensorSlice(name, wanted.shape, wanted.rows or range(wanted.shape[0]), transposed=wanted.transposed)
+
+    def find(name: str, wanted: WeightSpec) -> Weight:
+        slices = [locate(tensor) for tensor in wanted.tensors]
+        if name == "patch":
+            return _PatchMatrix(checkpoint, slices[0], tower)
+        # Only Gemma 3's projector has such a gain, from which it counts like those of its language model.
+        offset = checkpoint.manifest.architecture().gain_offset if wanted.is_gain else 0.0
+        return Weight(checkpoint, slices, offset=offset)
+
+    return {
+        name: {role: find(role, wanted) for role, wanted in group.items()}
+        for name, group in kind.weights(tower).items()
+    }
+
+
+class _PatchMatrix(Weight):
+    """The weights that embed patches, as a float32 matrix over a patch's rows, columns and channels.
+
+    Most checkpoints store a convolution. A picture stands for every frame of a video, so the frames are added up.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, vector: TensorSlice, tower: Tower) -> None:
+        super().__init__(checkpoint, [vector])
+        self._stored_values = self.rows
+        self.is_matrix = True
+        self.rows = tower.hidden
+        self.columns = tower.patch_values
+        self._stored_shape = shape = checkpoint.manifest.find(vector.tensor).shape
+        kernel = (tower.frames, tower.patch, tower.patch) if len(shape) == 5 else (tower.patch, tower.patch)
+        self._has_channels_first = shape == (tower.hidden, CHANNELS, *kernel)  # as in torch; MLX has them last
+        if not self._has_channels_first and shape not in ((self.rows, *kernel, CHANNELS), (self.rows, self.columns)):
+            raise ModelError(
+                f"{vector.tensor} in {checkpoint.manifest.source.location} has the shape {shape}, which does not "
+                f"turn patches of {tower.patch} by {tower.patch} pixels into {tower.hidden} values."
+            )
+
+    def floats(self, start: int, end: int, fitting: Dtype = "f32") -> NDArray[np.float32]:
+        (values,) = self._vector_runs(0, self._stored_values)
+        kernels = values.reshape(self._stored_shape)[start:end]
+        if self._has_channels_first:
+            kernels = np.moveaxis(kernels, 1, -1)
+        matrix: NDArray[np.float32] = kernels.reshape(len(kernels), -1, self.columns).sum(axis=1)
+        return matrix
