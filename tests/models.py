@@ -13,12 +13,18 @@ from shardctl.shared.protocol.options import ServeOptions
 REFERENCE = Path(__file__).parent / "reference"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = str(REFERENCE / "tiny" / "llama")
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TINY_EMBEDDER = str(REFERENCE / "embeddings" / "xlm-roberta")
+TINY_RERANKER = str(REFERENCE / "embeddings" / "xlm-roberta-reranker")
+TINY_DECODER_EMBEDDER = str(REFERENCE / "embeddings" / "qwen3-embedding")
 TOLERANCE = 0.05
-# Those that every engine runs, and those that only mlx does.
-FAMILIES = [name for name, family in families().items() if not family.delegated_to]
+# The generating ones that every engine runs, and those that only mlx does.
+FAMILIES = [name for name, family in families().items() if not (family.delegated_to or family.is_encoder)]
 # Every tiny checkpoint: one for each family, and some more.
 CHECKPOINTS = [*FAMILIES, "llama_biased", "gemma4_experts"]
-DELEGATED_FAMILIES = [name for name in families() if name not in FAMILIES]
+DELEGATED_FAMILIES = [name for name, family in families().items() if family.delegated_to]
 # Like Qwen3.5's, it opens the thinking in the generation prompt, and leaves it out of past answers.
 REWRITING_TEMPLATE = r"""
 {%- for m in messages %}{{ '[' + m.role + ']\n' + m.content + '\n' }}{% endfor %}
@@ -41,6 +47,12 @@ def smol_cases():
 
 def tiny_case(family="llama"):
     return json.loads((REFERENCE / "tiny" / family / "expected.json").read_text())
+
+
+def embedding_cases(model):
+    """What sentence-transformers gives: see reference/make_embeddings.py. The last text was cut to the context."""
+    lines = (REFERENCE / "embeddings" / f"{Path(model).name}.jsonl").read_text("utf-8").splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def allowed_cuts(model):

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from shardctl.shared.models.blocks import Attention, Block, LatentAttention
 from shardctl.shared.models.blocks.base import check_positive
+from shardctl.shared.models.encoder_ends import EncoderEnds
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.pooling import Pooling
 from shardctl.shared.models.tensor_parallel import MAX_RANKS
@@ -52,6 +53,7 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
     delegated_to: str | None = None
     pooling: Pooling | None = None  # set if it gives a vector for each text, and no tokens
     is_encoder: bool = False  # every row of a text sees all others, so a step takes whole texts, and nothing is cached
+    encoder_ends: EncoderEnds | None = None
 
     def __post_init__(self) -> None:
         check_positive(self, "hidden", "vocabulary", "max_context")
@@ -79,6 +81,11 @@ class Architecture(Struct, frozen=True, omit_defaults=True, cache_hash=True, dic
         if self.delegated_to:
             return frozenset({delegated_kind(self.family)})
         return frozenset(block.kind for block in self.blocks)
+
+    @property
+    def has_head(self) -> bool:
+        """One that pools gives no logits."""
+        return self.pooling is None
 
     @property
     def has_layer_embeddings(self) -> bool:

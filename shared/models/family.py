@@ -16,12 +16,6 @@ from shardctl.shared.models.rope_config import read_rope, stated_rope
 # For each role, the modules that may hold it in a checkpoint. The first that is there counts.
 TensorNames = dict[str, tuple[str, ...]]
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 _NOT_IMPLEMENTED = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
@@ -46,6 +40,7 @@ class Family:
     other_types: ClassVar[tuple[str, ...]] = ()
     # The one engine that runs it, if its layers are not described in full.
     delegated_to: ClassVar[str | None] = None
+    is_encoder: ClassVar[bool] = False
 
     # What transformers assumes where a config is silent. A null in the config overrules it.
     defaults: ClassVar[dict[str, Any]] = {
@@ -56,10 +51,18 @@ class Family:
         "tie_word_embeddings": False,
     }
     activation_key: ClassVar[str] = "hidden_act"
+    activations: ClassVar[dict[str, Activation]] = {
+        "silu": "silu",
+        "swish": "silu",
+        "gelu_pytorch_tanh": "gelu_tanh",
+        "gelu_new": "gelu_tanh",
+    }
     has_partial_rope: ClassVar[bool] = False
     # Settings that it implements, and that other families refuse.
     implemented: ClassVar[tuple[str, ...]] = ()
 
+    # A checkpoint that was saved without a head has names without this.
+    base_prefix: ClassVar[str] = "model."
     model_tensors: ClassVar[TensorNames] = {
         "embedding": ("model.embed_tokens",),
         "final_norm": ("model.norm",),
@@ -186,6 +189,6 @@ class Family:
 
     def activation(self) -> Activation:
         name = self.config.optional(self.activation_key, str) or "silu"
-        if name not in _ACTIVATIONS:
+        if name not in self.activations:
             raise unsupported(self.activation_key, name)
-        return _ACTIVATIONS[name]
+        return self.activations[name]

@@ -11,7 +11,10 @@ from shardctl.shared.models.tensors import WeightSpec, gain, vector
 
 
 class Layer(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """A mixer and a feed-forward block. Each reads the hidden state through an RMS norm, and adds its output to it."""
+    """A mixer and a feed-forward block. Each reads the hidden state through an RMS norm, and adds its output to it.
+
+    In an encoder they are layer norms, and follow the sums.
+    """
 
     mixer: Mixer
     feed_forward: FeedForward

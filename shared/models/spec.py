@@ -19,6 +19,8 @@ from shardctl.shared.models.vision.tower import Tower
 
 # The size of the KV cache, unless --kv-tokens gives another.
 CONTEXTS_IN_CACHE = 2
+# An encoder's step has room for so many tokens at least: whole texts then fill it well, and threads share it evenly.
+_ENCODER_STEP_TOKENS = 1024
 
 
 class Source(Struct, frozen=True):
@@ -79,9 +81,9 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def whole_rows(self) -> int:
-        """The most rows that must be in one step together, because each sees all the others."""
+        """The most rows that must be in one step together, because each sees all the others. An encoder gets more."""
         if self.architecture.is_encoder:
-            return self.context
+            return max(self.context, _ENCODER_STEP_TOKENS)
         return self.tower.max_rows if self.tower and self.tower.is_bidirectional else 1
 
     @property
@@ -161,8 +163,12 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         return len(self.vocabulary) * self.model.architecture.hidden
 
     @property
+    def has_head(self) -> bool:
+        return self.is_last and self.model.architecture.has_head
+
+    @property
     def head_bytes(self) -> int:
-        return self._table_bytes(self.model.footprint.head) if self.is_last else 0
+        return self._table_bytes(self.model.footprint.head) if self.has_head else 0
 
     @property
     def embeds(self) -> bool:
@@ -171,12 +177,15 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
 
     @property
     def embedding_bytes(self) -> int:
-        is_also_the_head = self.is_last and self.model.architecture.tied_head
+        is_also_the_head = self.has_head and self.model.architecture.tied_head
         return self._table_bytes(self.model.footprint.embedding) if self.embeds and not is_also_the_head else 0
 
     @property
     def weight_bytes(self) -> int:
-        return self.embedding_bytes + sum(layer.weights for layer in self.layer_sizes) + self.head_bytes
+        architecture = self.model.architecture
+        ends = architecture.encoder_ends
+        end_bytes = FLOAT32_BYTES * ends.held_weights(architecture.hidden, self.is_first, self.is_last) if ends else 0
+        return self.embedding_bytes + sum(layer.weights for layer in self.layer_sizes) + self.head_bytes + end_bytes
 
     @property
     def streamed_bytes(self) -> int:
@@ -203,7 +212,7 @@ class ShardSpec(Struct, frozen=True, omit_defaults=True):
         """Float32 activations of the largest step, with room for a second, quantised copy, and its logits."""
         architecture = self.model.architecture
         floats = 2 * self.limits.step_tokens * _widest_row(architecture)
-        if self.is_last:
+        if self.has_head:
             copies = 1 if self.ranks == 1 else 3  # as computed, as sent, and joined
             floats += copies * self.limits.sampled_rows * architecture.vocabulary
         return FLOAT32_BYTES * floats

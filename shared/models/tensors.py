@@ -48,15 +48,24 @@ def gain(role: str, size: int, scale: float = 1.0) -> WeightSpec:
     return WeightSpec((TensorSpec(role, (size,)),), is_gain=True, scale=scale)
 
 
+def norm_bias(role: str, size: int) -> dict[str, WeightSpec]:
+    """What a layer norm has beside its gain."""
+    return {f"{role}_bias": WeightSpec((TensorSpec(role, (size,), suffix=".bias"),))}
+
+
 def vector(role: str, size: int, rows: range | None = None) -> WeightSpec:
     return WeightSpec((TensorSpec(role, (size,), rows),))
 
 
 def linear(
-    name: str, matrices: Sequence[TensorSpec], has_bias: bool = False, read_share: float = 1.0
+    name: str,
+    matrices: Sequence[TensorSpec],
+    has_bias: bool = False,
+    read_share: float = 1.0,
+    keep_float32: bool = False,
 ) -> dict[str, WeightSpec]:
     """A projection: the matrices stacked as `name`, and their biases as `name_bias`."""
-    weights = {name: WeightSpec(tuple(matrices), read_share=read_share)}
+    weights = {name: WeightSpec(tuple(matrices), keep_float32=keep_float32, read_share=read_share)}
     if has_bias:
         biases = (replace(matrix, shape=matrix.shape[:1], columns=None, suffix=".bias") for matrix in matrices)
         weights[f"{name}_bias"] = WeightSpec(tuple(biases), read_share=read_share)

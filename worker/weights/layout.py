@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardctl.shared.checkpoint.tensor_finder import TensorFinder
+from shardctl.shared.checkpoint.base_models import AnyPrefixFinder
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.tensors import TensorSpec, WeightSpec, gain
@@ -14,11 +14,14 @@ WeightGroup = dict[str, Weight]
 
 
 def shard_weights(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, WeightGroup]:
-    """Its rank's slice of each group: `layer-N`, `embedding`, `norm`, and `head` unless that is the embedding."""
+    """Its rank's slice of each group: `layer-N`, `embedding`, `norm`, and `head` unless that is the embedding.
+
+    A model that pools has no head. An encoder has `inputs` and any `classifier` in place of `norm`.
+    """
     architecture = spec.model.architecture
 
     def group(wanted: dict[str, WeightSpec], layer: int | None = None) -> WeightGroup:
-        finder = TensorFinder(checkpoint.manifest, architecture, wanted.values(), layer)
+        finder = AnyPrefixFinder(checkpoint.manifest, architecture, wanted.values(), layer)
         return {
             name: Weight(
                 checkpoint,
@@ -38,12 +41,18 @@ def shard_weights(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, WeightGr
     groups = {}
     for index in range(spec.start, spec.end):
         groups[f"layer-{index}"] = group(architecture.layers[index].weights(architecture.hidden, spec.own_rank), index)
-    if spec.embeds or (spec.is_last and architecture.tied_head):
+    if spec.embeds or (spec.has_head and architecture.tied_head):
         groups["embedding"] = table("embedding")
-    if spec.is_last:
+    if ends := architecture.encoder_ends:
+        if spec.is_first:
+            groups["inputs"] = group(ends.input_weights(architecture.hidden))
+        if spec.is_last and (classifier := ends.classifier_weights(architecture.hidden)):
+            groups["classifier"] = group(classifier)
+    elif spec.is_last:
         # The head is linear, so scaling its input scales the logits at no cost in a step.
-        groups["norm"] = group({"gain": gain("final_norm", architecture.hidden, architecture.logit_scale)})
-    if spec.is_last and not architecture.tied_head:
+        scale = architecture.logit_scale if spec.has_head else 1.0
+        groups["norm"] = group({"gain": gain("final_norm", architecture.hidden, scale)})
+    if spec.has_head and not architecture.tied_head:
         groups["head"] = table("head")
     return groups
 

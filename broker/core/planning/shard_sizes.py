@@ -47,7 +47,7 @@ class ShardSizes:
         self._state_up_to = _totals_by_key([{layer.seen_window or math.inf: layer.state_per_token} for layer in layers])
         self._fixed_state_up_to = [0, *accumulate(layer.state_per_sequence for layer in layers)]
         self._head_bytes = whole.head_bytes
-        self._head_weights = whole.table_weights
+        self._head_weights = whole.table_weights if whole.has_head else 0
         # A window that saves no memory changes a layer's cost too little to plan by.
         self.are_layers_equal = len({layer._replace(seen_window=None) for layer in layers}) == 1
         # What a shard takes beside its layers, by whether it is first and whether it is last.

@@ -2,6 +2,7 @@
 
 from shardctl.shared.models.blocks.attention import Attention
 from shardctl.shared.models.blocks.base import Block
+from shardctl.shared.models.blocks.encoder import EncoderAttention, EncoderMlp
 from shardctl.shared.models.blocks.experts import ClampedSwiglu, Experts, ExpertsBesideMlp
 from shardctl.shared.models.blocks.gated_delta import GatedDelta
 from shardctl.shared.models.blocks.latent_attention import LatentAttention
@@ -9,14 +10,16 @@ from shardctl.shared.models.blocks.layer_embedding import LayerEmbedding
 from shardctl.shared.models.blocks.mlp import Activation, Mlp
 
 # The half of a layer that lets a token see earlier ones, and the half that works on each token by itself.
-Mixer = Attention | LatentAttention | GatedDelta
-FeedForward = Mlp | Experts | ExpertsBesideMlp
+Mixer = Attention | LatentAttention | GatedDelta | EncoderAttention
+FeedForward = Mlp | Experts | ExpertsBesideMlp | EncoderMlp
 
 __all__ = [
     "Activation",
     "Attention",
     "Block",
     "ClampedSwiglu",
+    "EncoderAttention",
+    "EncoderMlp",
     "Experts",
     "ExpertsBesideMlp",
     "FeedForward",

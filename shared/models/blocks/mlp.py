@@ -8,7 +8,7 @@ from shardctl.shared.models.blocks.base import Block, check_positive
 from shardctl.shared.models.tensor_parallel import WHOLE, Rank, max_ranks_for_columns
 from shardctl.shared.models.tensors import TensorSpec, WeightSpec, linear
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "gelu"]  # only encoders have the last, which is the exact GELU
 
 
 class Mlp(Block, frozen=True, tag="mlp"):

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from msgspec.structs import replace
+
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.family import Family
+from shardctl.shared.models.sentence_transformers import SentenceSettings
 from shardctl.shared.subclasses import subclasses_in
 
 # Multimodal checkpoints whose `text_config` names its own family, which is Llama by default.
@@ -43,9 +46,20 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     family = family_of(config)
     try:
         family.check()
-        return family.architecture()
+        architecture = family.architecture()
+        return architecture if family.is_encoder else _with_pooling(architecture, SentenceSettings(family.config))
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ModelError(f"config.json is not valid: {error}.") from None
+
+
+def _with_pooling(decoder: Architecture, settings: SentenceSettings) -> Architecture:
+    """A decoder embeds if its sentence-transformers files say so."""
+    if not settings.pools:
+        return decoder
+    pooling = settings.embedder(decoder.hidden)
+    if pooling.mode != "last":
+        raise ModelError(f"The pooling mode {pooling.mode} is not supported for {decoder.family}, only lasttoken is.")
+    return replace(decoder, pooling=pooling, max_context=settings.max_length(decoder.max_context))
 
 
 def _listing() -> str:

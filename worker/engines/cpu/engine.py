@@ -17,11 +17,13 @@ from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
 from shardctl.worker.engines.cpu import SUPPORT, benchmark
+from shardctl.worker.engines.cpu.encoder.model import EncoderModel
+from shardctl.worker.engines.cpu.encoder.shard import EncoderShard
 from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.shard import CpuShard, LoadedModel, compiled
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.layouts import GROUP
-from shardctl.worker.engines.cpu.thread_pool import ThreadPool
+from shardctl.worker.engines.cpu.thread_pool import Program, ThreadPool
 from shardctl.worker.engines.cpu.warmup import compile_kernels
 from shardctl.worker.engines.cpu.weights import load_weights
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -47,12 +49,18 @@ class CpuEngine:
 
     def load(
         self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: Communicator | None
-    ) -> CpuShard:
+    ) -> CpuShard | EncoderShard:
         check_layers(spec)
-        _check_sizes(spec)
+        is_encoder = spec.model.architecture.is_encoder
+        if not is_encoder:
+            _check_sizes(spec)
         compile_kernels(spec, checkpoint, on_progress)
         pool = ThreadPool(self.threads)
         try:
+            if is_encoder:
+                encoder = EncoderModel(spec, self.threads)
+                program = Program(list(encoder.phases(load_weights(spec, checkpoint, pool, on_progress))))
+                return EncoderShard(spec, encoder, program, pool)
             model = _allocate_model(spec, self.threads)
             programs = list(compiled(model.phases(load_weights(spec, checkpoint, pool, on_progress))))
         except BaseException:
@@ -62,7 +70,7 @@ class CpuEngine:
 
 
 def _check_sizes(spec: ShardSpec) -> None:
-    """Kernels work in whole vectors and groups."""
+    """The kernels of a decoder work in whole vectors and groups."""
     _check_multiple("hidden size", spec.model.architecture.hidden, GROUP)
     for layer in spec.layers.values():
         for block in layer.blocks:

@@ -7,6 +7,7 @@ from shardctl.shared.checkpoint.encodings.base import Format
 from shardctl.shared.models.dtypes import is_dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.worker.engines.cpu.encoder.model import EncoderModel
 from shardctl.worker.engines.cpu.jobs import PackedJob
 from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
@@ -59,5 +60,6 @@ def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Pha
     panel = np.zeros((LANES, GROUP), np.float32)
     packings = [packing_phase(panel, format, threads=1)[0] for format in formats if isinstance(format, str)]
     weights = {name: MappedWeights(group, dtype, np.zeros(0, np.uint8)) for name, group in groups.items()}
-    phases = CpuModel(spec, threads=1).phases(weights)
+    forward_pass = EncoderModel if spec.model.architecture.is_encoder else CpuModel
+    phases = forward_pass(spec, threads=1).phases(weights)
     return packings + [phase for phase in phases if isinstance(phase, Phase)]

@@ -35,7 +35,7 @@ class QueryRuns(NamedTuple):
     segment_ends: Pointer
 
 
-class AttentionJob(NamedTuple):
+class EncoderAttentionJob(NamedTuple):
     """The arguments of `group_by_head` and `attend`."""
 
     runs: QueryRuns
@@ -56,7 +56,7 @@ def scratch_floats(padded_dim: int) -> int:
 
 
 @inline
-def _state(job: AttentionJob, scores: Pointer, query: int) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+def _state(job: EncoderAttentionJob, scores: Pointer, query: int) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     """For the line that begins with that query of a chunk: the queries, the mixed values, the maxima and the sums."""
     queries = scores + (BLOCK_KEYS * LINE + query * (2 * job.padded_dim + 2))
     mixed = queries + job.padded_dim * LINE
@@ -64,7 +64,7 @@ def _state(job: AttentionJob, scores: Pointer, query: int) -> tuple[Pointer, Poi
     return queries, mixed, peaks, peaks + LINE
 
 
-def group_by_head(job: AttentionJob, run: int, thread: int) -> None:
+def group_by_head(job: EncoderAttentionJob, run: int, thread: int) -> None:
     """Copy the keys and values of a run to where each head's lie together. Their padding is never used."""
     width = job.heads * job.head_dim
     first_row = job.runs.first_rows[run]
@@ -111,7 +111,7 @@ def _weigh(scores: Pointer, count: int, peaks: Pointer, sums: Pointer) -> Floats
 
 @inline
 def _attend_to_block(
-    job: AttentionJob, scores: Pointer, query: int, keys: Pointer, values: Pointer, count: int
+    job: EncoderAttentionJob, scores: Pointer, query: int, keys: Pointer, values: Pointer, count: int
 ) -> None:
     """One line of queries against `count` keys. The last tile of keys or of dimensions runs on, and is not used."""
     size = job.padded_dim
@@ -132,7 +132,7 @@ def _attend_to_block(
 
 
 @inline
-def _begin(job: AttentionJob, scores: Pointer, query: int, source: Pointer) -> None:
+def _begin(job: EncoderAttentionJob, scores: Pointer, query: int, source: Pointer) -> None:
     """Transpose a line of queries, scaled so that their scores are powers of 2."""
     stride = job.projected.stride
     queries, mixed, peaks, sums = _state(job, scores, query)
@@ -147,7 +147,7 @@ def _begin(job: AttentionJob, scores: Pointer, query: int, source: Pointer) -> N
 
 
 @inline
-def _finish(job: AttentionJob, scores: Pointer, query: int, target: Pointer, rows: int) -> None:
+def _finish(job: EncoderAttentionJob, scores: Pointer, query: int, target: Pointer, rows: int) -> None:
     """Divide a line's mixed values by their sums, and write them out as rows."""
     _, mixed, _, sums = _state(job, scores, query)
     for half in range(0, LINE, LANES):
@@ -163,7 +163,7 @@ def _finish(job: AttentionJob, scores: Pointer, query: int, target: Pointer, row
             own[dimension] = mixed[dimension * LINE + row]
 
 
-def attend(job: AttentionJob, chunk: int, thread: int) -> None:
+def attend(job: EncoderAttentionJob, chunk: int, thread: int) -> None:
     """One run of the queries of one head."""
     head, run = divmod(chunk, job.runs.total[0])
     first_row = job.runs.first_rows[run]

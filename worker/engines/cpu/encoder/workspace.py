@@ -98,7 +98,7 @@ class EncoderWorkspace:
     def attend(self, projected: Rows, heads: int, head_dim: int, scale: float, target: Rows) -> Iterator[Phase]:
         """A row of `projected` holds the queries of all heads, then their keys, and then their values."""
         padded_dim = whole_vectors(head_dim)
-        job = attention.AttentionJob(
+        job = attention.EncoderAttentionJob(
             runs=self._runs,
             heads=heads,
             head_dim=head_dim,
