@@ -124,13 +124,13 @@ def _normalise_message(number: int, given: dict[Any, Any]) -> ChatMessage:
         raise InvalidRequestError(
             f"Message {number} needs a `content`, and a `role` that is system, developer, user, assistant or tool."
         )
-    message: ChatMessage = {"role": role, "content": _content_text(number, given.get("content"))}
+    message: ChatMessage = {"role": role, "content": content_text(number, given.get("content"))}
     if role == "tool":
         message["tool_call_id"] = _call_id(given.get("tool_call_id"))
         if isinstance(given.get("name"), str):
             message["name"] = given["name"]
     if role == "assistant" and (thinking := given.get("reasoning_content") or given.get("thinking")):
-        message["reasoning_content"] = _content_text(number, thinking)
+        message["reasoning_content"] = content_text(number, thinking)
     if role == "assistant" and (calls := given.get("tool_calls")):
         if not isinstance(calls, list):
             raise InvalidRequestError(f"The `tool_calls` of message {number} must be a list.")
@@ -138,7 +138,7 @@ def _normalise_message(number: int, given: dict[Any, Any]) -> ChatMessage:
     return message
 
 
-def _content_text(number: int, content: object) -> str:
+def content_text(number: int, content: object) -> str:
     match content:
         case None:
             return ""
@@ -147,10 +147,12 @@ def _content_text(number: int, content: object) -> str:
         case {"type": "refusal", "refusal": str() as text}:
             return text
         case list() as parts if not any(isinstance(part, list) for part in parts):
-            return "\n".join(_content_text(number, part) for part in parts)
+            return "\n".join(content_text(number, part) for part in parts)
         case {"type": str() as kind} if kind != "text":
-            raise InvalidRequestError(f"Message {number} has a part of type {kind!r:.80}. Only text is supported.")
-    raise InvalidRequestError(f"The content of message {number} must be a string, or a list of text parts.")
+            raise InvalidRequestError(
+                f"Message {number} has a part of type {kind!r:.80}. Only text and pictures are supported."
+            )
+    raise InvalidRequestError(f"The content of message {number} must be a string, or a list of parts.")
 
 
 def _normalise_call(number: int, call: object) -> ChatMessage:

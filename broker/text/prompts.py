@@ -1,24 +1,33 @@
 """Turns what a client submitted into token ids and all that its answer needs, or says what is wrong with it."""
 
+import copy
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
-from shardctl.broker.core.interfaces import Boundaries, GrammarMatcher, PreparedPrompt
+from shardctl.broker.core.interfaces import Boundaries, GrammarMatcher, PreparedPrompt, PromptTile
+from shardctl.broker.pictures.decoder_process import DecodedPicture
+from shardctl.broker.pictures.reader import PictureReader
 from shardctl.broker.text.boundaries import chat_boundaries
-from shardctl.broker.text.chat_messages import normalise_messages, texts_of
+from shardctl.broker.text.chat_messages import ChatMessage, normalise_messages, texts_of
 from shardctl.broker.text.detokenizer import Detokenizer
 from shardctl.broker.text.fill_in import FillInFormat
 from shardctl.broker.text.output_parser import OutputParser
+from shardctl.broker.text.picture_parts import SpeltPictures, with_marks, without_marks
+from shardctl.broker.text.pooled_texts import PooledTextReader
 from shardctl.broker.text.sampling_defaults import SamplingDefaults
 from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingFormat, ThinkingState
 from shardctl.broker.text.tool_call_formats import ToolCallFormat
 from shardctl.broker.text.tool_call_parser import ToolCallParser
+from shardctl.shared.checkpoint.gguf.file_names import is_gguf
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ModelError
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import Frame, decode_body
+from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS, Options
+from shardctl.shared.protocol.steps import Sampling
 
 # Enough tokens to spell a tag and the line breaks after it.
 _TAIL_TOKENS = 16
@@ -41,7 +50,9 @@ class Vocabulary(Protocol):
 
     def encode(self, text: str) -> list[int]: ...
 
-    def encode_chat(self, messages: list[dict[str, Any]], answer_format: AnswerFormat) -> list[int]: ...
+    def encode_chat(
+        self, messages: list[dict[str, Any]], answer_format: AnswerFormat, pictures: SpeltPictures | None = None
+    ) -> list[int]: ...
 
     def bytes_of(self, token: int) -> bytes: ...
 
@@ -50,12 +61,28 @@ class Vocabulary(Protocol):
     def grammar(self, answer_format: AnswerFormat, thinking: ThinkingState, size: int) -> GrammarMatcher: ...
 
 
+class _Tokenized(NamedTuple):
+    """A prompt's ids, and what they were made from."""
+
+    ids: list[int]
+    pictures: list[DecodedPicture]
+    messages: list[ChatMessage]  # empty unless it came as a chat
+
+
 class PromptReader:
     """Prepares the requests for one model. It is slow, and so runs off the routing loop."""
 
-    def __init__(self, model: Model, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        model: Model,
+        vocabulary: Vocabulary,
+        pictures: PictureReader | None = None,
+        pooled_texts: PooledTextReader | None = None,
+    ) -> None:
         self._model = model
         self._vocabulary = vocabulary
+        self._pictures = pictures  # if the model sees
+        self._pooled_texts = pooled_texts  # if it embeds or reranks
 
     @property
     def can_think(self) -> bool:
@@ -70,7 +97,9 @@ class PromptReader:
         return self._vocabulary.fill_in_format is not None
 
     def for_model(self, model: Model) -> Self:
-        return type(self)(model, self._vocabulary)
+        reader = copy.copy(self)
+        reader._model = model
+        return reader
 
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt:
         model = self._model
@@ -78,12 +107,16 @@ class PromptReader:
         sent = decode_body(body)
         if sent.version not in (None, model.version):
             raise ModelError("The broker came back with another version of the model, so this answer cannot go on.")
+        if options.embed:
+            return self._prepare_pooled(sent, options)
         answer_format = sent.form
         answer_format.check()
         wants_answer = options.max_tokens != 0
         is_computed = wants_answer or options.echo  # otherwise it is only tokenized, and need not fit the context
         limit = model.context if is_computed else max(model.context, MAX_COUNTED_TOKENS)
-        prompt = self._tokenize(sent.prompt, answer_format, characters_allowed=0 if is_computed else limit)
+        self._check_task(sent, is_computed)
+        tokenized = self._tokenize(sent, limit, characters_allowed=0 if is_computed else limit)
+        prompt = tokenized.ids
         if not prompt:
             raise InvalidRequestError("The prompt is empty.")
         # What a resuming client already has. An echo begins with all of the prompt but its first token.
@@ -96,6 +129,12 @@ class PromptReader:
             raise self._too_long(f"{len(prompt):,} tokens", " with the answer" if answer_tokens else "")
         self._check_ids("The prompt", [*prompt, *sent.received])
         self._check_ids("logit_bias", [token for token, _ in options.logit_bias])
+        tiles: tuple[PromptTile, ...] = ()
+        rope_positions = b""
+        # An answer that is resumed without its pictures is refused here too.
+        if self._pictures and (tokenized.pictures or sent.version is not None):
+            tiles = self._pictures.place(prompt, tokenized.pictures)
+            rope_positions = self._pictures.rope_positions(len(prompt), tiles)
 
         thinking = self._thinking_state(prompt, answer_format)
         text = self._output_parser(prompt, answer_format, thinking, options)
@@ -110,7 +149,7 @@ class PromptReader:
         return PreparedPrompt(
             model=model,
             prompt=prompt,
-            boundaries=self._boundaries(sent.prompt, prompt, answer_format) if takes_snapshots else Boundaries(),
+            boundaries=self._boundaries(tokenized, prompt, answer_format) if takes_snapshots else Boundaries(),
             received=None if sent.version is None else list(sent.received),
             sampling=vocabulary.sampling_defaults.sampling_for(options),
             end_tokens=frozenset() if options.ignore_eos and not guide else end_tokens,
@@ -118,30 +157,93 @@ class PromptReader:
             spell=vocabulary.spelling_of,
             guide=guide,
             mask=guide.advance(list(generated)) if guide else b"",
+            tiles=tiles,
+            rope_positions=rope_positions,
         )
 
-    def _tokenize(self, prompt: object, answer_format: AnswerFormat, characters_allowed: int) -> list[int]:
-        match prompt:
+    def _prepare_pooled(self, sent: Body, options: Options) -> PreparedPrompt:
+        if self._pooled_texts is None:
+            raise InvalidRequestError(
+                "This model generates text, and can neither embed nor rerank. Name one that can, such as "
+                "sentence-transformers/all-MiniLM-L6-v2 or cross-encoder/ms-marco-MiniLM-L6-v2."
+            )
+        if sent.pictures:
+            raise InvalidRequestError("Only text can be embedded or reranked. Leave the pictures out.")
+        prompt, query_length = self._pooled_texts.read(sent.prompt, sent.query, self._model.context, options.truncate)
+        if not prompt:
+            raise InvalidRequestError("The text is empty.")
+        self._check_ids("The text", prompt)
+        return PreparedPrompt(
+            model=self._model,
+            prompt=prompt,
+            boundaries=Boundaries(),
+            received=None,
+            sampling=Sampling(),
+            end_tokens=frozenset(),
+            text=OutputParser(Detokenizer(self._vocabulary.bytes_of, (), []), "never", None),
+            spell=self._vocabulary.spelling_of,
+            guide=None,
+            mask=b"",
+            query_length=query_length,
+        )
+
+    def _check_task(self, sent: Body, is_computed: bool) -> None:
+        """For a request without `embed`. Any model can tokenize."""
+        pooling = self._model.architecture.pooling
+        if pooling and is_computed:
+            does, verb = ("is a reranker", "Rerank") if pooling.is_reranker else ("embeds texts", "Embed")
+            raise InvalidRequestError(
+                f"This model {does}, and cannot chat or complete. {verb} with it, or name a model that generates text."
+            )
+        if sent.query is not None:
+            raise InvalidRequestError("A query is for a reranker, and needs the option embed.")
+
+    def _tokenize(self, sent: Body, limit: int, characters_allowed: int) -> _Tokenized:
+        answer_format = sent.form
+        match prompt := sent.prompt:
             case str():
                 if answer_format.suffix:
                     prompt = self._fill_in_format().prompt(prompt, answer_format.suffix)
                 self._check_size(prompt, characters_allowed)
-                return self._vocabulary.encode(prompt)
+                pictures = self._decode(sent.pictures, limit)
+                spelt = self._spelt(pictures)
+                return _Tokenized(self._vocabulary.encode(spelt.expand(prompt) if spelt else prompt), pictures, [])
             case list() if all(type(token) is int for token in prompt):
-                return prompt
+                return _Tokenized(prompt, self._decode(sent.pictures, limit), [])
             case list() if all(isinstance(message, dict) for message in prompt):
-                messages = normalise_messages(prompt)
+                marked, files = with_marks(prompt, sent.pictures)
+                messages = normalise_messages(marked)
                 text = "".join(texts_of(messages, answer_format))
-                self._check_size(text, characters_allowed, turns=len(messages))
-                return self._vocabulary.encode_chat(messages, answer_format)
+                self._check_size(without_marks(text), characters_allowed, turns=len(messages))
+                pictures = self._decode(files, limit)
+                ids = self._vocabulary.encode_chat(messages, answer_format, self._spelt(pictures))
+                return _Tokenized(ids, pictures, messages)
         raise InvalidRequestError("The prompt must be a string, a list of messages or a list of token ids.")
 
-    def _boundaries(self, sent: object, prompt: list[int], answer_format: AnswerFormat) -> Boundaries:
+    def _decode(self, files: Sequence[bytes], limit: int) -> list[DecodedPicture]:
+        if not files:
+            return []
+        if self._pictures:
+            return self._pictures.decode(files, limit)
+        if is_gguf(self._model.source.location):
+            cause = "it is served without a vision tower. If it has one, give that file with --mmproj, or else name"
+        else:
+            cause = "it has no vision tower, or is served with --mmproj off. Name"
+        raise InvalidRequestError(
+            f"This model cannot see pictures: {cause} a model that can: SmolVLM, Qwen3.5, Gemma 3 or Gemma 4."
+        )
+
+    def _spelt(self, pictures: list[DecodedPicture]) -> SpeltPictures | None:
+        if not (self._pictures and pictures):
+            return None
+        return SpeltPictures(self._pictures.tokens, [self._pictures.spelling(picture) for picture in pictures])
+
+    def _boundaries(self, tokenized: _Tokenized, prompt: list[int], answer_format: AnswerFormat) -> Boundaries:
         """A resumed chat comes as ids, and has only its format to show that it is one."""
-        messages = normalise_messages(sent) if isinstance(sent, list) and isinstance(sent[0], dict) else []
-        if (messages or answer_format.is_chat) and not answer_format.continues:
+        if (tokenized.messages or answer_format.is_chat) and not answer_format.continues:
+            encode_chat = partial(self._vocabulary.encode_chat, pictures=self._spelt(tokenized.pictures))
             with suppress(InvalidRequestError):  # a template may reject a made-up chat
-                return chat_boundaries(self._vocabulary.encode_chat, prompt, messages, answer_format)
+                return chat_boundaries(encode_chat, prompt, tokenized.messages, answer_format)
         return Boundaries(stable=len(prompt) - 1)  # when it comes again, its last token is computed again
 
     def _fill_in_format(self) -> FillInFormat:

@@ -103,9 +103,9 @@ def test_a_schema_that_takes_too_long_is_refused(monkeypatch, limit, seconds):
 
 
 def test_the_child_ends_with_its_input():
-    trial = json.dumps(['start: "a"', "a", 10])
-    command = [sys.executable, "-P", grammar_trial_process.__file__]
-    assert subprocess.run(command, input=trial, capture_output=True, text=True, timeout=60, check=True).stdout == '""\n'
+    command = [sys.executable, "-P", "-m", grammar_trial_process.__name__]
+    ended = subprocess.run(command, input=b"", capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
 
 
 UNENFORCEABLE = [
