@@ -1,5 +1,7 @@
 """Compiles every kernel that any shard of a model needs, so that neither a step nor a new split waits for one."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -27,6 +29,11 @@ def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProg
     for layer in {0, count - 1} | _one_layer_of_each_kind(replace(spec, start=0, end=count), checkpoint):
         start = max(start for start in starts if start <= layer)
         phases += _phases_without_weights(replace(spec, model=model, start=start, end=layer + 1), checkpoint)
+    compile_phases(phases, on_progress)
+
+
+def compile_phases(phases: Iterable[Phase], on_progress: OnProgress) -> None:
+    """Their kernels, and those of the thread pool."""
     distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
 
     total = len(distinct) + 1

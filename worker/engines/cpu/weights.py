@@ -77,11 +77,22 @@ class MappedWeights:
 def load_weights(
     spec: ShardSpec, checkpoint: Checkpoint, pool: ThreadPool, on_progress: OnProgress
 ) -> dict[str, MappedWeights]:
-    """Convert the files that are absent or damaged, and map them all."""
+    """Those of a shard, by group."""
     dtype = spec.model.dtype
     variant = dtype if spec.ranks == 1 else f"{dtype}-rank-{spec.rank}-of-{spec.ranks}"
     converted = ConvertedWeights(spec.model.source, variant, FORMAT_VERSION)
-    groups = shard_weights(spec, checkpoint)
+    return load_groups(shard_weights(spec, checkpoint), dtype, converted, checkpoint, pool, on_progress)
+
+
+def load_groups(
+    groups: dict[str, WeightGroup],
+    dtype: str,
+    converted: ConvertedWeights,
+    checkpoint: Checkpoint,
+    pool: ThreadPool,
+    on_progress: OnProgress,
+) -> dict[str, MappedWeights]:
+    """Convert the files that are absent or damaged, and map them all."""
     sizes = {name: sum(_converted_bytes(weight, dtype) for weight in group.values()) for name, group in groups.items()}
     missing: dict[str, WeightGroup] = {}
     checked = 0
