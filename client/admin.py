@@ -3,12 +3,13 @@
 from functools import partial
 
 from shardctl.client.blocking import Client, wait_for
+from shardctl.client.waiting import check_task, find_model, is_opened
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.models.references import local_reference
 from shardctl.shared.protocol.messages import GetPlan, Load, Unload
 from shardctl.shared.protocol.options import ServeOptions
-from shardctl.shared.protocol.status import PlanReport
+from shardctl.shared.protocol.status import ModelStatus, PlanReport, Task
 
 
 def canonical_model_name(name: str) -> str:
@@ -25,6 +26,19 @@ class AdminClient(Client):
         if name is None or any(model["id"] == name for model in self.status()["models"]):
             return name
         return canonical_model_name(name)
+
+    def find_model(self, name: str | None, task: Task = "generate") -> ModelStatus:
+        """Return the status of a served model, and raise if it is known to be for another task."""
+        model = find_model(wait_for(self._call()).result(), name, task)
+        if is_opened(model):
+            check_task(model, task)
+        return model
+
+    def ready_model(self, typed: str | None) -> ModelStatus:
+        """Wait until the model that the user means can generate."""
+        name = self.resolve_model(typed)
+        self.wait_ready(model=name)
+        return self.find_model(name)
 
     def load(self, options: ServeOptions, other_name: str | None = None) -> None:
         wait_for(self._call(partial(Load, order=options, other_name=other_name))).result()

@@ -157,7 +157,7 @@ def parse_texts(given: Any) -> list[TextOrIds]:
         return [given]
     if isinstance(given, bytes | Mapping) or not isinstance(given, Iterable):
         raise InvalidRequestError(f"The texts must be a string or a list, not {type(given).__name__}.")
-    texts = [_as_python(text) for text in _as_python(given)]
+    texts = list(given)
     if texts and _is_token_ids(texts):
         return [texts]
     for number, text in enumerate(texts, 1):
@@ -175,10 +175,9 @@ def parse_documents(query: object, documents: Any) -> list[TextOrIds]:
     return texts
 
 
-def _as_python(value: Any) -> Any:
-    """Callers may pass NumPy's arrays and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _is_token_ids(given: object) -> bool:
-    return isinstance(given, list | tuple) and set(map(type, given)) <= {int}
+def _is_token_ids(given: Any) -> bool:
+    """NumPy's arrays and integers count too."""
+    ids = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(ids, list | tuple):
+        return False
+    return all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))

@@ -38,7 +38,7 @@ def take_pictures(chat: Sequence[Any]) -> tuple[list[Any], tuple[bytes, ...]]:
             raise InvalidRequestError(f"A request may have {MAX_PICTURES} pictures, and this one has more.")
         name = f"Picture {len(files) + 1}, in message {message_number},"
         files.append(_decode(_data_of(part, name), name))
-        check_picture_bytes(sum(map(len, files)))
+        _check_size(sum(map(len, files)))
         return {"type": "image"}
 
     messages = []
@@ -51,7 +51,7 @@ def take_pictures(chat: Sequence[Any]) -> tuple[list[Any], tuple[bytes, ...]]:
     return messages, tuple(files)
 
 
-def check_picture_bytes(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > MAX_PICTURE_BYTES:
         raise InvalidRequestError(
             f"The pictures take {format_bytes(size)}, and the limit for one request is "

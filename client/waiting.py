@@ -11,11 +11,11 @@ from shardctl.shared.protocol.status import ModelStatus, Status, Task
 POLL_SECONDS = 0.05
 _SHORTEST_CALL_SECONDS = 1.0
 
-# For each task: what a model of that task is, and one that has it.
-_TASKS = {
-    "generate": ("a model that generates text", "HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "embed": ("an embedding model", "sentence-transformers/all-MiniLM-L6-v2"),
-    "rerank": ("a reranker", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+MODEL_KINDS = {"generate": "a model that generates text", "embed": "an embedding model", "rerank": "a reranker"}
+_EXAMPLE_MODELS = {
+    "generate": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "embed": "sentence-transformers/all-MiniLM-L6-v2",
+    "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
 
 
@@ -95,10 +95,9 @@ def is_opened(model: ModelStatus) -> bool:
 
 def check_task(model: ModelStatus, task: Task) -> None:
     if model.task != task:
-        actual, _ = _TASKS[model.task]
-        needed, example = _TASKS[task]
         raise InvalidRequestError(
-            f"{model.id} is {actual}, and this needs {needed}. Name one, or serve one: `shardctl load {example}`."
+            f"{model.id} is {MODEL_KINDS[model.task]}, and this needs {MODEL_KINDS[task]}. Name one that is served, "
+            f"or load one: `shardctl load {_EXAMPLE_MODELS[task]}`."
         )
 
 

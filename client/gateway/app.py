@@ -12,6 +12,8 @@ from shardctl.client.gateway import monitoring
 from shardctl.client.gateway.client_pool import ClientPool
 from shardctl.client.gateway.dialects import (
     anthropic,
+    cohere,
+    embeddings,
     ollama,
     openai,
     openai_chat,
@@ -31,10 +33,15 @@ _ROUTES: dict[str, Handler] = {
     "POST /v1/chat/completions": openai_chat.complete,
     "POST /v1/completions": openai_completions.complete,
     "POST /v1/responses": openai_responses.respond,
+    "POST /v1/embeddings": embeddings.openai_embeddings,
+    "POST /v1/rerank": cohere.rerank,
+    "POST /v2/rerank": cohere.rerank,
     "POST /v1/messages": anthropic.messages,
     "POST /v1/messages/count_tokens": anthropic.count_tokens,
     "POST /api/chat": ollama.chat,
     "POST /api/generate": ollama.generate,
+    "POST /api/embed": embeddings.ollama_embed,
+    "POST /api/embeddings": embeddings.ollama_embeddings,
     "GET /api/tags": ollama.tags,
     "POST /api/show": ollama.show,
     "GET /api/ps": ollama.running,
@@ -47,7 +54,9 @@ _ROUTES: dict[str, Handler] = {
 _WEB_FOLDER = Path(__file__).with_name("web")
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
@@ -114,4 +123,6 @@ def _error_formatter(request: Request) -> ErrorFormatter:
     path = request.scope["path"]
     if path.startswith("/v1/messages") or "anthropic-version" in request.headers:
         return anthropic.error
+    if path.endswith("/rerank"):
+        return cohere.error
     return ollama.error if path.startswith("/api/") else openai.error

@@ -3,17 +3,19 @@
 import asyncio
 import math
 import time
+from dataclasses import replace
 
 from shardctl.client.asynchronous import AsyncClient, wait_for
 from shardctl.client.core.generation import Generation
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.client.keywords import GenerateKwargs, Prompt
-from shardctl.client.waiting import POLL_SECONDS, find_model, why_not_ready
+from shardctl.client.waiting import POLL_SECONDS, check_task, find_model, is_opened, why_not_ready
 from shardctl.shared.errors import AuthenticationError, BrokerError, OverloadedError, RequestTimeoutError
 from shardctl.shared.net.keys import Key
-from shardctl.shared.protocol.status import ModelStatus, Status
+from shardctl.shared.protocol.status import ModelStatus, Status, Task
 
 _STATUS_MAX_AGE_SECONDS = 0.2
 _STATUS_TIMEOUT_SECONDS = 3.0
@@ -40,16 +42,18 @@ class GatewayClient(AsyncClient):
             self._status_requested_at = time.monotonic()
         return await asyncio.shield(self._status)
 
-    async def model(self, name: str | None) -> ModelStatus:
+    async def model(self, name: str | None, task: Task | None = None) -> ModelStatus:
         """Look a model up. "default" is for tools that insist on a name, and Ollama's clients add ":latest"."""
         name = (name or "default").removesuffix(":latest")
-        if name == "default":
-            name = self._settings.default_model
-        return find_model(await self.recent_status(), name)
+        status = await self.recent_status()
+        model = self._default_model(status, task) if name == "default" else find_model(status, name)
+        if task and is_opened(model):
+            check_task(model, task)
+        return model
 
-    async def ready_model(self, name: str | None) -> ModelStatus:
+    async def ready_model(self, name: str | None, task: Task = "generate") -> ModelStatus:
         deadline = time.monotonic() + _READY_WAIT_SECONDS
-        while reason := why_not_ready(model := await self.model(name)):
+        while reason := why_not_ready(model := await self.model(name, task)):
             if time.monotonic() > deadline or model.state == "failed":
                 raise HttpError(503, reason)
             await asyncio.sleep(POLL_SECONDS)
@@ -71,6 +75,17 @@ class GatewayClient(AsyncClient):
 
     def end(self, name: str, generation: Generation) -> None:
         self._end(name, generation)
+
+    async def run_batch(self, request: EmbeddingRequest, model: ModelStatus, user: str) -> EmbeddingBatch:
+        return await self._run_batch(replace(request, timeout=self._settings.response_timeout), model, user)
+
+    def _default_model(self, status: Status, task: Task | None) -> ModelStatus:
+        """The operator's choice, unless that is known to be for another task."""
+        if self._settings.default_model:
+            chosen = find_model(status, self._settings.default_model)
+            if task in (None, chosen.task) or not is_opened(chosen):
+                return chosen
+        return find_model(status, None, task or "generate")
 
     async def _fetch_status(self) -> Status:
         try:

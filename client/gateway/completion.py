@@ -11,14 +11,19 @@ from typing import Any
 
 from shardctl.client.asynchronous import from_any_thread
 from shardctl.client.core.generation import Generation
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest
 from shardctl.client.gateway.client_pool import GatewayClient
+from shardctl.client.gateway.tool_results import with_readable_results
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply, ToolCall
 from shardctl.client.truncation import Chat, drop_oldest_turns, prompt_limit
+from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
+from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES
 from shardctl.shared.protocol.messages import Token
 
 MAX_CHOICES = 128
+MAX_TEXTS = 8192  # to embed or to rerank
 
 # Each choice carries its own copy of the prompt, so only this much of one request waits for the broker at a time.
 _MAX_STARTING_CHOICES = 16
@@ -118,6 +123,8 @@ class RequestContext:
         group = secrets.token_hex(8) if request.choices * len(request.prompts) > 1 else None
         changed = asyncio.Event()
         for prompt in request.prompts:
+            if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+                prompt = with_readable_results(prompt, served.can_see)
             for choice in range(request.choices):
                 while self._must_wait_to_start():
                     await _next_change(list(self._generations.values()), changed)
@@ -133,6 +140,7 @@ class RequestContext:
                 )
                 self._generations[name] = generation
                 generation.on_start = generation.on_change = from_any_thread(changed.set)
+                _check_picture_copies(generation, request.choices)
         generations = list(self._generations.values())
         while not all(generation.started for generation in generations):
             await _next_change(generations, changed)
@@ -161,6 +169,12 @@ class RequestContext:
         self.dropped_messages = len(chat) - len(kept)
         return completion
 
+    async def embed(self, model: str | None, request: EmbeddingRequest) -> EmbeddingBatch:
+        """Return once every text has its vector. Cancelling this cancels those that have none yet."""
+        check_text_count(len(request.texts))
+        served = await self.client.ready_model(model, request.task)
+        return await self.client.run_batch(request, served, self._user)
+
     def close(self) -> None:
         for name, generation in self._generations.items():
             self.client.end(name, generation)
@@ -171,6 +185,22 @@ class RequestContext:
     def _must_wait_to_start(self) -> bool:
         sizes = [generation.unanswered_bytes for generation in self._generations.values() if not generation.started]
         return len(sizes) >= _MAX_STARTING_CHOICES or sum(sizes) >= _MAX_STARTING_BYTES
+
+
+def check_text_count(count: int) -> None:
+    if count > MAX_TEXTS:
+        raise InvalidRequestError(
+            f"The request has {count:,} texts, and the limit is {MAX_TEXTS:,}. Send them in parts."
+        )
+
+
+def _check_picture_copies(generation: Generation, choices: int) -> None:
+    """Each choice sends the broker its own copy of the pictures."""
+    if choices * generation.picture_bytes > MAX_PICTURE_BYTES:
+        raise InvalidRequestError(
+            f"The pictures take {format_bytes(generation.picture_bytes)}, and n times that is over the limit of "
+            f"{format_bytes(MAX_PICTURE_BYTES)}. Lower n."
+        )
 
 
 def ends_in_tool_calls(reply: Reply) -> bool:

@@ -1,7 +1,6 @@
 """Runs one HTTP request, from its key to its last byte."""
 
 import asyncio
-import codecs
 import hashlib
 import logging
 from collections.abc import Callable
@@ -18,9 +17,8 @@ from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError, status_of
 from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
 from shardctl.client.gateway.ignored_fields import IgnoredFields
-from shardctl.client.gateway.settings import MAX_BODY_BYTES
-from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.errors import InvalidRequestError, ShardctlError
+from shardctl.client.gateway.request_body import read_json
+from shardctl.shared.errors import ShardctlError
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,6 @@ ErrorFormatter = Callable[[ShardctlError], Json]
 
 DROPPED_MESSAGES_HEADER = "x-shardctl-dropped-messages"
 
-_BODY_TIMEOUT_SECONDS = 60
 # Proxies give up on a silent stream, and a long prompt or a failover is silent.
 _KEEP_ALIVE_SECONDS = 15
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
@@ -87,21 +84,8 @@ class HandlerResponse(Response):
                 reply_task.result()
 
     async def _read_body(self) -> Json:
-        """Parse the body as JSON whatever its content type, since curl calls it a form. A GET has only its path."""
-        if self._request.method != "POST":
-            return dict(self._request.path_params)
-        content = bytearray()
-        try:
-            async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
-                async for piece in self._request.stream():
-                    content += piece
-                    if len(content) > MAX_BODY_BYTES:
-                        raise HttpError(413, f"The request is over the limit of {format_bytes(MAX_BODY_BYTES)}.")
-            return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Json)
-        except TimeoutError:
-            raise HttpError(408, f"The request did not arrive within {_BODY_TIMEOUT_SECONDS} s.") from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"The request must be a JSON object: {error}.") from None
+        """A GET has only its path."""
+        return await read_json(self._request) if self._request.method == "POST" else dict(self._request.path_params)
 
     async def _reply(self, body: Json, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shardctl.shared.net.address import Address
 
-MAX_BODY_BYTES = 16_000_000
+MAX_BODY_BYTES = 16_000_000  # without its pictures
 
 
 @dataclass(frozen=True)

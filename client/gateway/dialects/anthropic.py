@@ -16,7 +16,6 @@ from shardctl.client.gateway.completion import (
 from shardctl.client.gateway.dialects.content_blocks import ContentBlock, block_events
 from shardctl.client.gateway.dialects.fields import effort_kwargs, new_id, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.openai import ResponseFormat
-from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.errors import status_of
 from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.keywords import GenerateKwargs
@@ -171,8 +170,7 @@ def _chat_messages(turn: _Message) -> Iterator[Json]:
     for block in blocks:
         match block.get("type"):
             case "tool_result":
-                result = text_only(block.get("content"))
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": result}
+                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content")}
             case "tool_use":
                 message["tool_calls"].append(block | {"arguments": block.get("input")})
             case "thinking" | "redacted_thinking":

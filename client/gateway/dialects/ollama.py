@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
 from shardctl.client.gateway.dialects.fields import effort_kwargs, non_empty, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.openai import STARTED_AT, logprob_entries, timestamp
-from shardctl.client.gateway.dialects.tool_results import PICTURE_NOTE
 from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply
@@ -21,7 +20,7 @@ from shardctl.shared.protocol.status import ModelStatus
 # The release of Ollama whose API this is: the first with logprobs. Clients choose their features by it.
 _API_VERSION = "0.12.11"
 
-_UNSUPPORTED = dict.fromkeys(("images", "context", "template"))
+_UNSUPPORTED = dict.fromkeys(("context", "template"))
 _UNSUPPORTED_OPTIONS = {"typical_p": 1}
 
 _WHOLE_CONTEXT = 2**31 - 1  # as a penalty window
@@ -66,6 +65,7 @@ class _GenerateRequest(_Request, kw_only=True):
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    images: list[str] = []
 
 
 def error(failure: ShardctlError) -> Json:
@@ -73,7 +73,7 @@ def error(failure: ShardctlError) -> Json:
 
 
 async def chat(body: Json, context: RequestContext) -> Json | StreamedBody:
-    request = parse_fields(_ChatRequest, body, context, _UNSUPPORTED)
+    request = parse_fields(_ChatRequest, body, context, _UNSUPPORTED | {"images": None})
     request.messages = [_past_message(message) for message in request.messages]
     return await _respond(request, request.messages, {"tools": request.tools}, _chat_content, context)
 
@@ -111,11 +111,6 @@ async def running(body: Json, context: RequestContext) -> Json:
 
 async def show(body: Json, context: RequestContext) -> Json:
     model = await context.client.model(str(body.get("model") or body.get("name") or ""))
-    capabilities = ["completion", "tools"]
-    if model.can_fill_in:
-        capabilities.append("insert")
-    if model.can_think:
-        capabilities.append("thinking")
     return {
         "modelfile": "",
         "parameters": "",
@@ -126,14 +121,22 @@ async def show(body: Json, context: RequestContext) -> Json:
             "general.basename": model.id,
             f"{model.family}.context_length": model.context,
             f"{model.family}.block_count": model.layers,
+            **non_empty(**{f"{model.family}.embedding_length": model.dimensions}),
         },
-        "capabilities": capabilities,
+        "capabilities": _capabilities(model),
         "modified_at": timestamp(STARTED_AT),
     }
 
 
 async def version(body: Json, context: RequestContext) -> Json:
     return {"version": _API_VERSION}
+
+
+def _capabilities(model: ModelStatus) -> list[str]:
+    if model.task != "generate":
+        return ["embedding" if model.task == "embed" else "rerank"]
+    optional = {"insert": model.can_fill_in, "thinking": model.can_think, "vision": model.can_see}
+    return ["completion", "tools", *(name for name, is_able in optional.items() if is_able)]
 
 
 def _chat_content(text: str, thinking: str, calls: list[Json]) -> Json:
@@ -146,19 +149,27 @@ def _generate_content(text: str, thinking: str, calls: list[Json]) -> Json:
 
 def _past_message(message: Json) -> Json:
     content = message.get("content") or ""
-    if not message.get("images"):
+    images = message.get("images")
+    if not images:
         return message | {"content": content}
-    if message.get("role") != "tool":
-        raise InvalidRequestError("A message has images. Only text is supported.")
-    return message | {"content": [content, PICTURE_NOTE], "images": None}
+    if not isinstance(images, list):
+        raise InvalidRequestError("The images of a message must be a list of strings in base64.")
+    pictures = [{"type": "image", "source": {"data": image}} for image in images]
+    texts = [content] if content else []
+    # A tool's text says what its pictures are. A user's asks about them, and models are trained with it last.
+    parts = texts + pictures if message.get("role") == "tool" else pictures + texts
+    return message | {"content": parts, "images": None}
 
 
 def _prompt(request: _GenerateRequest, model: ModelStatus) -> Prompt:
-    if request.raw or request.suffix or not request.prompt:
+    if request.images:
+        if request.raw or request.suffix:
+            raise InvalidRequestError("images need the chat template, which raw and suffix turn off.")
+    elif request.raw or request.suffix or not request.prompt:
         return request.prompt
-    if not model.has_chat_template:
+    elif not model.has_chat_template:
         return f"{request.system}\n\n{request.prompt}" if request.system else request.prompt
-    question = {"role": "user", "content": request.prompt}
+    question = _past_message({"role": "user", "content": request.prompt, "images": request.images})
     if request.system:
         return [{"role": "system", "content": request.system}, question]
     return [question]

@@ -205,6 +205,8 @@ def _model_entry(served: ModelStatus) -> Json:
         "created": STARTED_AT,
         "owned_by": "shardctl",
         "max_model_len": served.context,
+        "task": served.task,
+        "can_see": served.can_see,
         # Anthropic's fields
         "type": "model",
         "display_name": served.id,

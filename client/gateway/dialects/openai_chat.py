@@ -3,7 +3,6 @@
 from shardctl.client.gateway.completion import ChoiceDelta, CompletionRequest, RequestContext, ends_in_tool_calls
 from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.fields import effort_kwargs, first_given, new_id, non_empty, parse_fields
-from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.handlers import Json, StreamedBody
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.client.replies import Reply, ToolCall
@@ -79,8 +78,6 @@ async def complete(body: Json, context: RequestContext) -> Json | StreamedBody:
 
 
 def _past_message(message: Json) -> Json:
-    if message.get("role") in ("tool", "function"):
-        return message | {"content": text_only(message.get("content"))}
     if message.get("function_call") and not message.get("tool_calls"):
         return message | {"tool_calls": [{"function": message["function_call"]}]}
     return message

@@ -12,7 +12,6 @@ from shardctl.client.gateway.dialects.content_blocks import BlockEvent, ContentB
 from shardctl.client.gateway.dialects.fields import effort_kwargs, new_id, parse_fields, sampling_keywords
 from shardctl.client.gateway.dialects.responses_tools import Toolset, function_name, past_call
 from shardctl.client.gateway.dialects.text_tokens import TextTokens
-from shardctl.client.gateway.dialects.tool_results import text_only
 from shardctl.client.gateway.handlers import SSE, Json, StreamedBody, sse_event
 from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.keywords import GenerateKwargs
@@ -120,8 +119,7 @@ def _messages(instructions: str | None, items: list[Json]) -> list[Json]:
             case "function_call" | "custom_tool_call":
                 assistant_turn().setdefault("tool_calls", []).append(past_call(item))
             case "function_call_output" | "custom_tool_call_output":
-                result = text_only(item.get("output"))
-                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
+                messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": item.get("output")})
             case "reasoning" if isinstance(parts := item.get("content") or [], list):
                 assistant_turn()["reasoning_content"] = [part.get("text") for part in parts if isinstance(part, dict)]
             case "web_search_call":  # made by another server, and what it found is in the message after it

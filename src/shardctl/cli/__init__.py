@@ -12,6 +12,7 @@ from shardctl.cli.commands import (
     bench,
     cache,
     doctor,
+    embed,
     evaluate,
     gateway,
     generate,
@@ -31,7 +32,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
-    "Use a cluster": (generate.generate, generate.chat, admin.status, top.top),
+    "Use a cluster": (generate.generate, generate.chat, embed.embed, admin.status, top.top),
     "Models": (placement.load, placement.unload, placement.plan, weights.models, weights.pull),
     "Measure a cluster": (bench.bench, evaluate.eval_),
 }

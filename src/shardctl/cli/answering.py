@@ -8,6 +8,7 @@ import sys
 import time
 
 from shardctl.cli.options import AnswerOptions
+from shardctl.cli.picture_files import user_turn
 from shardctl.cli.terminal import say, stderr, strip_controls, write_answer
 from shardctl.cli.text_files import decode_text
 from shardctl.client.blocking import Client
@@ -19,9 +20,9 @@ from shardctl.shared.errors import InvalidRequestError
 def read_prompt(argument: str, with_input: bool = False) -> str:
     """The argument, or standard input if it is `-`. With `with_input`, standard input follows the argument."""
     if argument == "-":
-        text = _standard_input()
+        text = read_standard_input()
     elif with_input:
-        text = f"{argument}\n\n{_standard_input()}"
+        text = f"{argument}\n\n{read_standard_input()}"
     else:
         text = argument
         if _is_input_redirected():  # it stays unread, or a shell loop over lines would lose the rest of them
@@ -31,7 +32,7 @@ def read_prompt(argument: str, with_input: bool = False) -> str:
     return text
 
 
-def _standard_input() -> str:
+def read_standard_input() -> str:
     return decode_text(sys.stdin.buffer.read(), "Standard input")
 
 
@@ -43,7 +44,7 @@ def _is_input_redirected() -> bool:
 
 
 def answer_once(client: Client, text: str, options: AnswerOptions, model: str | None = None) -> None:
-    messages = [*system_turn(options.system), {"role": "user", "content": text}]
+    messages = [*system_turn(options.system), user_turn(text, options.pictures)]
     print_answer(client, text if options.raw else messages, options, model)
 
 

@@ -3,21 +3,29 @@
 from shardctl.cli.options import HttpOptions
 from shardctl.cli.terminal import say, stderr
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
+from shardctl.shared.protocol.status import Task
 
 
-def print_broker_banner(address: Address, key: str | None, gateway: Address | None, http: HttpOptions) -> None:
+def print_broker_banner(
+    address: Address, key: str | None, gateway: Address | None, http: HttpOptions, task: Task = "generate"
+) -> None:
     flags = []
     if str(address.for_remote_clients) != DEFAULT_ADDRESS:
         flags = ["--broker", str(address.for_remote_clients)]
     worker_command = ["shardctl", "worker", *flags]
-    chat_command = ["shardctl", "chat", *flags]
+    client_flags = flags.copy()
     if key:
         # Anything but a terminal may be a log, where the key must not go.
         worker_command += ["--key", key if stderr.file.isatty() else "CLUSTER_KEY"]
-        chat_command += ["--key", "CLIENT_KEY"]
+        client_flags += ["--key", "CLIENT_KEY"]
     say(f"The broker is listening on {address}.")
     say(f"  Add a worker:   {' '.join(worker_command)}")
-    say(f"  Ask something:  {' '.join(chat_command)}")
+    if task == "generate":
+        say(f"  Ask something:  {' '.join(['shardctl', 'chat', *client_flags])}")
+    elif task == "embed":
+        say(f"  Embed a text:   {' '.join(['shardctl', 'embed', *client_flags, 'TEXT'])}")
+    else:
+        say("  Rerank texts:   POST /v1/rerank, or Client.rerank in Python")
     if gateway:
         print_gateway_banner(gateway, http)
     if key:

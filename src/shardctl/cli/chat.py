@@ -5,21 +5,19 @@ import contextlib
 import re
 import sys
 
-import msgspec
-
 from shardctl.cli.answering import print_answer, system_turn
 from shardctl.cli.options import AnswerOptions
+from shardctl.cli.picture_files import read_picture, typed_paths, user_turn
 from shardctl.cli.terminal import say, say_error, stderr
-from shardctl.client.blocking import Client
+from shardctl.client.admin import AdminClient
 from shardctl.client.truncation import Chat, drop_oldest_turns, prompt_limit
-from shardctl.client.waiting import find_model
+from shardctl.client.waiting import is_opened
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
-from shardctl.shared.protocol.status import Status
 
 _QUOTES = '"""'
 _HELP = (
-    f"{_QUOTES} begins and ends a message of several lines. /system TEXT sets the system prompt, /clear starts again, "
-    "and /exit or Ctrl-D leaves. Ctrl-C stops an answer."
+    f"{_QUOTES} begins and ends a message of several lines. /image FILE adds a picture to the next message, "
+    "/system TEXT sets the system prompt, /clear starts again, and /exit or Ctrl-D leaves. Ctrl-C stops an answer."
 )
 _EXITS = ("/exit", "/quit", "/bye")
 # A path such as /usr/bin is no command.
@@ -31,7 +29,7 @@ def check_chat_options(options: AnswerOptions) -> None:
         raise InvalidRequestError("A chat needs the chat template, which --raw turns off. Give a prompt instead.")
 
 
-def run_chat(client: Client, options: AnswerOptions, model: str | None = None) -> None:
+def run_chat(client: AdminClient, options: AnswerOptions, model: str | None = None) -> None:
     """Answer each message of standard input in turn. On a terminal, Ctrl-C or a refusal ends only that turn."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
@@ -54,12 +52,13 @@ def run_chat(client: Client, options: AnswerOptions, model: str | None = None) -
 class _Conversation:
     """The turns so far, and what each line does to them."""
 
-    def __init__(self, client: Client, options: AnswerOptions, model: str | None) -> None:
+    def __init__(self, client: AdminClient, options: AnswerOptions, model: str | None) -> None:
         self._client = client
         self._options = options
         self._model = model
         self._system = options.system
         self._turns: Chat = []
+        self._pictures = list(options.pictures)  # for the next message
 
     def take(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line.strip()):
@@ -69,7 +68,8 @@ class _Conversation:
 
     def _answer(self, question: str) -> None:
         system = system_turn(self._system)
-        chat: Chat = [*system, *self._turns, {"role": "user", "content": question}]
+        chat: Chat = [*system, *self._turns, user_turn(question, self._pictures)]
+        self._pictures = []  # even if the answer fails, since a picture may be the cause
         try:
             reply = print_answer(self._client, chat, self._options, self._model)
         except ContextLengthError:
@@ -83,7 +83,7 @@ class _Conversation:
         self._turns = [*chat[len(system) :], {"role": "assistant", "content": reply.text}]
 
     def _shortened(self, chat: Chat) -> Chat:
-        served = find_model(msgspec.convert(self._client.status(), Status), self._model)
+        served = self._client.find_model(self._model)
         limit = prompt_limit(served.context or 0, self._options.max_tokens)
         count_only = self._options.keywords() | {"model": served.id, "max_tokens": 0}
 
@@ -99,14 +99,27 @@ class _Conversation:
         if command == "/system":
             self._system = _whole_text(argument) or None
             say("The system prompt is set." if self._system else "The system prompt is removed.", "dim")
+        elif command == "/image":
+            self._add_pictures(argument)
         elif command not in ("/clear", "/help", "/?", *_EXITS):
             raise InvalidRequestError(f"There is no command {command}; /help lists them. To send it, use {_QUOTES}.")
         elif argument:
             raise InvalidRequestError(f"{command} takes nothing after it.")
         elif command == "/clear":
             self._turns = []
+            self._pictures = []
         else:
             say(_HELP, "dim")
+
+    def _add_pictures(self, argument: str) -> None:
+        if not argument:
+            raise InvalidRequestError("/image needs a file, as in /image ~/photo.jpg.")
+        served = self._client.find_model(self._model)
+        if is_opened(served) and not served.can_see:
+            raise InvalidRequestError(f"{served.id} cannot see pictures.")
+        self._pictures += [read_picture(path) for path in typed_paths(argument)]
+        count = len(self._pictures)
+        say(f"The next message will have {count} {'picture' if count == 1 else 'pictures'}.", "dim")
 
 
 def _whole_text(first_line: str) -> str:

@@ -16,11 +16,11 @@ from shardctl.client.waiting import POLL_SECONDS
 from shardctl.shared.errors import Failure, ModelNotFoundError
 
 
-def show_loading(client: Client, check: Callable[[], None] = lambda: None, name: str | None = None) -> None:
-    """Show a model's progress until it is ready, and then its shard map. Without `name`, it is the first model.
+def show_loading(client: Client, check: Callable[[], None] = lambda: None, name: str | None = None) -> Json:
+    """Show a model's progress until it is ready, and then its shard map. Return its status.
 
-    `check` is called at each poll, and may raise. A named model raises as soon as the workers that are present turn
-    out not to hold it; otherwise more workers are waited for.
+    Without `name`, it is the first model. `check` is called at each poll, and may raise. A named model raises as soon
+    as the workers that are present turn out not to hold it; otherwise more workers are waited for.
     """
     logged: set[str] = set()
     with Live(console=stderr, transient=True, refresh_per_second=8) as live:
@@ -28,7 +28,7 @@ def show_loading(client: Client, check: Callable[[], None] = lambda: None, name:
         while True:
             check()
             status = client.status()
-            model = next((model for model in status["models"] if name in (None, model["id"])), None)
+            model: Json | None = next((model for model in status["models"] if name in (None, model["id"])), None)
             if model is None:
                 raise ModelNotFoundError(f"{name} was unloaded.")
             does_not_fit = model["problem"] and status["workers"]
@@ -46,6 +46,7 @@ def show_loading(client: Client, check: Callable[[], None] = lambda: None, name:
                 logged |= phases
             time.sleep(POLL_SECONDS)
     stderr.print(shard_map(model))
+    return model
 
 
 def _loading_rows(shards: list[Json]) -> Table:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from shardctl.cli.own_key import own_key_if_needed
+from shardctl.cli.picture_files import read_picture
 from shardctl.client.admin import AdminClient, canonical_model_name
 from shardctl.client.keywords import GenerateKwargs, parse_options
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
@@ -27,7 +28,9 @@ Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 InputDash = Annotated[
     Literal["-"] | None, typer.Argument(metavar="[-]", help="Send standard input too, after the prompt.")
 ]
-ServedModelOption = Annotated[str | None, typer.Option(help="The model to use; by default the broker's first.")]
+ServedModelOption = Annotated[
+    str | None, typer.Option(help="The model to use; by default the first that generates text.")
+]
 
 
 def _panel(title: str) -> Callable[..., Any]:
@@ -128,7 +131,7 @@ class HttpOptions:
     tls_cert: Annotated[Path | None, _http("A certificate chain in PEM, for HTTPS.")] = None
     tls_key: Annotated[Path | None, _http("The certificate's private key, unless it is in the same file.")] = None
     default_model: Annotated[
-        str | None, _http("The model for requests that name none; by default the broker's first.")
+        str | None, _http("The model for requests of its kind that name none; by default the first.")
     ] = None
     response_timeout: Annotated[float, _http("Seconds that an answer may take in all.", min=0.001)] = 600
 
@@ -209,6 +212,9 @@ class AnswerOptions:
     seed: Annotated[int | None, _answer("The same seed gives the same answer.")] = None
     stop: Annotated[list[str] | None, _answer("End before this text. May be repeated.")] = None
     system: Annotated[str | None, _answer("A system message.")] = None
+    image: Annotated[
+        list[str] | None, _answer("A picture for the prompt, or a chat's first. May be repeated.", metavar="FILE")
+    ] = None
     raw: Annotated[bool, _answer("Continue the prompt as it is, without the chat template.", "--raw")] = False
     think: Annotated[
         bool | None, _answer("Whether a reasoning model thinks before it answers.", "--think/--no-think")
@@ -223,7 +229,15 @@ class AnswerOptions:
     def __post_init__(self) -> None:
         if self.raw and self.system is not None:
             raise InvalidRequestError("--system needs the chat template, which --raw turns off.")
-        parse_options(self.keywords())  # a mistake should not cost the loading of a model
+        if self.raw and self.image:
+            raise InvalidRequestError("--image needs the chat template, which --raw turns off.")
+        # A mistake should not cost the loading of a model.
+        parse_options(self.keywords())
+        _ = self.pictures
+
+    @functools.cached_property
+    def pictures(self) -> tuple[bytes, ...]:
+        return tuple(map(read_picture, self.image or ()))
 
     def keywords(self) -> GenerateKwargs:
         return GenerateKwargs(

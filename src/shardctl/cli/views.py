@@ -64,7 +64,7 @@ def shard_map(model: Json) -> RenderableType:
     """Draw a model's title, and under it its problem or else a row for each shard."""
     details = f"{model['dtype']}, {model['layers']} layers, context {model['context']:,}, " if model["dtype"] else ""
     parts: list[RenderableType] = [
-        Text.assemble((strip_controls(model["id"]), "bold"), f"  {details}{model['state']}"),
+        Text.assemble((strip_controls(model["id"]), "bold"), f"  {_describe_task(model)}{details}{model['state']}"),
         plain_text(model["problem"]["message"]) if model["problem"] else _shard_rows(model),
     ]
     if draft := model["draft_shard"]:
@@ -73,6 +73,14 @@ def shard_map(model: Json) -> RenderableType:
     if model["note"]:
         parts.append(plain_text(model["note"], "yellow"))
     return Group(*parts)
+
+
+def _describe_task(model: Json) -> str:
+    if model["task"] == "embed":
+        return f"embeds in {model['dimensions']:,} dimensions, "
+    if model["task"] == "rerank":
+        return "reranks, "
+    return "sees pictures, " if model["can_see"] else ""
 
 
 def _shard_rows(model: Json) -> Table:

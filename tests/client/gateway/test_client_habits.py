@@ -16,8 +16,8 @@ from shardctl import Client, LocalCluster
 from shardctl.client.gateway import ignored_fields
 from shardctl.client.gateway.dialects import anthropic as anthropic_dialect
 from shardctl.client.gateway.dialects import ollama, openai_chat, openai_responses
-from shardctl.client.gateway.dialects.tool_results import PICTURE_NOTE
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
+from shardctl.client.gateway.tool_results import PICTURE_NOTE
 from shardctl.shared.models.aliases import ALIASES
 from shardctl.shared.protocol.status import ModelStatus
 from tests.client.gateway.test_dialects import BODIES, CHAT, CITY, COMPLETE, HI, MESSAGES, RESPONSES

@@ -46,8 +46,7 @@ def bench(
     """Measure first-token time, inter-token time and total tokens/s, with the prefix cache and drafts off."""
     levels = _parse_levels(concurrency)
     with broker.connect() as client:
-        model = client.resolve_model(model)
-        client.wait_ready(model=model)
+        model = client.ready_model(model).id
         ids = client.generate(_PROSE, model=model, max_tokens=0).prompt_ids
         prompt = list(itertools.islice(itertools.cycle(ids), prompt_tokens))
         _arrival_times(client, model, prompt[:1], tokens=2)  # warm up: the first step also faults pages in

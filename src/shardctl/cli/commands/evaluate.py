@@ -37,9 +37,9 @@ def eval_(
     documents = read_documents(file, format, field)
     pool = ThreadPoolExecutor(_WINDOWS_AT_ONCE)
     with broker.connect() as client:
-        model = client.resolve_model(model)
-        client.wait_ready(model=model)
-        context = next(served["context"] for served in client.status()["models"] if model in (None, served["id"]))
+        served = client.ready_model(model)
+        model = served.id
+        context = served.context or 0
         size = window or min(context, _DEFAULT_WINDOW)
         if size > context:
             raise InvalidRequestError(f"--window is {size:,}, and the context holds {context:,}.")

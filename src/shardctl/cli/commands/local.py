@@ -23,7 +23,9 @@ from shardctl.cli.options import (
     WorkerOptions,
 )
 from shardctl.cli.terminal import say, stderr
+from shardctl.client.admin import AdminClient
 from shardctl.client.blocking import Client
+from shardctl.client.waiting import MODEL_KINDS
 from shardctl.local import DEFAULT_MODEL, LocalCluster
 from shardctl.shared.errors import BrokerError, CapacityError, InvalidRequestError, WorkerError
 from shardctl.shared.models.aliases import is_alias
@@ -62,9 +64,9 @@ def run(
         _start_cluster(
             model, worker, workers=workers or _fewest_workers(model, worker), log_level=log_level
         ) as cluster,
-        Client(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
+        AdminClient(cluster.address, reconnect_timeout=_RECONNECT_SECONDS) as client,
     ):
-        show_loading(client, cluster.check)
+        show_loading(client, lambda: _check_can_answer(cluster, client))
         try:
             if text is None:
                 run_chat(client, answer)
@@ -93,12 +95,12 @@ def up(
         _start_cluster(model, worker, workers=workers, log_level=log_level, **listening) as cluster,
     ):
         with Client(cluster.address, cluster.key, reconnect_timeout=_RECONNECT_SECONDS) as client:
-            show_loading(client, cluster.check)
+            task = show_loading(client, cluster.check)["task"]
         broker = Address(listen.host, Address.parse(cluster.address).port)
         gateway = None
         if cluster.url:
             gateway = Address(http.http_host or listen.host, urlsplit(cluster.url).port or 0)
-        print_broker_banner(broker, cluster.key, gateway, http)
+        print_broker_banner(broker, cluster.key, gateway, http, task)
         say(
             "The split is fixed: workers that you add wait as spares, or form replicas with the same split. "
             "To let the planner choose the split, use `shardctl broker`.",
@@ -108,6 +110,16 @@ def up(
         while True:
             time.sleep(_CHECK_SECONDS)
             _keep_broker_running(cluster)
+
+
+def _check_can_answer(cluster: LocalCluster, client: Client) -> None:
+    cluster.check()
+    for model in client.status()["models"]:
+        if model["task"] != "generate":
+            raise InvalidRequestError(
+                f"{model['id']} is {MODEL_KINDS[model['task']]}, so it cannot answer or chat. "
+                f"Serve it with `shardctl up --model {model['id']}`, which says how to use it."
+            )
 
 
 def _fewest_workers(model: ModelOptions, worker: WorkerOptions) -> int:
