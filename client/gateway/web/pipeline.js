@@ -14,6 +14,8 @@ export function drawModel(model, watch) {
   const replicas = groups(model.shards, (shard) => shard.replica);
   const cache = model.kv_tokens_running + model.kv_tokens_cached;
   const details = facts(
+    { embed: "embeds", rerank: "reranks" }[model.task],
+    model.can_see && "sees pictures",
     model.dtype,
     model.layers && count(model.layers, "layer"),
     model.context && `context ${number(model.context)}`,

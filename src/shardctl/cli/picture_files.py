@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -16,12 +17,13 @@ from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES
 def read_picture(name: str) -> bytes:
     if name.startswith(("http://", "https://")):
         raise InvalidRequestError(f"{name} is a URL, and shardctl fetches none. Download it, and give the file.")
-    path = url2pathname(urlsplit(name).path) if name.startswith("file://") else os.path.expanduser(name)
     try:
-        with open(path, "rb") as file:
+        with _path_of(name).open("rb") as file:
             content = file.read(MAX_PICTURE_BYTES + 1)
     except OSError as error:
         raise InvalidRequestError(f"The picture {name} cannot be read: {error.strerror}.") from None
+    except ValueError:
+        raise InvalidRequestError(f"{name!r} is not the name of a file.") from None
     if not content:
         raise InvalidRequestError(f"The picture {name} is empty.")
     if len(content) > MAX_PICTURE_BYTES:
@@ -31,16 +33,29 @@ def read_picture(name: str) -> bytes:
 
 def typed_paths(line: str) -> list[str]:
     """Return the files on a line: one name as it is, or any number as a terminal quotes those that are dragged in."""
-    if os.path.exists(os.path.expanduser(line)):
+    if _exists(line):
         return [line]
     try:
         words = shlex.split(line, posix=os.name == "posix")
     except ValueError:  # a lone quote is part of a name
         return [line]
-    is_one_bare_name = words == line.split() and not os.path.exists(os.path.expanduser(words[0]))
+    is_one_bare_name = words == line.split() and not _exists(words[0])
     return [line] if is_one_bare_name else [word.strip('"') for word in words]
 
 
 def user_turn(text: str, pictures: Sequence[bytes]) -> dict[str, Any]:
     content = [*map(picture_part, pictures), {"type": "text", "text": text}] if pictures else text
     return {"role": "user", "content": content}
+
+
+def _path_of(name: str) -> Path:
+    if name.startswith("file://"):
+        return Path(url2pathname(urlsplit(name).path))
+    return Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for a name such as ~draft.png)
+
+
+def _exists(name: str) -> bool:
+    try:
+        return _path_of(name).exists()
+    except (OSError, ValueError):
+        return False

@@ -97,7 +97,7 @@ def test_no_odd_value_is_a_server_error(tiny, path):
         ("/api/chat", {"options": {"repeat_penalty": 1.1, "repeat_last_n": -2}}, "options.repeat_last_n"),
         (RESPONSES, {"conversation": "conv_1"}, "conversation"),
         (MESSAGES, {"mcp_servers": [{"name": "notes"}]}, "mcp_servers"),
-        ("/api/chat", {"messages": [HI[0] | {"images": ["AAAA"]}]}, "images"),
+        ("/api/chat", {"messages": [HI[0] | {"images": ["AAAA"]}]}, "picture"),
         ("/api/generate", {"context": [1, 2]}, "context"),
     ],
 )
