@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+ROPE_AXES = 3  # a row of a picture has a time, a height and a width; for text, all three are the same
+
 
 class Rope(Struct, frozen=True, omit_defaults=True):
     """A rotary position embedding. The fields after `kind` describe how it is stretched to a longer context."""
@@ -28,13 +30,25 @@ class Rope(Struct, frozen=True, omit_defaults=True):
     interleaved: bool = False
     # Of yarn: the range of pairs that are stretched in part is widened to whole pairs.
     truncated: bool = True
+    # Of M-RoPE: for each axis, how many pairs turn by it. The axes take turns, and the first has all that are left.
+    sections: tuple[int, ...] = ()
 
     def pairs(self, head_dim: int) -> int:
         """How many pairs of a head's dimensions it rotates."""
         return int(head_dim * self.share) // 2
 
+    def axes(self, head_dim: int) -> list[int]:
+        """For each pair, the axis by whose position it turns."""
+        axes = [0] * self.pairs(head_dim)
+        for axis, count in enumerate(self.sections):
+            for pair in range(axis, len(axes), ROPE_AXES)[:count]:
+                axes[pair] = axis
+        return axes
+
     def check(self, head_dim: int) -> None:
         pairs = self.pairs(head_dim)
+        if self.sections and (len(self.sections) != ROPE_AXES or min(self.sections) < 0):
+            raise ValueError(f"its mrope_section is {list(self.sections)}")
         for part in (self.share, self.turning):
             if not 0 < part <= 1 or pairs < 1:
                 raise ValueError(f"its partial_rotary_factor is {part}")

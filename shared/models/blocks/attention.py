@@ -31,6 +31,7 @@ class Attention(Block, frozen=True, tag="attention"):
     output_gate: bool = False  # the query's matrix also gives gates, whose sigmoids scale the heads' outputs
     sinks: bool = False  # each head has one more score in its softmax, which stands for no token
     kv_layer: int | None = None  # an earlier layer whose KV cache it reads, in place of keys and values of its own
+    always_causal: bool = False  # even among the rows of a tile, with a tower that is bidirectional
 
     rank_rule = "each rank needs a key-value head"
 

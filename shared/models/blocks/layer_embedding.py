@@ -16,9 +16,12 @@ class LayerEmbedding(Block, frozen=True, tag="layer_embedding"):
     width: int
     vocabulary: int  # the rows of its table
     activation: Activation
+    pad_token: int = 0  # the row of its table that the rows of a picture take
 
     def __post_init__(self) -> None:
         check_positive(self, "width", "vocabulary")
+        if not 0 <= self.pad_token < self.vocabulary:
+            raise ValueError(f"its pad_token_id is {self.pad_token}")
 
     def weights(self, hidden: int, rank: Rank = WHOLE) -> dict[str, WeightSpec]:
         """The gain of `token_norm` includes the division by the root of 2."""

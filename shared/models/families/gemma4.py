@@ -106,6 +106,7 @@ class Gemma4(Family):
             value_norm=True,
             key_is_value=config.flag("attention_k_eq_v") and not window,
             kv_layer=self._kv_layer(index),
+            always_causal=not window,
         )
 
     def window(self, index: int) -> int | None:
@@ -175,4 +176,4 @@ class Gemma4(Family):
         vocabulary = config.required("vocab_size_per_layer_input", int)
         if vocabulary < config.required("vocab_size", int):
             raise unsupported("vocab_size_per_layer_input", vocabulary)
-        return LayerEmbedding(width, vocabulary, self.activation())
+        return LayerEmbedding(width, vocabulary, self.activation(), pad_token=config.get("pad_token_id", 0))

@@ -7,8 +7,12 @@ from msgspec.structs import replace
 
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.blocks import Attention, GatedDelta, Mixer
+from shardctl.shared.models.config import Config
 from shardctl.shared.models.families.qwen3 import Qwen3
 from shardctl.shared.models.family import Family
+from shardctl.shared.models.rope import Rope
+
+_DEFAULT_SECTIONS = (11, 11, 10)
 
 
 class Qwen35(Qwen3):
@@ -77,3 +81,7 @@ class Qwen35(Qwen3):
 
     def window(self, index: int) -> int | None:
         return None
+
+    def rope(self) -> Rope:
+        sections = Config(self.rope_settings()).optional("mrope_section", tuple[int, ...])
+        return replace(super().rope(), sections=sections or _DEFAULT_SECTIONS)

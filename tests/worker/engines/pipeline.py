@@ -9,6 +9,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines import create_engine
+from shardctl.worker.engines.common.pictures import NO_PICTURES
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.worker.engines.ranks import Ranks
 
@@ -57,14 +58,14 @@ class Pipeline:
         for shard in self.shards:
             getattr(shard, method)(*arguments)
 
-    def step(self, tokens, logit_rows=None):
+    def step(self, tokens, logit_rows=None, pictures=NO_PICTURES):
         """Append `tokens[handle]` to each sequence. Return the logits of every row, unless told which."""
         lengths = self.shards[0].lengths()
         spans = [Span(handle, lengths.get(handle, 0), len(ids)) for handle, ids in tokens.items()]
         values = all_ids = np.array([token for ids in tokens.values() for token in ids], np.int32)
         logit_rows = range(len(values)) if logit_rows is None else logit_rows
         for shard in self.shards:
-            values = shard.forward(spans, values, logit_rows, all_ids)
+            values = shard.forward(spans, values, logit_rows, all_ids, pictures)
         return values.copy()
 
     def feed(self, handle, tokens, chunk=64):

@@ -1,13 +1,17 @@
 """What every shard checks before it changes anything, since an engine's kernels check nothing."""
 
 from collections.abc import Container, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.models.footprint import FLOAT32_BYTES
+from shardctl.shared.models.rope import ROPE_AXES
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import PoolRequest, Span
+from shardctl.worker.engines.common.pictures import PictureInputs, without_placeholders
 
 
 def check_layers(spec: ShardSpec) -> None:
@@ -34,12 +38,48 @@ def check_step(spec: ShardSpec, spans: Sequence[Span], inputs: NDArray[Any], log
         raise ValueError(f"The step has {rows} rows, but logits are wanted for a row outside them.")
 
 
-def check_tokens(spec: ShardSpec, tokens: NDArray[np.int32] | None, rows: int) -> None:
+def check_pictures(spec: ShardSpec, spans: Sequence[Span], pictures: PictureInputs) -> None:
+    if pictures.is_empty:
+        return
+    if spec.model.tower is None:
+        raise ValueError("The step has pictures, but the model takes none.")
+    span_ends = list(accumulate(span.count for span in spans))
+    shape = (sum(span.count for span in spans), ROPE_AXES)
+    if pictures.rope_positions is not None and pictures.rope_positions.shape != shape:
+        raise ValueError(f"The step needs rope positions of shape {shape}, not {pictures.rope_positions.shape}.")
+    end = 0
+    for tile in pictures.tile_rows:
+        span_end = next((span_end for span_end in span_ends if span_end > tile.row), 0)
+        if not end <= tile.row < tile.row + tile.count <= span_end:
+            raise ValueError(f"A tile of {tile.count} rows from row {tile.row} is not in one span, or out of order.")
+        end = tile.row + tile.count
+        if tile.count > spec.model.tower.max_rows:
+            raise ValueError(f"A tile may have {spec.model.tower.max_rows} rows, not {tile.count}.")
+        size = tile.count * spec.model.architecture.hidden * FLOAT32_BYTES
+        if spec.embeds and len(tile.hidden) != size:
+            raise ValueError(f"A tile of {tile.count} rows needs {size} bytes, not {len(tile.hidden)}.")
+
+
+def checked_tokens(
+    spec: ShardSpec, tokens: NDArray[np.int32] | None, rows: int, pictures: PictureInputs
+) -> NDArray[np.int32]:
+    """The ids that a stage looks up."""
     vocabulary = spec.model.architecture.vocabulary
     if tokens is None or tokens.shape != (rows,):
         raise ValueError(f"The step needs a token id for each of its {rows} rows.")
+    tokens = without_placeholders(spec, tokens, pictures)
     if not all(0 <= token < vocabulary for token in tokens.tolist()):
         raise ValueError(f"A token id is outside the vocabulary of {vocabulary}.")
+    return tokens
+
+
+def checked_last_rows(spans: Sequence[Span], requests: Sequence[PoolRequest]) -> list[int]:
+    """The last row of each request's span."""
+    for request in requests:
+        if request.span >= len(spans) or not spans[request.span].count:
+            raise ValueError(f"A vector is wanted for span {request.span}, which has no rows in this step.")
+    span_ends = list(accumulate(span.count for span in spans))
+    return [span_ends[request.span] - 1 for request in requests]
 
 
 def check_spans(spec: ShardSpec, spans: Sequence[Span], lengths: Mapping[int, int]) -> None:

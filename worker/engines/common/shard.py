@@ -7,12 +7,22 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shardctl.shared.models.pooling import Pooling
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.shard import StepInputs, StepOutputs
-from shardctl.worker.engines.common.checks import check_step, check_tokens
+from shardctl.worker.engines.common.checks import check_pictures, check_step, checked_last_rows, checked_tokens
+from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
 
 Tokens = NDArray[np.int32]
+
+_LEAST_NORM = 1e-12  # as in torch, so that a vector of zeros stays one
+
+
+def output_width(spec: ShardSpec) -> int:
+    """Of the rows that a shard's `forward` returns."""
+    architecture = spec.model.architecture
+    return architecture.vocabulary if spec.is_last and not architecture.pooling else architecture.hidden
 
 
 class SequenceCache(Protocol):
@@ -50,8 +60,9 @@ class HostSampledShard(ABC):
         self.spec = spec
 
     def step(self, inputs: StepInputs) -> StepOutputs:
-        rows = inputs.tokens if inputs.hidden is None else inputs.hidden
-        output = self.forward(inputs.spans, rows, [task.row for task in inputs.sample_tasks], inputs.tokens)
+        if pooling := self.spec.model.architecture.pooling:
+            return self._pool_step(inputs, pooling)
+        output = self._forward_step(inputs, [task.row for task in inputs.sample_tasks])
         if not self.spec.is_last:
             return StepOutputs(hidden=output)
         if self.spec.rank > 0 or not inputs.sample_tasks:
@@ -61,16 +72,37 @@ class HostSampledShard(ABC):
 
         return StepOutputs(samples=sample(output, inputs.sample_tasks))
 
+    def _pool_step(self, inputs: StepInputs, pooling: Pooling) -> StepOutputs:
+        if inputs.sample_tasks:
+            raise ValueError("The step asks for tokens, but the model gives only vectors.")
+        output = self._forward_step(inputs, checked_last_rows(inputs.spans, inputs.pool_requests))
+        if self.spec.is_last and pooling.normalise:
+            output = output / np.maximum(np.linalg.norm(output, axis=1, keepdims=True), _LEAST_NORM)
+        return StepOutputs(hidden=output)
+
+    def _forward_step(self, inputs: StepInputs, logit_rows: Sequence[int]) -> NDArray[np.float32]:
+        rows = inputs.tokens if inputs.hidden is None else inputs.hidden
+        pictures = PictureInputs(inputs.tile_rows, inputs.rope_positions)
+        if pictures.is_empty:
+            return self.forward(inputs.spans, rows, logit_rows, inputs.tokens)
+        return self.forward(inputs.spans, rows, logit_rows, inputs.tokens, pictures)
+
     @abstractmethod
     def forward(
-        self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int], tokens: Tokens | None = None
+        self,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None = None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
         """Compute the spans, from token ids on the first stage and from hidden states on the others.
 
-        A later stage needs `tokens` as well if the model has per-layer embeddings.
+        A later stage needs `tokens` as well if the model has per-layer embeddings. `pictures` is passed only if the
+        step has any, so an engine that does not declare `picture_rows` can leave it out.
 
-        The result is the hidden states of all rows or, on the last stage, the logits of `logit_rows` (ascending). It
-        is valid until the next call.
+        The result is the hidden states of all rows or, on the last stage, the logits of `logit_rows` (ascending). A
+        model that pools has no head, and gives those rows after the final norm. It is valid until the next call.
         """
 
 
@@ -82,16 +114,23 @@ class BaseShard(HostSampledShard, Generic[_Loaded]):
         self._loaded: _Loaded | None = loaded
 
     def forward(
-        self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int], tokens: Tokens | None = None
+        self,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None = None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
         loaded = self._open()
         logit_rows = logit_rows if self.spec.is_last else ()
         tokens = inputs if self.spec.is_first else tokens
         check_step(self.spec, spans, inputs, logit_rows)
-        if self.spec.embeds:
-            check_tokens(self.spec, tokens, len(inputs))
+        check_pictures(self.spec, spans, pictures)
+        tokens = checked_tokens(self.spec, tokens, len(inputs), pictures) if self.spec.embeds else None
         loaded.cache.extend(spans)
-        return self._compute(loaded, spans, inputs, logit_rows, tokens if self.spec.embeds else None)
+        if pictures.is_empty:
+            return self._compute(loaded, spans, inputs, logit_rows, tokens)
+        return self._compute(loaded, spans, inputs, logit_rows, tokens, pictures)
 
     @abstractmethod
     def _compute(
@@ -101,6 +140,7 @@ class BaseShard(HostSampledShard, Generic[_Loaded]):
         inputs: NDArray[Any],
         logit_rows: Sequence[int],
         tokens: Tokens | None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
         """`forward`, once its arguments are checked and the cache has room. There are `tokens` if the shard embeds."""
 

@@ -7,7 +7,7 @@ from shardctl.worker.engines.base import Device, Engine
 
 _DIVIDED = frozenset({"attention", "latent_attention", "gated_delta", "mlp", "experts", "experts_beside_mlp"})
 SUPPORT = Support(
-    blocks=_DIVIDED | {"layer_embedding", "encoder_attention", "encoder_mlp"},
+    blocks=_DIVIDED | {"layer_embedding", "encoder_attention", "encoder_mlp", "picture_rows", "pooling"},
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
     slicing=Slicing(blocks=_DIVIDED),
 )

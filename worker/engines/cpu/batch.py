@@ -8,10 +8,13 @@ import numpy as np
 
 from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.bounded_state import pages_for
+from shardctl.shared.models.rope import ROPE_AXES
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.page_table import PageTable, Window
-from shardctl.worker.engines.cpu.jobs import Pointer, integers, scalar
+from shardctl.worker.engines.common.pictures import PictureInputs, positions_of
+from shardctl.worker.engines.cpu.formats import Rows, float_rows
+from shardctl.worker.engines.cpu.jobs import Pointer, allocate, integers, scalar
 from shardctl.worker.engines.cpu.kernels.attention import QUERY_TILE, PageTables, QueryTiles
 from shardctl.worker.engines.cpu.kernels.gated_delta import SpanTable
 
@@ -25,9 +28,11 @@ class StepBatch:
     def __init__(self, spec: ShardSpec) -> None:
         self._max_rows = spec.limits.step_tokens
         self._context = spec.model.context
+        self._width = spec.model.architecture.hidden
         self.rows = scalar()
         self.tokens = integers(self._max_rows)
         self.positions = integers(self._max_rows)
+        self.rope_positions = Rows(Pointer(allocate(np.int64, self._max_rows, ROPE_AXES)), ROPE_AXES)
         self.every_row = Pointer(np.arange(self._max_rows))
         self.logit_rows = integers(self._max_rows)
         self.logit_count = scalar()
@@ -36,6 +41,8 @@ class StepBatch:
         self._page_tables: dict[Window, PageTables] = {}
         self._tilings: dict[tuple[int, int], QueryTiling] = {}  # by key-value heads and group
         self._span_table: SpanTable | None = None
+        self._tile_table: TileTable | None = None
+        self._last_seen: Pointer | None = None
 
     def rows_times(self, factor: int) -> Pointer:
         """The number of chunks of a phase that has so many for each row."""
@@ -72,12 +79,30 @@ class StepBatch:
             )
         return self._span_table
 
-    def prepare(self, spans: Sequence[Span], cache: PageTable, logit_rows: Sequence[int]) -> None:
+    def tile_table(self) -> "TileTable":
+        if self._tile_table is None:
+            self._tile_table = TileTable(scalar(), integers(self._max_rows), float_rows(self._max_rows, self._width))
+        return self._tile_table
+
+    def last_seen(self) -> Pointer:
+        """The last position that each row sees, in layers where the rows of a tile all see each other."""
+        if self._last_seen is None:
+            self._last_seen = integers(self._max_rows)
+        return self._last_seen
+
+    def prepare(
+        self, spans: Sequence[Span], cache: PageTable, logit_rows: Sequence[int], pictures: PictureInputs
+    ) -> None:
         """Describe the next step. The cache has room for the spans already."""
         spans = [span for span in spans if span.count]
-        positions = [position for span in spans for position in range(span.start, span.start + span.count)]
+        positions = positions_of(spans)
         self.rows[0] = len(positions)
         _fill(self.positions, positions)
+        self.rope_positions.data.array[: len(positions)] = pictures.rotated_by(positions)
+        if self._last_seen:
+            _fill(self._last_seen, pictures.last_seen(positions))
+        if self._tile_table:
+            self._tile_table.prepare(pictures, self._width)
         self.logit_count[0] = len(logit_rows)
         _fill(self.logit_rows, logit_rows)
         for factor, count in self._row_multiples.items():
@@ -92,6 +117,21 @@ class StepBatch:
             _fill(table.spans, [index for index, span in enumerate(spans) for _ in range(span.count)])
             _fill(table.first_rows, [0, *accumulate(span.count for span in spans)])
             _fill(table.slots, [cache.slot(span.handle) for span in spans])
+
+
+class TileTable(NamedTuple):
+    """The rows of a step that stand for pictures."""
+
+    total: Pointer
+    rows: Pointer
+    embeddings: Rows  # one for each of them
+
+    def prepare(self, pictures: PictureInputs, width: int) -> None:
+        rows = pictures.rows
+        self.total[0] = len(rows)
+        if rows:
+            _fill(self.rows, rows)
+            self.embeddings.data.array[: len(rows)] = pictures.embeddings(width)
 
 
 class QueryTiling(NamedTuple):

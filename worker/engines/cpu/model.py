@@ -25,7 +25,14 @@ from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.activations import SoftcapJob, softcap
 from shardctl.worker.engines.cpu.kernels.norms import add_normalised, normalise
 from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
-from shardctl.worker.engines.cpu.kernels.rowwise import ResidualJob, ScaleJob, add_scaled, scale_rows
+from shardctl.worker.engines.cpu.kernels.rowwise import (
+    ResidualJob,
+    ScaleJob,
+    ScatterJob,
+    add_scaled,
+    scale_rows,
+    scatter_rows,
+)
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.ranks import AllReduce
 from shardctl.worker.engines.cpu.thread_pool import Phase
@@ -47,7 +54,9 @@ class CpuModel:
         self.cache = PagedCache(spec)
         self.batch = self._space.batch
         self.hidden = self._space.hidden
-        self.logits = float_rows(spec.limits.sampled_rows if spec.is_last else 0, whole_vectors(len(spec.vocabulary)))
+        # The logits or, of a model that pools, rows after the final norm.
+        width = self._architecture.hidden if self._architecture.pooling else whole_vectors(len(spec.vocabulary))
+        self.outputs = float_rows(spec.limits.sampled_rows if spec.is_last else 0, width)
 
     def phases(self, weights: Mapping[str, MappedWeights]) -> Phases:
         if self.spec.is_first:
@@ -56,7 +65,9 @@ class CpuModel:
             yield from self._embed(weights["embedding"].matrix("table"), self._embedded())
         for index, layer in self.spec.layers.items():
             yield from self._layer(index, layer, weights[f"layer-{index}"])
-        if self.spec.is_last:
+        if self.spec.is_last and self._architecture.pooling:
+            yield self._final_norm(weights["norm"].vector("gain"), self.outputs)
+        elif self.spec.is_last:
             head = weights[head_group(self._architecture)].matrix("table")
             yield from self._head(weights["norm"].vector("gain"), head)
 
@@ -65,18 +76,24 @@ class CpuModel:
         yield Phase(embed, EmbedJob(table, self.batch.tokens, target, scale), self.batch.rows)
         if self.spec.ranks > 1:
             yield AllReduce(target, target, accumulate=False)
+        if self.spec.model.tower:
+            tiles = self.batch.tile_table()
+            yield Phase(scatter_rows, ScatterJob(tiles.embeddings, tiles.rows, target, self._space.width), tiles.total)
 
     def _embedded(self) -> Rows:
         return self._space.floats("embedded", self._space.width)
 
+    def _final_norm(self, gain: Pointer, target: Rows) -> Phase:
+        norm = self._space.norm(gain, self.hidden, target)._replace(source_rows=self.batch.logit_rows)
+        return Phase(normalise, norm, self.batch.logit_count)
+
     def _head(self, gain: Pointer, head: PanelMatrix) -> Phases:
         batch = self.batch
         inputs = self._space.inputs(head)
-        norm = self._space.norm(gain, self.hidden, inputs)._replace(source_rows=batch.logit_rows)
-        yield Phase(normalise, norm, batch.logit_count)
-        yield product(head, inputs, self.logits, batch.logit_count)
+        yield self._final_norm(gain, inputs)
+        yield product(head, inputs, self.outputs, batch.logit_count)
         if cap := self._architecture.logit_softcap:
-            yield Phase(softcap, SoftcapJob(self.logits, float(cap)), batch.logit_count)
+            yield Phase(softcap, SoftcapJob(self.outputs, float(cap)), batch.logit_count)
 
     def _layer(self, index: int, layer: Layer, weights: MappedWeights) -> Phases:
         """Each block adds its output to the hidden state, unless that has to be normalised or scaled first."""

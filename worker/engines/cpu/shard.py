@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
+from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
 from shardctl.worker.engines.common.shard import BaseShard, Tokens
 from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.model import CpuModel
@@ -45,11 +46,12 @@ class CpuShard(BaseShard[LoadedModel]):
         inputs: NDArray[Any],
         logit_rows: Sequence[int],
         tokens: Tokens | None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
         model = loaded.model
         communicator = self._communicator
         rows = len(inputs)
-        model.batch.prepare(spans, model.cache, logit_rows)
+        model.batch.prepare(spans, model.cache, logit_rows, pictures)
         if tokens is not None:
             model.batch.tokens.array[:rows] = self._rows_of_own_embedding(tokens) if communicator else tokens
         if not self.spec.is_first:
@@ -61,7 +63,9 @@ class CpuShard(BaseShard[LoadedModel]):
                 program.run(communicator, rows)
         if not self.spec.is_last:
             return model.hidden.data.array[:rows]
-        logits = np.ascontiguousarray(model.logits.data.array[: len(logit_rows), : len(self._vocabulary)])
+        if self.spec.model.architecture.pooling:
+            return model.outputs.data.array[: len(logit_rows)]
+        logits = np.ascontiguousarray(model.outputs.data.array[: len(logit_rows), : len(self._vocabulary)])
         return gather_logits(communicator, logits) if communicator and len(logit_rows) else logits
 
     def _release(self) -> None:

@@ -67,7 +67,8 @@ class Workspace:
             return table, []
         radians = frequencies(rope, head_dim, self.spec.model.context)
         table = self._rope_tables[rope, head_dim] = RopeTable(
-            positions=self.batch.positions,
+            positions=self.batch.rope_positions,
+            axes=Pointer(np.array(rope.axes(head_dim), np.int64)),
             frequencies=Pointer(radians),
             pairs=len(radians),
             magnitude=float(rope.magnitude),

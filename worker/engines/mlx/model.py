@@ -43,7 +43,7 @@ class MlxModel:
         ]
 
     def run_layers(self, hidden: mx.array | None, tokens: mx.array | None, batch: RaggedBatch) -> mx.array:
-        embedded = None if tokens is None else self._embed(tokens)
+        embedded = None if tokens is None else batch.with_tiles(self._embed(tokens))
         hidden = embedded if hidden is None else hidden
         assert hidden is not None
         for layer, context in self._layers:
@@ -57,10 +57,12 @@ class MlxModel:
             batch.start_computing(context.index, hidden)
         return hidden
 
-    def logits(self, hidden: mx.array) -> mx.array:
+    def final_norm(self, hidden: mx.array) -> mx.array:
+        return mx.fast.rms_norm(hidden, self._weights["norm"].vector("gain"), self._architecture.norm_eps)
+
+    def logits(self, normalised: mx.array) -> mx.array:
         architecture = self._architecture
-        inputs = mx.fast.rms_norm(hidden, self._weights["norm"].vector("gain"), architecture.norm_eps)
-        logits = self._weights[head_group(architecture)].matrices["table"].multiply(inputs).astype(mx.float32)
+        logits = self._weights[head_group(architecture)].matrices["table"].multiply(normalised).astype(mx.float32)
         cap = architecture.logit_softcap
         return cap * mx.tanh(logits / cap) if cap else logits
 

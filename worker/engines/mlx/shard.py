@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.steps import Span
-from shardctl.worker.engines.common.shard import BaseShard, Tokens
+from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
+from shardctl.worker.engines.common.shard import BaseShard, Tokens, output_width
 from shardctl.worker.engines.mlx.batch import RaggedBatch
 from shardctl.worker.engines.mlx.delegated.model import DelegatedModel
 from shardctl.worker.engines.mlx.delegated.weights import load_parameters
@@ -28,7 +29,9 @@ class ForwardPass(Protocol):
     def run_layers(self, hidden: mx.array | None, tokens: mx.array | None, batch: RaggedBatch) -> mx.array:
         """The first stage is given no hidden states, and only a stage that embeds is given tokens."""
 
-    def logits(self, hidden: mx.array) -> mx.array: ...
+    def final_norm(self, hidden: mx.array) -> mx.array: ...
+
+    def logits(self, normalised: mx.array) -> mx.array: ...
 
 
 def load_shard(
@@ -86,22 +89,24 @@ class MlxShard(BaseShard[_Loaded]):
         inputs: NDArray[Any],
         logit_rows: Sequence[int],
         tokens: Tokens | None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
         spec = self.spec
         model = loaded.model
-        architecture = spec.model.architecture
-        nothing = np.empty((0, architecture.vocabulary if spec.is_last else architecture.hidden), np.float32)
+        nothing = np.empty((0, output_width(spec)), np.float32)
         if not len(inputs):
             return nothing
         hidden = model.run_layers(
             hidden=None if spec.is_first else _upload(inputs),
             tokens=None if tokens is None else _upload(tokens),
-            batch=RaggedBatch(spans, loaded.cache),
+            batch=RaggedBatch(spans, loaded.cache, pictures),
         )
         if spec.is_last and (spec.rank > 0 or not logit_rows):  # only rank 0 samples
             mx.eval(hidden)
             return nothing
-        output = model.logits(hidden[mx.array(list(logit_rows))]) if spec.is_last else hidden
+        output = model.final_norm(hidden[mx.array(list(logit_rows))]) if spec.is_last else hidden
+        if spec.is_last and not spec.model.architecture.pooling:
+            output = model.logits(output)
         return np.array(output.astype(mx.float32))
 
     def _release(self) -> None:

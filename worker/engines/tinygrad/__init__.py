@@ -11,7 +11,7 @@ from shardctl.worker.engines.tinygrad.gpus import find_gpus
 _MIXERS = {"attention", "latent_attention", "gated_delta"}
 _FEED_FORWARDS = {"mlp", "experts", "experts_beside_mlp"}
 SUPPORT = Support(
-    blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding"}),
+    blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding", "picture_rows", "pooling"}),
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
 )
 

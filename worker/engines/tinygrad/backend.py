@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor, TinyJit, UOp, helpers
 from tinygrad.device import Buffer
-from tinygrad.engine.realize import capturing, run_linear
+from tinygrad.engine.realize import capturing, compile_linear, link_linear, run_linear
 from tinygrad.uop.ops import Ops
 
 from shardctl.shared.errors import InvalidRequestError
@@ -75,8 +75,33 @@ class JitProgram:
         return self._jit(*counts)
 
 
+class TemporaryProgram:
+    """The kernels that `function` launches, listed for a few runs within one step. They must be compiled already.
+
+    Unlike a `JitProgram` it is quick to make, since it plans no memory and builds no graph. Making it runs nothing.
+    """
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._calls: list[UOp] = []
+        capturing.append(self)
+        try:
+            self._result = function()
+        finally:
+            capturing.clear()
+        self._linear = link_linear(compile_linear(UOp(Ops.LINEAR, src=tuple(self._calls))))
+
+    def add_linear(self, calls: UOp, _: dict[str, int]) -> None:
+        self._calls += calls.src
+
+    def __call__(self, *counts: UOp) -> Tensor:
+        """The result is overwritten by the next call."""
+        values = {variable.expr: value for variable, value in (count.unbind() for count in counts)}
+        run_linear(self._linear, values, jit=True)
+        return self._result
+
+
 def enqueue(program: UOp, tensors: Sequence[Tensor]) -> None:
-    """Run a compiled kernel on these tensors, or add it to the `JitProgram` that is being made.
+    """Run a compiled kernel on these tensors, or add it to the program that is being made.
 
     This passes by tinygrad's scheduler, which would take most of a load's time to find the order that we give.
     """

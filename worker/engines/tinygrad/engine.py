@@ -18,9 +18,10 @@ from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
-from shardctl.worker.engines.common.shard import BaseShard, Tokens
+from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
+from shardctl.worker.engines.common.shard import BaseShard, Tokens, output_width
 from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark
-from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, BatchRow
+from shardctl.worker.engines.tinygrad.batch import BATCH_ROWS, rows_of_step
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, DeviceMatrix, multiply
 from shardctl.worker.engines.tinygrad.kv_cache import DeviceCache
@@ -119,16 +120,19 @@ class TinygradShard(BaseShard[_Loaded]):
         inputs: NDArray[Any],
         logit_rows: Sequence[int],
         tokens: Tokens | None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
-        architecture = self.spec.model.architecture
-        rows = [BatchRow(span.handle, span.start + index) for span in spans for index in range(span.count)]
+        nothing = np.empty((0, output_width(self.spec)), np.float32)
+        rows = rows_of_step(self.spec, spans, tokens, pictures)
+        if not rows:
+            return nothing
         layers = loaded.layers_for_one if len(rows) == 1 else loaded.layers
-        hidden = layers(rows, inputs, tokens) if rows else np.empty((0, architecture.hidden), np.float32)
+        hidden = layers(rows, None if self.spec.is_first else inputs)
         head = loaded.head_for_one if len(logit_rows) == 1 else loaded.head
         if head is None:
             return hidden
         if len(logit_rows) == 0:
-            return np.empty((0, architecture.vocabulary), np.float32)
+            return nothing
         return head(hidden[list(logit_rows)])
 
     def _release(self) -> None:

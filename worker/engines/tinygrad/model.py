@@ -15,12 +15,11 @@ from shardctl.shared.models.blocks import (
     Mixer,
     Mlp,
 )
-from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.tinygrad.batch import DeviceBatch
 from shardctl.worker.engines.tinygrad.blocks.feed_forward import experts, experts_beside_mlp, layer_embedding, mlp
-from shardctl.worker.engines.tinygrad.blocks.mixers import attention, gated_delta, latent_attention
-from shardctl.worker.engines.tinygrad.kernels.elementwise import add, scale_by, softcap
+from shardctl.worker.engines.tinygrad.blocks.mixers import attention, fill_cache, gated_delta, latent_attention
+from shardctl.worker.engines.tinygrad.kernels.elementwise import add, replace_rows, scale_by, softcap
 from shardctl.worker.engines.tinygrad.kernels.matrices import embed
 from shardctl.worker.engines.tinygrad.kv_cache import DeviceCache
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
@@ -34,26 +33,40 @@ class TinygradModel:
         self.cache = cache
         self._spec = spec
         self._architecture = spec.model.architecture
+        self._layers = spec.layers
         self._weights = weights
 
     def hidden(self, batch: DeviceBatch) -> Tensor:
-        embedded = None if batch.tokens is None else self._embed(batch.tokens)
+        embedded = self.embedded(batch)
         x = embedded if self._spec.is_first else batch.hidden
-        for index, layer in self._spec.layers.items():
-            x = self._layer(x, index, layer, batch, embedded)
+        for index in self._layers:
+            x = self.layer(x, index, batch, embedded)
         return x
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        head = self._weights[head_group(self._architecture)]
-        logits = head.linear(self._weights["norm"].norm(hidden, "gain"), "table")
+    def outputs(self, hidden: Tensor) -> Tensor:
+        """The logits or, of a model that pools, the rows after the final norm."""
+        normalised = self._weights["norm"].norm(hidden, "gain")
+        if self._architecture.pooling:
+            return normalised
+        logits = self._weights[head_group(self._architecture)].linear(normalised, "table")
         cap = self._architecture.logit_softcap
         return softcap(logits, cap=cap) if cap else logits
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def embedded(self, batch: DeviceBatch) -> Tensor | None:
+        """None on a stage that does not embed."""
+        if batch.tokens is None:
+            return None
         table = self._weights["embedding"].matrices["table"]
-        return embed(tokens, table, self._architecture.hidden, self._architecture.embedding_scale)
+        x = embed(batch.tokens, table, self._architecture.hidden, self._architecture.embedding_scale)
+        return replace_rows(x, batch.tiles.embeddings, batch.tiles.is_tile) if batch.tiles else x
 
-    def _layer(self, x: Tensor, index: int, layer: Layer, batch: DeviceBatch, embedded: Tensor | None) -> Tensor:
+    def fill_cache(self, x: Tensor, index: int, block: Attention, batch: DeviceBatch) -> None:
+        """Only store the keys and values that `layer` would."""
+        weights = self._weights[f"layer-{index}"]
+        fill_cache(weights.norm(x, "mixer_norm"), block, weights, self.cache.memory[index], batch)
+
+    def layer(self, x: Tensor, index: int, batch: DeviceBatch, embedded: Tensor | None) -> Tensor:
+        layer = self._layers[index]
         weights = self._weights[f"layer-{index}"]
         for half, block in (("mixer", layer.mixer), ("feed_forward", layer.feed_forward)):
             outputs = _block(block, weights.norm(x, f"{half}_norm"), x, weights, self.cache.memory[index], batch)

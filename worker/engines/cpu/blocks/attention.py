@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.models.blocks import Attention
+from shardctl.worker.engines.common.pictures import looks_ahead
 from shardctl.worker.engines.cpu.formats import Rows
 from shardctl.worker.engines.cpu.jobs import Pointer
 from shardctl.worker.engines.cpu.kernels.activations import GateJob, gate_each
@@ -40,6 +41,7 @@ def attention(
         group=block.group,
         head_dim=block.head_dim,
         window=block.window or model.architecture.max_context,
+        last_seen=batch.last_seen() if looks_ahead(space.spec, block) else batch.positions,
         scale=float(block.scale),
         sinks=weights.vector("sinks") if block.sinks else constants(-math.inf, block.heads),
         stores_kv=block.kv_layer is None,

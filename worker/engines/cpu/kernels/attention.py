@@ -47,7 +47,8 @@ class AttentionJob(NamedTuple):
     kv_heads: int
     group: int  # query heads for each key-value head
     head_dim: int
-    window: int  # the most tokens that a query sees
+    window: int  # the most tokens that a query sees up to its own
+    last_seen: Pointer  # for each row, its own position, or a later one in a picture
     scale: float
     sinks: Pointer  # for each query head; minus infinity if there are none
     stores_kv: bool  # false if another layer has filled the cache, and `projected` has only queries
@@ -117,7 +118,7 @@ def attend(job: AttentionJob, chunk: int, thread: int) -> None:
     first, end = job.tiles.starts[tile], job.tiles.starts[tile + 1]
     last_row = (end - 1) // job.group
     table = batch.pages + batch.starts[last_row]
-    pages = batch.positions[last_row] // PAGE_TOKENS + 1
+    pages = job.last_seen[last_row] // PAGE_TOKENS + 1
     keys = job.keys.data + head * job.keys.stride
     values = job.values.data + head * job.values.stride
     queries = job.queries.data + (head * job.queries.stride + first * size)
@@ -138,9 +139,10 @@ def attend(job: AttentionJob, chunk: int, thread: int) -> None:
 
     # Their softmax, which is not yet divided by its sum.
     for query in range(first, end):
-        visible = batch.positions[query // job.group] + 1
+        row = query // job.group
         own = scores + (query - first) * stride
-        peak = softmax(own, first_page * PAGE_TOKENS, visible - job.window, visible, padded, job.scale)
+        first_visible = batch.positions[row] + 1 - job.window
+        peak = softmax(own, first_page * PAGE_TOKENS, first_visible, job.last_seen[row] + 1, padded, job.scale)
         own[padded] += lane(exp(splat(job.sinks[head * job.group + query % job.group]) - peak * job.scale), 0)
 
     mix_values(values, page_size, size, table, first_page, pages, scores, stride, mixed)

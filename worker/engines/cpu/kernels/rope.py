@@ -18,7 +18,8 @@ _COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in reversed(range(11)))
 class RopeTable(NamedTuple):
     """The cosines and sines for the rows of a step, which `tabulate` computes once for all layers with this rope."""
 
-    positions: Pointer  # for each row
+    positions: Rows  # for each row, one on each axis
+    axes: Pointer  # for each pair, the axis by which it turns
     frequencies: Pointer  # for each pair, in radians for each position
     pairs: int  # of a head's dimensions that are rotated
     magnitude: float  # scales the cosines and the sines
@@ -28,9 +29,10 @@ class RopeTable(NamedTuple):
 
 def tabulate(job: RopeTable, row: int, thread: int) -> None:
     target = job.table.data + row * job.table.stride
+    positions = job.positions.data + row * job.positions.stride
     for pair in range(job.pairs):
         # Models are trained with this product rounded to float32.
-        angle = np.float64(np.float32(job.positions[row]) * job.frequencies[pair])
+        angle = np.float64(np.float32(positions[job.axes[pair]]) * job.frequencies[pair])
         angle -= _TURN * int(angle / _TURN + 0.5)
         sine = np.float64(0)
         cosine = np.float64(0)

@@ -113,6 +113,22 @@ def scale_rows(job: ScaleJob, row: int, thread: int) -> None:
         store(target, column, load(target, column) * job.factor[0])
 
 
+class ScatterJob(NamedTuple):
+    """The arguments of `scatter_rows`, whose chunks are the rows of the source."""
+
+    source: Rows
+    target_rows: Pointer  # for each of them, the row of the target that it replaces
+    target: Rows
+    width: int
+
+
+def scatter_rows(job: ScatterJob, row: int, thread: int) -> None:
+    source = job.source.data + row * job.source.stride
+    target = job.target.data + job.target_rows[row] * job.target.stride
+    for column in range(0, job.width, LANES):
+        store(target, column, load(source, column))
+
+
 @inline
 def softmax(scores: Pointer, start: int, first_visible: int, end_visible: int, end: int, scale: float) -> float:
     """Turn whole vectors of scores into weights, leave the weights' sum at `end`, and return the highest score.

@@ -27,7 +27,8 @@ class AxialRope:
         radians = frequencies(Rope(theta=tower.rope_theta), tower.head_dim // 2, tower.max_patches)
         self._axes = [
             RopeTable(
-                positions=integers(tower.max_patches),
+                positions=Rows(integers(tower.max_patches), 1),
+                axes=integers(len(radians)),
                 frequencies=Pointer(radians),
                 pairs=len(radians),
                 magnitude=1.0,
@@ -40,7 +41,7 @@ class AxialRope:
     def prepare(self, *coordinates: NDArray[np.int64]) -> None:
         """Those of the next tile's patches, on each axis."""
         for axis, values in zip(self._axes, coordinates, strict=True):
-            axis.positions.array[: len(values)] = values
+            axis.positions.data.array[: len(values)] = values
 
     def tabulate(self) -> Iterator[Phase]:
         """Once for all layers."""

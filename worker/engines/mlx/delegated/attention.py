@@ -24,7 +24,7 @@ class LayerCache:
 
     @property
     def offset(self) -> mx.array:
-        return self.batch.positions
+        return self.batch.rope_positions[0]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         """The layer only passes them on to `attend`."""

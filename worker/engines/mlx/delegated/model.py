@@ -36,16 +36,19 @@ class DelegatedModel:
     def run_layers(self, hidden: mx.array | None, tokens: mx.array | None, batch: RaggedBatch) -> mx.array:
         if hidden is None:
             assert tokens is not None
-            hidden = scaled(self._look_up(tokens), self._embedding_scale)
+            hidden = batch.with_tiles(scaled(self._look_up(tokens), self._embedding_scale))
         hidden = narrowed(hidden, self._activations)[:, None]
         for index, layer in self._layers.items():
             hidden = layer(hidden, None, LayerCache(batch, index, self._windows[index]))
             batch.start_computing(index, hidden)
         return hidden.squeeze(1)
 
-    def logits(self, hidden: mx.array) -> mx.array:
+    def final_norm(self, hidden: mx.array) -> mx.array:
+        return mx.array(self.module.model.norm(hidden))
+
+    def logits(self, normalised: mx.array) -> mx.array:
         head = self.module.lm_head if "lm_head" in self.module else self.module.model.embed_tokens.as_linear
-        return scaled(head(self.module.model.norm(hidden)), self._logit_scale)
+        return scaled(head(normalised), self._logit_scale)
 
     def _look_up(self, tokens: mx.array) -> mx.array:
         table = self.module.model.embed_tokens
@@ -87,10 +90,11 @@ def _keep_own_parts(module: Any, spec: ShardSpec) -> None:
     """The config says whether the head is tied, though some classes have made up their mind."""
     architecture, body = spec.model.architecture, module.model
     body.layers = [layer if spec.start <= i < spec.end else nn.Identity() for i, layer in enumerate(body.layers)]
-    if not (spec.is_first or (spec.is_last and architecture.tied_head)):
+    has_head = spec.is_last and not architecture.pooling
+    if not (spec.is_first or (has_head and architecture.tied_head)):
         del body["embed_tokens"]
     if not spec.is_last:
         del body["norm"]
     module.pop("lm_head", None)
-    if spec.is_last and not architecture.tied_head:
+    if has_head and not architecture.tied_head:
         module.lm_head = nn.Linear(architecture.hidden, architecture.vocabulary, bias=False)

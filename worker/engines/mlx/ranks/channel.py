@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardctl.shared.errors import Failure
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import Progress
-from shardctl.shared.protocol.steps import CacheOperation, Span
+from shardctl.shared.protocol.steps import CacheOperation, Span, TileRows
 
 _SIZE = struct.Struct("<Q")
 
@@ -57,6 +57,8 @@ class ForwardCall(_Message, frozen=True):
     inputs: WireArray
     logit_rows: list[int]
     tokens: WireArray | None
+    tile_rows: list[TileRows]
+    rope_positions: WireArray | None
 
 
 class CallDone(_Message, frozen=True):

@@ -19,6 +19,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.steps import DropSnapshot, Fork, Free, Snapshot, Span, Truncate
 from shardctl.worker.core.communicator import Communicator
+from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
 from shardctl.worker.engines.common.shard import HostSampledShard, Tokens
 from shardctl.worker.engines.mlx import SUPPORT
 from shardctl.worker.engines.mlx.ranks import rank_process
@@ -105,10 +106,22 @@ class RankProxy(HostSampledShard):
         self._call(LoadCall(self.spec))
 
     def forward(
-        self, spans: Sequence[Span], inputs: NDArray[Any], logit_rows: Sequence[int], tokens: Tokens | None = None
+        self,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None = None,
+        pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
-        ids = None if tokens is None else WireArray.of(tokens)
-        output = self._call(ForwardCall(list(spans), WireArray.of(inputs), list(logit_rows), ids)).output
+        call = ForwardCall(
+            spans=list(spans),
+            inputs=WireArray.of(inputs),
+            logit_rows=list(logit_rows),
+            tokens=None if tokens is None else WireArray.of(tokens),
+            tile_rows=list(pictures.tile_rows),
+            rope_positions=None if pictures.rope_positions is None else WireArray.of(pictures.rope_positions),
+        )
+        output = self._call(call).output
         assert output
         return output.values()
 

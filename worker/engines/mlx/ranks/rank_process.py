@@ -15,6 +15,7 @@ from shardctl.shared.errors import Failure, LinkError, ShardctlError
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.steps import DropSnapshot, Fork, Free, Snapshot, Truncate
 from shardctl.worker.core.stage import apply_operation
+from shardctl.worker.engines.common.pictures import PictureInputs
 from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.ranks.channel import (
     Call,
@@ -87,9 +88,10 @@ def _perform(call: Call, shard: MlxShard) -> CallDone | CallRefused:
     output = None
     try:
         match call:
-            case ForwardCall(spans, inputs, logit_rows, tokens):
+            case ForwardCall(spans, inputs, logit_rows, tokens, tile_rows, rope_positions):
                 ids = tokens.values() if tokens else None
-                output = WireArray.of(shard.forward(spans, inputs.values(), logit_rows, ids))
+                pictures = PictureInputs(tile_rows, rope_positions.values() if rope_positions else None)
+                output = WireArray.of(shard.forward(spans, inputs.values(), logit_rows, ids, pictures))
             case Fork() | Truncate() | Free() | Snapshot() | DropSnapshot():
                 apply_operation(call, shard)
     except ValueError as error:

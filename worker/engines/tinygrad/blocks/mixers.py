@@ -14,23 +14,29 @@ from shardctl.worker.engines.tinygrad.weights import DeviceWeights
 
 
 def attention(x: Tensor, block: Attention, weights: DeviceWeights, cache: Tensor, batch: DeviceBatch) -> Tensor:
-    angles = batch.angles[block.rope, block.head_dim]
-    visits = batch.visits(block)
-
-    def positioned(heads: Tensor, norm: str) -> Tensor:
-        return rotate(weights.norm(heads, norm) if block.qk_norm else heads, angles, block.rope, block.head_dim)
-
     if block.kv_layer is None:
-        keys = weights.linear(x, "key")
-        values = weights.linear(x, "value")
-        if block.value_norm:
-            values = normalise_without_gain(values, block.head_dim, weights.norm_eps)
-        store_kv(cache, positioned(keys, "key_norm"), values, visits)
-    queries = positioned(weights.linear(x, "query"), "query_norm")
-    attended = attend(queries, cache, visits, block, weights.vectors.get("sinks"))
+        fill_cache(x, block, weights, cache, batch)
+    queries = _positioned(x, "query", block, weights, batch)
+    attended = attend(queries, cache, batch.visits(block), block, weights.vectors.get("sinks"))
     if block.output_gate:
         attended = apply_gate(attended, weights.linear(x, "output_gate"))
     return weights.linear(attended, "output")
+
+
+def fill_cache(x: Tensor, block: Attention, weights: DeviceWeights, cache: Tensor, batch: DeviceBatch) -> None:
+    """The first half of attention, which stores the rows' keys and values."""
+    values = weights.linear(x, "value")
+    if block.value_norm:
+        values = normalise_without_gain(values, block.head_dim, weights.norm_eps)
+    store_kv(cache, _positioned(x, "key", block, weights, batch), values, batch.visits(block))
+
+
+def _positioned(x: Tensor, name: str, block: Attention, weights: DeviceWeights, batch: DeviceBatch) -> Tensor:
+    """The queries or the keys."""
+    heads = weights.linear(x, name)
+    if block.qk_norm:
+        heads = weights.norm(heads, f"{name}_norm")
+    return rotate(heads, batch.angles[block.rope, block.head_dim], block.rope, block.head_dim)
 
 
 def latent_attention(

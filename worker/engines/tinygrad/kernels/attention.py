@@ -51,7 +51,11 @@ class _Visit:
         self.row, self._page, self.first_token, self.last_token = (visits[index, field] for field in range(4))
 
     def cached(self, cache: UOp, token: UOp, column: UOp) -> UOp:
-        return cache[as_index(self._page, cache.shape[0]), token * (cache.shape[1] // PAGE_TOKENS) + column]
+        return _cached(cache, self._page, token, column)
+
+
+def _cached(cache: UOp, page: UOp, token: UOp, column: UOp) -> UOp:
+    return cache[as_index(page, cache.shape[0]), token * (cache.shape[1] // PAGE_TOKENS) + column]
 
 
 def _visits_of(loops: Loops, rows: UOp, row: UOp, longest: SymbolicCount, total: int) -> tuple[Terms, UOp]:
@@ -67,14 +71,14 @@ def _visits_of(loops: Loops, rows: UOp, row: UOp, longest: SymbolicCount, total:
 
 def store_kv(cache: Tensor, first: Tensor, second: Tensor, table: PageVisits) -> None:
     """Cache the two parts of each row's token."""
-    launch(_store_kv, cache, first, second, table.rows, table.visits)
+    launch(_store_kv, cache, first, second, table.rows)
 
 
-def _store_kv(loops: Loops, cache: UOp, first: UOp, second: UOp, rows: UOp, visits: UOp) -> UOp:
+def _store_kv(loops: Loops, cache: UOp, first: UOp, second: UOp, rows: UOp) -> UOp:
     row, column = loops.each(rows_in(first), first.shape[1] + second.shape[1])
-    own = _Visit(visits, as_index(rows[row, 1], visits.shape[0]))
+    page, token = rows[row, 2], as_index(rows[row, 3], PAGE_TOKENS)
     value = joined(first, second, row, column).clip(-LARGEST_FLOAT16, LARGEST_FLOAT16)
-    return own.cached(cache, as_index(own.last_token, PAGE_TOKENS), column).store(value.cast(dtypes.float16))
+    return _cached(cache, page, token, column).store(value.cast(dtypes.float16))
 
 
 def attend(

@@ -41,6 +41,11 @@ def scale_by(x: UOp, factor: UOp) -> UOp:
 
 
 @_elementwise
+def replace_rows(x: UOp, others: UOp, is_replaced: UOp) -> UOp:
+    return is_replaced.eq(0).where(x, others)
+
+
+@_elementwise
 def sigmoid(x: UOp) -> UOp:
     return x.sigmoid()
 

@@ -4,8 +4,8 @@ import pytest
 from shardctl.shared.models.rope import Rope
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.compiler import kernel
-from shardctl.worker.engines.cpu.formats import float_rows
-from shardctl.worker.engines.cpu.jobs import Pointer, scalar
+from shardctl.worker.engines.cpu.formats import Rows, float_rows
+from shardctl.worker.engines.cpu.jobs import Pointer, integers, scalar
 from shardctl.worker.engines.cpu.kernels.rope import RopeTable, tabulate
 from shardctl.worker.engines.cpu.simd.elementary import exp, log
 from shardctl.worker.engines.cpu.simd.memory import load, store
@@ -50,6 +50,7 @@ def test_rope_angles_far_into_a_context(rope, stretch):
     speeds = frequencies(rope, head_dim=64, context=256)
     positions, table = np.int32([0, 1, 355, 8191, 1_000_003]), float_rows(5, 64)
     np.testing.assert_allclose(speeds, rope.theta ** (-np.arange(32) / 32) / stretch, rtol=1e-7)
-    run(Phase(tabulate, RopeTable(Pointer(positions), Pointer(speeds), 32, 1.0, False, table), scalar(5)))
+    job = RopeTable(Rows(Pointer(positions), 1), integers(32), Pointer(speeds), 32, 1.0, False, table)
+    run(Phase(tabulate, job, scalar(5)))
     angles = np.outer(positions.astype(np.float32), speeds).astype(np.float64)
     np.testing.assert_allclose(table.data.array, np.hstack([np.cos(angles), np.sin(angles)]), atol=1e-7)
