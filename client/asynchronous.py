@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, status_as_dict
 from shardctl.client.core.requests import AnyRequest
-from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest, TextOrIds, parse_documents, parse_texts
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput, TextOrIds, parse_documents, parse_texts
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining, parse_timeout
@@ -53,7 +53,7 @@ class AsyncClient(BaseClient):
         truncate: bool = True,
         timeout: float | None = None,
     ) -> list[list[float]]:
-        request = EmbeddingRequest(
+        request = EmbeddingInput(
             texts=parse_texts(texts), dimensions=dimensions, truncate=truncate, timeout=parse_timeout(timeout)
         )
         return await self._embed(request, model)
@@ -68,7 +68,7 @@ class AsyncClient(BaseClient):
         timeout: float | None = None,
     ) -> list[float]:
         texts = parse_documents(query, documents)
-        request = EmbeddingRequest(texts=texts, query=query, truncate=truncate, timeout=parse_timeout(timeout))
+        request = EmbeddingInput(texts=texts, query=query, truncate=truncate, timeout=parse_timeout(timeout))
         return [score for (score,) in await self._embed(request, model)]
 
     async def submit(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> str:
@@ -110,15 +110,13 @@ class AsyncClient(BaseClient):
         finally:
             self._end(name, generation)
 
-    async def _embed(self, request: EmbeddingRequest, model: str | None) -> list[list[float]]:
+    async def _embed(self, request: EmbeddingInput, model: str | None) -> list[list[float]]:
         wait = ReadinessWait(model, request.timeout, request.task)
         while not (served := wait.opened_model(await wait_for(self._call(timeout=wait.call_timeout)))):
             await asyncio.sleep(POLL_SECONDS)
         return (await self._run_batch(request, served)).vectors()
 
-    async def _run_batch(
-        self, request: EmbeddingRequest, model: ModelStatus, user: str | None = None
-    ) -> EmbeddingBatch:
+    async def _run_batch(self, request: EmbeddingInput, model: ModelStatus, user: str | None = None) -> EmbeddingBatch:
         with self._batch(request, model, user) as batch:
             changed = asyncio.Event()
             batch.on_change = from_any_thread(changed.set)

@@ -15,7 +15,7 @@ import msgspec
 from shardctl.client.connection import Connection
 from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import ControlRequest
-from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
 from shardctl.client.keywords import GenerateKwargs, Prompt, parse_answer_format, parse_options
 from shardctl.client.pictures import take_pictures
 from shardctl.client.replies import Reply
@@ -93,9 +93,7 @@ class BaseClient:
             self._generations[name] = generation
         return name, generation
 
-    def _batch(
-        self, request: EmbeddingRequest, model: ModelStatus, user: str | None = None
-    ) -> "closing[EmbeddingBatch]":
+    def _batch(self, request: EmbeddingInput, model: ModelStatus, user: str | None = None) -> "closing[EmbeddingBatch]":
         return closing(EmbeddingBatch(request, model, self._connection, self._batches, user))
 
     def _submit(self, prompt: Prompt, keywords: GenerateKwargs) -> str:

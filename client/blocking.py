@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 
 from shardctl.client.base import BaseClient, status_as_dict
 from shardctl.client.core.requests import AnyRequest
-from shardctl.client.embedding import EmbeddingRequest, TextOrIds, parse_documents, parse_texts
+from shardctl.client.embedding import EmbeddingInput, TextOrIds, parse_documents, parse_texts
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining, parse_timeout
@@ -55,7 +55,7 @@ class Client(BaseClient):
         timeout: float | None = None,
     ) -> list[list[float]]:
         """Return a vector for each text. A string, or a list of token ids, is one text."""
-        request = EmbeddingRequest(
+        request = EmbeddingInput(
             texts=parse_texts(texts), dimensions=dimensions, truncate=truncate, timeout=parse_timeout(timeout)
         )
         return self._embed(request, model)
@@ -71,7 +71,7 @@ class Client(BaseClient):
     ) -> list[float]:
         """Return a score for each document, in their order. The higher it is, the better it fits the query."""
         texts = parse_documents(query, documents)
-        request = EmbeddingRequest(texts=texts, query=query, truncate=truncate, timeout=parse_timeout(timeout))
+        request = EmbeddingInput(texts=texts, query=query, truncate=truncate, timeout=parse_timeout(timeout))
         return [score for (score,) in self._embed(request, model)]
 
     def submit(self, prompt: Prompt, **keywords: Unpack[GenerateKwargs]) -> str:
@@ -120,7 +120,7 @@ class Client(BaseClient):
         finally:
             self._end(name, generation)
 
-    def _embed(self, request: EmbeddingRequest, model: str | None) -> list[list[float]]:
+    def _embed(self, request: EmbeddingInput, model: str | None) -> list[list[float]]:
         wait = ReadinessWait(model, request.timeout, request.task)
         while not (served := wait.opened_model(wait_for(self._call(timeout=wait.call_timeout)))):
             time.sleep(POLL_SECONDS)

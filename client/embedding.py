@@ -27,7 +27,7 @@ _WINDOW_BYTES = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingRequest:
+class EmbeddingInput:
     """Texts to embed or, with a query, documents to score against it."""
 
     texts: Sequence[TextOrIds]
@@ -50,14 +50,14 @@ class EmbeddingRequest:
 
 
 class EmbeddingBatch:
-    """An `EmbeddingRequest` on its way. Only a window of its texts is with the broker at a time.
+    """An `EmbeddingInput` on its way. Only a window of its texts is with the broker at a time.
 
     Call `advance` at first and after each `on_change`, until it returns True. Closing it cancels what is still open.
     """
 
     def __init__(
         self,
-        request: EmbeddingRequest,
+        request: EmbeddingInput,
         model: ModelStatus,
         connection: Connection,
         running: set["EmbeddingBatch"],
@@ -180,4 +180,4 @@ def _is_token_ids(given: Any) -> bool:
     ids = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(ids, list | tuple):
         return False
-    return all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids)))
+    return all(kind is not bool and issubclass(kind, Integral) for kind in set(map(type, ids)))

@@ -5,9 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES, MAX_PICTURES
+from shardctl.shared.protocol.codec import MAX_PICTURES
 
 # As OpenAI's chats, its Responses API and Anthropic call a part that is a picture.
 _PART_TYPES = ("image_url", "input_image", "image")
@@ -34,11 +33,10 @@ def take_pictures(chat: Sequence[Any]) -> tuple[list[Any], tuple[bytes, ...]]:
     def take(part: Any, message_number: int) -> object:
         if not is_picture(part):
             return part
-        if len(files) == MAX_PICTURES:
-            raise InvalidRequestError(f"A request may have {MAX_PICTURES} pictures, and this one has more.")
+        if len(files) == MAX_PICTURES:  # before the rest are decoded
+            raise InvalidRequestError(f"The request has more pictures than the limit of {MAX_PICTURES}.")
         name = f"Picture {len(files) + 1}, in message {message_number},"
         files.append(_decode(_data_of(part, name), name))
-        _check_size(sum(map(len, files)))
         return {"type": "image"}
 
     messages = []
@@ -49,14 +47,6 @@ def take_pictures(chat: Sequence[Any]) -> tuple[list[Any], tuple[bytes, ...]]:
         else:
             messages.append(message)
     return messages, tuple(files)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_PICTURE_BYTES:
-        raise InvalidRequestError(
-            f"The pictures take {format_bytes(size)}, and the limit for one request is "
-            f"{format_bytes(MAX_PICTURE_BYTES)}. Send fewer or smaller ones."
-        )
 
 
 def _parts_of(message: object) -> Sequence[object]:

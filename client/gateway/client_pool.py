@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from shardctl.client.asynchronous import AsyncClient, wait_for
 from shardctl.client.core.generation import Generation
-from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.gateway.settings import GatewaySettings
@@ -76,7 +76,7 @@ class GatewayClient(AsyncClient):
     def end(self, name: str, generation: Generation) -> None:
         self._end(name, generation)
 
-    async def run_batch(self, request: EmbeddingRequest, model: ModelStatus, user: str) -> EmbeddingBatch:
+    async def run_batch(self, request: EmbeddingInput, model: ModelStatus, user: str) -> EmbeddingBatch:
         return await self._run_batch(replace(request, timeout=self._settings.response_timeout), model, user)
 
     def _default_model(self, status: Status, task: Task | None) -> ModelStatus:

@@ -11,7 +11,7 @@ from typing import Any
 
 from shardctl.client.asynchronous import from_any_thread
 from shardctl.client.core.generation import Generation
-from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
 from shardctl.client.gateway.client_pool import GatewayClient
 from shardctl.client.gateway.tool_results import with_readable_results
 from shardctl.client.keywords import GenerateKwargs, Prompt
@@ -169,7 +169,7 @@ class RequestContext:
         self.dropped_messages = len(chat) - len(kept)
         return completion
 
-    async def embed(self, model: str | None, request: EmbeddingRequest) -> EmbeddingBatch:
+    async def embed(self, model: str | None, request: EmbeddingInput) -> EmbeddingBatch:
         """Return once every text has its vector. Cancelling this cancels those that have none yet."""
         check_text_count(len(request.texts))
         served = await self.client.ready_model(model, request.task)

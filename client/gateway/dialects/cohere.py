@@ -1,11 +1,10 @@
 """Cohere's /v1/rerank and /v2/rerank."""
 
-import math
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from shardctl.client.embedding import EmbeddingRequest
+from shardctl.client.embedding import EmbeddingInput
 from shardctl.client.gateway.completion import RequestContext, check_text_count
 from shardctl.client.gateway.dialects import openai
 from shardctl.client.gateway.dialects.fields import new_id, parse_fields
@@ -35,11 +34,11 @@ async def rerank(body: Json, context: RequestContext) -> Json:
         document if isinstance(document, str) else _text_of(document, request.rank_fields or ["text"], number)
         for number, document in enumerate(request.documents, 1)
     ]
-    batch = await context.embed(request.model, EmbeddingRequest(texts=texts, query=request.query))
+    batch = await context.embed(request.model, EmbeddingInput(texts=texts, query=request.query))
     scores = [score for (score,) in batch.vectors()]
     results = []
     for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n]:
-        result: Json = {"index": index, "relevance_score": _sigmoid(scores[index])}
+        result: Json = {"index": index, "relevance_score": scores[index]}
         if request.return_documents:
             result["document"] = documents[index]
         results.append(result)
@@ -57,8 +56,3 @@ def _text_of(document: Json, fields: list[str], number: int) -> str:
         if not isinstance(document.get(field), str):
             raise InvalidRequestError(f"Document {number:,} has no string in the field {field!r:.80}.")
     return "\n".join(document[field] for field in dict.fromkeys(fields))
-
-
-def _sigmoid(logit: float) -> float:
-    """Cohere's scores lie between 0 and 1."""
-    return 1 / (1 + math.exp(min(-logit, 700)))  # more would overflow

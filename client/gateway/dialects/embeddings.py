@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from shardctl.client.embedding import EmbeddingBatch, EmbeddingRequest, normalised, parse_texts
+from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput, normalised, parse_texts
 from shardctl.client.gateway.completion import RequestContext, check_text_count
 from shardctl.client.gateway.dialects.fields import parse_fields
 from shardctl.client.gateway.handlers import Json
@@ -49,7 +49,7 @@ async def openai_embeddings(body: Json, context: RequestContext) -> Json:
     for number, text in enumerate(texts, 1):
         if not text:
             raise InvalidRequestError(f"Text {number:,} of the input is empty.")
-    translated = EmbeddingRequest(texts=texts, dimensions=request.dimensions, truncate=request.truncate)
+    translated = EmbeddingInput(texts=texts, dimensions=request.dimensions, truncate=request.truncate)
     batch = await context.embed(request.model, translated)
     vectors = await _encode_vectors(batch, len(texts), _as_base64 if request.encoding_format == "base64" else list)
     return {
@@ -65,7 +65,7 @@ async def ollama_embed(body: Json, context: RequestContext) -> Json:
     started_ns = time.perf_counter_ns()
     request = parse_fields(_OllamaRequest, body, context, {})
     texts = [request.input] if request.input and isinstance(request.input, str) else list(request.input)
-    batch = await context.embed(request.model, EmbeddingRequest(texts=texts, truncate=request.truncate))
+    batch = await context.embed(request.model, EmbeddingInput(texts=texts, truncate=request.truncate))
     vectors = await _encode_vectors(batch, len(texts), lambda vector: normalised(vector[: request.dimensions or None]))
     return {
         "model": request.model or batch.model,
@@ -79,7 +79,7 @@ async def ollama_embed(body: Json, context: RequestContext) -> Json:
 async def ollama_embeddings(body: Json, context: RequestContext) -> Json:
     """Ollama's older route takes one text, and gives the vector as the model does."""
     request = parse_fields(_OlderOllamaRequest, body, context, {})
-    batch = await context.embed(request.model, EmbeddingRequest(texts=[request.prompt] if request.prompt else []))
+    batch = await context.embed(request.model, EmbeddingInput(texts=[request.prompt] if request.prompt else []))
     return {"embedding": batch.vector(0) if request.prompt else []}
 
 
