@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.checkpoint.tensor_finder import TensorFinder
+from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.models import REFERENCE, describe, with_layers
 
 VARIANTS = {case["name"]: case for case in map(json.loads, (REFERENCE / "variants.jsonl").read_text().splitlines())}
@@ -83,3 +84,16 @@ def with_a_vision_tower(folder):
         del text[usual]
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text, "vision_config": {}}))
     return folder
+
+
+def tower_values(source, broker=None):
+    """The decoded values of each tensor that the tower uses, flat, and under one of Gemma 3's two spellings."""
+    checkpoint = Checkpoint(source, lambda _: None, broker)
+    manifest = checkpoint.manifest
+    checkpoint.fetch(manifest.tower_tensors)
+    values = {}
+    for name, encoding in manifest.tower_encodings(manifest.tower()).items():
+        tensors = [checkpoint[each] for each in encoding.tensor_names(name)]
+        spelling = name.replace("vision_tower.vision_model.", "vision_tower.")
+        values[spelling] = encoding.decode(tensors, 0, tensors[0].rows).ravel()
+    return values

@@ -39,12 +39,16 @@ def write_gguf(path, name="llama", metadata=None, tensors=None, quantisation=Non
     `quantisation` is a type, or a function that gives one for a tensor's name.
     """
     fields = RECORDS[name]["metadata"] | _tokenizer() | (metadata or {})
+    return write_file(path, fields, tensors_of(name) | (tensors or {}), quantisation, **options)
+
+
+def write_file(path, fields, tensors, quantisation=None, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture"), **options)
     for key, value in fields.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for tensor, values in (tensors_of(name) | (tensors or {})).items():
+    for tensor, values in tensors.items():
         if values is None:
             continue
         if isinstance(values, tuple):  # the name of a type, and its blocks
@@ -80,8 +84,11 @@ def write_twin(folder, name):
 
 @cache
 def tensors_of(name):
-    record = RECORDS[name]
-    by_checksum = {zlib.crc32(values.tobytes()): values for values in _rearranged(_originals(name))}
+    return recorded_tensors(RECORDS[name], _originals(name))
+
+
+def recorded_tensors(record, originals):
+    by_checksum = {zlib.crc32(values.tobytes()): values for values in _rearranged(dict(originals))}
     return {
         tensor: np.array(content if isinstance(content, list) else by_checksum[content], np.float32).reshape(shape)
         for tensor, (shape, content) in record["tensors"].items()
@@ -106,9 +113,14 @@ def _tokenizer():
 def _originals(name):
     if name in DELEGATED:
         return random_tensors(RECORDS[name]["shapes"])
+    return float_tensors(REFERENCE / "tiny" / RECORDS[name]["family"])
+
+
+def float_tensors(folder):
+    """Of a checkpoint in bfloat16."""
     return {
         tensor: (np.frombuffer(content, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
-        for tensor, (_, shape, content) in read_tensors(REFERENCE / "tiny" / RECORDS[name]["family"]).items()
+        for tensor, (_, shape, content) in read_tensors(folder).items()
     }
 
 
@@ -120,7 +132,7 @@ def _rearranged(tensors):
     for each in forms.values():
         yield from each
     for parts in (("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")):
-        for name in [name for name in forms if f".{parts[0]}." in name]:
+        for name in [name for name in forms if f".{parts[0]}." in name and "vision" not in name]:
             for form in (0, -1):
                 yield np.concatenate([forms.get(name.replace(parts[0], part), forms[name])[form] for part in parts])
     for name in [name for name in tensors if ".all.gate_proj" in name]:
@@ -132,7 +144,13 @@ def _forms(name, values):
     yield values
     if "norm" in name:
         yield values + np.float32(1)
-    elif re.search(r"\.[qk]_proj", name):
+    elif "mm_input_projection" in name:
+        yield values.astype(np.float16)
+    elif "patch_embedder.input_proj" in name:
+        yield values.reshape(-1, 4, 4, 3).transpose(0, 3, 1, 2)
+    elif "patch_embed.proj.weight" in name:
+        yield from values.transpose(2, 0, 1, 3, 4)
+    elif re.search(r"\.[qk]_proj", name) and "vision" not in name:
         yield values.reshape(-1, 2, 8, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
     elif "kv_b_proj" in name:
         yield values.reshape(4, 48, 32)[:, :32].swapaxes(1, 2)

@@ -74,12 +74,15 @@ class _Handler(BaseHTTPRequestHandler):
         elif route == "tree" and "recursive=true" in self.path and not hub.lists_subfolders:
             self._send(404)
         elif route == "tree":
-            listing = [{"type": "file", "path": n, "size": len(c), "oid": hub.digests[n]} for n, c in hub.files.items()]
+            files = {name: each for name, each in hub.files.items() if hub.lists_subfolders or "/" not in name}
+            listing = [{"type": "file", "path": n, "size": len(c), "oid": hub.digests[n]} for n, c in files.items()]
             self._send(200, body=json.dumps(listing).encode())
         elif route != "resolve":
             self._send(hub.api_status, body=json.dumps({"id": model, "sha": hub.commit}).encode())
         elif model == GATED and self.headers["Authorization"] != f"Bearer {TOKEN}":  # its listing is public
             self._send(401, {"X-Error-Code": "GatedRepo"})
+        elif file not in hub.files:
+            self._send(404)
         else:
             self._send_file(model, file)
 

@@ -13,6 +13,8 @@ from shardctl.broker.text.opening import open_prompt_reader
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.shared.checkpoint.folder import gguf_files_in
 from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.mmproj_choice import manifest_with_mmproj
+from shardctl.shared.checkpoint.pair import without_mmproj
 from shardctl.shared.checkpoint.repository import read_json
 from shardctl.shared.checkpoint.sources import load_manifest, pin
 from shardctl.shared.errors import InvalidRequestError, ModelError
@@ -37,7 +39,12 @@ class CheckpointResolver:
     """The core's `ModelResolver`, for real checkpoints. Its methods may wait for the disk and the network."""
 
     def describe(self, options: ServeOptions, pinned: PinnedModel | None = None) -> Model:
-        manifest = load_manifest(pinned.source if pinned else pin(options.name, options.revision))
+        source = pinned.source if pinned else pin(options.name, options.revision)
+        manifest = load_manifest(without_mmproj(source))
+        try:
+            manifest = manifest_with_mmproj(source, options.mmproj) or manifest
+        except ModelError as error:
+            return _as_text_alone(describe_manifest(manifest, options, pinned), options, error)
         return describe_manifest(manifest, options, pinned)
 
     def describe_draft(self, options: ServeOptions, target: Model, *, is_trusted: bool = False) -> Model:
@@ -99,7 +106,6 @@ def read_config_alone(name: str) -> Manifest | None:
 
 
 def _with_tower(model: Model, manifest: Manifest, options: ServeOptions) -> Model:
-    """A tower that cannot run leaves a model of text alone, unless the operator has named it."""
     try:
         tower = manifest.tower()
         context = min(model.contexts, default=model.context)
@@ -108,13 +114,14 @@ def _with_tower(model: Model, manifest: Manifest, options: ServeOptions) -> Mode
                 f"A picture takes up to {tower.max_rows:,} tokens, so it needs a --context longer than {context:,}."
             )
     except (ModelError, InvalidRequestError) as error:
-        if options.mmproj != "auto":
-            raise
         return _as_text_alone(model, options, error)
     return replace(model, tower=tower)
 
 
 def _as_text_alone(model: Model, options: ServeOptions, cause: Exception) -> Model:
+    """A tower that cannot run does not keep the model from serving, unless the operator has named it."""
+    if options.mmproj != "auto":
+        raise cause
     log.warning("%s takes no pictures. %s", options.name, cause)
     return model
 

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import msgspec
 
-from shardctl.shared.checkpoint.folder import FolderRepository
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.repository import TransientError, read_range
 from shardctl.shared.checkpoint.sources import load_manifest, open_repository
@@ -47,6 +46,5 @@ class WeightServer:
         if self._is_cached[name]:
             with suppress(ModelError):
                 return read_range(self._cache.path(name), start - tensor.start, min(end, tensor.end) - tensor.start)
-        if isinstance(self._repository, FolderRepository):
-            self._repository.check_untouched()
+        self._repository.check_untouched()
         return b"".join(self._repository.stream(file, start, end))

@@ -75,7 +75,6 @@ class FolderRepository(Repository):
         yield from stream_file(self.fetch(name), start, end)
 
     def check_untouched(self) -> None:
-        """For the machine that pinned it. Unlike a commit on the Hub, a folder can change."""
         if not self.source.version.endswith(_stamp(self._location)):
             raise ModelError(f"The files in {self.source.location} have changed since the broker opened them.")
 

@@ -128,7 +128,7 @@ class HubRepository(Repository):
                 return listing
             try:
                 # Some mirrors list only a repository's top folder.
-                entries = hub.list_repo_tree(model, revision=commit)
+                entries = hub.HfApi().list_repo_tree(model, revision=commit)
                 return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
             except (ConnectionError, httpx2.HTTPError):
                 if snapshot is None:

@@ -61,19 +61,19 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
         tower = read_tower(self.config, {name: info.dtype for name, info in self.tower_tensors.items()})
         if tower is None:
             raise ModelError(f"A vision tower of the kind that {self.config.get('model_type')} has is not supported.")
-        self.tensors_of_tower(tower)
+        self.tower_encodings(tower)
         return tower
 
-    def tensors_of_tower(self, tower: Tower) -> set[str]:
-        """The names of those that it uses. Raises if one is missing, or is stored in a way that cannot be read."""
+    def tower_encodings(self, tower: Tower) -> dict[str, Encoding]:
+        """Of each tensor that it uses. Raises if one is missing, or is stored in a way that cannot be read."""
         kind = tower_kinds()[tower.kind]
         weights = [weight for group in kind.weights(tower).values() for weight in group.values()]
-        used: set[str] = set()
+        encodings = {}
         for wanted in (tensor for weight in weights for tensor in weight.tensors):
             spellings = [(wanted.role + wanted.suffix).replace(kind.prefixes[0], other, 1) for other in kind.prefixes]
             name = next((name for name in spellings if name in self.tensors), spellings[0])
-            used.update(self.encoding_of(name, wanted.shape).tensor_names(name))
-        return used
+            encodings[name] = self.encoding_of(name, wanted.shape)
+        return encodings
 
     def find(self, name: str) -> TensorInfo:
         if name not in self.tensors:

@@ -44,6 +44,9 @@ class Repository(ABC):
     def stream(self, name: str, start: int, end: int) -> Generator[bytes, None, None]:
         """Yield a range of a file in pieces, without fetching the rest."""
 
+    def check_untouched(self) -> None:  # noqa: B027
+        """For the machine that pinned it: raise if its files have changed since. A commit on the Hub cannot."""
+
     def has(self, name: str) -> bool:
         """For a small file. It may be in a subfolder, which `files` need not list."""
         return name in self.files

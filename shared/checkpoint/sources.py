@@ -7,7 +7,9 @@ from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.folder import FolderRepository, gguf_files_in, is_one_file, pin_file, pin_folder
 from shardctl.shared.checkpoint.gguf.container import GgufContainer
 from shardctl.shared.checkpoint.gguf.file_names import choose_model, holds_only_gguf, is_gguf
+from shardctl.shared.checkpoint.gguf.mmproj.container import PairContainer
 from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.pair import PairRepository, without_mmproj
 from shardctl.shared.checkpoint.repository import Repository
 from shardctl.shared.checkpoint.safetensors import SafetensorsContainer
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
@@ -67,6 +69,8 @@ def _pin_on_hub(reference: HubReference, revision: str | None) -> Source:
 
 
 def open_repository(source: Source) -> Repository:
+    if source.mmproj:
+        return PairRepository(source, open_repository(without_mmproj(source)), open_repository(source.mmproj))
     if source.is_folder:
         return FolderRepository(source)
     from shardctl.shared.checkpoint.hub import HubRepository
@@ -77,11 +81,18 @@ def open_repository(source: Source) -> Repository:
 def open_container(source: Source) -> Container:
     """Reads nothing yet."""
     repository = open_repository(source)
-    if source.is_folder:
-        gguf_file = Path(source.location).name if is_one_file(Path(source.location)) else ""
-    else:
-        _, _, gguf_file = source.location.partition(":")
+    gguf_file = gguf_file_of(source)
+    if isinstance(repository, PairRepository):
+        return PairContainer(repository, gguf_file, gguf_file_of(repository.mmproj.source))
     return GgufContainer(repository, gguf_file) if gguf_file else SafetensorsContainer(repository)
+
+
+def gguf_file_of(source: Source) -> str:
+    """Its name in its repository. Empty for safetensors."""
+    if source.is_folder:
+        return Path(source.location).name if is_one_file(Path(source.location)) else ""
+    _, _, file = source.location.partition(":")
+    return file
 
 
 def load_manifest(source: Source) -> Manifest:

@@ -16,7 +16,8 @@ from msgspec import Struct
 from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.checkpoint.fallback import OriginChain
-from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.manifest import Manifest, is_in_tower
+from shardctl.shared.checkpoint.pair import without_mmproj
 from shardctl.shared.checkpoint.repository import read_range, stream_file
 from shardctl.shared.checkpoint.tensors import find_overlap
 from shardctl.shared.errors import ModelError
@@ -42,17 +43,21 @@ class TensorCache:
     """The folder in which this machine keeps what it has fetched of one checkpoint.
 
     Any number of processes may use it at once. All of it can be made again, so what is damaged counts as absent.
+    A GGUF model has one folder whatever its mmproj file, and the names of what depends on that file have its hash.
     """
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, source.version))
+        version = without_mmproj(source).version
+        self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, version))
+        self.tower_suffix = f"-{_file_name('mmproj', source.version)}" if source.mmproj else ""
+        self._manifest_path = self.folder / f"manifest{self.tower_suffix}.json"
 
     def manifest(
         self, container: Container, origins: OriginChain, while_waiting: Callable[[], None] = lambda: None
     ) -> Manifest:
         """One that is stored is read again if it may be incomplete. If that fails, it serves as it is."""
-        stored = read_manifest(self.folder)
+        stored = _read_manifest(self._manifest_path)
         if stored and (stored.is_complete or not container.may_be_incomplete(stored)):
             return stored
         try:
@@ -64,7 +69,7 @@ class TensorCache:
             return stored
         encoded = msgspec.json.encode(manifest)
         # A failure to store it only means asking again.
-        with suppress(OSError), atomic_write(self.folder / "manifest.json") as file:
+        with suppress(OSError), atomic_write(self._manifest_path) as file:
             file.write(msgspec.json.encode(_StoredManifest(FORMAT, msgspec.Raw(encoded), zlib.crc32(encoded))))
         return manifest
 
@@ -79,7 +84,8 @@ class TensorCache:
                 shutil.rmtree(other, ignore_errors=True)
 
     def path(self, tensor: str) -> Path:
-        return self.folder / "tensors" / f"{_file_name(tensor, tensor)}.bin"
+        suffix = self.tower_suffix if is_in_tower(tensor) else ""
+        return self.folder / "tensors" / f"{_file_name(tensor, tensor)}{suffix}.bin"
 
     def has(self, tensor: str, size: int) -> bool:
         """Reads all of it. A file that does not match its checksum is removed."""
@@ -110,9 +116,14 @@ def weights_folder() -> Path:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
+    """Any of those in the folder, which all have the same language model."""
+    return next(filter(None, map(_read_manifest, folder.glob("manifest*.json"))), None)
+
+
+def _read_manifest(path: Path) -> Manifest | None:
     """Return the stored manifest, unless it is absent, damaged or of another format."""
     try:
-        stored = msgspec.json.decode((folder / "manifest.json").read_bytes(), type=_StoredManifest)
+        stored = msgspec.json.decode(path.read_bytes(), type=_StoredManifest)
         manifest = msgspec.json.decode(stored.manifest, type=Manifest)
     except (OSError, ValueError, RecursionError):
         return None

@@ -85,7 +85,7 @@ def write_copy(family, changes, folder):
 def pad_tokenizer(folder):
     """With a token for every row of the embedding, or the converter would cut Gemma's short."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    [end] = tokenizer["added_tokens"]
+    end = tokenizer["added_tokens"][-1] | {"special": True}
     unused = range(end["id"] + 1, SHAPE["vocab_size"])
     tokenizer["added_tokens"] += [end | {"id": token, "content": f"<unused{token}>"} for token in unused]
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
@@ -97,7 +97,8 @@ def convert(folder, target, **options):
     from conversion import get_model_class
 
     pad_tokenizer(folder)
-    converter = get_model_class(json.loads((folder / "config.json").read_text())["architectures"][0])
+    name = json.loads((folder / "config.json").read_text())["architectures"][0]
+    converter = get_model_class("LlamaForCausalLM" if name.startswith("Idefics3") else name)
     converter.no_mtp = True  # the tiny checkpoints have no layer that predicts further tokens
     model = converter(folder, gguf.LlamaFileType.ALL_F32, target, eager=True, **options)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())

@@ -32,8 +32,10 @@ class ConvertedWeights:
     """The files of one checkpoint in one dtype and slice. Any number of processes may read and write them at once."""
 
     def __init__(self, source: Source, variant: str, version: int) -> None:
+        """The variant of a vision tower begins with `tower`. Those of different mmproj files are kept apart."""
         self._cache = TensorCache(source)
-        self.folder = self._cache.folder / variant
+        suffix = self._cache.tower_suffix if variant.startswith("tower") else ""
+        self.folder = self._cache.folder / f"{variant}{suffix}"
         self._version = version
 
     def has(self, name: str, size: int) -> bool:

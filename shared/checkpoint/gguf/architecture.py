@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 from msgspec.structs import replace
 
 from shardctl.shared.checkpoint.tensors import TensorInfo
@@ -82,9 +83,7 @@ class GgufArchitecture:
         self, metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], read_factors: Callable[[str], list[float]]
     ) -> None:
         """`read_factors` gives the values of a small tensor, which then counts as a part of the config."""
-        prefix = f"{self.name}."
-        own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-        self.metadata = Config(own)  # without the architecture's name before each key
+        self.metadata = Config(settings_under(f"{self.name}.", metadata))
         self._tensors = dict(tensors)
         self._read_factors = read_factors
 
@@ -180,10 +179,7 @@ class GgufArchitecture:
         return self.metadata.required(self.norm_eps_key, float)
 
     def count(self, key: str) -> int:
-        count = self.metadata.required(key, int)
-        if not 0 < count <= _MAX_COUNT:
-            raise unsupported(key, count)
-        return count
+        return count_in(self.metadata, key)
 
     def in_layer(self, key: str, layer: int) -> Any:
         """The value of a key that may be a list, with an entry for each layer. None if there is no such key."""
@@ -223,6 +219,26 @@ class GgufArchitecture:
         factors = self._read_factors(tensor)
         del self._tensors[tensor]
         return factors
+
+
+def settings_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that begin with the prefix, without it."""
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return {key: shortest(value) if isinstance(value, float) else value for key, value in own.items()}
+
+
+def shortest(value: float) -> float:
+    """The number that the converter was given, before it rounded that to 32 bits."""
+    if not abs(value) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"it has the number {value}")
+    return float(str(np.float32(value)))
+
+
+def count_in(metadata: Config, key: str) -> int:
+    count = metadata.required(key, int)
+    if not 0 < count <= _MAX_COUNT:
+        raise unsupported(key, count)
+    return count
 
 
 def layer_of(tensor: str) -> tuple[int | None, str]:

@@ -10,6 +10,9 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:8|16|32)|(?:MX|NV)FP4)(?:_[A-Z0-9]{1,3}(?![A-Z0-9]))*")
 # Files that lie beside a model: its vision tower, a draft head, and the statistics that it was quantised by.
 _COMPANION = re.compile(r"mmproj|^mtp-|^imatrix|\.imatrix\.", re.IGNORECASE)
+# The towers' weights are published in 16 bits, so more gain nothing.
+_MMPROJ_PRECISIONS = ("F16", "BF16", "F32", "Q8_0")
+_SAYS_NOTHING = {"MMPROJ", "MODEL", "GGUF", "GGML", "VISION"}
 
 
 def is_gguf(name: str) -> bool:
@@ -63,6 +66,30 @@ def choose_model(where: str, files: Collection[str], wanted: str | None) -> str:
         raise ModelError(f"{where} has several GGUF models: {', '.join(choices)}. Name one, as in {example}.")
     check_parts(where, found[0], files)
     return found[0]
+
+
+def is_named_by_quant(folder: str) -> bool:
+    return bool(_QUANT.fullmatch(folder.upper()))
+
+
+def mmproj_files_for(model: str, files: Collection[str]) -> list[str]:
+    """Those that may be its tower, best first. One name may leave out words of the other, but they may not differ."""
+    own = _words(model)
+    towers = [file for file in files if is_gguf(file) and "mmproj" in PurePosixPath(file).name.lower()]
+
+    def rank(file: str) -> tuple[bool, int, int, str]:
+        quant = _quant(file)
+        precision = _MMPROJ_PRECISIONS.index(quant) if quant in _MMPROJ_PRECISIONS else len(_MMPROJ_PRECISIONS)
+        is_elsewhere = PurePosixPath(file).parent != PurePosixPath(model).parent
+        return is_elsewhere, len(_words(file) ^ own), precision, file
+
+    return sorted((file for file in towers if _words(file) <= own or own <= _words(file)), key=rank)
+
+
+def _words(file: str) -> set[str]:
+    """Those of its name that say which model it is."""
+    name = _QUANT.sub("", _PART.sub("", PurePosixPath(file).name).upper())
+    return set(re.findall(r"[A-Z0-9]+", name)) - _SAYS_NOTHING
 
 
 def _with_name(first_parts: dict[str, str], wanted: str) -> list[str]:

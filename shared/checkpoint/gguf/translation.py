@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from shardctl.shared.checkpoint.gguf.architecture import GgufArchitecture, layer_of
+from shardctl.shared.checkpoint.gguf.architecture import GgufArchitecture, layer_of, shortest
 from shardctl.shared.checkpoint.gguf.architectures import architectures
 from shardctl.shared.checkpoint.gguf.header import Header
 from shardctl.shared.checkpoint.manifest import Manifest
@@ -31,20 +32,14 @@ def translate(source: Source, header: Header, read: Callable[[TensorInfo], bytes
         info = header.tensors[name]
         if info.dtype != "F32" or not 0 < math.prod(info.shape) <= _MAX_FACTORS:
             raise ValueError(f"its {name} is no short list of F32")
-        return [_shortest(factor) for factor in np.frombuffer(read(info), "<f4").tolist()]
+        return [shortest(factor) for factor in np.frombuffer(read(info), "<f4").tolist()]
 
-    try:
-        own = {key: value for key, value in header.metadata.items() if key.startswith(f"{kind.name}.")}
-        metadata = {key: _shortest(value) if isinstance(value, float) else value for key, value in own.items()}
-        model = kind(metadata, header.tensors, read_factors)
+    with header_errors(where):
+        model = kind(header.metadata, header.tensors, read_factors)
         model.check()
         config = model.config()
         weights = model.weights()
         architecture = read_architecture(config)
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise ModelError(f"The header of {where} is not valid: {error}.") from None
-    except ModelError as error:  # the families take every config for a file of that name
-        raise type(error)(str(error).replace("config.json", f"The header of {where}")) from None
 
     gguf_names = {renamed: name for name in weights if (renamed := model.name_in_family(name))}
     manifest = Manifest(source, config, {renamed: weights[name] for renamed, name in gguf_names.items()})
@@ -54,6 +49,18 @@ def translate(source: Source, header: Header, read: Callable[[TensorInfo], bytes
         if layer_of(name)[1] not in model.spare_tensors:
             raise ModelError(f"{where} has the tensor {name:.80}, which is not supported in a {model.name} model.")
     return manifest
+
+
+@contextmanager
+def header_errors(where: str) -> Iterator[None]:
+    """Name the file in whatever is wrong with its settings."""
+    try:
+        yield
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise ModelError(f"The header of {where} is not valid: {error}.") from None
+    except ModelError as error:  # the families take every config for a file of that name
+        message = str(error).replace("its config.json", "its header").replace("config.json", f"The header of {where}")
+        raise type(error)(message) from None
 
 
 def _architecture_of(where: str, metadata: Mapping[str, Any]) -> type[GgufArchitecture]:
@@ -73,13 +80,6 @@ def _architecture_of(where: str, metadata: Mapping[str, Any]) -> type[GgufArchit
             f"{', '.join(sorted(architectures()))}."
         )
     return architectures()[name]
-
-
-def _shortest(value: float) -> float:
-    """The number that the converter was given, before it rounded that to 32 bits."""
-    if not abs(value) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"it has the number {value}")
-    return float(str(np.float32(value)))
 
 
 def _used_tensors(

@@ -96,6 +96,7 @@ class CacheEntry:
 
 
 def cache_entries() -> list[CacheEntry]:
+    from shardctl.shared.checkpoint.pair import without_mmproj
     from shardctl.shared.checkpoint.tensor_cache import read_manifest, weights_folder
 
     entries = []
@@ -106,7 +107,7 @@ def cache_entries() -> list[CacheEntry]:
         entries.append(
             CacheEntry(
                 model=manifest.source.location if manifest else folder.name,
-                version=manifest.source.version if manifest else "",
+                version=without_mmproj(manifest.source).version if manifest else "",
                 fetched_bytes=fetched_bytes,
                 converted_bytes=total_bytes - fetched_bytes,
                 folder=folder,

@@ -1,7 +1,7 @@
 """`pull` and `models`."""
 
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -12,9 +12,13 @@ from shardctl.cli.commands.cache import cache_entries
 from shardctl.cli.options import MODEL_HELP, BrokerOptions, JsonFlag
 from shardctl.cli.terminal import plain_table, say, start_logging, stderr
 from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.errors import BrokerError, InvalidRequestError
+from shardctl.shared.errors import BrokerError, InvalidRequestError, ModelError
 from shardctl.shared.models.aliases import ALIASES, model_name
 from shardctl.shared.protocol.progress import Progress
+
+if TYPE_CHECKING:
+    from shardctl.shared.checkpoint.manifest import Manifest
+    from shardctl.shared.models.spec import Source
 
 _MODEL = typer.Argument(help=MODEL_HELP)
 
@@ -22,6 +26,9 @@ _MODEL = typer.Argument(help=MODEL_HELP)
 def pull(
     model: Annotated[str, _MODEL],
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
+    mmproj: Annotated[
+        str, typer.Option(help="The vision tower of a GGUF model; auto takes the file beside it, and off none.")
+    ] = "auto",
 ) -> None:
     """Download a whole model, so that this machine can run it offline or serve it to workers."""
     from shardctl.shared.checkpoint.sources import open_container, pin
@@ -38,12 +45,31 @@ def pull(
         def show(progress: Progress) -> None:
             bars.update(bar, description=progress.phase, completed=progress.done, total=progress.total or None)
 
-        checkpoint = Checkpoint(source, show)
-        checkpoint.manifest.architecture()  # what cannot run is not worth gigabytes
+        manifest = _runnable_part(source, mmproj)
         open_container(source).tokenizer_files()
-        checkpoint.fetch(checkpoint.manifest.tensors)
-    size = sum(tensor.size for tensor in checkpoint.manifest.tensors.values())
+        Checkpoint(manifest.source, show).fetch(manifest.tensors)
+    size = sum(tensor.size for tensor in manifest.tensors.values())
     say(f"{source.location} at {source.version[:12]} is on this machine ({format_bytes(size)}).")
+
+
+def _runnable_part(source: "Source", mmproj: str) -> "Manifest":
+    """What cannot run is not worth gigabytes."""
+    from msgspec.structs import replace
+
+    from shardctl.shared.checkpoint.mmproj_choice import manifest_with_mmproj
+    from shardctl.shared.checkpoint.sources import load_manifest
+
+    manifest = load_manifest(source)
+    manifest.architecture()
+    try:
+        whole = manifest_with_mmproj(source, mmproj) or manifest
+        if mmproj != "off" and whole.tower():
+            return whole
+    except ModelError as error:
+        if mmproj != "auto":
+            raise
+        say(f"Its vision tower is left out. {error}")
+    return replace(manifest, tensors=manifest.language_tensors)
 
 
 def models(broker: BrokerOptions, as_json: JsonFlag = False) -> None:
