@@ -23,7 +23,7 @@ import drawings
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REAL_SHAPES = [("red", "circle", 640, 160), ("blue", "square", 640, 160), ("green", "circle", 640, 480)]
 PICTURE = {"type": "image"}
-REAL_CHAT = [{"role": "user", "content": [PICTURE, {"type": "text", "text": "What colour is the shape?"}]}]
+REAL_CHAT = [{"role": "user", "content": [PICTURE, {"type": "text", "text": "Describe the picture in detail."}]}]
 PATTERNS = [(150, 110, 0), (45, 131, 1)]
 CHAT = [
     {"role": "user", "content": [PICTURE, {"type": "text", "text": "What is it?"}]},
