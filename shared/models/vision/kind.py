@@ -27,6 +27,8 @@ class TowerKind:
     }
     # How the names of the encoder's tensors may begin. Their roles have the first.
     prefixes: ClassVar[tuple[str, ...]]
+    has_patch_convolution: ClassVar = True  # otherwise a linear layer, whose inputs have their channels last
+    gain_offset: ClassVar = 0.0  # added to each weight that `is_gain`
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = Config(config)
@@ -86,6 +88,8 @@ class TowerKind:
             return (factor, factor, factor), (0.0, 0.0, 0.0)
         mean = self._per_channel("image_mean")
         std = self._per_channel("image_std")
+        if 0 in std:
+            raise unsupported("image_std", std)
         scale = (factor / std[0], factor / std[1], factor / std[2])
         return scale, (-mean[0] / std[0], -mean[1] / std[1], -mean[2] / std[2])
 

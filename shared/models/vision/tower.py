@@ -72,7 +72,7 @@ class Tower(Struct, frozen=True, omit_defaults=True):
         attention = 4 * attention_width + 2 * self.heads * (self.head_dim + _VECTOR_PADDING)
         mlp = (2 if self.is_gated else 1) * self.mlp_width
         clipped = self.hidden + attention_width + self.mlp_width if self.is_clipped else 0
-        # The hidden state and its norm, two for the projector, and two while the position embeddings are made.
-        for_each_patch = self.patch_values + 6 * self.hidden + attention + mlp + clipped
+        # The hidden state and its norm, two for the projector, and three while the position embeddings are made.
+        for_each_patch = self.patch_values + 7 * self.hidden + attention + mlp + clipped
         floats = self.max_patches * for_each_patch + 2 * self.max_rows * self.output_width
         return self.weight_bytes + FLOAT32_BYTES * floats

@@ -17,12 +17,14 @@ class Gemma3Tower(SiglipTower):
     name = "gemma3"
     model_types = ("gemma3",)
     prefixes = ("vision_tower.vision_model.", "vision_tower.")
+    gain_offset = 1.0
 
     def tower(self) -> Tower:
         self.vision.require_value("model_type", "siglip_vision_model")
         side = self.size("image_size")
         rows = self.config.get("mm_tokens_per_image", 256)
-        tower = self.encoder(side, merge=side // self.size("patch_size") // math.isqrt(rows))
+        rows_across = math.isqrt(max(rows, 1))
+        tower = self.encoder(side, merge=side // self.size("patch_size") // rows_across)
         if tower.max_rows != rows:
             raise unsupported("mm_tokens_per_image", rows)
         return replace(tower, is_bidirectional=True)

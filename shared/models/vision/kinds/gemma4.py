@@ -36,6 +36,7 @@ class Gemma4Tower(TowerKind):
         "max_soft_tokens": 280,
     }
     prefixes = ("vision_tower.",)
+    has_patch_convolution = False
 
     def tower(self) -> Tower:
         heads = self.size("num_attention_heads")

@@ -42,6 +42,7 @@ def _interpolated(table: Array, count: int) -> Array:
     places = np.arange(count, dtype=np.float32) * last / max(count - 1, 1)
     below = places.astype(np.int64)
     share = (places - np.floor(places))[:, None, None]
-    result: Array = table[below] * (1 - share)
+    result = table[below]
+    result *= 1 - share
     result += table[np.minimum(below + 1, last)] * share
     return result

@@ -4,16 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.models.vision.tower import Tower
-from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.steps import Tile
-from shardctl.worker.engines.cpu.jobs import PackedJob
-from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
+from shardctl.worker.engines.cpu.thread_pool import Program, ThreadPool
 from shardctl.worker.engines.cpu.vision.gemma4 import Gemma4TowerModel
 from shardctl.worker.engines.cpu.vision.model import TowerModel
 from shardctl.worker.engines.cpu.vision.patches import PatchGrid
 from shardctl.worker.engines.cpu.vision.qwen3_5 import Qwen35TowerModel
 from shardctl.worker.engines.cpu.vision.siglip import Gemma3TowerModel, SiglipModel
 from shardctl.worker.engines.cpu.vision.weights import load_tower_weights
+from shardctl.worker.engines.cpu.warmup import compile_phases
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 _MODELS: dict[str, type[TowerModel]] = {
@@ -34,7 +34,7 @@ class CpuTileEncoder:
             self._model = _MODELS[tower.kind](tower, weights, threads)
             encoder_phases = list(self._model.encoder_phases())
             projector_phases = list(self._model.projector_phases())
-            _compile(encoder_phases + projector_phases, on_progress)
+            compile_phases(encoder_phases + projector_phases, on_progress)
             self._encoder = Program(encoder_phases)
             self._projector = Program(projector_phases)
         except BaseException:
@@ -63,11 +63,3 @@ class CpuTileEncoder:
     def close(self) -> None:
         self._pool.close()
         del self._model, self._encoder, self._projector
-
-
-def _compile(phases: list[Phase], on_progress: OnProgress) -> None:
-    distinct = {(phase.task, PackedJob(phase.job).kind): phase for phase in phases}
-    for done, phase in enumerate(distinct.values()):
-        on_progress(Progress("compiling", done, len(distinct)))
-        Program([phase])
-    on_progress(Progress("compiling", len(distinct), len(distinct)))

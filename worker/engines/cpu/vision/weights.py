@@ -9,43 +9,24 @@ from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.tensors import TensorSpec, WeightSpec
 from shardctl.shared.models.vision import tower_kinds
 from shardctl.shared.models.vision.tower import CHANNELS, Tower
-from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.engines.cpu.thread_pool import ThreadPool
-from shardctl.worker.engines.cpu.weights import FORMAT_VERSION, MappedWeights, _convert_group, _converted_bytes
+from shardctl.worker.engines.cpu.weights import FORMAT_VERSION, MappedWeights, load_groups
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
-from shardctl.worker.weights.layout import WeightGroup, tensors_of
+from shardctl.worker.weights.layout import WeightGroup
 from shardctl.worker.weights.stacked import Weight
 
 
 def load_tower_weights(
     tower: Tower, checkpoint: Checkpoint, pool: ThreadPool, on_progress: OnProgress
 ) -> dict[str, MappedWeights]:
-    """Convert the files that are absent or damaged, and map them all."""
-    dtype = tower.dtype
-    converted = ConvertedWeights(checkpoint.manifest.source, f"tower-{dtype}", FORMAT_VERSION)
-    groups = tower_weights(tower, checkpoint)
-    sizes = {name: sum(_converted_bytes(weight, dtype) for weight in group.values()) for name, group in groups.items()}
-    missing = {}
-    for done, (name, group) in enumerate(groups.items(), 1):
-        if not converted.has(name, sizes[name]):
-            missing[name] = group
-        on_progress(Progress("checking", sum(list(sizes.values())[:done]), sum(sizes.values())))
-    checkpoint.fetch(tensors_of(missing))
-    mapped: dict[str, MappedWeights] = {}
-
-    def report(written: int) -> None:
-        on_progress(Progress("loading", sum(sizes[name] for name in mapped) + written, sum(sizes.values())))
-
-    for name, group in groups.items():
-        if name in missing:
-            converted.write(name, sizes[name], _convert_group(group, dtype, pool, report))
-        mapped[name] = MappedWeights(group, dtype, converted.map(name, sizes[name]))
-        report(0)
-    return mapped
+    """By group. They have a folder of their own among the converted weights, whatever the language model's dtype."""
+    converted = ConvertedWeights(checkpoint.manifest.source, f"tower-{tower.dtype}", FORMAT_VERSION)
+    return load_groups(_tower_weights(tower, checkpoint), tower.dtype, converted, checkpoint, pool, on_progress)
 
 
-def tower_weights(tower: Tower, checkpoint: Checkpoint) -> dict[str, WeightGroup]:
+def _tower_weights(tower: Tower, checkpoint: Checkpoint) -> dict[str, WeightGroup]:
     """The groups `embedding`, `layer-N` and `projector`. Raises if a tensor is missing or has another shape."""
     kind = tower_kinds()[tower.kind]
     tensors = checkpoint.manifest.tensors
@@ -60,9 +41,7 @@ def tower_weights(tower: Tower, checkpoint: Checkpoint) -> dict[str, WeightGroup
         slices = [locate(tensor) for tensor in wanted.tensors]
         if name == "patch":
             return _PatchMatrix(checkpoint, slices[0], tower)
-        # Only Gemma 3's projector has such a gain, from which it counts like those of its language model.
-        offset = checkpoint.manifest.architecture().gain_offset if wanted.is_gain else 0.0
-        return Weight(checkpoint, slices, offset=offset)
+        return Weight(checkpoint, slices, offset=kind.gain_offset if wanted.is_gain else 0.0)
 
     return {
         name: {role: find(role, wanted) for role, wanted in group.items()}
@@ -82,10 +61,10 @@ class _PatchMatrix(Weight):
         self.is_matrix = True
         self.rows = tower.hidden
         self.columns = tower.patch_values
-        self._stored_shape = shape = checkpoint.manifest.find(vector.tensor).shape
-        kernel = (tower.frames, tower.patch, tower.patch) if len(shape) == 5 else (tower.patch, tower.patch)
-        self._has_channels_first = shape == (tower.hidden, CHANNELS, *kernel)  # as in torch; MLX has them last
-        if not self._has_channels_first and shape not in ((self.rows, *kernel, CHANNELS), (self.rows, self.columns)):
+        shape = checkpoint.manifest.find(vector.tensor).shape
+        is_convolution = tower_kinds()[tower.kind].has_patch_convolution
+        self._has_channels_first = is_convolution and shape[1:2] == (CHANNELS,)  # as in torch; MLX has them last
+        if shape[0] != tower.hidden or (is_convolution and not self._has_channels_first and shape[-1] != CHANNELS):
             raise ModelError(
                 f"{vector.tensor} in {checkpoint.manifest.source.location} has the shape {shape}, which does not "
                 f"turn patches of {tower.patch} by {tower.patch} pixels into {tower.hidden} values."
@@ -93,8 +72,8 @@ class _PatchMatrix(Weight):
 
     def floats(self, start: int, end: int, fitting: Dtype = "f32") -> NDArray[np.float32]:
         (values,) = self._vector_runs(0, self._stored_values)
-        kernels = values.reshape(self._stored_shape)[start:end]
+        kernels = values.reshape(self.rows, -1)[start:end]
         if self._has_channels_first:
-            kernels = np.moveaxis(kernels, 1, -1)
+            kernels = kernels.reshape(len(kernels), CHANNELS, -1).swapaxes(1, 2)
         matrix: NDArray[np.float32] = kernels.reshape(len(kernels), -1, self.columns).sum(axis=1)
         return matrix

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType, GGUFReader, dequantize
 from msgspec.structs import replace
 
 from shardctl.shared.errors import ModelError
@@ -13,6 +14,7 @@ from shardctl.shared.protocol.steps import Tile
 from shardctl.worker.engines.cpu.vision import load_tower
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.checkpoints import read_tensors, write_tensors
+from tests.gguf_pairs import PAIRS, write_mmproj, write_model
 from tests.models import describe
 from tests.pictures import PICTURE_CHECKPOINTS, picture_case
 
@@ -57,6 +59,29 @@ def test_the_bits_depend_on_neither_threads_nor_dtype_nor_earlier_tiles(name):
         forwards = [one.encode(each.tile) for each in case.tiles]
         backwards = [three.encode(each.tile) for each in reversed(case.tiles)]
     assert all(map(np.array_equal, forwards, reversed(backwards)))
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_an_mmproj_file_gives_them_too(tmp_path, name):
+    write_mmproj(tmp_path / "mmproj.gguf", name, quantisation=GGMLQuantizationType.BF16)
+    with load(write_model(tmp_path / "model.gguf", name)) as encoder:
+        assert_matches_transformers(encoder, name)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_a_quantised_file_gives_what_its_values_do_as_floats(tmp_path, name):
+    packed, floats = tmp_path / "packed", tmp_path / "floats"
+    packed.mkdir()
+    floats.mkdir()
+    write_mmproj(packed / "mmproj.gguf", name, quantisation=GGMLQuantizationType.Q8_0)
+    stored = GGUFReader(packed / "mmproj.gguf").tensors
+    values = {each.name: dequantize(each.data, each.tensor_type) for each in stored if each.tensor_type.name == "Q8_0"}
+    write_mmproj(floats / "mmproj.gguf", name, tensors=values)
+    tile = picture_case(name).tiles[0].tile
+    with load(write_model(packed / "model.gguf", name)) as one, load(write_model(floats / "model.gguf", name)) as other:
+        rows, expected = one.encode(tile), other.encode(tile)
+    # Only the rounding to float16 lies between them.
+    assert 0 < np.linalg.norm(rows - expected) < 0.002 * np.linalg.norm(expected)
 
 
 def test_gemma3_loads_with_or_without_the_inner_level_in_its_names(tmp_path):
