@@ -18,9 +18,9 @@ class Rig:
     def __init__(self, processes, client):
         self.processes, self.client, self.workers = processes, client, {}
 
-    def start(self, names, *options):
+    def start(self, names, *options, model=TINY):
         self.broker = self.processes.broker(
-            "--model", TINY, "--min-workers", len(names), "--stages", len(names), *options
+            "--model", model, "--min-workers", len(names), "--stages", len(names), *options
         )
         for name in names:
             self.add(name)
