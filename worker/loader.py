@@ -10,6 +10,7 @@ from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
+from shardctl.worker.engines.cpu.vision import load_tower
 from shardctl.worker.parallel.tcp_mesh import TcpMesh
 from shardctl.worker.sampling import host_sampler
 from shardctl.worker.weights.broker_origin import BrokerOrigin
@@ -19,7 +20,12 @@ _POLL_SECONDS = 0.01
 
 
 def load_shard(
-    engine: Engine, dialer: Dialer, assignment: Callable[[], Assign], slot: ShardSlot, on_progress: OnProgress
+    engine: Engine,
+    threads: int,
+    dialer: Dialer,
+    assignment: Callable[[], Assign],
+    slot: ShardSlot,
+    on_progress: OnProgress,
 ) -> LoadedShard:
     """`assignment` returns the broker's latest. Ranks connect first, so that no weights are fetched in vain."""
     spec = slot.spec
@@ -36,9 +42,13 @@ def load_shard(
             _connect_ranks(mesh, assignment, slot, lambda: on_progress(Progress("linking", 0, spec.ranks)))
         host_sampler.warm_up()  # on every stage, so that taking over the last one is quick
         checkpoint = Checkpoint(spec.model.source, on_progress, broker)
+        tower = None
+        if spec.tower:
+            tower = load_tower(spec, checkpoint, threads, on_progress)
+            on_failure.callback(tower.close)
         shard = engine.load(spec, checkpoint, on_progress, mesh)
         on_failure.pop_all()
-    return LoadedShard(shard)
+    return LoadedShard(shard, tower)
 
 
 def _connect_ranks(
