@@ -42,7 +42,7 @@ _LOADING = threading.Lock()
 # Early conversions of these families name only the end of a document, and their answers would never stop.
 _ENDS_OF_TURN = (
     "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|im_end|>", "<|end|>", "<|return|>",
-    "<|call|>",
+    "<|call|>", "<end_of_utterance>",
 )  # fmt: skip
 _TAG = re.compile(r"<[!-~]*>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
