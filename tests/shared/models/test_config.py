@@ -52,6 +52,24 @@ def test_gemma_4_as_it_is_published():
     assert parse_config({"model_type": "gemma4", "text_config": older}) == parse_config(tiny("gemma4_experts"))
 
 
+@pytest.mark.parametrize("outer", ["idefics3", "smolvlm"])
+def test_smolvlm_is_a_llama_whose_head_is_tied_only_if_the_outer_config_says_so(outer):
+    config = {"model_type": outer, "text_config": tiny("llama", tie_word_embeddings=True)}
+    assert parse_config(config) == parse_config(tiny("llama", tie_word_embeddings=False))
+    assert parse_config(config | {"tie_word_embeddings": True}).tied_head
+
+
+def test_the_axes_of_qwen_3_5s_rope_take_turns():
+    def axes(**rope):
+        config = tiny("qwen3_5_text", head_dim=256, rope_parameters={"partial_rotary_factor": 0.25} | rope)
+        return parse_config(config).layers[1].mixer.rope.axes(256)
+
+    assert axes() == [0, 1, 2] * 10 + [0, 1]
+    assert axes(mrope_section=[29, 2, 1]) == [0, 1, 2, 0, 1] + [0] * 27
+    with pytest.raises(ModelError, match=r"mrope_section is \[16, 16\]"):
+        axes(mrope_section=[16, 16])
+
+
 def test_no_stage_begins_after_a_layer_whose_cache_is_shared():
     a = parse_config(tiny("gemma4_text"))
     assert [layer.mixer.kv_layer for layer in a.layers] == [None, None, None, None, 3, 2]

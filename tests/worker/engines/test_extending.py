@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from shardctl.shared.checkpoint.encodings.base import Encoding
 from shardctl.shared.checkpoint.encodings.floats import read_floats
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.steps import Span
+from shardctl.worker.core.shard import StepInputs
 from shardctl.worker.engines import support_of
+from shardctl.worker.engines.common.page_table import PageTable
+from shardctl.worker.engines.common.shard import BaseShard
 from tests.checkpoints import edit_json, read_tensors, write_tensors
 from tests.engines import need
 from tests.exhaustive import matrix
@@ -54,6 +58,20 @@ def test_a_scale_of_the_residual_with_and_without_output_norms(family):
     scaled = with_layers(model, halved, embedding_scale=plain.embedding_scale / 2)
     with Pipeline(model) as first, Pipeline(scaled) as second:
         np.testing.assert_allclose(second.feed(0, some_tokens(20)), first.feed(0, some_tokens(20)), atol=0.01)
+
+
+def test_an_engine_that_takes_no_pictures_need_not_know_of_them():
+    class Doubling(BaseShard):
+        def _compute(self, loaded, spans, inputs, logit_rows, tokens):
+            return 2 * inputs
+
+        def _release(self):
+            pass
+
+    spec = ShardSpec(describe(TINY, "f32"), 1, 2)
+    shard = Doubling(spec, SimpleNamespace(cache=PageTable(spec, copy_page=print, copy_slot=print)))
+    outputs = shard.step(StepInputs([Span(0, 0, 1)], np.int32([7]), np.ones((1, 64), np.float32)))
+    assert outputs.hidden.tolist() == [[2] * 64]
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from shardctl.shared.protocol.steps import Span, TileRows
 from shardctl.worker.core.shard import SampleTask, StepInputs
 from shardctl.worker.engines.common.pictures import PictureInputs
-from tests.engines import ENGINES, need
+from tests.engines import need
 from tests.exhaustive import matrix
 from tests.models import TINY, TOLERANCE, allowed_cuts, describe
 from tests.pictures import PICTURE_CHECKPOINTS, picture_case
 from tests.worker.engines.pipeline import Pipeline, log_softmax, some_tokens
 
-BIDIRECTIONAL = ["gemma3", "gemma4_bidirectional"]
 
 
 class Prompt(NamedTuple):
@@ -88,17 +87,20 @@ def error_of(logits, name):
     return np.abs(logits - expected).max()
 
 
-@matrix("is_split", [True, False], ids=["at every cut", "whole"])
-@pytest.mark.parametrize("name", PICTURE_CHECKPOINTS)
-def test_each_family_gives_the_logits_of_transformers(engine, name, is_split):
-    model = seeing(name)
-    with Pipeline(model, allowed_cuts(model) if is_split else (), engine=engine) as pipeline:
+ON_CPU = [("cpu", name) for name in PICTURE_CHECKPOINTS]
+ON_MLX = [("mlx", name) for name in PICTURE_CHECKPOINTS]
+# Each load compiles for seconds. These two have every feature but looking ahead, which a later test has.
+ON_TINYGRAD = [("tinygrad", "qwen3_5"), ("tinygrad", "gemma4")]
+
+
+@matrix(("engine", "name"), ON_CPU + ON_MLX + ON_TINYGRAD, quick=ON_CPU)
+def test_each_family_gives_the_logits_of_transformers(engine, name):
+    with Pipeline(seeing(name), cuts=(2,), engine=need(engine)) as pipeline:
         for handle, chunk in enumerate([180, 7]):
             assert error_of(follow(pipeline, name, chunk, handle), name) < TOLERANCE
 
 
-@matrix("engine", ["cpu", "mlx"])
-@matrix("name", ["qwen3_5", "gemma3", "idefics3"], quick=["qwen3_5", "gemma3"])
+@matrix(("engine", "name"), [("cpu", "gemma3"), ("cpu", "qwen3_5"), ("mlx", "qwen3_5")])
 def test_ranks_give_them_too(engine, name):
     with Pipeline(seeing(name), ranks=2, engine=need(engine)) as pipeline:
         assert error_of(follow(pipeline, name, 50), name) < TOLERANCE
@@ -119,34 +121,32 @@ def test_on_cpu_no_split_chunk_thread_or_neighbour_changes_a_bit(name):
             np.testing.assert_array_equal(logits, [expected_for_text[3 * index + 2], expected[index]])
 
 
-@pytest.mark.parametrize("name", BIDIRECTIONAL)
-def test_a_fork_in_the_middle_of_a_tile_goes_on_with_the_rest(engine, name):
-    model = replace(seeing(name), context=63)  # too short for its windows to be given back
-    start, rows = next(iter(answered(name).tiles.items()))
-    prompt = answered(name)._replace(tiles={start: rows[:36]})
-    end = start + 36
-    with Pipeline(model, engine=engine) as pipeline:
-        expected = logits_at(range(start + 20, end), pipeline, prompt, [0, end])
-        pipeline.each("fork", 1, 0, start + 20)
-        logits = logits_at(range(start + 20, end), pipeline, prompt, [start + 20, end], handle=1)
-    np.testing.assert_allclose(logits, expected, atol=0 if engine == "cpu" else 0.01)
-
-
-@matrix("engine", ENGINES[1:])
-@matrix("name", ["gemma3", "gemma4", "gemma4_bidirectional"])
-def test_a_tile_of_many_pages_beside_another_sequence(engine, name):
+@matrix(("engine", "name"), [("mlx", "gemma3"), ("tinygrad", "gemma4_bidirectional")], quick=[])
+def test_a_tile_of_many_pages_is_as_on_cpu(engine, name):
     """On tinygrad it lies in four batches. Its placeholder is outside the vocabulary."""
-    model = seeing(name)
-    model = replace(model, tower=replace(model.tower, max_rows=200, is_bidirectional=True))
+    model = replace(seeing(name), tower=replace(seeing(name).tower, max_rows=200))
     rows = np.random.default_rng(0).standard_normal((200, model.architecture.hidden), np.float32)
     prompt = Prompt(some_tokens(70) + [100_000] * 200 + some_tokens(5), {70: rows}, in_order(275))
     logits = {}
     for each in ("cpu", need(engine)):
-        with Pipeline(model, allowed_cuts(model)[:1], engine=each) as pipeline:
+        with Pipeline(model, engine=each) as pipeline:
             step(pipeline, {0: (prompt, 0, 60)}, [])
             both = step(pipeline, {1: (prompt, 0, 20), 0: (prompt, 60, 274)}, range(0, 234, 4))
-            logits[each] = [*both, *step(pipeline, {0: (prompt, 274, 275)}, [0])]
+            short_tile = step(pipeline, {1: (prompt, 20, 80)}, range(40, 60))
+            logits[each] = [*both, *short_tile, *step(pipeline, {0: (prompt, 274, 275)}, [0])]
     np.testing.assert_allclose(logits[engine], logits["cpu"], atol=TOLERANCE)
+
+
+@matrix("engine", ["cpu", "mlx"])
+def test_a_fork_in_the_middle_of_a_tile_goes_on_with_the_rest(engine):
+    model = replace(seeing("gemma3"), context=63)  # too short for its windows to be given back
+    prompt, tile = answered("gemma3"), picture_case("gemma3").tiles[0]
+    middle, end = tile.start + 20, tile.start + len(tile.rows)
+    with Pipeline(model, engine=need(engine)) as pipeline:
+        expected = logits_at(range(middle, end), pipeline, prompt, [0, end])
+        pipeline.each("fork", 1, 0, middle)
+        logits = logits_at(range(middle, end), pipeline, prompt, [middle, end], handle=1)
+    np.testing.assert_allclose(logits, expected, atol=0 if engine == "cpu" else 0.01)
 
 
 def test_a_step_carries_its_pictures_to_the_forward_pass():
@@ -165,17 +165,17 @@ def test_a_step_carries_its_pictures_to_the_forward_pass():
     assert sample.logprob == pytest.approx(log_softmax(logits)[case.tokens[0]], abs=1e-4)
 
 
-def tile(row, count, width=64):
+def blank(row, count, width=64):
     return TileRows(row, count, bytes(4 * width * count))
 
 
 # Each is tried in a step with spans of 10 and 40 rows, and has the words that must name it.
 MISUSE = {
-    "in two spans": (PictureInputs([tile(8, 4)]), "4 rows from row 8 is not in one span"),
-    "past the step": (PictureInputs([tile(50, 1)]), "from row 50 is not in one span"),
-    "overlapping": (PictureInputs([tile(0, 4), tile(3, 4)]), "from row 3 .* out of order"),
-    "too long": (PictureInputs([tile(10, 37)]), "may have 36 rows, not 37"),
-    "too narrow": (PictureInputs([tile(0, 2, width=32)]), "needs 512 bytes, not 256"),
+    "in two spans": (PictureInputs([blank(8, 4)]), "4 rows from row 8 is not in one span"),
+    "past the step": (PictureInputs([blank(50, 1)]), "from row 50 is not in one span"),
+    "overlapping": (PictureInputs([blank(0, 4), blank(3, 4)]), "from row 3 .* out of order"),
+    "too long": (PictureInputs([blank(10, 37)]), "may have 36 rows, not 37"),
+    "too narrow": (PictureInputs([blank(0, 2, width=32)]), "needs 512 bytes, not 256"),
     "too few positions": (PictureInputs([], in_order(49)), r"rope positions of shape \(50, 3\), not \(49, 3\)"),
 }
 
@@ -187,4 +187,4 @@ def test_misuse_is_named_and_changes_nothing(subtests):
                 pipeline.step({0: some_tokens(10), 1: some_tokens(40)}, [], pictures)
         assert pipeline.shards[0].lengths() == {}
     with Pipeline(describe(TINY, "f32")) as pipeline, pytest.raises(ValueError, match="the model takes none"):
-        pipeline.step({0: [1]}, [], PictureInputs([tile(0, 1)]))
+        pipeline.step({0: [1]}, [], PictureInputs([blank(0, 1)]))

@@ -22,7 +22,7 @@ _LEAST_NORM = 1e-12  # as in torch, so that a vector of zeros stays one
 def output_width(spec: ShardSpec) -> int:
     """Of the rows that a shard's `forward` returns."""
     architecture = spec.model.architecture
-    return architecture.vocabulary if spec.is_last and not architecture.pooling else architecture.hidden
+    return architecture.vocabulary if spec.has_head else architecture.hidden
 
 
 class SequenceCache(Protocol):
@@ -62,6 +62,8 @@ class HostSampledShard(ABC):
     def step(self, inputs: StepInputs) -> StepOutputs:
         if pooling := self.spec.model.architecture.pooling:
             return self._pool_step(inputs, pooling)
+        if inputs.pool_requests:
+            raise ValueError("The step asks for vectors, but the model gives only tokens.")
         output = self._forward_step(inputs, [task.row for task in inputs.sample_tasks])
         if not self.spec.is_last:
             return StepOutputs(hidden=output)

@@ -55,7 +55,7 @@ class CpuModel:
         self.batch = self._space.batch
         self.hidden = self._space.hidden
         # The logits or, of a model that pools, rows after the final norm.
-        width = self._architecture.hidden if self._architecture.pooling else whole_vectors(len(spec.vocabulary))
+        width = whole_vectors(len(spec.vocabulary)) if spec.has_head else self._architecture.hidden
         self.outputs = float_rows(spec.limits.sampled_rows if spec.is_last else 0, width)
 
     def phases(self, weights: Mapping[str, MappedWeights]) -> Phases:
@@ -65,11 +65,11 @@ class CpuModel:
             yield from self._embed(weights["embedding"].matrix("table"), self._embedded())
         for index, layer in self.spec.layers.items():
             yield from self._layer(index, layer, weights[f"layer-{index}"])
-        if self.spec.is_last and self._architecture.pooling:
-            yield self._final_norm(weights["norm"].vector("gain"), self.outputs)
-        elif self.spec.is_last:
+        if self.spec.has_head:
             head = weights[head_group(self._architecture)].matrix("table")
             yield from self._head(weights["norm"].vector("gain"), head)
+        elif self.spec.is_last:
+            yield self._final_norm(weights["norm"].vector("gain"), self.outputs)
 
     def _embed(self, table: PanelMatrix, target: Rows) -> Phases:
         scale = float(self._architecture.embedding_scale)

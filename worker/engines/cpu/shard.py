@@ -63,7 +63,7 @@ class CpuShard(BaseShard[LoadedModel]):
                 program.run(communicator, rows)
         if not self.spec.is_last:
             return model.hidden.data.array[:rows]
-        if self.spec.model.architecture.pooling:
+        if not self.spec.has_head:
             return model.outputs.data.array[: len(logit_rows)]
         logits = np.ascontiguousarray(model.outputs.data.array[: len(logit_rows), : len(self._vocabulary)])
         return gather_logits(communicator, logits) if communicator and len(logit_rows) else logits

@@ -105,7 +105,7 @@ class MlxShard(BaseShard[_Loaded]):
             mx.eval(hidden)
             return nothing
         output = model.final_norm(hidden[mx.array(list(logit_rows))]) if spec.is_last else hidden
-        if spec.is_last and not spec.model.architecture.pooling:
+        if spec.has_head:
             output = model.logits(output)
         return np.array(output.astype(mx.float32))
 

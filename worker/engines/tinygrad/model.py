@@ -46,7 +46,7 @@ class TinygradModel:
     def outputs(self, hidden: Tensor) -> Tensor:
         """The logits or, of a model that pools, the rows after the final norm."""
         normalised = self._weights["norm"].norm(hidden, "gain")
-        if self._architecture.pooling:
+        if not self._spec.has_head:
             return normalised
         logits = self._weights[head_group(self._architecture)].linear(normalised, "table")
         cap = self._architecture.logit_softcap

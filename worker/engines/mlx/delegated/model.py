@@ -90,11 +90,10 @@ def _keep_own_parts(module: Any, spec: ShardSpec) -> None:
     """The config says whether the head is tied, though some classes have made up their mind."""
     architecture, body = spec.model.architecture, module.model
     body.layers = [layer if spec.start <= i < spec.end else nn.Identity() for i, layer in enumerate(body.layers)]
-    has_head = spec.is_last and not architecture.pooling
-    if not (spec.is_first or (has_head and architecture.tied_head)):
+    if not (spec.is_first or (spec.has_head and architecture.tied_head)):
         del body["embed_tokens"]
     if not spec.is_last:
         del body["norm"]
     module.pop("lm_head", None)
-    if has_head and not architecture.tied_head:
+    if spec.has_head and not architecture.tied_head:
         module.lm_head = nn.Linear(architecture.hidden, architecture.vocabulary, bias=False)
