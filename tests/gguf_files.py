@@ -88,7 +88,7 @@ def tensors_of(name):
 
 
 def recorded_tensors(record, originals):
-    by_checksum = {zlib.crc32(values.tobytes()): values for values in _rearranged(dict(originals))}
+    by_checksum = {zlib.crc32(values.tobytes()): values for values in _rearranged(originals)}
     return {
         tensor: np.array(content if isinstance(content, list) else by_checksum[content], np.float32).reshape(shape)
         for tensor, (shape, content) in record["tensors"].items()
@@ -144,6 +144,8 @@ def _forms(name, values):
     yield values
     if "norm" in name:
         yield values + np.float32(1)
+    elif "position_embeddings" in name:
+        yield values[2:]
     elif "mm_input_projection" in name:
         yield values.astype(np.float16)
     elif "patch_embedder.input_proj" in name:

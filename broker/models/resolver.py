@@ -131,7 +131,8 @@ def _cache_sizes(options: ServeOptions, architecture: Architecture, pinned: Pinn
     # The shortest fallback used to be the default. A model that is remembered with it gets today's.
     if pinned and pinned.context != FALLBACK_CONTEXTS[-1]:
         return pinned.context, pinned.kv_tokens
-    context = options.context or min(architecture.short_context, DEFAULT_CONTEXT, options.kv_tokens or DEFAULT_CONTEXT)
+    usual = architecture.max_context if architecture.is_encoder else min(architecture.short_context, DEFAULT_CONTEXT)
+    context = options.context or min(usual, options.kv_tokens or usual)
     if context > architecture.max_context:
         raise InvalidRequestError(
             f"--context is {context:,}, but {options.name} takes at most {architecture.max_context:,} tokens."

@@ -44,6 +44,11 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
     def tower_tensors(self) -> dict[str, TensorInfo]:
         return {name: info for name, info in self.tensors.items() if is_in_tower(name)}
 
+    @property
+    def is_named_like_an_embedder(self) -> bool:
+        """Those are saved without the prefix that a model with a head has."""
+        return not any(name.startswith("model.") for name in self.tensors)
+
     def architecture(self) -> Architecture:
         """Raises, with the cause, if the config describes nothing that can run."""
         shapes = {name: info.shape for name, info in self.language_tensors.items()}

@@ -56,9 +56,8 @@ class SafetensorsContainer(Container):
         return replace(manifest, is_complete=self.may_be_incomplete(manifest))
 
     def may_be_incomplete(self, manifest: Manifest) -> bool:
-        is_without_head = not any(name.startswith("model.") for name in manifest.tensors)  # as embedders are saved
         has_sections = bool(manifest.config.keys() & {"vision_config", "sentence_transformers"})
-        return has_sections or is_without_head or self.repository.is_known_to_have(MODULES)
+        return has_sections or manifest.is_named_like_an_embedder or self.repository.is_known_to_have(MODULES)
 
     def tokenizer_files(self) -> TokenizerFiles:
         repository = self.repository

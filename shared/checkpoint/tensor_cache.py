@@ -56,14 +56,14 @@ class TensorCache:
     def manifest(
         self, container: Container, origins: OriginChain, while_waiting: Callable[[], None] = lambda: None
     ) -> Manifest:
-        """One that is stored is read again if it may be incomplete. If that fails, it serves as it is."""
+        """One that is stored is read again if it may be incomplete. If that fails, it still serves for text."""
         stored = _read_manifest(self._manifest_path)
         if stored and (stored.is_complete or not container.may_be_incomplete(stored)):
             return stored
         try:
             manifest = origins.manifest(while_waiting)
         except ModelError as error:
-            if stored is None:
+            if stored is None or stored.is_named_like_an_embedder:  # which would pool wrongly without its settings
                 raise
             log.warning("%s Using what is stored of it, which has no vision tower and no pooling.", error)
             return stored

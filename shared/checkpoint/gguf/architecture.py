@@ -42,6 +42,7 @@ class GgufArchitecture:
 
     name: ClassVar[str]
     model_type: ClassVar[str]
+    is_causal: ClassVar[bool] = True
     norm_eps_key: ClassVar[str] = "attention.layer_norm_rms_epsilon"
     # Keys that it reads, and that other architectures refuse.
     implemented: ClassVar[tuple[str, ...]] = ()
@@ -54,6 +55,7 @@ class GgufArchitecture:
         "output_norm": "model.norm",
         "output": "lm_head",
     }
+    layer_prefix: ClassVar[str] = "model.layers."
     layer_tensors: ClassVar[dict[str, str]] = {
         "attn_norm": "input_layernorm",
         "attn_q": "self_attn.q_proj",
@@ -76,7 +78,7 @@ class GgufArchitecture:
     }
     # Tensors of which the file holds a function, each with the `TensorInfo.dtype` that undoes it.
     derived_tensors: ClassVar[dict[str, str]] = {}
-    # Tensors of a layer that a file may have though the model does not use them. Any other such tensor is refused.
+    # Tensors that a file may have though the model does not use them. Any other such tensor is refused.
     spare_tensors: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -93,26 +95,30 @@ class GgufArchitecture:
         for key in _NOT_IMPLEMENTED:
             if metadata.flag(key) and key not in self.implemented:
                 raise unsupported(key, metadata.values[key])
-        metadata.require_value("attention.causal", True)
+        metadata.require_value("attention.causal", self.is_causal)
         if (activation := metadata.optional("hidden_activation", str)) not in (None, *self.activations):
             raise unsupported("hidden_activation", activation)
 
     def config(self) -> dict[str, Any]:
-        metadata = self.metadata
+        return self.sizes() | {
+            "max_position_embeddings": self.metadata.required("context_length", int),
+            "rms_norm_eps": self.norm_eps,
+            "tie_word_embeddings": not self.has("output.weight"),
+            "num_key_value_heads": self.in_layer("attention.head_count_kv", 0),
+            "head_dim": self.head_dim,
+            "attention_bias": self.has_in_a_layer("attn_q.bias", "attn_qkv.bias", "attn_output.bias"),
+            "rope_parameters": self.rope(),
+        }
+
+    def sizes(self) -> dict[str, Any]:
+        """The part of the config that encoders have too."""
         return {
             "model_type": self.model_type,
             "num_hidden_layers": self.layer_count,
-            "hidden_size": metadata.required("embedding_length", int),
+            "hidden_size": self.metadata.required("embedding_length", int),
             "vocab_size": self.rows_of("token_embd.weight"),
-            "max_position_embeddings": metadata.required("context_length", int),
-            "rms_norm_eps": self.norm_eps,
-            "tie_word_embeddings": not self.has("output.weight"),
             "num_attention_heads": self.count("attention.head_count"),
-            "num_key_value_heads": self.in_layer("attention.head_count_kv", 0),
-            "head_dim": self.head_dim,
             "intermediate_size": self.in_layer("feed_forward_length", 0),
-            "attention_bias": self.has_in_a_layer("attn_q.bias", "attn_qkv.bias", "attn_output.bias"),
-            "rope_parameters": self.rope(),
         }
 
     def rope(self) -> dict[str, Any]:
@@ -153,7 +159,7 @@ class GgufArchitecture:
     def name_in_family(self, name: str) -> str | None:
         layer, own = layer_of(name)
         names = self.model_tensors if layer is None else self.names_in_layer(layer)
-        prefix = "" if layer is None else f"model.layers.{layer}."
+        prefix = "" if layer is None else f"{self.layer_prefix}{layer}."
         if own in names:
             return prefix + names[own]
         module, _, suffix = own.rpartition(".")

@@ -39,7 +39,9 @@ class GgufContainer(Container):
 
     def may_be_incomplete(self, manifest: Manifest) -> bool:
         """Qwen3's embedders used to be taken for the model that they were made from."""
-        return manifest.config.get("model_type") == "qwen3" and "qwen3.pooling_type" in (self._stored_metadata() or ())
+        if manifest.config.get("model_type") != "qwen3":
+            return False
+        return bool((self._stored_metadata() or {}).get("qwen3.pooling_type"))
 
     def tokenizer_files(self) -> TokenizerFiles:
         return tokenizer.tokenizer_files(self.metadata(), self.repository.source.location)

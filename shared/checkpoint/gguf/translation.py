@@ -106,9 +106,13 @@ def _used_tensors(
 def _needed_tensors(manifest: Manifest, architecture: Architecture) -> Iterator[tuple[int | None, str, TensorSlice]]:
     """For each: its layer, what to call it in a message, and where it should be."""
     hidden = architecture.hidden
-    tables = ["embedding"] if architecture.tied_head else ["embedding", "head"]
+    tables = ["embedding", "head"] if architecture.has_head and not architecture.tied_head else ["embedding"]
     ends = [TensorSpec(role, (architecture.vocabulary, hidden)) for role in tables]
-    ends.append(TensorSpec("final_norm", (hidden,)))
+    if encoder := architecture.encoder_ends:
+        weights = encoder.input_weights(hidden) | encoder.classifier_weights(hidden)
+        ends += [each for weight in weights.values() for each in weight.tensors]
+    else:
+        ends.append(TensorSpec("final_norm", (hidden,)))
     # In GGUF one tensor holds all experts, so the first stands for them.
     in_layer = {
         layer: [each for weight in layer.weights(hidden).values() for each in weight.tensors if each.expert == 0]

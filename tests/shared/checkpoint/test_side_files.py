@@ -107,6 +107,15 @@ def test_pooling_comes_from_a_subfolder_on_the_hub(tmp_path, monkeypatch, embedd
         assert not open_container(pin(OPEN)).repository.has("2_Dense/config.json")
 
 
+def test_an_embedder_does_not_serve_without_its_pooling(embedder):
+    write_tensors(embedder, {name.removeprefix("model."): each for name, each in read_tensors(embedder).items()})
+    source = pin(str(embedder))
+    store_as_earlier_releases_did(source)
+    shutil.rmtree(embedder)
+    with pytest.raises(ModelError, match="does not exist"):
+        load_manifest(source)
+
+
 def test_an_edited_pooling_is_read_again(embedder):
     load_manifest(pin(str(embedder)))
     edit_json(embedder / "1_Pooling" / "config.json", include_prompt=True)

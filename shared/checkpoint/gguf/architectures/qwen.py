@@ -3,6 +3,8 @@
 from typing import Any
 
 from shardctl.shared.checkpoint.gguf.architecture import GgufArchitecture
+from shardctl.shared.checkpoint.gguf.pooling import RANK, embedder_settings
+from shardctl.shared.errors import ModelError
 
 
 class Qwen2Gguf(GgufArchitecture):
@@ -13,10 +15,17 @@ class Qwen2Gguf(GgufArchitecture):
 
 
 class Qwen3Gguf(GgufArchitecture):
-    """The plain transformer. Its family knows of the norms on queries and keys."""
+    """The plain transformer, or with a `pooling_type` an embedder. Its family knows of the norms in attention."""
 
     name = "qwen3"
     model_type = "qwen3"
+    spare_tensors = ("output.weight",)  # of an embedder
+
+    def config(self) -> dict[str, Any]:
+        pooling_type = self.metadata.optional("pooling_type", int)
+        if pooling_type == RANK:
+            raise ModelError("config.json describes a Qwen3 reranker, which is not supported. Use a cross-encoder.")
+        return super().config() | (embedder_settings(pooling_type) if pooling_type else {})
 
 
 class Qwen3MoeGguf(GgufArchitecture):

@@ -98,12 +98,10 @@ class Gemma3Projector(SiglipProjector):
     layer_prefix = "vision_tower.vision_model.encoder.layers."
 
     def config(self) -> dict[str, Any]:
-        """Some files end their vocabulary just before the placeholder. The tower's rows replace any other as well."""
-        placeholder = next((each for each in ("<image_soft_token>", "<unused0>") if each in self.vocabulary), None)
-        if placeholder is None:
-            raise ValueError("its model has no token <image_soft_token>")
-        settings = {"image_token_index": self.vocabulary.index(placeholder), "mm_tokens_per_image": self._rows}
-        return super().config() | settings
+        config = super().config() | {"mm_tokens_per_image": self._rows}
+        if "<image_soft_token>" in self.vocabulary:  # in many files, the vocabulary ends just before it
+            config["image_token_index"] = self.vocabulary.index("<image_soft_token>")
+        return config
 
     def image_processor(self) -> dict[str, Any]:
         size = {"height": self.side, "width": self.side}

@@ -9,8 +9,9 @@ import msgspec
 
 from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.container import TokenizerFiles
+from shardctl.shared.checkpoint.gguf.tokenizer.encoders import encoder_tokenizer_json
 from shardctl.shared.checkpoint.gguf.tokenizer.tokenizer_json import adds_bos, tokenizer_json
-from shardctl.shared.checkpoint.gguf.tokenizer.vocabulary import GgufVocabulary, read_vocabulary
+from shardctl.shared.checkpoint.gguf.tokenizer.vocabulary import EncoderVocabulary, GgufVocabulary, read_vocabulary
 from shardctl.shared.errors import ModelError
 from shardctl.shared.paths import cache_folder
 
@@ -37,17 +38,23 @@ def tokenizer_files(metadata: Mapping[str, Any], name: str) -> TokenizerFiles:
     digest = hashlib.sha256(msgspec.msgpack.encode([vocabulary, config])).hexdigest()[:32]
     folder = cache_folder() / "tokenizers" / f"{FORMAT}-{digest}"
     if not (folder / "tokenizer.json").is_file():
-        _write(folder / "tokenizer.json", tokenizer_json(vocabulary))
+        _write(folder / "tokenizer.json", _tokenizer_json(vocabulary))
     if not (folder / "tokenizer_config.json").is_file():
         _write(folder / "tokenizer_config.json", config)
     return TokenizerFiles(folder, vocabulary.end_tokens(), _generation_config(metadata))
+
+
+def _tokenizer_json(vocabulary: GgufVocabulary) -> dict[str, Any]:
+    if isinstance(vocabulary, EncoderVocabulary):
+        return encoder_tokenizer_json(vocabulary)
+    return tokenizer_json(vocabulary)
 
 
 def _tokenizer_config(vocabulary: GgufVocabulary, metadata: Mapping[str, Any]) -> dict[str, Any]:
     named = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}
     config: dict[str, Any] = {key: vocabulary.tokens[token] for key, token in named.items() if token is not None}
     templates = _chat_templates(metadata)
-    if adds_bos(vocabulary):
+    if not isinstance(vocabulary, EncoderVocabulary) and adds_bos(vocabulary):
         templates = {name: _with_bos(template, config["bos_token"]) for name, template in templates.items()}
     if templates.keys() == {"default"}:
         config["chat_template"] = templates["default"]

@@ -9,12 +9,12 @@ from shardctl.shared.checkpoint.gguf.tokenizer.vocabulary import (
     GEMMA_4,
     NORMAL,
     SENTENCEPIECE,
+    SPACE,
     UNUSED,
     USER_DEFINED,
     GgufVocabulary,
 )
 
-_SPACE = "▁"  # as SentencePiece spells it
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 # Phi-3's other added tokens swallow the white space after them, which GGUF cannot say.
 _PHI_3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
@@ -30,7 +30,7 @@ def tokenizer_json(vocabulary: GgufVocabulary) -> dict[str, Any]:
     rules = _byte_level(vocabulary, model) if vocabulary.model == BYTE_LEVEL else _sentencepiece(vocabulary, model)
     return {
         "version": "1.0",
-        "added_tokens": _added_tokens(vocabulary, ids),
+        "added_tokens": added_tokens(vocabulary, ids),
         "post_processor": _post_processor(vocabulary),
         **rules,
     }
@@ -62,9 +62,9 @@ def _byte_level(vocabulary: GgufVocabulary, model: dict[str, Any]) -> dict[str, 
 
 
 def _sentencepiece(vocabulary: GgufVocabulary, model: dict[str, Any]) -> dict[str, Any]:
-    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    normalizers: list[dict[str, Any]] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
     decoders: list[dict[str, Any]] = [
-        {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
         {"type": "ByteFallback"},
         {"type": "Fuse"},
     ]
@@ -72,9 +72,9 @@ def _sentencepiece(vocabulary: GgufVocabulary, model: dict[str, Any]) -> dict[st
     adds_space = vocabulary.model == SENTENCEPIECE and vocabulary.add_space_prefix is not False
     if adds_space and vocabulary.prepend_scheme != "never":
         if vocabulary.prepend_scheme == "first":
-            pre_tokenizer = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
+            pre_tokenizer = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "first", "split": False}
         else:  # unlike Metaspace, this also adds a space to a text that begins with one
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+            normalizers.insert(0, {"type": "Prepend", "prepend": SPACE})
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     unknown = None if vocabulary.unknown_token_id is None else vocabulary.tokens[vocabulary.unknown_token_id]
     return {
@@ -104,7 +104,7 @@ def _merges_by_score(vocabulary: GgufVocabulary) -> list[str]:
     pieces = {text: token for token, text in enumerate(vocabulary.tokens) if types[token] == NORMAL and " " not in text}
 
     def rank(text: str) -> tuple[float, bool, int]:
-        is_run = not text.strip(_SPACE)
+        is_run = not text.strip(SPACE)
         return -vocabulary.scores[pieces[text]], is_run, -len(text) if is_run else pieces[text]
 
     return [
@@ -115,7 +115,7 @@ def _merges_by_score(vocabulary: GgufVocabulary) -> list[str]:
     ]
 
 
-def _added_tokens(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[dict[str, Any]]:
+def added_tokens(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[dict[str, Any]]:
     is_phi_3 = vocabulary.architecture == "phi3" and vocabulary.model == SENTENCEPIECE
     return [
         {

@@ -14,6 +14,9 @@ from shardctl.shared.errors import ModelError
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 # The kinds of tokenizer: BPE over bytes, SentencePiece with scores, and BPE over SentencePiece's characters.
 BYTE_LEVEL, SENTENCEPIECE, GEMMA_4 = "gpt2", "llama", "gemma4"
+WORDPIECE, UNIGRAM = "bert", "t5"  # those of encoders
+
+SPACE = "▁"  # as SentencePiece spells it
 
 _PREFIX = "tokenizer.ggml."
 _MAX_TOKEN_LENGTH = 4096  # finding a token's merges takes the square of its length
@@ -70,6 +73,21 @@ class GgufVocabulary(Struct, kw_only=True):
         return frozenset(ends)
 
 
+class EncoderVocabulary(GgufVocabulary, kw_only=True):
+    """That of BERT or XLM-RoBERTa. Each text begins with its BOS token and ends with its EOS token."""
+
+    cls_token_id: int | None = None  # older files have these two in place of BOS and EOS
+    seperator_token_id: int | None = None  # as the key is spelt
+    lowercase: bool = msgspec.field(default=True, name="normalizer.lowercase")
+    strip_accents: bool | None = msgspec.field(default=None, name="normalizer.strip_accents")
+    precompiled_charsmap: list[int] = []  # the bytes of SentencePiece's normaliser
+
+
+_USUAL_IDS = {
+    SENTENCEPIECE: {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    WORDPIECE: {"unknown_token_id": 100, "bos_token_id": 101, "eos_token_id": 102},
+    UNIGRAM: {"unknown_token_id": 3, "bos_token_id": 0, "eos_token_id": 2},
+}
 _ID_FIELDS = [field for field in GgufVocabulary.__struct_fields__ if field.endswith("_token_id")]
 
 
@@ -77,24 +95,27 @@ def read_vocabulary(metadata: Mapping[str, Any], name: str) -> GgufVocabulary:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     if fields.get("model") in (None, "none", "no_vocab"):
         raise ModelError(f"{name} holds no tokenizer. Convert it again with one.")
+    architecture = metadata.get("general.architecture", "")
+    kind = EncoderVocabulary if architecture == "bert" else GgufVocabulary
     try:
-        vocabulary = msgspec.convert(
-            fields | {"architecture": metadata.get("general.architecture", "")}, GgufVocabulary
-        )
+        vocabulary = msgspec.convert(fields | {"architecture": architecture}, kind)
     except msgspec.ValidationError as error:
         raise ModelError(f"The tokenizer of {name} is corrupt: {error}.") from None
     _check_kind(vocabulary, name)
     _check_lists(vocabulary, name)
-    _settle_ids(vocabulary)
+    if isinstance(vocabulary, EncoderVocabulary):
+        _settle_encoder(vocabulary, name)
+    else:
+        _settle_ids(vocabulary)
     _settle_types(vocabulary)
     return vocabulary
 
 
 def _check_kind(vocabulary: GgufVocabulary, name: str) -> None:
-    if vocabulary.model not in (BYTE_LEVEL, SENTENCEPIECE, GEMMA_4):
+    kinds = (WORDPIECE, UNIGRAM) if isinstance(vocabulary, EncoderVocabulary) else (BYTE_LEVEL, SENTENCEPIECE, GEMMA_4)
+    if vocabulary.model not in kinds:
         raise ModelError(
-            f"{name} has the tokenizer {vocabulary.model!r}, which is not supported. "
-            f"Supported: {BYTE_LEVEL}, {SENTENCEPIECE}, {GEMMA_4}."
+            f"{name} has the tokenizer {vocabulary.model!r}, which is not supported. Supported: {', '.join(kinds)}."
         )
     if vocabulary.model != BYTE_LEVEL or vocabulary.pre in PRE_TOKENIZERS:
         return
@@ -118,20 +139,38 @@ def _check_lists(vocabulary: GgufVocabulary, name: str) -> None:
     for what, values in (("types", vocabulary.token_type), ("scores", vocabulary.scores)):
         if 0 < len(values) < count:
             raise ModelError(f"The tokenizer of {name} is corrupt: it has {count:,} tokens and {len(values):,} {what}.")
-    if vocabulary.model != SENTENCEPIECE and count > _MAX_WITHOUT_MERGES and not vocabulary.merges:
+    if vocabulary.model in (BYTE_LEVEL, GEMMA_4) and count > _MAX_WITHOUT_MERGES and not vocabulary.merges:
         raise ModelError(f"The tokenizer of {name} is corrupt: it has no merges. Convert the model again.")
     vocabulary.token_type = vocabulary.token_type[:count] or [NORMAL] * count
     vocabulary.scores = vocabulary.scores[:count] or [0.0] * count
 
 
 def _settle_ids(vocabulary: GgufVocabulary) -> None:
-    """Fill in SentencePiece's usual ids, and forget any that is out of range: some files write -1 for none."""
-    usual = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} if vocabulary.model == SENTENCEPIECE else {}
+    """Fill in the usual ids, and forget any that is out of range: some files write -1 for none."""
+    usual = _USUAL_IDS.get(vocabulary.model, {})
     for field in _ID_FIELDS:
         token = getattr(vocabulary, field)
         if token is None:
             token = usual.get(field, -1)
         setattr(vocabulary, field, token if 0 <= token < len(vocabulary.tokens) else None)
+
+
+def _settle_encoder(vocabulary: EncoderVocabulary, name: str) -> None:
+    """Find its special tokens, and undo the converter's spelling of WordPiece, which marks the start of a word."""
+    if vocabulary.cls_token_id is not None:
+        vocabulary.bos_token_id = vocabulary.cls_token_id
+    if vocabulary.seperator_token_id is not None:
+        vocabulary.eos_token_id = vocabulary.seperator_token_id
+    _settle_ids(vocabulary)
+    special = vocabulary.unknown_token_id, vocabulary.bos_token_id, vocabulary.eos_token_id
+    if None in special:
+        raise ModelError(f"The tokenizer of {name} is corrupt: it lacks its first, its last or its unknown token.")
+    if vocabulary.model == WORDPIECE:
+        for token, text in enumerate(vocabulary.tokens):
+            if text.startswith(SPACE):
+                vocabulary.tokens[token] = text.removeprefix(SPACE)
+            elif vocabulary.token_type[token] == NORMAL and token not in special:
+                vocabulary.tokens[token] = f"##{text}"
 
 
 def _settle_types(vocabulary: GgufVocabulary) -> None:

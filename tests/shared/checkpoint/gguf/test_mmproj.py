@@ -83,10 +83,9 @@ def test_early_files_swap_up_and_down_and_lack_the_placeholder(tmp_path):
     swapped = {name.replace("_up", "_down"): each for name, each in tensors.items() if "_up" in name}
     swapped |= {name.replace("_down", "_up"): each for name, each in tensors.items() if "_down" in name}
     write_mmproj(tmp_path / "mmproj.gguf", "gemma3", tensors=swapped)
-    tokens = ["<unused0>", "<start_of_image>", "<end_of_image>"]
+    tokens = ["<pad>", "<start_of_image>", "<end_of_image>"]
     model = describe(write_model(tmp_path / "model.gguf", "gemma3", {"tokenizer.ggml.tokens": tokens}))
     assert_same_tower(model, "gemma3")
-    assert load_manifest(model.source).config["image_token_index"] == 0
 
 
 @pytest.mark.parametrize(
