@@ -19,5 +19,5 @@ def open_prompt_reader(model: Model) -> PromptReader:
     pictures = None
     if model.tower:
         pictures = PictureReader(model.tower, load_manifest(model.source).config, token_id)
-        tokenizer.add_control_tokens(pictures.tokens)
+        tokenizer.template.add_control_tokens(pictures.tokens)
     return PromptReader(model, tokenizer, pictures, PooledTextReader(pooling, tokenizer) if pooling else None)

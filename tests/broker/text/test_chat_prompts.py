@@ -11,7 +11,7 @@ from tokenizers import Tokenizer as Backend
 
 from shardctl.broker.core.interfaces import Boundaries
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.broker.text import tokenizer, tools_in_messages
+from shardctl.broker.text import chat_template, tools_in_messages
 from shardctl.broker.text.chat_messages import normalise_messages
 from shardctl.broker.text.tokenizer import Tokenizer
 from shardctl.broker.text.tool_call_formats import DEEPSEEK_V3, HARMONY, KIMI_K2
@@ -182,7 +182,7 @@ def dated(tmp_path_factory):
 
 
 def test_a_template_is_given_the_date_and_the_requests_variables(dated, monkeypatch):
-    monkeypatch.setattr(tokenizer, "date", SimpleNamespace(today=lambda: date(2031, 3, 4)))
+    monkeypatch.setattr(chat_template, "date", SimpleNamespace(today=lambda: date(2031, 3, 4)))
     assert dated.shown([USER]) == "04 Mar 2031||"
     given = {"date_string": "today", "style": "terse", "enable_thinking": True}
     assert dated.shown([USER], chat_template_kwargs=given) == "today|terse|True"
