@@ -3,7 +3,10 @@ import os
 import pytest
 
 from shardctl import Client, LocalCluster
-from tests.models import SMOL, TINY
+from shardctl.client.admin import AdminClient
+from shardctl.shared.protocol.options import ServeOptions
+from tests.mixed import SEEING
+from tests.models import SMOL, TINY, TINY_EMBEDDER, TINY_RERANKER
 from tests.processes import READY_SECONDS, Processes
 
 
@@ -36,6 +39,26 @@ def smol_cluster():
     with LocalCluster(SMOL, workers=2, http=True) as cluster, Client(cluster.address) as client:
         client.wait_ready(READY_SECONDS)
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def mixed_cluster():
+    """One worker that no test may harm, with a tiny model of each kind. The first of them does not chat."""
+    with (
+        LocalCluster(TINY_EMBEDDER, workers=1, threads=1, http=True) as cluster,
+        AdminClient(cluster.address) as client,
+    ):
+        for name in (TINY_RERANKER, SEEING, TINY):
+            client.load(ServeOptions(name))
+        for name in (TINY_EMBEDDER, TINY_RERANKER, SEEING, TINY):
+            client.wait_ready(READY_SECONDS, model=name)
+        yield cluster
+
+
+@pytest.fixture
+def mixed_client(mixed_cluster):
+    with Client(mixed_cluster.address) as connected:
+        yield connected
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import ast
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from shardctl import CapacityError, Client
+from shardctl.client.admin import AdminClient
+from shardctl.shared.protocol.options import ServeOptions
 from tests.compatibility.tap import Tap
 from tests.exhaustive import exhaustive
-from tests.models import TINY
-from tests.processes import free_port
+from tests.models import MINILM, MS_MARCO, TINY
+from tests.processes import READY_SECONDS, free_port
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -77,3 +80,25 @@ def test_the_raw_client_needs_only_pyzmq_and_msgpack():
         elif isinstance(node, ast.ImportFrom):
             imported.add(node.module)
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"msgpack", "zmq"}
+
+
+@pytest.fixture
+def search_url(smol_cluster):
+    """For one test, the chat model's workers also hold an embedding model and a reranker."""
+    with AdminClient(smol_cluster.address) as client, contextlib.ExitStack() as loaded:
+        for name in (MINILM, MS_MARCO):
+            client.load(ServeOptions(name, stages=1, replicas=1))
+            loaded.callback(client.unload, name)
+            client.wait_ready(READY_SECONDS, model=name)
+        yield smol_cluster.url
+
+
+def test_the_langchain_search_finds_the_page_that_answers(search_url):
+    files = [EXAMPLES.parent / "docs" / name for name in ("docker.md", "speculation.md", "scaling.md")]
+    command = [sys.executable, EXAMPLES / "search_docs.py", "What does a draft model do?", *files]
+    env = os.environ | {"SHARDCTL_URL": search_url, "PYTHONIOENCODING": "utf-8"}
+    result = subprocess.run(command, env=env, capture_output=True, encoding="utf-8", check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    answer, _, sources = result.stdout.rpartition("\n\n")
+    assert "draft" in answer.lower()
+    assert [line.partition(":")[0] for line in sources.splitlines()] == ["speculation.md"] * 3

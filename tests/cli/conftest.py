@@ -22,3 +22,9 @@ def checkpoint(tmp_path):
 def ask(processes, tiny_cluster):
     """Run a command against the shared cluster."""
     return lambda *arguments, **options: processes.run(*arguments, "--broker", tiny_cluster.address, **options)
+
+
+@pytest.fixture
+def ask_mixed(processes, mixed_cluster):
+    """Run a command against the cluster with a model of each kind."""
+    return lambda *arguments, **options: processes.run(*arguments, "--broker", mixed_cluster.address, **options)

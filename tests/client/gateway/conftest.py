@@ -14,6 +14,12 @@ def tiny(tiny_cluster):
 
 
 @pytest.fixture
+def mixed(mixed_cluster):
+    with httpx.Client(base_url=mixed_cluster.url, timeout=60, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture
 def smol(base_url):
     with httpx.Client(base_url=base_url, timeout=120, trust_env=False) as client:
         yield client

@@ -16,10 +16,12 @@ def shard(worker, start, end, progress=None, **place):
     return ShardStatus(worker, (start, end), "loading" if progress else "ready", progress, 10**9, 10**8, **place)
 
 
-def model(*shards, id="acme/small", state="ready", problem=None):
+def model(*shards, id="acme/small", state="ready", problem=None, **abilities):
     layers = max((shard.layers[1] for shard in shards), default=4)
     failure = problem and Failure("capacity", problem)
-    return ModelStatus(id, state, failure, shards, dtype="q4", layers=layers, context=8192, kv_tokens=16384)
+    return ModelStatus(
+        id, state, failure, shards, dtype="q4", layers=layers, context=8192, kv_tokens=16384, **abilities
+    )
 
 
 def status(workers, models, failovers=0):
