@@ -61,7 +61,8 @@ def picture_case(name):
 def smol_vlm_cases():
     """Like `smol_cases`, with `messages`, `pictures` and the SHA-256 of each tile's pixels in `tile_hashes`.
 
-    The first two have pictures of one size, with the fewest tiles that SmolVLM makes: 5. The third is 4:3, with 13.
+    The first two have pictures of one size, with the fewest tiles that SmolVLM makes: 5. The third is 4:3, with 13,
+    and its answer has near ties: see its `margins`.
     """
     cases = map(json.loads, (REFERENCE / "smolvlm-256m-instruct.jsonl").read_text().splitlines())
     return [case | {"pictures": (drawings.file_of(drawings.shape(*case["shape"])),)} for case in cases]

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import transformers
 
+from shardctl import InvalidRequestError
 from shardctl.broker.pictures.families import TILINGS
 from shardctl.broker.pictures.tiling import Size
 from shardctl.shared.models.config import Config
 from shardctl.shared.models.vision.tower import Tower
 from tests.broker.pictures.reading import open_reader, prepare
 from tests.drawings import pattern
-from tests.pictures import PICTURE_CHECKPOINTS, SMOL_VLM, picture_case, smol_vlm_cases
+from tests.gguf_pairs import write_pair
+from tests.pictures import PICTURE_CHECKPOINTS, PICTURE_FAMILIES, SMOL_VLM, picture_case, smol_vlm_cases
 
 IDEFICS3 = Tower("idefics3", patch=4, merge=2, max_rows=9)
 GEMMA4 = Tower("gemma4", patch=4, merge=3, max_rows=70)
@@ -45,6 +47,17 @@ def test_a_chat_gives_the_ids_tiles_and_positions_of_transformers_also_when_it_i
         expected = [(tile.start, len(tile.rows), tile.tile) for tile in case.tiles]
         assert [(placed.start, placed.rows, placed.tile) for placed in prepared.tiles] == expected
         assert prepared.rope_positions == (b"" if case.rope_positions is None else case.rope_positions.tobytes())
+
+
+@pytest.mark.parametrize("name", PICTURE_FAMILIES)
+def test_so_does_a_gguf_model_but_only_with_its_mmproj(tmp_path, name):
+    case = picture_case(name)
+    file = write_pair(tmp_path, name)
+    prepared = prepare(open_reader(file), case.messages, case.pictures)
+    assert prepared.prompt == case.prompt_ids
+    assert [placed.tile for placed in prepared.tiles] == [expected.tile for expected in case.tiles]
+    with pytest.raises(InvalidRequestError, match=r"cannot see pictures.*give that file with --mmproj"):
+        prepare(open_reader(file, mmproj="off"), case.messages, case.pictures)
 
 
 def test_so_does_the_real_smol_vlm():

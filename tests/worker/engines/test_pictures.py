@@ -18,7 +18,6 @@ from tests.pictures import PICTURE_CHECKPOINTS, picture_case
 from tests.worker.engines.pipeline import Pipeline, log_softmax, some_tokens
 
 
-
 class Prompt(NamedTuple):
     """A sequence, from which steps take pieces as the broker would."""
 
