@@ -43,14 +43,14 @@ class SequenceCache(Protocol):
     def drop_snapshot(self, handle: int, length: int) -> None: ...
 
 
-class LoadedModel(Protocol):
+class ShardMemory(Protocol):
     """All that a shard holds in memory."""
 
     @property
     def cache(self) -> SequenceCache: ...
 
 
-_Loaded = TypeVar("_Loaded", bound=LoadedModel)
+_Loaded = TypeVar("_Loaded", bound=ShardMemory)
 
 
 class HostSampledShard(ABC):

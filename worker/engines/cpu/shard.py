@@ -19,6 +19,8 @@ from shardctl.worker.engines.cpu.workspace import Phases
 
 
 class LoadedModel(NamedTuple):
+    """A forward pass, with its phases compiled."""
+
     model: CpuModel
     # A step is one program, unless the shard is a rank: then it is cut wherever the ranks add up their results.
     programs: list[Program | AllReduce]
