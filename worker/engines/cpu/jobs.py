@@ -75,14 +75,19 @@ class PackedJob:
 
 def by_format(for_floats: Function, for_quantised: Function) -> Function:
     """An inline function that is one of these, depending on what its first argument points to."""
+    return by_element(is_quantised, for_quantised, for_floats)
+
+
+def by_element(test: Callable[[str], bool], if_true: Function, otherwise: Function) -> Function:
+    """Likewise, by any test of the element's name."""
 
     def placeholder(*_: Any) -> Any:
         raise TypeError("Only a kernel can call this.")
 
     def choose(pointer: PointerType, *_: Any) -> Function:
-        return for_quantised if is_quantised(pointer.element) else for_floats
+        return if_true if test(pointer.element) else otherwise
 
-    choose.__signature__ = inspect.signature(for_floats)  # type: ignore[attr-defined]
+    choose.__signature__ = inspect.signature(otherwise)  # type: ignore[attr-defined]
     overload(placeholder, jit_options=INLINE_OPTIONS, prefer_literal=True, strict=False)(choose)
     return cast(Function, placeholder)
 

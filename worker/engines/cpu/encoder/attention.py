@@ -20,7 +20,7 @@ from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, maximum, splat
 LINE = 2 * LANES
 # The queries of a chunk. They take turns with each block of keys, which thus comes from memory only once for all.
 CHUNK_QUERIES = 4 * LINE
-BLOCK_KEYS = 64
+BLOCK_KEYS = 128
 # The lines whose sums are kept in registers at once.
 _HEIGHT = TILE_HEIGHT if TILES_PAIR_UP else TILE_HEIGHT // 2
 _LOG2_E = math.log2(math.e)

@@ -9,20 +9,22 @@ from typing import Literal, NamedTuple
 
 from shardctl.worker.engines.cpu.compiler import inline
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows
-from shardctl.worker.engines.cpu.jobs import Pointer
+from shardctl.worker.engines.cpu.jobs import Pointer, by_element
 from shardctl.worker.engines.cpu.kernels.products import add_products, pair_products
 from shardctl.worker.engines.cpu.simd.elementary import exp2, sigmoid
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
-from shardctl.worker.engines.cpu.simd.memory import load, load_tile, store, store_tile
+from shardctl.worker.engines.cpu.simd.memory import CACHE_LINE, load, load_tile, prefetch, store, store_tile
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT, TILES_PAIR_UP
 from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, maximum, minimum, zeros
 
 # A chunk is so many rows times so many panels. It takes `BLOCK_COLUMNS` of their columns at a time, which is a whole
 # number of blocks in every quantised format.
 BLOCK_ROWS = 128
-BLOCK_PANELS = 16
+BLOCK_PANELS = 8
 BLOCK_COLUMNS = 768
 _PANELS_AT_ONCE = 2 if TILES_PAIR_UP else 1
+WIDENED_FLOATS = _PANELS_AT_ONCE * BLOCK_COLUMNS * LANES
+_HALVES_IN_A_LINE = CACHE_LINE // 2
 
 Activation = Literal["identity", "gelu", "gelu_tanh", "tanh", "sigmoid"]
 _IDENTITY, _GELU, _GELU_TANH, _TANH, _SIGMOID = range(5)
@@ -33,7 +35,9 @@ ACTIVATION_CODES: dict[Activation, int] = {
     "tanh": _TANH,
     "sigmoid": _SIGMOID,
 }
-_GELU_SLOPE = math.sqrt(8 / math.pi)
+# The tanh form of GELU is x / (1 + 2**(linear * x + cubic * x**3)).
+_LINEAR = -math.sqrt(8 / math.pi) * math.log2(math.e)
+_CUBIC = 0.044715 * _LINEAR
 
 
 class LinearJob(NamedTuple):
@@ -47,6 +51,7 @@ class LinearJob(NamedTuple):
     rows: Pointer  # their number
     accumulate: bool  # whether the result is added to the outputs, or replaces them
     activation: int  # one of `ACTIVATION_CODES`
+    widened: Pointer  # `WIDENED_FLOATS` of scratch for each thread
 
 
 @inline
@@ -63,10 +68,15 @@ def _activated(x: Floats, activation: int) -> Floats:
     if activation == _GELU:
         return gelu(x)
     if activation == _GELU_TANH:
-        return x * sigmoid(x * fma(x * (0.044715 * _GELU_SLOPE), x, _GELU_SLOPE))
+        return x / (1.0 + exp2(minimum(64.0, x * fma(x * x, _CUBIC, _LINEAR))))
     if activation == _TANH:
         return fma(sigmoid(x + x), 2.0, -1.0)
     return sigmoid(x)
+
+
+@inline
+def _columns_in(job: LinearJob, block: int) -> int:
+    return min(BLOCK_COLUMNS, job.weights.columns - block * BLOCK_COLUMNS)
 
 
 @inline
@@ -81,28 +91,56 @@ def _store(job: LinearJob, panel: int, row: int, block: int, totals: Floats) -> 
 
 
 @inline
-def _multiply(job: LinearJob, panel: int, first_row: int, end_row: int, block: int) -> None:
-    """A panel or a pair times those rows, while the next is fetched. The last tile may run on into rows not in use."""
-    matrix = job.weights
+def _multiply_tile(
+    job: LinearJob, weights: Pointer, partner: int, panel: int, row: int, block: int, ahead: int, passes: int
+) -> None:
+    """One block of a panel, and of any `partner` so far after it, times a tile of rows. That may run on past the last."""
     stride = job.inputs.stride
-    columns = min(BLOCK_COLUMNS, matrix.columns - block * BLOCK_COLUMNS)
-    first = matrix.data + (panel * matrix.panel_size + matrix.panel_size * block * BLOCK_COLUMNS // matrix.columns)
-    has_partner = panel + 1 < matrix.panels
-    second = first + (matrix.panel_size if has_partner else 0)
+    inputs = job.inputs.data + (row * stride + block * job.input_block)
+    columns = _columns_in(job, block)
+    if TILES_PAIR_UP:
+        pair = pair_products(weights, weights + partner, columns, inputs, stride, TILE_HEIGHT, ahead, passes)
+        _store(job, panel, row, block, pair[0])
+        if partner:
+            _store(job, panel + 1, row, block, pair[1])
+    else:
+        totals = add_products(weights, columns, inputs, stride, zeros(TILE_HEIGHT), TILE_HEIGHT, weights + ahead, passes)
+        _store(job, panel, row, block, totals)
+
+
+def _multiply_as_stored(
+    weights: Pointer, job: LinearJob, panel: int, panels: int, first_row: int, end_row: int, block: int, thread: int
+) -> None:
+    """One block of one or two panels times those rows. Each tile of rows fetches its share of the next panels."""
+    size = job.weights.panel_size
     passes = (end_row - first_row + TILE_HEIGHT - 1) // TILE_HEIGHT
-    ahead = _PANELS_AT_ONCE * matrix.panel_size
+    ahead = _PANELS_AT_ONCE * size
     for row in range(first_row, end_row, TILE_HEIGHT):
-        inputs = job.inputs.data + (row * stride + block * job.input_block)
-        if TILES_PAIR_UP:
-            pair = pair_products(first, second, columns, inputs, stride, TILE_HEIGHT, ahead, passes)
-            _store(job, panel, row, block, pair[0])
-            if has_partner:
-                _store(job, panel + 1, row, block, pair[1])
-        else:
-            totals = zeros(TILE_HEIGHT)
-            totals = add_products(first, columns, inputs, stride, totals, TILE_HEIGHT, first + ahead, passes)
-            _store(job, panel, row, block, totals)
-        ahead += matrix.panel_size * columns // (matrix.columns * passes)
+        _multiply_tile(job, weights, (panels - 1) * size, panel, row, block, ahead, passes)
+        ahead += size * _columns_in(job, block) // (job.weights.columns * passes)
+
+
+def _multiply_widened(
+    weights: Pointer, job: LinearJob, panel: int, panels: int, first_row: int, end_row: int, block: int, thread: int
+) -> None:
+    """The same for 16-bit floats, which are widened once and not for every tile. That saves a tenth of the time."""
+    size = job.weights.panel_size
+    count = _columns_in(job, block) * LANES
+    widened = job.widened + thread * WIDENED_FLOATS
+    for member in range(panels):
+        for at in range(0, count, LANES):
+            store(widened, member * count + at, load(weights, member * size + at))
+    share = count * TILE_HEIGHT // max(end_row - first_row, TILE_HEIGHT)
+    ahead = _PANELS_AT_ONCE * size
+    for row in range(first_row, end_row, TILE_HEIGHT):
+        for member in range(_PANELS_AT_ONCE):
+            for at in range(0, share, _HALVES_IN_A_LINE):
+                prefetch(weights, ahead + member * size + at)
+        ahead += share
+        _multiply_tile(job, widened, (panels - 1) * count, panel, row, block, 0, 1)
+
+
+_multiply = by_element(lambda element: element in ("float16", "bfloat16"), _multiply_widened, _multiply_as_stored)
 
 
 def linear(job: LinearJob, chunk: int, thread: int) -> None:
@@ -112,9 +150,12 @@ def linear(job: LinearJob, chunk: int, thread: int) -> None:
     end_row = min(first_row + BLOCK_ROWS, job.rows[0])
     first_panel = panel_block * BLOCK_PANELS
     end_panel = min(first_panel + BLOCK_PANELS, job.weights.panels)
-    for block in range((job.weights.columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS):
+    matrix = job.weights
+    for block in range((matrix.columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS):
+        first = matrix.data + matrix.panel_size * block * BLOCK_COLUMNS // matrix.columns
         for panel in range(first_panel, end_panel, _PANELS_AT_ONCE):
-            _multiply(job, panel, first_row, end_row, block)
+            panels = min(_PANELS_AT_ONCE, end_panel - panel)
+            _multiply(first + panel * matrix.panel_size, job, panel, panels, first_row, end_row, block, thread)
     if job.activation == _IDENTITY:
         return
     for row in range(first_row, end_row):

@@ -92,6 +92,7 @@ class EncoderWorkspace:
                 rows=self.rows,
                 accumulate=accumulate,
                 activation=linear.ACTIVATION_CODES[activation],
+                widened=self._scratch("widened", self._threads, linear.WIDENED_FLOATS).data,
             )
             yield Phase(linear.linear, job, self._chunks(linear.BLOCK_ROWS, -(-matrix.panels // linear.BLOCK_PANELS)))
 

@@ -50,7 +50,7 @@ def exp(x: Floats) -> Floats:
 
 @inline
 def exp2(x: Floats) -> Floats:
-    """2**x for x up to 0, within 4 units in the last place. It stops falling at -64, to keep products normal."""
+    """2**x for x up to 64, within 4 units in the last place. It stops falling at -64, to keep products normal."""
     bounded = maximum(-64.0, x)
     shifted = bounded + _ROUNDER
     rest = bounded - (shifted - _ROUNDER)

@@ -34,7 +34,7 @@ def test_a_layer_of_any_size_matches_numpy(heads, head_dim, mlp_width, activatio
     np.testing.assert_allclose(EngineLayer(arrays, settings)(*texts), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["f32", "q8"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "q8"])
 def test_a_segment_has_the_same_bits_in_any_batch_and_on_any_threads(dtype):
     settings = LayerSettings(1, 72**-0.5, "gelu", 1e-6)
     arrays = random_layer(72, 816)
