@@ -1,4 +1,4 @@
-"""Embed texts and read a picture, on one worker and on torch in float32, in turn, on an otherwise idle Linux machine."""
+"""Embed texts and read a picture, on one worker and on torch in float32, in turn, on an idle Linux machine."""
 
 import argparse
 import base64

@@ -94,7 +94,7 @@ def _store(job: LinearJob, panel: int, row: int, block: int, totals: Floats) -> 
 def _multiply_tile(
     job: LinearJob, weights: Pointer, partner: int, panel: int, row: int, block: int, ahead: int, passes: int
 ) -> None:
-    """One block of a panel, and of any `partner` so far after it, times a tile of rows. That may run on past the last."""
+    """One block of a panel, and of any `partner` so far after it, times a tile of rows, which may run on."""
     stride = job.inputs.stride
     inputs = job.inputs.data + (row * stride + block * job.input_block)
     columns = _columns_in(job, block)
@@ -104,7 +104,9 @@ def _multiply_tile(
         if partner:
             _store(job, panel + 1, row, block, pair[1])
     else:
-        totals = add_products(weights, columns, inputs, stride, zeros(TILE_HEIGHT), TILE_HEIGHT, weights + ahead, passes)
+        totals = add_products(
+            weights, columns, inputs, stride, zeros(TILE_HEIGHT), TILE_HEIGHT, weights + ahead, passes
+        )
         _store(job, panel, row, block, totals)
 
 
