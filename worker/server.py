@@ -88,7 +88,6 @@ class WorkerServer:
         self._has_warned = False  # that the broker cannot be reached
         self._has_warned_of_keys = False
         self._has_ever_joined = False
-        self._threads = settings.threads
         self._wakeup = Wakeup()
         self._step_loop = StepLoop(self._dialer, self._load, on_change=self._wakeup.set)
         self._exit_deadline = math.inf  # on the monotonic clock
@@ -207,9 +206,8 @@ class WorkerServer:
                 self.stop()
 
     def _load(self, slot: ShardSlot, on_progress: OnProgress) -> LoadedShard:
-        return load_shard(
-            self._engine, self._threads, self._dialer, lambda: self._step_loop.assignment, slot, on_progress
-        )
+        threads = self.capabilities.threads
+        return load_shard(self._engine, threads, self._dialer, lambda: self._step_loop.assignment, slot, on_progress)
 
     def _find_broker(self) -> bool:
         """Point the dialer at the broker, and return whether its address is known."""

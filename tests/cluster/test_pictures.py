@@ -4,12 +4,14 @@ import base64
 
 import pytest
 
-from shardctl import Client, LocalCluster
+from shardctl import Client
 from tests.cluster.streams import stages, totals
+from tests.engines import need
 from tests.exhaustive import exhaustive, matrix
+from tests.gguf_pairs import write_pair
 from tests.models import TOLERANCE
-from tests.pictures import PICTURE_CHECKPOINTS, SMOL_VLM, picture_case, smol_vlm_cases
-from tests.processes import READY_SECONDS, Processes
+from tests.pictures import PICTURE_CHECKPOINTS, PICTURE_FAMILIES, SMOL_VLM, picture_case, smol_vlm_cases
+from tests.processes import READY_SECONDS
 
 
 def with_data(messages, pictures):
@@ -32,26 +34,31 @@ def greedy(case):
     return {"temperature": 0, "max_tokens": len(case.tokens), "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def two_workers(tmp_path_factory):
-    with Processes(tmp_path_factory.mktemp("seeing")) as processes, Client(processes.address) as client:
-        processes.broker("--min-workers", 2)
-        processes.worker("a")
-        processes.worker("b")
-        yield processes, client
-
-
 @pytest.mark.parametrize("name", PICTURE_CHECKPOINTS)
 def test_a_tiny_checkpoint_on_two_workers_gives_the_answer_of_transformers(two_workers, name):
-    processes, client = two_workers
     case = picture_case(name)
-    options = "--dtype", "f32", "--context", 512, "--stages", 2, "--broker", processes.address
-    loaded = processes.run("load", case.folder, *options)
-    assert loaded.returncode == 0, loaded.stderr
-    settings = greedy(case) | {"model": case.folder}
-    assert len(client.status()["models"][-1]["shards"]) == 2
+    check_answer(two_workers, case.folder, case)
 
-    first, again = (client.generate(with_data(case.messages, case.pictures), **settings) for _ in range(2))
+
+@matrix("name", PICTURE_FAMILIES, quick=["qwen3_5"])
+def test_so_does_a_gguf_file_with_its_mmproj(two_workers, name, tmp_path):
+    check_answer(two_workers, str(write_pair(tmp_path, name)), picture_case(name))
+
+
+@exhaustive
+@pytest.mark.parametrize("engine", ["mlx", "tinygrad"])
+def test_the_first_worker_may_have_any_engine(processes, engine):
+    case = picture_case("qwen3_5")
+    processes.broker("--model", case.folder, "--dtype", "f32", "--context", 512)
+    processes.worker("a", "--engine", need(engine))
+    with Client(processes.address) as client:
+        client.wait_ready(READY_SECONDS)
+        assert client.generate(with_data(case.messages, case.pictures), **greedy(case)).tokens == case.tokens
+
+
+def check_answer(two_workers, model, case):
+    with two_workers.serving(model, "--dtype", "f32", "--context", 512) as client:
+        first, again = (client.generate(with_data(case.messages, case.pictures), **greedy(case)) for _ in range(2))
     assert (first.prompt_ids, first.tokens) == (case.prompt_ids, case.tokens)
     assert first.logprobs == pytest.approx(case.logprobs, abs=TOLERANCE)
     assert again.logprobs == first.logprobs
@@ -59,12 +66,10 @@ def test_a_tiny_checkpoint_on_two_workers_gives_the_answer_of_transformers(two_w
 
 
 @exhaustive
-def test_smolvlm_on_two_workers_gives_each_of_two_pictures_of_one_size_the_answer_of_transformers():
+def test_smolvlm_on_two_workers_gives_two_pictures_of_one_size_each_its_answer_from_transformers(two_workers):
     cases = smol_vlm_cases()[:2]
     assert cases[0]["prompt_ids"] == cases[1]["prompt_ids"] and cases[0]["tokens"] != cases[1]["tokens"]
-    with LocalCluster(SMOL_VLM, workers=2) as cluster, Client(cluster.address) as client:
-        client.wait_ready(READY_SECONDS)
-        assert len(stages(client)) == 2
+    with two_workers.serving(SMOL_VLM) as client:
         for case in cases:
             prompt = with_data(case["messages"], case["pictures"])
             reply = client.generate(prompt, temperature=0, max_tokens=len(case["tokens"]), ignore_eos=True)
@@ -91,12 +96,7 @@ def test_the_loss_of_the_first_worker_or_of_the_broker_changes_nothing(rig, name
                 linger.unlink()
         return logprobs
 
-    def restart_broker():
-        rig.broker.kill()
-        rig.broker.wait()
-        rig.broker = rig.processes.broker()
-
     assert answer_despite(rig.workers[stages(client)[0]].kill) == undisturbed
     assert totals(client)["failovers"] == 1
-    assert answer_despite(restart_broker) == undisturbed
+    assert answer_despite(rig.restart_broker) == undisturbed
     assert 0 < totals(client)["generated_tokens"] < 12
