@@ -96,7 +96,12 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     def missing_from(self, support: Support) -> frozenset[str]:
         """The blocks and encodings that it needs, and that an engine does not declare."""
         encodings = self.kept_encodings or {self.dtype}
-        return (self.architecture.block_kinds - support.blocks) | (encodings - support.encodings)
+        blocks = self.architecture.block_kinds
+        if self.tower:
+            blocks |= {"picture_rows"}
+        if self.architecture.pooling:
+            blocks |= {"pooling"}
+        return (blocks - support.blocks) | (encodings - support.encodings)
 
 
 class LayerSizes(NamedTuple):

@@ -80,7 +80,10 @@ class TwoWorkers:
 
 @pytest.fixture(scope="session")
 def two_workers(tmp_path_factory):
-    with Processes(tmp_path_factory.mktemp("two")) as processes, Client(processes.address) as client:
+    with (
+        Processes(tmp_path_factory.mktemp("two")) as processes,
+        Client(processes.address, connect_timeout=READY_SECONDS) as client,
+    ):
         yield TwoWorkers(processes, client)
 
 

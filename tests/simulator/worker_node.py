@@ -31,7 +31,9 @@ class WorkerNode(Process):
         pace = slowness * (setup.step_seconds + setup.token_seconds)
         speeds = Speeds(read / pace, read / 4 / (slowness * setup.token_seconds), 2 * setup.latency)
         limits = setup.limits[len(cluster.workers) % len(setup.limits)]
-        support = Support(frozenset({"attention", "gated_delta", "mlp"}), frozenset({"f32"}), limits)
+        support = Support(
+            frozenset({"attention", "gated_delta", "mlp", "picture_rows", "pooling"}), frozenset({"f32"}), limits
+        )
         self.capabilities = Capabilities(name, instance, "toy", "none", 1, support, 1, memory_bytes, speeds)
         self.slowness = slowness
         self.slots = ShardSlots(self._load, lambda: self.clock.now)

@@ -123,9 +123,9 @@ def shortfall(model: Model, machines: Sequence[Machine], options: ServeOptions) 
     remedies = [first_remedy, *_options_that_fit(model, largest[:_LARGEST_MACHINES], options)]
     tower = f"{format_bytes(model.tower.memory_bytes)} for pictures, which --mmproj off saves, " if model.tower else ""
     problem = (
-        f"needs {format_bytes(whole.memory_bytes)} ({format_bytes(whole.weight_bytes)} of {model.dtype} weights, {tower}"
-        f"{format_bytes(whole.kv_bytes)} of KV cache and {format_bytes(whole.scratch_bytes)} of scratch){even_so}, but "
-        f"{workers} {format_bytes(memory)}{unevenly}. {', or use '.join(remedies)}."
+        f"needs {format_bytes(whole.memory_bytes)} ({format_bytes(whole.weight_bytes)} of {model.dtype} weights, "
+        f"{tower}{format_bytes(whole.kv_bytes)} of KV cache and {format_bytes(whole.scratch_bytes)} of scratch)"
+        f"{even_so}, but {workers} {format_bytes(memory)}{unevenly}. {', or use '.join(remedies)}."
     )
     return f"{problem} {widened}" if (widened := notes.widening(model)) else problem
 
