@@ -17,13 +17,13 @@ from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import ControlRequest
 from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
 from shardctl.client.keywords import GenerateKwargs, Prompt, parse_answer_format, parse_options
-from shardctl.client.pictures import take_pictures
 from shardctl.client.replies import Reply
 from shardctl.client.waiting import parse_timeout
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.messages import AdminCommand, GetStatus
+from shardctl.shared.protocol.pictures import take_pictures
 from shardctl.shared.protocol.status import ModelStatus, Status
 
 _MAX_REQUEST_ID_LENGTH = 100

@@ -65,6 +65,7 @@ class EmbeddingBatch:
     ) -> None:
         request.check(model)
         self.model = model.id
+        self.scores_are_logits = model.scores_are_logits
         self.tokens = 0  # of the texts that have ended
         self.on_change: Callable[[], None] = lambda: None  # called on the connection's thread
         self._request = request

@@ -87,6 +87,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
     if model is None or deployment.is_closed:
         return status
     pooling = model.architecture.pooling
+    ends = model.architecture.encoder_ends
     status = replace(
         status,
         version=model.source.version,
@@ -105,6 +106,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         task=deployment.task,
         can_see=model.tower is not None,
         dimensions=pooling.width if pooling and not pooling.is_reranker else None,
+        scores_are_logits=ends is not None and ends.score_activation == "identity",
     )
     if draft := deployment.draft and deployment.draft.pipeline:
         status = replace(status, draft_shard=_describe_shard(draft.ranks[0], draft.epoch, replica=0))

@@ -1,17 +1,15 @@
 """Carries the pictures of a chat through its rewritings and its template, as marks in the messages' texts."""
 
-import binascii
 import itertools
 import re
 import secrets
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shardctl.broker.pictures.tiling import PictureTokens
 from shardctl.broker.text.chat_messages import ChatMessage, content_text
 from shardctl.shared.errors import InvalidRequestError
-from shardctl.shared.protocol.codec import MAX_PICTURES
+from shardctl.shared.protocol.pictures import is_picture, take_pictures
 
 # With a secret, so that no text can pass for a mark. The picture's index follows it.
 _MARK_START = f"picture{secrets.token_hex(8)}"
@@ -39,18 +37,20 @@ class SpeltPictures(NamedTuple):
 
 
 def with_marks(messages: list[dict[Any, Any]], files: Sequence[bytes]) -> tuple[list[dict[Any, Any]], list[bytes]]:
-    """Return the messages with a mark for each picture, and the files in that order. Data URLs give further files."""
-    unused = deque(files)
-    taken: list[bytes] = []
+    """Return the messages with a mark for each picture, and the files. Without any, the parts must hold the data."""
+    if not files:
+        messages, files = take_pictures(messages)
+    count = 0
 
     def mark(part: dict[Any, Any]) -> str:
-        if len(taken) == MAX_PICTURES:
-            raise InvalidRequestError(f"The request has more pictures than the limit of {MAX_PICTURES}.")
-        taken.append(_file_of(part, len(taken) + 1, unused))
-        return f"{_MARK_START}{len(taken) - 1};"
+        nonlocal count
+        count += 1
+        if count > len(files) or part["type"] != "image":
+            raise InvalidRequestError(f"Picture {count} has no file in `pictures`. Send all pictures there, or none.")
+        return f"{_MARK_START}{count - 1};"
 
     def pieces(number: int, parts: list[Any]) -> Iterator[str]:
-        for are_pictures, run in itertools.groupby(parts, _is_picture):
+        for are_pictures, run in itertools.groupby(parts, is_picture):
             if are_pictures:
                 yield from map(mark, run)
             else:
@@ -60,13 +60,11 @@ def with_marks(messages: list[dict[Any, Any]], files: Sequence[bytes]) -> tuple[
     for number, message in enumerate(messages, 1):
         content = message.get("content")
         parts = content if isinstance(content, list) else [content]
-        has_pictures = any(map(_is_picture, parts))
+        has_pictures = any(map(is_picture, parts))
         marked.append(message | {"content": "".join(pieces(number, parts))} if has_pictures else message)
-    if unused:
-        raise InvalidRequestError(
-            f"Picture {len(files) - len(unused) + 1} has no place in the messages. Each needs a part of type image."
-        )
-    return marked, taken
+    if count < len(files):
+        raise InvalidRequestError(f"Picture {count + 1} has no place in the messages. Each needs a part of type image.")
+    return marked, list(files)
 
 
 def without_marks(text: str) -> str:
@@ -102,27 +100,3 @@ def with_text_as_part(message: ChatMessage) -> ChatMessage:
 
 def _text_part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
-
-
-def _is_picture(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("image", "image_url")
-
-
-def _file_of(part: dict[Any, Any], number: int, unused: deque[bytes]) -> bytes:
-    match part:
-        case {"type": "image"} if unused:
-            return unused.popleft()
-        case {"image_url": {"url": str(url)} | str(url)}:
-            return _data_of(url, number)
-    raise InvalidRequestError(f"Picture {number} has no file. Send one in `pictures`, or as a data URL in `image_url`.")
-
-
-def _data_of(url: str, number: int) -> bytes:
-    """The media type is often wrong, so only the file itself counts."""
-    header, _, data = url.partition(",")
-    if not (header.startswith("data:") and header.endswith(";base64")):
-        raise InvalidRequestError(f"Picture {number} is a URL, and none is fetched. Send data:image/png;base64,...")
-    try:
-        return binascii.a2b_base64(data, strict_mode=True)
-    except ValueError:
-        raise InvalidRequestError(f"Picture {number} is not valid base64.") from None

@@ -135,6 +135,8 @@ class PromptReader:
         if self._pictures and (tokenized.pictures or sent.version is not None):
             tiles = self._pictures.place(prompt, tokenized.pictures)
             rope_positions = self._pictures.rope_positions(len(prompt), tiles)
+        if tiles and options.echo and model.tower and model.tower.is_bidirectional:
+            raise InvalidRequestError("This model cannot score a prompt with pictures: their rows see later ones.")
 
         thinking = self._thinking_state(prompt, answer_format)
         text = self._output_parser(prompt, answer_format, thinking, options)

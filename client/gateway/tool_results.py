@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardctl.client.pictures import is_picture
+from shardctl.shared.protocol.pictures import is_picture
 
 PICTURE_NOTE = "[A picture was left out, because this model reads only text.]"
 _FILE_NOTE = "[A file was left out, because this model cannot read files.]"

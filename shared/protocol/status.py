@@ -83,6 +83,7 @@ class ModelStatus(Struct, frozen=True):
     task: Task = "generate"
     can_see: bool = False  # it takes pictures
     dimensions: int | None = None  # of the vectors of a model that embeds
+    scores_are_logits: bool = False  # for a reranker; otherwise they go from 0 to 1
 
 
 class RequestCounts(Struct, frozen=True):

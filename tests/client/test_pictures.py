@@ -5,9 +5,9 @@ import base64
 import pytest
 
 from shardctl import InvalidRequestError
-from shardctl.client.pictures import take_pictures
 from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES, MAX_PICTURES
-from tests.mixed import PATTERN, RED, SEEING, as_base64, asking_about, data_url, greedy, image_part
+from shardctl.shared.protocol.pictures import take_pictures
+from tests.mixed import RED, SEEING, as_base64, asking_about, data_url, greedy, image_part
 from tests.models import TINY
 
 FILE = bytes(range(256))
@@ -74,6 +74,5 @@ def test_every_method_takes_pictures(mixed_client):
     reply = greedy(mixed_client, asking_about(RED))
     *_, closing = mixed_client.stream(asking_about(RED), temperature=0, max_tokens=len(reply.tokens))
     assert closing.reply.logprobs == reply.logprobs
-    red, pattern = (mixed_client.score(asking_about(file), model=SEEING) for file in (RED, PATTERN))
-    assert len(red) == len(pattern) == len(reply.prompt_ids) - 1
-    assert red[-1] != pattern[-1]
+    with pytest.raises(InvalidRequestError, match="cannot score a prompt with pictures"):  # as Gemma 3 cannot
+        mixed_client.score(asking_about(RED), model=SEEING)

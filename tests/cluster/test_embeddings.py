@@ -1,6 +1,5 @@
 """Texts through real workers: the vectors and scores of sentence-transformers, whatever is lost on the way."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,20 +8,14 @@ import pytest
 from shardctl import InvalidRequestError
 from tests.cluster.streams import stages, totals
 from tests.exhaustive import matrix
-from tests.models import E5, MINILM, MS_MARCO, REFERENCE, TINY
+from tests.models import E5, MINILM, MS_MARCO, REFERENCE, TINY, embedding_cases
 
-FOLDER = REFERENCE / "embeddings"
-QWEN = str(FOLDER / "qwen3-embedding")
-
-
-def cases_of(model):
-    lines = (FOLDER / f"{model.rpartition('/')[2]}.jsonl").read_text("utf-8").splitlines()
-    return list(map(json.loads, lines))
+QWEN = str(REFERENCE / "embeddings" / "qwen3-embedding")
 
 
 @matrix("model", [MINILM, E5, QWEN], quick=[MINILM, QWEN], ids=["minilm", "e5", "qwen3"])
 def test_vectors_are_those_of_sentence_transformers_alone_and_in_a_batch(two_workers, model):
-    cases = cases_of(model)
+    cases = embedding_cases(model)
     texts = [case["text"] for case in cases]
     with two_workers.serving(model) as client:
         together = client.embed(texts * 3)
@@ -33,7 +26,7 @@ def test_vectors_are_those_of_sentence_transformers_alone_and_in_a_batch(two_wor
 
 
 def test_a_reranker_gives_the_scores_of_sentence_transformers_beside_a_chat_model(two_workers):
-    cases = cases_of(MS_MARCO)
+    cases = embedding_cases(MS_MARCO)
     with two_workers.serving(MS_MARCO), two_workers.serving(TINY) as client:
         scores = [client.rerank(case["query"], [case["text"]]) for case in cases]
         assert len(client.generate([1, 2, 3], max_tokens=2, ignore_eos=True).tokens) == 2

@@ -2,6 +2,7 @@
 
 import base64
 
+import numpy as np
 import pytest
 
 from shardctl import Client
@@ -43,6 +44,16 @@ def test_a_tiny_checkpoint_on_two_workers_gives_the_answer_of_transformers(two_w
 @matrix("name", PICTURE_FAMILIES, quick=["qwen3_5"])
 def test_so_does_a_gguf_file_with_its_mmproj(two_workers, name, tmp_path):
     check_answer(two_workers, str(write_pair(tmp_path, name)), picture_case(name))
+
+
+def test_a_prompt_with_pictures_is_scored_where_their_rows_are_causal(two_workers):
+    case = picture_case("qwen3_5")
+    with two_workers.serving(case.folder, "--dtype", "f32", "--context", 512) as client:
+        logprobs = client.score(with_data(case.messages, case.pictures))
+    position = max(position for position in case.logits if position < len(case.prompt_ids) - 1)
+    logits = case.logits[position]
+    expected = logits[case.prompt_ids[position + 1]] - np.logaddexp.reduce(logits)
+    assert logprobs[position] == pytest.approx(expected, abs=TOLERANCE)
 
 
 @exhaustive

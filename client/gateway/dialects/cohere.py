@@ -1,5 +1,6 @@
 """Cohere's /v1/rerank and /v2/rerank."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -38,7 +39,8 @@ async def rerank(body: Json, context: RequestContext) -> Json:
     scores = [score for (score,) in batch.vectors()]
     results = []
     for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n]:
-        result: Json = {"index": index, "relevance_score": scores[index]}
+        score = _sigmoid(scores[index]) if batch.scores_are_logits else scores[index]
+        result: Json = {"index": index, "relevance_score": score}
         if request.return_documents:
             result["document"] = documents[index]
         results.append(result)
@@ -49,6 +51,11 @@ async def rerank(body: Json, context: RequestContext) -> Json:
         "meta": {"tokens": {"input_tokens": batch.tokens}},
         "usage": {"total_tokens": batch.tokens},  # as other local servers have it
     }
+
+
+def _sigmoid(logit: float) -> float:
+    """Cohere's scores go from 0 to 1, and programs set thresholds by that."""
+    return (1 + math.tanh(logit / 2)) / 2
 
 
 def _text_of(document: Json, fields: list[str], number: int) -> str:

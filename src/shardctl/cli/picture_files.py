@@ -8,10 +8,10 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from shardctl.client.pictures import picture_part
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES
+from shardctl.shared.protocol.pictures import picture_part
 
 
 def read_picture(name: str) -> bytes:

@@ -45,9 +45,9 @@ def data_url(file):
     return {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{base64.b64encode(file).decode()}"}}
 
 
-def test_data_urls_and_files_are_taken_in_the_order_of_their_parts():
+def test_data_urls_are_taken_in_the_order_of_their_parts():
     expected = prepare(reader_of("qwen3_5"), [says("user", PICTURE, "a", "b", PICTURE, PICTURE)], [WIDE, TALL, WIDE])
-    mixed = prepare(reader_of("qwen3_5"), [says("user", data_url(WIDE), "a", "b", PICTURE, data_url(WIDE))], [TALL])
+    mixed = prepare(reader_of("qwen3_5"), [says("user", data_url(WIDE), "a", "b", data_url(TALL), data_url(WIDE))], [])
     assert (mixed.prompt, mixed.tiles) == (expected.prompt, expected.tiles)
     assert "[35]<|vision_end|>a\nb<|vision_start|>[30]<|vision_end|><|vision_start|>[35]" in text_of(mixed)
 
@@ -140,9 +140,14 @@ def test_a_snapshot_is_taken_after_the_picture_in_a_system_prompt():
     ("parts", "files", "cause"),
     [
         ([PICTURE, PICTURE], 1, "Picture 2 has no file"),
+        ([PICTURE, data_url(file_of(pattern(1, 1)))], 2, "Picture 2 has no file"),
         ([PICTURE], 2, "Picture 2 has no place"),
-        ([{"type": "image_url", "image_url": "https://example.com/a.png"}], 0, "Picture 1 is a URL"),
-        ([{"type": "image_url", "image_url": {"url": "data:image/png;base64,a"}}], 0, "Picture 1 is not valid base64"),
+        ([{"type": "image_url", "image_url": "https://example.com/a.png"}], 0, "Picture 1, in message 1, is a URL"),
+        (
+            [{"type": "image_url", "image_url": {"url": "data:image/png;base64,a"}}],
+            0,
+            "Picture 1, in message 1, is not valid base64",
+        ),
         ([data_url(file_of(pattern(1, 1)))] * 33, 0, "more pictures than the limit of 32"),
         ([PICTURE, {"type": "input_audio"}], 1, "Message 1 has a part of type 'input_audio'"),
     ],

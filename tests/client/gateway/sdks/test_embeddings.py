@@ -1,5 +1,7 @@
 """The routes that embed and rerank."""
 
+import math
+import shutil
 import socket
 from urllib.parse import urlsplit
 
@@ -8,7 +10,10 @@ import ollama
 import openai
 import pytest
 
+from shardctl.client.admin import AdminClient
 from shardctl.client.gateway.completion import MAX_TEXTS
+from shardctl.shared.protocol.options import ServeOptions
+from tests.checkpoints import edit_json
 from tests.client.gateway.waiting import connect
 from tests.mixed import QUERY, SCORES, SEEING, TEXTS, TOKEN_IDS, VECTORS, shortened
 from tests.models import TINY, TINY_EMBEDDER, TINY_RERANKER
@@ -57,6 +62,18 @@ def test_ollama(oll):
     assert oll.embed("default").embeddings == oll.embeddings("default", "").embedding == []
     with pytest.raises(ollama.ResponseError, match=r"Text 5 of 5.*status code: 400"):
         oll.embed("default", TEXTS, truncate=False)
+
+
+def test_a_score_that_is_a_logit_becomes_one_from_0_to_1(http, mixed_cluster, tmp_path):
+    folder = str(shutil.copytree(TINY_RERANKER, tmp_path / "logits"))
+    edit_json(tmp_path / "logits" / "config.json", sentence_transformers={"activation_fn": "torch.nn.Identity"})
+    with AdminClient(mixed_cluster.address) as client:
+        client.load(ServeOptions(folder))
+        (logit,) = client.rerank(QUERY, TEXTS[:1], model=folder)
+        reply = http.post("/v1/rerank", json={"model": folder, "query": QUERY, "documents": TEXTS[:1]}).json()
+        client.unload(folder)
+    assert logit == pytest.approx(math.log(SCORES[0] / (1 - SCORES[0])), abs=1e-2)
+    assert reply["results"][0]["relevance_score"] == pytest.approx(SCORES[0], abs=1e-3)
 
 
 def test_rerank(http):
