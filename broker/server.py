@@ -17,6 +17,7 @@ from shardctl.broker.jobs import JobRunner
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.broker.persistence.served_models import ServedModel, StateFile
 from shardctl.broker.sockets import PublisherSocket, RouterSocket, bind, room_for_clients
+from shardctl.shared.checkpoint.pair import without_mmproj
 from shardctl.shared.checkpoint.sources import pin
 from shardctl.shared.errors import BrokerError, ShardctlError
 from shardctl.shared.heap import start_trimming
@@ -196,6 +197,6 @@ class BrokerServer:
 def _is_unchanged(folder: str, source: Source) -> bool:
     """Whether the folder still holds the files that were pinned."""
     try:
-        return pin(folder) == source
+        return pin(folder) == without_mmproj(source)
     except ShardctlError:
         return False

@@ -123,7 +123,7 @@ def _as_text_alone(model: Model, options: ServeOptions, cause: Exception) -> Mod
     if options.mmproj != "auto":
         raise cause
     log.warning("%s takes no pictures. %s", options.name, cause)
-    return model
+    return replace(model, tower_problem=str(cause))
 
 
 def _cache_sizes(options: ServeOptions, architecture: Architecture, pinned: PinnedModel | None) -> tuple[int, int]:

@@ -227,6 +227,8 @@ class PromptReader:
             return []
         if self._pictures:
             return self._pictures.decode(files, limit)
+        if problem := self._model.tower_problem:
+            raise InvalidRequestError(f"This model cannot see pictures, since its vision tower is left out. {problem}")
         if is_gguf(self._model.source.location):
             cause = "it is served without a vision tower. If it has one, give that file with --mmproj, or else name"
         else:

@@ -50,6 +50,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     widened: tuple[Widening, ...] = ()  # only to tell the user
     drafts_for: str = ""  # the served model whose draft model it is; a worker keeps each one's shard apart
     tower: Tower | None = None  # set if it takes pictures; the first stage holds it
+    tower_problem: str = ""  # why the tower that its checkpoint has is left out; only to tell the user
 
     @property
     def at_full_context(self) -> "Model":

@@ -55,5 +55,6 @@ def _weight_floats(model: Model, manifest: Manifest) -> Dtype:
 
 def _stored_floats(manifest: Manifest) -> Dtype:
     """The type that most of the checkpoint's tensors of floats have."""
-    kinds = Counter(FLOAT_DTYPES[info.dtype] for info in manifest.tensors.values() if info.dtype in FLOAT_DTYPES)
+    tensors = manifest.language_tensors.values()
+    kinds = Counter(FLOAT_DTYPES[info.dtype] for info in tensors if info.dtype in FLOAT_DTYPES)
     return max(kinds, key=kinds.__getitem__, default="f32")

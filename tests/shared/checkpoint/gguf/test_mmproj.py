@@ -124,8 +124,10 @@ def test_a_file_that_does_not_fit_is_passed_over_or_if_named_refused(
 ):
     file = write_model(tmp_path / "model.gguf", name)
     mmproj = write_mmproj(tmp_path / "mmproj.gguf", tower, metadata, tensors)
-    assert describe(file) == describe(file, mmproj="off")
-    assert ("takes no pictures" in caplog.text) == ("another model" not in cause)
+    model = describe(file)
+    assert replace(model, tower_problem="") == describe(file, mmproj="off")
+    assert model.tower_problem in caplog.text
+    assert bool(model.tower_problem) == ("another model" not in cause)
     with pytest.raises(ModelError, match=cause) as refusal:
         describe(file, mmproj=str(mmproj))
     assert str(mmproj) in str(refusal.value)
