@@ -59,6 +59,12 @@ class LinkError(WorkerError):
     code = "link"
 
 
+class JobInterruptedError(ShardctlError):
+    """A training job lost a worker or its broker. It can begin again from its last checkpoint."""
+
+    code = "interrupted"
+
+
 class BrokerError(ShardctlError):
     """The broker could not start, or cannot be reached."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
+from shardctl.shared.models.adapter import Adapter
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, BoundedState, bounded_state
@@ -51,6 +52,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     drafts_for: str = ""  # the served model whose draft model it is; a worker keeps each one's shard apart
     tower: Tower | None = None  # set if it takes pictures; the first stage holds it
     tower_problem: str = ""  # why the tower that its checkpoint has is left out; only to tell the user
+    adapter: Adapter | None = None
 
     @property
     def at_full_context(self) -> "Model":

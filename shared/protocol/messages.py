@@ -23,6 +23,7 @@ from shardctl.shared.protocol.steps import (
     Tile,
     TileRows,
 )
+from shardctl.shared.protocol.training import CallResult, TrainingCall, TrainingTask
 
 TOPIC_BYTES = 24
 MAX_NAME_LENGTH = 128
@@ -152,6 +153,23 @@ class StepFailed(Message, frozen=True, tag="stepfailed"):
     is_link: bool = False  # the fault is not its engine's, but between it and another rank
 
 
+class StageTask(Message, frozen=True, tag="task"):
+    """One stage's next piece of a training job. It is followed by a frame: float32 rows, a layer's state, or nothing."""
+
+    epoch: str
+    id: int
+    work: TrainingTask
+
+
+class TaskDone(Message, frozen=True, tag="taskdone"):
+    """A stage's answer to a task. It is followed by a frame, like the task."""
+
+    epoch: str
+    id: int
+    total: float = 0.0  # the loss, or the sum of the squared gradients
+    failure: Failure | None = None  # the job is over, though the shard may still serve
+
+
 # A worker that cannot get at a checkpoint itself, on a socket that it opens for the purpose
 
 
@@ -248,6 +266,13 @@ class GetPlan(Message, frozen=True, tag="getplan"):
     order: ServeOptions
 
 
+class Train(Message, frozen=True, tag="train"):
+    """An operator's call to the training job of its connection. It is followed by one frame, which may be empty."""
+
+    id: Name
+    call: TrainingCall
+
+
 # On a client's token stream. The events of a request are numbered from 0: Started, each Token, Finished or Failed.
 
 
@@ -327,6 +352,13 @@ class StatusReply(Message, frozen=True, tag="statusreply"):
     plan: PlanReport | None = None
 
 
+class Trained(Message, frozen=True, tag="trained"):
+    """The answer to `Train`."""
+
+    id: str
+    result: CallResult
+
+
 class Refused(Message, frozen=True, tag="refused"):
     """The answer to a message that was not taken."""
 
@@ -339,7 +371,7 @@ class Forgotten(Message, frozen=True, tag="forgotten"):
 
 
 AdminCommand = Drain | Load | Unload | GetPlan
-FromClient = Hello | Submit | Cancel | Ack | GetStatus | AdminCommand
-ToClient = Welcome | RequestEvent | Acked | StatusReply | Refused | Forgotten
-FromWorker = Ping | Heartbeat | Attach | StepDone | StepFailed | Fetch
-ToWorker = Pong | Assign | Dismissed | Step | Fetched | Refused
+FromClient = Hello | Submit | Cancel | Ack | GetStatus | AdminCommand | Train
+ToClient = Welcome | RequestEvent | Acked | StatusReply | Trained | Refused | Forgotten
+FromWorker = Ping | Heartbeat | Attach | StepDone | StepFailed | TaskDone | Fetch
+ToWorker = Pong | Assign | Dismissed | Step | StageTask | Fetched | Refused

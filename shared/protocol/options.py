@@ -13,6 +13,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
+MAX_NAMES = 8  # of one served model
 # For a prompt that is only to be tokenized, and so need not fit the context.
 MAX_COUNTED_TOKENS = 262_144
 
@@ -25,7 +26,7 @@ _Rule = tuple[str, Callable[[Any], bool]]
 class ServeOptions(Struct, frozen=True, omit_defaults=True):
     """A model that an operator wants served, and how. None leaves a choice to the broker."""
 
-    name: str  # a Hub id or a folder, and the id that clients use
+    name: str  # a Hub id or a folder, and unless it has `names`, the id that clients use
     revision: str | None = None
     dtype: Dtype | Literal["auto"] = "auto"
     context: int | None = None  # the most tokens in a prompt and its answer
@@ -36,6 +37,13 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     optimize: Objective = "latency"
     draft: str = "auto"  # speculation: `auto` needs no second model, `off`, or the name of a draft model
     mmproj: str = "auto"  # the vision tower: `auto` is the checkpoint's own or the one beside it, `off`, or a file
+    adapter: str | None = None  # a LoRA adapter in PEFT's format: a folder or a Hub id
+    names: tuple[str, ...] = ()  # what clients call it, in place of `name`; the first is its id
+
+    @property
+    def id(self) -> str:
+        """What it is listed as. No two served models have the same."""
+        return self.names[0] if self.names else self.name
 
     @property
     def draft_model(self) -> str | None:
@@ -49,7 +57,8 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
         """The options that differ from their defaults, as command-line flags."""
         defaults = ServeOptions(self.name)
         given = [option for option in self.__struct_fields__ if getattr(self, option) != getattr(defaults, option)]
-        return " ".join(f"--{option.replace('_', '-')} {getattr(self, option)}" for option in given)
+        flags = [f"--{option.replace('_', '-')} {getattr(self, option)}" for option in given if option != "names"]
+        return " ".join([*flags, *(f"--name {name}" for name in self.names)])
 
 
 class Options(Struct, frozen=True, omit_defaults=True):
@@ -97,6 +106,11 @@ _SERVE_RULES: dict[str, _Rule] = {
     "optimize": ("latency or throughput", lambda value: value in ("latency", "throughput")),
     "draft": ("auto, off or a model", bool),
     "mmproj": ("auto, off or a GGUF file", bool),
+    "adapter": ("a folder or a Hub id", bool),
+    "names": (
+        f"at most {MAX_NAMES} names of 1 to 200 printable characters",
+        lambda names: len(names) <= MAX_NAMES and all(0 < len(name) <= 200 and name.isprintable() for name in names),
+    ),
 }
 
 _OPTION_RULES: dict[str, _Rule] = {

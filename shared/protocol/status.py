@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from shardctl.shared.errors import Failure
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
+from shardctl.shared.protocol.training import TrainingStatus
 
 WorkerState = Literal["connecting", "ready", "draining"]
 ModelState = Literal["opening", "waiting", "loading", "ready", "failed"]
@@ -84,6 +85,9 @@ class ModelStatus(Struct, frozen=True):
     can_see: bool = False  # it takes pictures
     dimensions: int | None = None  # of the vectors of a model that embeds
     scores_are_logits: bool = False  # for a reranker; otherwise they go from 0 to 1
+    base: str | None = None  # the checkpoint, if it is served under another name
+    adapter: str | None = None  # as in `ServeOptions`
+    training: TrainingStatus | None = None
 
 
 class RequestCounts(Struct, frozen=True):

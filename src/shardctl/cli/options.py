@@ -162,6 +162,7 @@ class ModelOptions:
     mmproj: Annotated[
         str, _model("The vision tower of a GGUF model; auto takes the file beside it, and off serves text alone.")
     ] = "auto"
+    adapter: Annotated[str | None, _model("A LoRA adapter in PEFT's format: a folder, or a Hub id.")] = None
 
     def serve_options(self, name: str) -> ServeOptions:
         options = ServeOptions(
@@ -176,6 +177,7 @@ class ModelOptions:
             optimize=self.optimize,
             draft=self.draft if self.draft in ("auto", "off", "") else canonical_model_name(self.draft),
             mmproj=self.mmproj if self.mmproj in ("auto", "off", "") else canonical_model_name(self.mmproj),
+            adapter=self.adapter and canonical_model_name(self.adapter),
         )
         options.check()
         return options
