@@ -104,7 +104,7 @@ class BrokerServer:
         self._own_model = own
         wanted = [served.options for served in earlier if served.is_loaded]
         if own:
-            wanted = [own, *(options for options in wanted if options.name != own.name)]
+            wanted = [own, *(options for options in wanted if options.id != own.id)]
 
         remembered = {served.options: served.pinned for served in earlier}
         for options in wanted:
@@ -116,7 +116,7 @@ class BrokerServer:
                     pinned = None
             self._core.models.load(options, pinned)
             for other_name, name in other_names.items():
-                if name == options.name:
+                if name == options.id:
                     self._core.models.add_name(name, other_name)
 
     def _loop(self, outlive_model: bool) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 
 from shardctl.shared.net.transport import Dialer
 from shardctl.shared.protocol.messages import Assign
@@ -13,6 +14,8 @@ from shardctl.worker.engines.base import Engine
 from shardctl.worker.engines.cpu.vision import load_tower
 from shardctl.worker.parallel.tcp_mesh import TcpMesh
 from shardctl.worker.sampling import host_sampler
+from shardctl.worker.training.backprop import TrainableShard
+from shardctl.worker.training.stage_trainer import StageTrainer
 from shardctl.worker.weights.broker_origin import BrokerOrigin
 from shardctl.worker.weights.checkpoint import Checkpoint
 
@@ -48,7 +51,10 @@ def load_shard(
             on_failure.callback(tower.close)
         shard = engine.load(spec, checkpoint, on_progress, mesh)
         on_failure.pop_all()
-    return LoadedShard(shard, tower)
+    start_trainer = None
+    if isinstance(shard, TrainableShard):
+        start_trainer = partial(StageTrainer, shard, spec, checkpoint.manifest)
+    return LoadedShard(shard, tower, start_trainer)
 
 
 def _connect_ranks(

@@ -15,6 +15,7 @@ from shardctl.broker.core.serving.client_session import ClientSession
 from shardctl.broker.core.serving.clients import ClientRegistry
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.broker.core.training.jobs import TrainingJobs
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.assignments import send_assignments
 from shardctl.broker.core.workers.registry import WorkerRegistry
@@ -33,8 +34,8 @@ from shardctl.shared.protocol.status import PlanReport, Status, Totals
 
 log = logging.getLogger(__name__)
 
-_NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.AdminCommand))
-_HAS_PAYLOAD = (m.StepDone, m.Submit)
+_NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.AdminCommand), m.Train)
+_HAS_PAYLOAD = (m.StepDone, m.TaskDone, m.Submit, m.Train)
 # A review takes time for each worker. With more than this many, news that is not a loss waits for the next tick.
 _SMALL_CLUSTER_WORKERS = 64
 
@@ -68,6 +69,7 @@ class Broker:
             demands=lambda: [demand for deployment in self.models if (demand := deployment.demand)],
         )
         self.models = Catalogue(self._cluster, resolver, clock=lambda: self._now)
+        self._training = TrainingJobs(self._cluster, self.models, self.clients, clock=lambda: self._now)
 
     def set_time(self, now: float) -> None:
         """`now` is in seconds since the broker started."""
@@ -90,7 +92,7 @@ class Broker:
             _authorize(role, message)
             self._handle(peer, message, payloads[0] if payloads else b"")
         except ShardctlError as error:
-            if role and isinstance(message, m.Submit | m.Fetch | m.AdminCommand):
+            if role and isinstance(message, m.Submit | m.Fetch | m.Train | m.AdminCommand):
                 self._refuse(peer, message.id, error)
             else:
                 self._refuse(peer, None, error)
@@ -105,6 +107,7 @@ class Broker:
         self.registry.expire(self._now)
         self.clients.expire_leases()
         watchdog.blame_overdue_workers(self._cluster, self._now)
+        self._training.blame_overdue_workers()
         self._token_rate.record(self._now, self.totals.generated_tokens)
         self._cluster.request_review()
 
@@ -131,6 +134,8 @@ class Broker:
                 self._on_step_done(peer, message, payload)
             case m.StepFailed():
                 self._on_step_failed(peer, message)
+            case m.TaskDone():
+                self._training.on_task_done(peer, message, payload)
             case m.Heartbeat():
                 if self.registry.heartbeat(peer, message, self._now):
                     self._review_if_small()
@@ -198,6 +203,8 @@ class Broker:
                 self.totals.count_request()
             case m.Cancel(id):
                 self.clients.cancel(client, id)
+            case m.Train():
+                self._training.call(client, message, body)
             case m.GetStatus(id):
                 self._send_status(peer, id)
             case m.GetPlan(id, options):
@@ -208,7 +215,7 @@ class Broker:
             case m.Load(id, options, other_name):
                 self.models.load_afresh(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
                 if other_name:
-                    self.models.add_name(options.name, other_name)
+                    self.models.add_name(options.id, other_name)
             case m.Unload(id, model_name):
                 self.models.unload(model_name)
                 self._send_status(peer, id)
@@ -240,6 +247,7 @@ class Broker:
         now = self._now
         for deployment in self.models:
             deployment.check_pipelines(now)
+        self._training.review()
         for deployment in self.models:
             is_memory_claimed = any(other.lifecycle.claims_memory(now) for other in self.models)
             deployment.update_placement(now, is_memory_claimed)

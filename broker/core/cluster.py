@@ -97,5 +97,5 @@ def memory_taken(pipelines: Iterable[Pipeline]) -> Counter[Worker]:
     taken = Counter[Worker]()
     for pipeline in pipelines:
         for rank in pipeline.ranks:
-            taken[rank.worker] += rank.memory_bytes
+            taken[rank.worker] += rank.memory_bytes + rank.training_bytes
     return taken

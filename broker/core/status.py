@@ -81,6 +81,9 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         problem=deployment.lifecycle.problem,
         shards=(),
         other_names=deployment.other_names,
+        base=deployment.options.name if deployment.options.names else None,
+        adapter=deployment.options.adapter,
+        training=deployment.training,
         transitions=tuple(deployment.lifecycle.transitions),
     )
     model = deployment.served_model

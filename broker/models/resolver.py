@@ -64,7 +64,7 @@ class CheckpointResolver:
             draft = describe_manifest(manifest, replace(own, dtype="q8"))
         if not is_trusted:
             check_same_vocabulary(options.draft, draft, options.name, target)
-        return replace(draft, drafts_for=options.name, contexts=_contexts(ServeOptions(options.draft), context))
+        return replace(draft, drafts_for=options.id, contexts=_contexts(ServeOptions(options.draft), context))
 
     def open_tokenizer(self, model: Model) -> PromptReader:
         return open_prompt_reader(model)

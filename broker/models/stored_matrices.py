@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 
-from shardctl.shared.checkpoint.base_models import AnyPrefixFinder
 from shardctl.shared.checkpoint.encodings import encodings, find_encoding
 from shardctl.shared.checkpoint.encodings.base import Encoding, PackedEncoding
 from shardctl.shared.checkpoint.encodings.floats import FloatEncoding
 from shardctl.shared.checkpoint.manifest import Manifest
-from shardctl.shared.checkpoint.tensor_finder import TensorSlice
+from shardctl.shared.checkpoint.tensor_finder import TensorFinder, TensorSlice
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.config import Config
@@ -153,7 +152,7 @@ def _with_one_expert(layer: Layer, hidden: int) -> list[WeightSpec]:
 def _by_role(
     manifest: Manifest, architecture: Architecture, weights: list[WeightSpec], layer: int | None
 ) -> Iterator[StoredMatrix]:
-    finder = AnyPrefixFinder(manifest, architecture, weights, layer)
+    finder = TensorFinder(manifest, architecture, weights, layer)
     for tensor in (tensor for weight in weights for tensor in weight.tensors):
         found = finder.locate(tensor)
         stored_type, encoding = _stored(manifest, found) or _announced(manifest, found, is_in_layer=layer is not None)

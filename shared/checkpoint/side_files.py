@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from shardctl.shared.checkpoint.repository import Repository, read_any_json
 from shardctl.shared.errors import ModelError
+from shardctl.shared.models.config import Config
 
 MODULES = "modules.json"
 _ENCODERS = ("bert", "roberta", "xlm-roberta")
@@ -23,8 +24,11 @@ class _Module(Struct):
 
 def pooling_settings(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
     """For the config of a model that embeds or reranks. A key is absent if its files are."""
-    settings: dict[str, Any] = {"sentence_transformers": _sentence_transformers(repository)}
-    if config.get("model_type") in _ENCODERS:
+    files = _sentence_transformers(repository)
+    settings: dict[str, Any] = {}
+    if files:  # config.json may have a section of that name too
+        settings["sentence_transformers"] = Config(config).section("sentence_transformers") | files
+    if config.get("model_type") in _ENCODERS or "pooling" in files:
         settings["model_max_length"] = _model_max_length(repository)
     return {key: value for key, value in settings.items() if value}
 

@@ -109,6 +109,8 @@ class TensorFinder:
             self._prefix + module for module in family.layer_tensors[wanted.role]
         ]
         candidates = [(module, module + suffix) for module in modules for suffix in _SUFFIXES[wanted.suffix]]
+        # A checkpoint that was saved without a head, as most that embed are, lacks a prefix such as `model.`.
+        candidates += [(module, name.removeprefix(family.base_prefix)) for module, name in candidates]
         return next((each for each in candidates if each[1].format(expert=0) in self._tensors), candidates[0])
 
 

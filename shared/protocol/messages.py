@@ -154,7 +154,7 @@ class StepFailed(Message, frozen=True, tag="stepfailed"):
 
 
 class StageTask(Message, frozen=True, tag="task"):
-    """One stage's next piece of a training job. It is followed by a frame: float32 rows, a layer's state, or nothing."""
+    """One stage's next piece of a training job. A frame follows it: float32 rows, a layer's state, or nothing."""
 
     epoch: str
     id: int

@@ -79,7 +79,7 @@ class TrainOn(Struct, frozen=True, tag="train"):
     """One step of the optimiser. The payload is a msgpack list of `MicroBatch`, whose gradients are accumulated."""
 
     update: Update
-    max_gradient_norm: float  # of the mean over all targets, which is clipped to it
+    max_gradient_norm: Annotated[float, Meta(gt=0, le=1e30)]  # of the mean over all targets, which is clipped to it
 
 
 class Validate(Struct, frozen=True, tag="validate"):
@@ -118,7 +118,7 @@ class Prepare(Struct, frozen=True, tag="prepare"):
 
 
 class Forward(Struct, frozen=True, tag="forward"):
-    """Takes hidden states and gives the next stage's. The last stage gives the loss and, to train, goes back at once."""
+    """Takes hidden states and gives the next. The last stage gives the loss and, to train, goes back at once."""
 
     number: int  # of the micro-batch
     batch: MicroBatch

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.protocol.steps import PoolRequest, Sample, Sampling, Span, Tile, TileRows
+from shardctl.worker.core.trainer import StartTrainer
 
 
 class SampleTask(NamedTuple):
@@ -86,3 +87,4 @@ class LoadedShard(NamedTuple):
 
     shard: Shard
     tower: TileEncoder | None = None
+    start_trainer: StartTrainer | None = None  # if its engine can train

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from shardctl.shared.errors import Failure, LinkError, ShardctlError, WorkerError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.codec import Frame
-from shardctl.shared.protocol.messages import Assign, ShardReport, Step, StepDone, StepFailed
+from shardctl.shared.protocol.messages import Assign, ShardReport, StageTask, Step, StepDone, StepFailed, TaskDone
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.shard import LoadedShard, Shard, StepOutputs, TileEncoder
 from shardctl.worker.core.stage import run_step
+from shardctl.worker.core.trainer import StartTrainer, TrainingSlot
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +25,9 @@ class LoadCancelledError(BaseException):
 
 
 class StepReply(NamedTuple):
-    """What goes back to the broker after a step."""
+    """What goes back to the broker after a step or a task."""
 
-    message: StepDone | StepFailed
+    message: StepDone | StepFailed | TaskDone
     payload: bytes | None
 
 
@@ -40,6 +41,8 @@ class ShardSlot:
         self.failure: Failure | None = None  # of its loading
         self._shard: Shard | None = None
         self._tower: TileEncoder | None = None
+        self._start_trainer: StartTrainer | None = None
+        self._training = TrainingSlot(None)
         self._log = SequenceLog()
         self._sequences = 0  # counted after each step, since the thread that reports may not call the shard
         self._address = ""  # where it waits for the other ranks of its stage
@@ -69,6 +72,8 @@ class ShardSlot:
         try:
             loaded = load_shard(self, report)
             self._tower = loaded.tower
+            self._start_trainer = loaded.start_trainer
+            self._training = TrainingSlot(loaded.start_trainer)
             self._shard = loaded.shard
             log.info("holding %s", layers)
         except LoadCancelledError:
@@ -80,7 +85,9 @@ class ShardSlot:
             log.error("%s", known)
 
     def begin_epoch(self, epoch: str) -> None:
-        """The weights stay, and the KV cache is emptied."""
+        """The weights stay, and the KV cache is emptied. Any training job is over."""
+        self._training.close()
+        self._training = TrainingSlot(self._start_trainer)
         if self._shard:
             for handle in list(self._shard.lengths()):
                 self._shard.free(handle)
@@ -108,7 +115,12 @@ class ShardSlot:
         hidden = b"" if outputs.hidden is None else outputs.hidden.tobytes()
         return StepReply(StepDone(step.epoch, step.id, clock() - started, tuple(outputs.samples)), hidden)
 
+    def run_task(self, task: StageTask, payload: Frame, pause: Callable[[], None]) -> StepReply | None:
+        answer = self._training.run(task, payload, pause)
+        return StepReply(*answer) if answer else None
+
     def close(self) -> None:
+        self._training.close()
         if self._shard:
             self._shard.close()
         if self._tower:
@@ -156,6 +168,11 @@ class ShardSlots:
         """A step of any other epoch gets no reply."""
         slot = self._by_epoch.get(step.epoch)
         return slot.run(step, payload, self._clock) if slot else None
+
+    def run_task(self, task: StageTask, payload: Frame, pause: Callable[[], None]) -> StepReply | None:
+        """Likewise. `pause` may call any other method."""
+        slot = self._by_epoch.get(task.epoch)
+        return slot.run_task(task, payload, pause) if slot else None
 
     def _slot_for(self, spec: ShardSpec, epoch: str) -> ShardSlot:
         slot = self._by_spec.get(spec)

@@ -30,7 +30,7 @@ class PackedExamples(NamedTuple):
     targets: NDArray[np.int32]  # for each row, the token that it should predict, or a negative number
 
 
-class ForwardPass(NamedTuple):
+class ForwardResult(NamedTuple):
     """What a pass forward gives."""
 
     hidden: Floats | None  # for the next stage; valid until the next call
@@ -41,7 +41,7 @@ class ForwardPass(NamedTuple):
 class Backprop(Protocol):
     """A shard's layers with an adapter that is being trained. The shard goes on serving between and within passes."""
 
-    def forward(self, examples: PackedExamples, hidden: Floats | None, is_training: bool) -> ForwardPass:
+    def forward(self, examples: PackedExamples, hidden: Floats | None, is_training: bool) -> ForwardResult:
         """`hidden` is from the stage before. Several passes may have gone forward before the first comes back."""
 
     def backward(self, tape: object, gradient: Floats | None) -> Floats | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shardctl.shared.checkpoint.base_models import AnyPrefixFinder
+from shardctl.shared.checkpoint.tensor_finder import TensorFinder
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.tensors import TensorSpec, WeightSpec, gain
@@ -21,7 +21,7 @@ def shard_weights(spec: ShardSpec, checkpoint: Checkpoint) -> dict[str, WeightGr
     architecture = spec.model.architecture
 
     def group(wanted: dict[str, WeightSpec], layer: int | None = None) -> WeightGroup:
-        finder = AnyPrefixFinder(checkpoint.manifest, architecture, wanted.values(), layer)
+        finder = TensorFinder(checkpoint.manifest, architecture, wanted.values(), layer)
         return {
             name: Weight(
                 checkpoint,

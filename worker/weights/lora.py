@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardctl.shared.checkpoint.base_models import AnyPrefixFinder
 from shardctl.shared.checkpoint.manifest import Manifest
+from shardctl.shared.checkpoint.tensor_finder import TensorFinder
 from shardctl.shared.models.families import families
 from shardctl.shared.models.spec import ShardSpec
 
@@ -36,7 +36,7 @@ def adaptable_modules(spec: ShardSpec, manifest: Manifest, layer: int) -> dict[s
     """Those of one layer, by their names within it, such as `self_attn.q_proj`."""
     architecture = spec.model.architecture
     weights = architecture.layers[layer].weights(architecture.hidden, spec.own_rank)
-    finder = AnyPrefixFinder(manifest, architecture, weights.values(), layer)
+    finder = TensorFinder(manifest, architecture, weights.values(), layer)
     prefix = families()[architecture.family].layer_prefix.format(layer=layer)
     modules: dict[str, AdaptableModule] = {}
     for name, weight in weights.items():

@@ -69,19 +69,26 @@ class Catalogue:
     def load(self, options: ServeOptions, remembered: PinnedModel | None = None) -> None:
         """Start to serve a model. One that is remembered from before a restart is not looked up again."""
         options.check()
-        earlier = self._by_name.get(options.name)
+        earlier = self._by_name.get(options.id)
         if earlier and not earlier.is_closed:
             if earlier.options == options:
                 return
-            raise InvalidRequestError(f"{options.name} is served already, with other options. Unload it first.")
+            raise InvalidRequestError(
+                f"{options.id} is served already, with other options. Unload it first, or give this another --name."
+            )
+        for name in options.names[1:]:
+            if name != options.id and name in self._by_name:
+                raise InvalidRequestError(f"Another model is served as {name}. Unload it first, or use another --name.")
         if not earlier and len(self._by_name) >= _MAX_MODELS:
             raise OverloadedError(f"The broker serves {_MAX_MODELS} models, which is its limit.")
         deployment = Deployment(options, remembered, self._cluster, self._clock())
         if all(other.is_closed and not other.pinned for other in self):  # no model, or only names that were not found
-            self._default_name = options.name
-        self._by_name[options.name] = deployment
-        if options.name == self._default_name:
-            self._by_name = {options.name: deployment} | self._by_name
+            self._default_name = options.id
+        self._by_name[options.id] = deployment
+        if options.id == self._default_name:
+            self._by_name = {options.id: deployment} | self._by_name
+        for name in options.names[1:]:
+            self.add_name(options.id, name)
         job = Job(
             partial(self._describe, options, remembered),
             done=partial(self._on_described, deployment),
@@ -94,7 +101,7 @@ class Catalogue:
         self, options: ServeOptions, done: Callable[[], None], failed: Callable[[ShardctlError], None]
     ) -> None:
         """Like `load`, but a folder that is served already is read again. If that fails, the old model stays."""
-        earlier = self._by_name.get(options.name)
+        earlier = self._by_name.get(options.id)
         self.load(options)
         served = earlier.model if earlier and not earlier.is_closed else None
         if not (earlier and served and served.source.is_folder):
@@ -106,7 +113,7 @@ class Catalogue:
                 self._retire(earlier, ModelError(f"{earlier.name} was replaced by the new files in its folder."))
                 self.load(options)
                 for other_name in earlier.other_names:
-                    self.add_name(options.name, other_name)
+                    self.add_name(options.id, other_name)
             done()
 
         self._cluster.outbox.run(Job(partial(self._resolver.describe, options), described, failed, is_transfer=True))
@@ -192,15 +199,15 @@ class Catalogue:
         """Note how the cluster stands, and return the slow part, which may run on another thread."""
         cluster = self._cluster
         now = self._clock()
-        served = next((other.options for other in self if other.model and other.model.source == model.source), None)
+        served = next((other.options for other in self if _has_same_weights(other, model)), None)
         if served:  # under that name, the memory that it holds counts as free
-            options = replace(options, name=served.name)
+            options = replace(options, name=served.name, names=served.names)
         snapshot = ClusterSnapshot(cluster, options, model, now, may_evict=True, draft=draft)
         unusable = {}
         for worker in cluster.registry:
             if reason := machines.why_unusable(worker, model, now):
                 unusable[worker.name] = reason
-        has_other_models = bool(cluster.pipelines_besides(options.name))
+        has_other_models = bool(cluster.pipelines_besides(options.id))
 
         def make_report() -> PlanReport:
             plan, _ = snapshot.first_plan()
@@ -214,3 +221,8 @@ class Catalogue:
             return report
 
         return make_report
+
+
+def _has_same_weights(deployment: Deployment, model: Model) -> bool:
+    served = deployment.model
+    return served is not None and (served.source, served.adapter) == (model.source, model.adapter)

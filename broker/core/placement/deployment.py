@@ -16,10 +16,11 @@ from shardctl.broker.core.serving.routing import RequestRouter
 from shardctl.broker.core.serving.speculator import DraftModel
 from shardctl.shared.errors import Failure, ShardctlError
 from shardctl.shared.models.spec import Model
-from shardctl.shared.protocol.options import ServeOptions
+from shardctl.shared.protocol.options import MAX_NAMES, ServeOptions
 from shardctl.shared.protocol.status import Task
+from shardctl.shared.protocol.training import TrainingStatus
 
-_MAX_OTHER_NAMES = 8
+_MAX_OTHER_NAMES = 2 * MAX_NAMES
 
 
 class Deployment:
@@ -33,7 +34,7 @@ class Deployment:
         self, options: ServeOptions, remembered: PinnedModel | None, cluster: ClusterState, now: float
     ) -> None:
         self.options = options
-        self.name = options.name
+        self.name = options.id
         self.other_names: tuple[str, ...] = ()  # such as the path of a folder as it was typed
         self.pinned = remembered  # from before a restart, or else from when its config has been read
         self.model: Model | None = None  # once its config has been read; with its full context
@@ -41,6 +42,7 @@ class Deployment:
         initial = DeploymentState.REOPENING if remembered else DeploymentState.OPENING
         self.lifecycle = Lifecycle(self.name, initial, cluster.settings.capacity_wait, now)
         self.tiles = TileCache()
+        self.training: TrainingStatus | None = None  # of its latest job
         self._cluster = cluster
         self._created_at = now
         self._router = RequestRouter(cluster)

@@ -56,7 +56,7 @@ class DraftPlacer:
 
     def stop(self, reason: str) -> None:
         if self.pipeline:
-            log.info("stopped the draft model of %s: %s", self._options.name, reason)
+            log.info("stopped the draft model of %s: %s", self._options.id, reason)
             self.pipeline.stop()
             self._cluster.remove_pipeline(self.pipeline)
             self.pipeline = self._scheduler = None
@@ -97,7 +97,7 @@ class DraftPlacer:
         )
         self.pipeline.mark_spare()
         cluster.add_pipeline(self.pipeline)
-        log.info("placed the draft model of %s on %r", self._options.name, self.pipeline.ranks[0].worker.name)
+        log.info("placed the draft model of %s on %r", self._options.id, self.pipeline.ranks[0].worker.name)
 
     def _why_unplaced(self, now: float) -> str:
         for worker in self._cluster.registry:

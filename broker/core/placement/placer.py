@@ -74,7 +74,7 @@ class Placer:
         if proposal:
             self._follow(proposal, now)
         self._fail_long_requests(now)
-        if self._replans_when_idle and not self._router.routes:
+        if self._replans_when_idle and self._is_idle:
             self._replans_when_idle = False
             replanner.invalidate()
         if not replicas.pipelines and self._is_a_holder_attaching(now):
@@ -87,6 +87,10 @@ class Placer:
             self._wait_for_capacity(expects_workers, now)
         elif self._shortfall and replanner.is_up_to_date and not replicas.staying:
             replicas.finish_draining(now)
+
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._router.routes or any(pipeline.is_training for pipeline in self._replicas.pipelines))
 
     def _is_in_grace(self, now: float) -> bool:
         return now < self._grace_until and not self._replicas.has_stopped_any
@@ -134,7 +138,7 @@ class Placer:
         wanted = proposal.best if starts_afresh else Plan(proposal.kept[0].model, proposal.additions)
 
         is_stale = proposal.kept != self._replicas.staying
-        if is_stale or not make_room(self._cluster, self._options.name, wanted, proposal, now):
+        if is_stale or not make_room(self._cluster, self._options.id, wanted, proposal, now):
             self._replanner.invalidate()
             return
         if proposal.kept and starts_afresh and not proposal.is_nearer:
@@ -149,12 +153,12 @@ class Placer:
             if _layout(replica) not in running:
                 self._start(wanted.model, replica, proposal.workers, now)
         if note := notes.join(self._replicas.note, notes.about(wanted.model)):
-            log.warning("%s: %s", self._options.name, note)
+            log.warning("%s: %s", self._options.id, note)
 
     def _may_interrupt(self, better: Model) -> bool:
         """Whether no request runs, or one that is past the present context could go on with the better model's."""
         stranded = self._router.too_long_for((self._replicas.model or better).context)
-        return not self._router.routes or any(request.fits(better.context) for request in stranded)
+        return self._is_idle or any(request.fits(better.context) for request in stranded)
 
     def _start(self, model: Model, replica: Replica, workers: Mapping[str, Worker], now: float) -> None:
         if model != self._replicas.model:
@@ -217,7 +221,7 @@ class Placer:
             for worker in self._cluster.registry:
                 if failure := worker.recent_load_failure(model, now):
                     return failure
-        message = describe_shortage(self._cluster, self._options.name, model, self._shortfall, expects_workers, now)
+        message = describe_shortage(self._cluster, self._options.id, model, self._shortfall, expects_workers, now)
         if self._replicas.last_loss and not expects_workers:
             message = f"{self._replicas.last_loss} {message}"
         return Failure.of(CapacityError(message))

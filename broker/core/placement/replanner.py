@@ -79,9 +79,9 @@ class Replanner:
         model = kept[0].model if kept else self._model
         snapshot = ClusterSnapshot(self._cluster, options, model, now, may_evict=not kept)
         current = tuple(pipeline.planned_on(snapshot.machines) for pipeline in kept)
-        others = self._cluster.pipelines_besides(options.name)
+        others = self._cluster.pipelines_besides(options.id)
         # More than `kept`: a draining pipeline keeps its other workers until it has handed over.
-        own = [pipeline for pipeline in self._cluster.pipelines.values() if pipeline.model_name == options.name]
+        own = [pipeline for pipeline in self._cluster.pipelines.values() if pipeline.model_name == options.id]
         busy = {rank.worker.name for pipeline in own for rank in pipeline.ranks}
         free = [machine for machine in snapshot.trusted if machine.name not in busy]
         empty = Proposal(kept, snapshot.workers, others, best=Plan(model))

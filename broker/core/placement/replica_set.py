@@ -88,7 +88,7 @@ class ReplicaSet:
         self.last_loss = ""
 
         layers = ", ".join(map(_describe_stage, pipeline.stages))
-        log.info("placed %s: layers %s", self._options.name, layers)
+        log.info("placed %s: layers %s", self._options.id, layers)
         engines = {(rank.worker.capabilities.engine, rank.worker.capabilities.numerics) for rank in pipeline.ranks}
         if len(engines) > 1:
             log.warning("its workers differ in engine or version, so answers may change with the split")
@@ -145,7 +145,9 @@ class ReplicaSet:
         )
 
     def _choose_spares(self) -> None:
-        best_first = sorted(self.staying, key=lambda pipeline: (not pipeline.is_ready, pipeline.planned_seconds))
+        best_first = sorted(
+            self.staying, key=lambda each: (not each.is_training, not each.is_ready, each.planned_seconds)
+        )
         for pipeline in self.pipelines:
             pipeline.mark_needed()
         for pipeline in best_first[self._needed_count :]:

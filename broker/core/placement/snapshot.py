@@ -30,7 +30,7 @@ class ClusterSnapshot:
     ) -> None:
         usable = machines.usable(cluster.registry, model, now)
         trusted = [worker for worker in usable if worker.is_trusted(model, now)]
-        others = cluster.pipelines_besides(options.name)
+        others = cluster.pipelines_besides(options.id)
         taken = memory_taken(others)
         if may_evict:
             needed = memory_taken(other for other in others if not other.is_spare)
@@ -43,8 +43,8 @@ class ClusterSnapshot:
         self.trusted = [self.machines[worker.name] for worker in trusted]  # those that have not failed of late
         self._options = options
         self._model = model
-        demands = {demand.options.name: demand for demand in cluster.demands()}
-        own = demands.pop(options.name, None)
+        demands = {demand.options.id: demand for demand in cluster.demands()}
+        own = demands.pop(options.id, None)
         self._needed_tokens = own.needed_tokens if own else 0
         self._draft = draft = draft or (own.draft if own else None)
         self.draft_hosts = (
@@ -77,13 +77,13 @@ class ClusterSnapshot:
         plan = self._on(self.trusted, models)
         if not plan.placement and len(self.trusted) < len(self.machines):
             plan = self._on(list(self.machines.values()), models)
-        if shrinkable := {other.options.name for other in self._placed if other.shortened() != other.model}:
+        if shrinkable := {other.options.id for other in self._placed if other.shortened() != other.model}:
             squeezed = self._among_others(sharing.squeeze, models)
             if contexts.is_cramped(self._options, plan, squeezed):
                 return squeezed, shrinkable
         if plan.placement or not self._placed:
             return plan, set()
-        return self._among_others(sharing.displace, models), {other.options.name for other in self._placed}
+        return self._among_others(sharing.displace, models), {other.options.id for other in self._placed}
 
     def _on(self, machines: Sequence[Machine], models: Sequence[Model]) -> Plan:
         room_for_others = partial(sharing.count_fitting, self._waiting, self._placed, self._options)

@@ -42,12 +42,12 @@ def report(
                 verdicts[machine.name] = WorkerVerdict(machine.name, True, reason)
     for machine in (machine for machine in machines if machine.name not in verdicts):
         verdicts[machine.name] = WorkerVerdict(machine.name, False, _why_out(model, options, machine, placement))
-    problem = None if placement else f"{options.name} {shortfall(model, machines, options)}"
+    problem = None if placement else f"{options.id} {shortfall(model, machines, options)}"
     if unusable and not machines:
         name, why = next(iter(unusable.items()))
         problem = f"{problem} Worker {name!r} is out because {why.rstrip('.')}."
     return PlanReport(
-        model=options.name,
+        model=options.id,
         dtype=model.dtype,
         layers=model.architecture.layer_count,
         context=model.context,

@@ -40,6 +40,9 @@ class ClientRegistry:
     def __iter__(self) -> Iterator[ClientSession]:
         return iter(list(self._by_peer.values()))
 
+    def is_connected(self, client: ClientSession) -> bool:
+        return self._by_peer.get(client.peer) is client
+
     def heard_from(self, peer: Peer) -> ClientSession | None:
         """Renew a client's lease. Return None if it has not said hello, or its lease has ended."""
         client = self._by_peer.get(peer)

@@ -72,7 +72,7 @@ class Pipeline:
         now: float,
     ) -> None:
         self.serve_options = serve_options
-        self.model_name = serve_options.name
+        self.model_name = serve_options.id
         self.epoch = epoch
         self.model = model
         self.planned = planned  # its placement, with the speeds that the planner assumed
@@ -104,6 +104,10 @@ class Pipeline:
     @property
     def is_idle(self) -> bool:
         return not (self.requests or self.pool.operations or any(stage.queue for stage in self.stages))
+
+    @property
+    def is_training(self) -> bool:
+        return self.ranks[0].training_bytes > 0
 
     @property
     def is_draining(self) -> bool:

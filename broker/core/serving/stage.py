@@ -29,6 +29,7 @@ class StageRank:
         self.spec = spec
         self.peer = worker.data
         self.memory_bytes = spec.memory_bytes  # slow to compute, and summed at every plan
+        self.training_bytes = 0  # more, while a job trains on it
         self._link = worker.link
 
     @property

@@ -46,6 +46,7 @@ class Worker:
         self.steps = 0
         self.busy_seconds = 0.0
         self.last_step_at = -math.inf  # when it last answered a step, of any model
+        self.training_pauses: dict[str, float] = {}  # by epoch: the longest that a job may keep a step waiting
         self.speed_estimates: dict[Model, SpeedEstimate] = {}  # by the model at its full context, like all below
 
         self._faults = 0  # how often its engine has raised or hung
@@ -134,6 +135,7 @@ class Worker:
     def deadline(self, since: float, allowed_seconds: float) -> float:
         """When work that it was given at `since` is overdue. Time spent on other models' steps does not count."""
         started = max(since, self.last_step_at)
+        allowed_seconds += sum(self.training_pauses.values())
         return max(started + allowed_seconds * self._backoff_factor, self._busy_until)
 
     # Its failures

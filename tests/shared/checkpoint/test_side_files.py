@@ -183,3 +183,10 @@ def test_a_draft_model_has_no_tower(gemma):
     target = describe(gemma)
     draft = CheckpointResolver().describe_draft(ServeOptions(str(gemma), draft=str(gemma)), target, is_trusted=True)
     assert target.tower and not draft.tower
+
+
+def test_a_decoder_that_pools_has_the_length_of_its_tokenizer_and_keeps_its_configs_own_section(embedder):
+    (embedder / "tokenizer_config.json").write_text(json.dumps({"model_max_length": 40}))
+    edit_json(embedder / "config.json", sentence_transformers={"activation_fn": "torch.nn.Identity"})
+    assert describe(embedder).context == 40
+    assert load_manifest(pin(str(embedder))).config["sentence_transformers"]["activation_fn"] == "torch.nn.Identity"

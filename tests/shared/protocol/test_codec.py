@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import inspect
+from msgspec.structs import replace
 
 from shardctl import InvalidRequestError, ProtocolError
 from shardctl.shared.errors import Failure
 from shardctl.shared.models.architecture import Architecture
+from shardctl.shared.models.spec import Source
 from shardctl.shared.protocol import codec
 from shardctl.shared.protocol import messages as m
 from tests.models import llama_shaped
@@ -28,6 +30,9 @@ def values_of(kind):
     match kind:
         case inspect.StructType(cls=cls) if cls is Architecture:
             return st.just(llama_shaped(2, 64, 4, 2, 16, 96, 288, 256))
+        case inspect.StructType(cls=cls) if cls is Source:  # it may hold another
+            alone = st.builds(Source, st.text(max_size=8), st.text(max_size=8), st.booleans())
+            return st.builds(replace, alone, mmproj=st.none() | alone)
         case inspect.StructType():
             return st.builds(kind.cls, **{field.name: values_of(field.type) for field in kind.fields})
         case inspect.UnionType():

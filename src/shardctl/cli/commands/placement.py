@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 import typer
+from msgspec.structs import replace
 from rich.console import Console
 
 from shardctl.cli.loading import show_loading
@@ -25,22 +26,26 @@ def load(
     options: ModelOptions,
     broker: BrokerOptions,
     name: ModelArgument = None,
+    names: Annotated[
+        list[str] | None, typer.Option("--name", help="What clients call it, in place of MODEL; may be repeated.")
+    ] = None,
     wait: Annotated[bool, typer.Option(help="Wait until it can answer.")] = True,
 ) -> None:
     """Have a running cluster serve one more model, from now on and after a restart."""
-    serve_options = _serve_options(name, options)
+    serve_options = replace(_serve_options(name, options), names=tuple(dict.fromkeys(names or ())))
+    serve_options.check()
     typed = name or options.model or ""
-    is_known_anyway = full_name(typed) == serve_options.name
+    is_known_anyway = names or full_name(typed) == serve_options.name
     with broker.connect() as client:
-        is_new = all(model["id"] != serve_options.name for model in client.status()["models"])
+        is_new = all(model["id"] != serve_options.id for model in client.status()["models"])
         client.load(serve_options, other_name=None if is_known_anyway else typed)
         if not wait:
             return
         try:
-            show_loading(client, name=serve_options.name)
+            show_loading(client, name=serve_options.id)
         except (ModelError, CapacityError, InvalidRequestError):
             if is_new:  # leave the cluster as it was
-                client.unload(serve_options.name)
+                client.unload(serve_options.id)
             raise
 
 

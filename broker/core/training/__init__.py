@@ -1,0 +1,1 @@
+"""Training jobs, which run on the pipelines of served models, beside their schedulers."""
