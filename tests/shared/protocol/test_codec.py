@@ -32,7 +32,7 @@ def values_of(kind):
             return st.just(llama_shaped(2, 64, 4, 2, 16, 96, 288, 256))
         case inspect.StructType(cls=cls) if cls is Source:  # it may hold another
             alone = st.builds(Source, st.text(max_size=8), st.text(max_size=8), st.booleans())
-            return st.builds(replace, alone, mmproj=st.none() | alone)
+            return st.builds(replace, alone, mmproj=st.just(msgspec.UNSET) | alone)
         case inspect.StructType():
             return st.builds(kind.cls, **{field.name: values_of(field.type) for field in kind.fields})
         case inspect.UnionType():
@@ -52,7 +52,7 @@ def values_of(kind):
         case inspect.IntType():
             return st.integers(-(2**63) if kind.ge is None else kind.ge, 2**63 - 1 if kind.le is None else kind.le)
         case inspect.FloatType():
-            return st.floats(kind.ge, kind.le, allow_nan=False)
+            return st.floats(kind.ge if kind.gt is None else kind.gt, kind.le, allow_nan=False, exclude_min=kind.gt is not None)
         case inspect.StrType():
             return st.text(min_size=kind.min_length or 0, max_size=12)
         case inspect.BytesType():
