@@ -62,11 +62,12 @@ class CpuEngine:
                 program = Program(list(encoder.phases(load_weights(spec, checkpoint, pool, on_progress))))
                 return EncoderShard(spec, encoder, program, pool)
             model = _allocate_model(spec, self.threads)
-            programs = list(compiled(model.phases(load_weights(spec, checkpoint, pool, on_progress))))
+            weights = load_weights(spec, checkpoint, pool, on_progress)
+            programs = list(compiled(model.phases(weights)))
         except BaseException:
             pool.close()
             raise
-        return CpuShard(spec, LoadedModel(model, programs), pool, communicator)
+        return CpuShard(spec, LoadedModel(model, programs, weights), pool, communicator)
 
 
 def _check_sizes(spec: ShardSpec) -> None:

@@ -1,12 +1,13 @@
 """A shard of a language model on the cpu engine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.models.training import TrainingSpec
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
@@ -15,7 +16,10 @@ from shardctl.worker.engines.cpu.kv_cache import PagedCache
 from shardctl.worker.engines.cpu.model import CpuModel
 from shardctl.worker.engines.cpu.ranks import AllReduce, gather_logits
 from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
+from shardctl.worker.engines.cpu.training.model import CpuBackprop
+from shardctl.worker.engines.cpu.weights import MappedWeights
 from shardctl.worker.engines.cpu.workspace import Phases
+from shardctl.worker.training.backprop import Backprop, LoraPair
 
 
 class LoadedModel(NamedTuple):
@@ -24,6 +28,7 @@ class LoadedModel(NamedTuple):
     model: CpuModel
     # A step is one program, unless the shard is a rank: then it is cut wherever the ranks add up their results.
     programs: list[Program | AllReduce]
+    weights: Mapping[str, MappedWeights]  # by group
 
     @property
     def cache(self) -> PagedCache:
@@ -40,6 +45,11 @@ class CpuShard(BaseShard[LoadedModel]):
         self._pool = pool
         self._communicator = communicator
         self._vocabulary = spec.vocabulary
+
+    def backprop(
+        self, training: TrainingSpec, adapter: Mapping[int, Sequence[LoraPair]], pause: Callable[[], None]
+    ) -> Backprop:
+        return CpuBackprop(self.spec, self._open().weights, self._pool, training, adapter, pause)
 
     def _compute(
         self,
