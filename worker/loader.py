@@ -36,15 +36,16 @@ def load_shard(
     def repeat_progress() -> None:
         on_progress(slot.progress or Progress("downloading", 0, 0))
 
-    broker = BrokerOrigin(dialer, spec.model.source, while_waiting=repeat_progress)
-    with closing(broker), ExitStack() as on_failure:
+    with ExitStack() as links, ExitStack() as on_failure:
+        sources = filter(None, (spec.model.source, spec.model.adapter_source))
+        origins = [links.enter_context(closing(BrokerOrigin(dialer, source, repeat_progress))) for source in sources]
         mesh = None
         if spec.ranks > 1:
             mesh = TcpMesh(dialer.address.own_host(), spec.rank, is_wanted=lambda: slot.epoch in assignment().shards)
             on_failure.callback(mesh.close)
             _connect_ranks(mesh, assignment, slot, lambda: on_progress(Progress("linking", 0, spec.ranks)))
         host_sampler.warm_up()  # on every stage, so that taking over the last one is quick
-        checkpoint = Checkpoint(spec.model.source, on_progress, broker)
+        checkpoint = Checkpoint(spec.model.source, on_progress, *origins)
         tower = None
         if spec.tower:
             tower = load_tower(spec, checkpoint, threads, on_progress)

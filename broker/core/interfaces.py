@@ -103,17 +103,18 @@ class WeightSource(Protocol):
     def read(self, file: str | None, start: int, end: int) -> bytes: ...
 
 
-class PinnedModel(Struct, frozen=True):
+class PinnedModel(Struct, frozen=True, omit_defaults=True):
     """What was settled when a model was first opened, and must not change at a restart. The state file stores it."""
 
     source: Source
     dtype: str
     context: int  # before any fallback
     kv_tokens: int
+    adapter: Source | None = None
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        return cls(model.source, model.dtype, model.context, model.kv_tokens)
+        return cls(model.source, model.dtype, model.context, model.kv_tokens, model.adapter_source)
 
 
 class ModelResolver(Protocol):

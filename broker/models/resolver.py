@@ -15,8 +15,9 @@ from shardctl.shared.checkpoint.folder import gguf_files_in
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.mmproj_choice import manifest_with_mmproj
 from shardctl.shared.checkpoint.pair import without_mmproj
+from shardctl.shared.checkpoint.peft.fitting import check_adaptable, fit_adapter
 from shardctl.shared.checkpoint.repository import read_json
-from shardctl.shared.checkpoint.sources import load_manifest, pin
+from shardctl.shared.checkpoint.sources import load_manifest, pin, pin_adapter
 from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.dtypes import is_dtype
@@ -84,6 +85,10 @@ def describe_manifest(manifest: Manifest, options: ServeOptions, pinned: PinnedM
         dtype = stored_matrices.served_dtype(matrices)
     contexts = () if architecture.is_encoder else _contexts(options, context)
     model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=contexts)
+    if options.adapter:
+        check_adaptable(architecture)
+        adapter = pinned.adapter if pinned and pinned.adapter else pin_adapter(options.adapter)
+        model = replace(model, adapter=fit_adapter(load_manifest(adapter), manifest))
     if options.mmproj != "off" and not architecture.pooling:
         model = _with_tower(model, manifest, options)
     if options.dtype == "auto":

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.checkpoint.fallback import OriginChain
 from shardctl.shared.checkpoint.folder import FolderRepository, gguf_files_in, is_one_file, pin_file, pin_folder
@@ -10,6 +12,8 @@ from shardctl.shared.checkpoint.gguf.file_names import choose_model, holds_only_
 from shardctl.shared.checkpoint.gguf.mmproj.container import PairContainer
 from shardctl.shared.checkpoint.manifest import Manifest
 from shardctl.shared.checkpoint.pair import PairRepository, without_mmproj
+from shardctl.shared.checkpoint.peft.config import CONFIG_FILE
+from shardctl.shared.checkpoint.peft.container import WEIGHTS_FILE, AdapterContainer
 from shardctl.shared.checkpoint.repository import Repository
 from shardctl.shared.checkpoint.safetensors import SafetensorsContainer
 from shardctl.shared.checkpoint.tensor_cache import TensorCache
@@ -35,6 +39,20 @@ def pin(name: str, revision: str | None = None) -> Source:
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise ModelNotFoundError(f"The model folder {name} does not exist.")
     return _pin_on_hub(HubReference(name), revision)
+
+
+def pin_adapter(name: str) -> Source:
+    """Like `pin`, for a LoRA adapter. Either of its files stands for their folder."""
+    if local := local_reference(name):
+        if not (local.path.is_dir() or local.path.name in (CONFIG_FILE, WEIGHTS_FILE)):
+            raise ModelNotFoundError(f"{name} is a file. --adapter takes the folder that holds {CONFIG_FILE}.")
+        return replace(pin_folder(local.path if local.path.is_dir() else local.path.parent), is_adapter=True)
+    reference = parse_reference(name)
+    if reference is None or reference.gguf:
+        raise ModelNotFoundError(f"The adapter {name} is neither a folder nor the id of a repository on the Hub.")
+    from shardctl.shared.checkpoint.hub import pin_commit
+
+    return replace(pin_commit(reference.repository, reference.revision), is_adapter=True)
 
 
 def _looks_like_a_file(name: str) -> bool:
@@ -81,6 +99,8 @@ def open_repository(source: Source) -> Repository:
 def open_container(source: Source) -> Container:
     """Reads nothing yet."""
     repository = open_repository(source)
+    if source.is_adapter:
+        return AdapterContainer(repository)
     gguf_file = gguf_file_of(source)
     if isinstance(repository, PairRepository):
         return PairContainer(repository, gguf_file, gguf_file_of(repository.mmproj.source))

@@ -49,7 +49,10 @@ class TensorCache:
     def __init__(self, source: Source) -> None:
         self._source = source
         version = without_mmproj(source).version
-        self.folder = weights_folder() / _file_name(Path(source.location).name, (source.location, version))
+        label = Path(source.location).name
+        if source.is_adapter:  # a model may lie in the same place
+            label = f"adapter-{label}"
+        self.folder = weights_folder() / _file_name(label, (source.location, version))
         self.tower_suffix = f"-{_file_name('mmproj', source.version)}" if source.mmproj else ""
         self._manifest_path = self.folder / f"manifest{self.tower_suffix}.json"
 

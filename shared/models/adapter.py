@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+# An engine that can serve one declares this among its blocks.
+ADAPTER = "adapter"
+
 
 class Adapter(Struct, frozen=True):
     """A pinned adapter in PEFT's format, which adds a low-rank product to some matrices of each layer."""
@@ -9,3 +12,4 @@ class Adapter(Struct, frozen=True):
     location: str  # a Hub id, or the path of a folder
     version: str
     is_folder: bool
+    layer_bytes: tuple[int, ...]  # for each layer of the model; a tensor-parallel rank takes at most as many

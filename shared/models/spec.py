@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
-from shardctl.shared.models.adapter import Adapter
+from shardctl.shared.models.adapter import ADAPTER, Adapter
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.blocks import Attention
 from shardctl.shared.models.bounded_state import MAX_PAGE_TOKENS, BoundedState, bounded_state
@@ -32,6 +32,7 @@ class Source(Struct, frozen=True):
     is_folder: bool = False  # it is a path, of either kind
     # For a GGUF model, the file that holds its vision tower. Unset, it is left out of what is stored.
     mmproj: "Source | UnsetType" = UNSET
+    is_adapter: bool | UnsetType = UNSET  # it stands for the LoRA adapter in that place
 
 
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -65,9 +66,16 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
         return replace(self, context=context, kv_tokens=CONTEXTS_IN_CACHE * context) if self.contexts else self
 
     @property
+    def adapter_source(self) -> Source | None:
+        adapter = self.adapter
+        return Source(adapter.location, adapter.version, adapter.is_folder, is_adapter=True) if adapter else None
+
+    @property
     def version(self) -> str:
         """An answer can be resumed only on a model of the same version."""
         version = f"{self.source.version}/{self.dtype}"
+        if self.adapter:
+            version += f"/{self.adapter.version}"
         return f"{version}/long" if self.context > self.architecture.short_context else version
 
     @property
@@ -104,6 +112,8 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
             blocks |= {"picture_rows"}
         if self.architecture.pooling:
             blocks |= {"pooling"}
+        if self.adapter:
+            blocks |= {ADAPTER}
         return (blocks - support.blocks) | (encodings - support.encodings)
 
 
@@ -250,6 +260,9 @@ def _layer_sizes(model: Model, rank: Rank, encoding_sizes: EncodingSizes) -> tup
             format = HeldFormat.of("f32") if total.is_float32 else footprint.format_of(index, total.role)
             by_read_share[total.read_share] += format.size(total.weights, encoding_sizes, total.columns)
             multiply_adds += int(total.weights * total.read_share)
+        if model.adapter:
+            by_read_share[1.0] += model.adapter.layer_bytes[index]
+            multiply_adds += model.adapter.layer_bytes[index] // FLOAT32_BYTES
         own = layer.sliced(rank)
         sizes.append(
             LayerSizes(

@@ -21,7 +21,11 @@ class Checkpoint:
     the broker. What has been fetched once needs no network again.
     """
 
-    def __init__(self, source: Source, on_progress: OnProgress, broker: Origin | None = None) -> None:
+    def __init__(
+        self, source: Source, on_progress: OnProgress, broker: Origin | None = None, adapter_broker: Origin | None = None
+    ) -> None:
+        """`adapter_broker` is the broker as the origin of the model's adapter."""
+        self._adapter_broker = adapter_broker
         self._on_progress = on_progress
         self._cache = TensorCache(source)
         self._container = open_container(source)
@@ -32,6 +36,10 @@ class Checkpoint:
             self._container, nearest, lambda: on_progress(Progress("downloading", 0, 0))
         )
         self._cache.remove_other_versions()
+
+    def open_adapter(self, source: Source, on_progress: OnProgress) -> "Checkpoint":
+        """That of the model's adapter."""
+        return Checkpoint(source, on_progress, self._adapter_broker)
 
     def fetch(self, names: Iterable[str]) -> None:
         """Ask for all at once, so that neighbours share a request and progress has one total."""

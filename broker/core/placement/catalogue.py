@@ -104,12 +104,12 @@ class Catalogue:
         earlier = self._by_name.get(options.id)
         self.load(options)
         served = earlier.model if earlier and not earlier.is_closed else None
-        if not (earlier and served and served.source.is_folder):
+        if not (earlier and served and any(source and source.is_folder for source in _sources(served))):
             done()
             return
 
         def described(model: Model) -> None:
-            if model.source != served.source and not earlier.is_closed:
+            if _sources(model) != _sources(served) and not earlier.is_closed:
                 self._retire(earlier, ModelError(f"{earlier.name} was replaced by the new files in its folder."))
                 self.load(options)
                 for other_name in earlier.other_names:
@@ -145,6 +145,7 @@ class Catalogue:
         """Where workers can fetch the weights of a served model."""
         sources = [deployment.pinned.source for deployment in self if deployment.pinned]
         sources += [deployment.draft.model.source for deployment in self if deployment.draft]
+        sources += [pinned.adapter for deployment in self if (pinned := deployment.pinned) and pinned.adapter]
         if source not in sources:
             # The worker tries again, since a restarted broker may still be opening the model.
             raise OverloadedError(f"The broker does not serve that version of {source.location:.200}.")
@@ -225,4 +226,8 @@ class Catalogue:
 
 def _has_same_weights(deployment: Deployment, model: Model) -> bool:
     served = deployment.model
-    return served is not None and (served.source, served.adapter) == (model.source, model.adapter)
+    return served is not None and _sources(served) == _sources(model)
+
+
+def _sources(model: Model) -> tuple[Source, Source | None]:
+    return model.source, model.adapter_source
