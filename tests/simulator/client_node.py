@@ -7,7 +7,17 @@ from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import ControlRequest
 from shardctl.client.core.session import Session
 from shardctl.shared.protocol.codec import decode_for_client
-from shardctl.shared.protocol.messages import TOPIC_BYTES, Ack, Drain, GetStatus, Started, Submit, Token
+from shardctl.shared.protocol.messages import (
+    TOPIC_BYTES,
+    Ack,
+    Drain,
+    GetStatus,
+    Refused,
+    Started,
+    Submit,
+    Token,
+    Trained,
+)
 from shardctl.shared.protocol.options import Options
 from tests.simulator.broker_node import SUBSCRIBE
 from tests.simulator.clock import Process
@@ -62,6 +72,7 @@ class ClientNode(Process):
         self.session = Session("the simulator", timeout, timeout, self.clock.now)
         self._withheld = None  # acknowledgements, while it sends none
         self.line = self.stream = None
+        self.replies = {}  # to the calls of training, which tests send themselves
         self._cluster = cluster
         self._ids = (f"{name}-{number}" for number in itertools.count())
         self._is_greeting = False
@@ -126,7 +137,10 @@ class ClientNode(Process):
             self._turn()
 
     def _read(self, header, _):
-        self.session.receive(decode_for_client(header), self.clock.now)
+        message = decode_for_client(header)
+        if isinstance(message, Trained | Refused):
+            self.replies[message.id] = message
+        self.session.receive(message, self.clock.now)
         self._turn()
 
     def _turn(self):

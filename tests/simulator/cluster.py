@@ -24,6 +24,7 @@ class Setup:
     optimize: str = "latency"
     # How many workers it takes to hold the model.
     needed: int = 1
+    spare_bytes: int = 0  # that each has beyond that
     context: int = 1024
     kv_tokens: int = 4096
     # Those of the layers, in turn: "full", "sliding" or "recurrent".
@@ -97,7 +98,7 @@ class Cluster:
 
     def start_worker(self, name=None, memory_bytes=None, slowness=1.0):
         name = name or f"w{len(self.workers)}"
-        memory_bytes = memory_bytes or memory_to_share(self.model, self.setup.needed)
+        memory_bytes = memory_bytes or memory_to_share(self.model, self.setup.needed) + self.setup.spare_bytes
         if self.setup.draft == "draft" and name != "w1":  # some have room for it
             memory_bytes += ShardSpec(self.draft, 0, LAYERS).memory_bytes
         worker = self.workers[name] = WorkerNode(self, name, f"i{next(self._instances)}", memory_bytes, slowness)

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -9,15 +10,17 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.support import Support
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.protocol.codec import decode_for_worker
-from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StepDone
+from shardctl.shared.protocol.messages import Assign, Attach, Capabilities, Dismissed, Heartbeat, StageTask, StepDone
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
+from shardctl.shared.protocol.training import Backward, Forward
 from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlots
 from tests.simulator.clock import Process
 from tests.simulator.engine import MisuseError, ToyShard
 from tests.simulator.model import LAYERS
 from tests.simulator.pictures import ToyTower
+from tests.simulator.training import ToyTrainer
 
 _POLL_SECONDS = 0.501
 _HANDOVER_SECONDS = 8.0
@@ -32,7 +35,9 @@ class WorkerNode(Process):
         speeds = Speeds(read / pace, read / 4 / (slowness * setup.token_seconds), 2 * setup.latency)
         limits = setup.limits[len(cluster.workers) % len(setup.limits)]
         support = Support(
-            frozenset({"attention", "gated_delta", "mlp", "picture_rows", "pooling"}), frozenset({"f32"}), limits
+            frozenset({"attention", "gated_delta", "mlp", "picture_rows", "pooling", "training"}),
+            frozenset({"f32"}),
+            limits,
         )
         self.capabilities = Capabilities(name, instance, "toy", "none", 1, support, 1, memory_bytes, speeds)
         self.slowness = slowness
@@ -47,6 +52,7 @@ class WorkerNode(Process):
         self.is_stuck = False
         # For tests to read.
         self.loaded = []
+        self.trainers = []
         self.steps = []  # of (start, end, step)
 
         self._cluster = cluster
@@ -139,6 +145,9 @@ class WorkerNode(Process):
     def _run_step(self, header, payload):
         step, start, setup = decode_for_worker(header), self.clock.now, self._cluster.setup
         layers = sum(spec.end - spec.start for epoch, spec in self._applied.shards.items() if epoch == step.epoch)
+        if isinstance(step, StageTask):
+            yield from self._run_task(step, payload, layers)
+            return
         seconds = (setup.step_seconds + setup.token_seconds * sum(span.count for span in step.spans)) * layers / LAYERS
         if step.tile:
             seconds = 20 * setup.step_seconds
@@ -153,6 +162,15 @@ class WorkerNode(Process):
             self.steps.append((start, self.clock.now, step))
             done, hidden = answer  # a call takes no virtual time
             self.data.send(replace(done, seconds=seconds + extra) if isinstance(done, StepDone) else done, hidden)
+
+    def _run_task(self, task, payload, layers):
+        """A pass forward takes as long as a step, and one back twice that. A last stage does both at once."""
+        passes = {Forward: 1, Backward: 2}.get(type(task.work), 0)
+        if passes == 1 and layers and task.work.is_training and self._applied.shards[task.epoch].is_last:
+            passes = 3
+        yield passes * self._cluster.setup.step_seconds * layers / LAYERS + self.extra_step_seconds()
+        if answer := self.slots.run_task(task, payload, pause=lambda: None):
+            self.data.send(*answer)
 
     def _missing(self):
         return next((report.spec for report in self.slots.reports() if report.state == "loading"), None)
@@ -176,7 +194,12 @@ class WorkerNode(Process):
         if needed > self.capabilities.memory_bytes:
             raise MisuseError(f"{self.name} is given more than its memory")
         self.loaded.append(ToyShard(spec, lambda: self.before_span()))
-        return LoadedShard(self.loaded[-1], ToyTower(self._cluster.encoded_tiles) if spec.tower else None)
+        tower = ToyTower(self._cluster.encoded_tiles) if spec.tower else None
+        return LoadedShard(self.loaded[-1], tower, partial(self._start_trainer, spec))
+
+    def _start_trainer(self, *arguments):
+        self.trainers.append(ToyTrainer(*arguments))
+        return self.trainers[-1]
 
     def _attach(self):
         if self._applied.link != self._link:

@@ -22,7 +22,11 @@ class Checkpoint:
     """
 
     def __init__(
-        self, source: Source, on_progress: OnProgress, broker: Origin | None = None, adapter_broker: Origin | None = None
+        self,
+        source: Source,
+        on_progress: OnProgress,
+        broker: Origin | None = None,
+        adapter_broker: Origin | None = None,
     ) -> None:
         """`adapter_broker` is the broker as the origin of the model's adapter."""
         self._adapter_broker = adapter_broker

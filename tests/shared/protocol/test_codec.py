@@ -52,7 +52,9 @@ def values_of(kind):
         case inspect.IntType():
             return st.integers(-(2**63) if kind.ge is None else kind.ge, 2**63 - 1 if kind.le is None else kind.le)
         case inspect.FloatType():
-            return st.floats(kind.ge if kind.gt is None else kind.gt, kind.le, allow_nan=False, exclude_min=kind.gt is not None)
+            return st.floats(
+                kind.ge if kind.gt is None else kind.gt, kind.le, allow_nan=False, exclude_min=kind.gt is not None
+            )
         case inspect.StrType():
             return st.text(min_size=kind.min_length or 0, max_size=12)
         case inspect.BytesType():
