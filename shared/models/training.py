@@ -9,11 +9,22 @@ from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.blocks import Attention, LayerEmbedding, Mlp
 from shardctl.shared.models.footprint import FLOAT32_BYTES
+from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.spec import Model, ShardSpec
 
 _Positive = Annotated[int, Meta(ge=1)]
 # An engine that can train declares this among its blocks.
 TRAINING = "training"
+# The rows whose logits are held at once.
+HEAD_ROWS = 128
+# The most that all stages together keep of one micro-batch's activations. Computing them again costs half as much more.
+_KEPT_BYTES = 640 * 2**20
+# The most by which the cpu engine rounds up the rows and the columns of a buffer.
+_PADDING = 48
+# The floats for each token that the cpu engine's attention needs, on as many as 64 threads.
+_ATTENTION_SCRATCH = 64 * 64
+# What compiling the kernels of a job leaves in a worker's memory.
+_COMPILER_BYTES = 128 * 2**20
 
 
 class TrainingSpec(Struct, frozen=True, omit_defaults=True):
@@ -51,18 +62,85 @@ def _untrainable_parts(architecture: Architecture) -> Iterator[str]:
             yield "gated attention"
 
 
+def kept_layers(spec: ShardSpec, training: TrainingSpec) -> range:
+    """The layers whose activations a `cpu` shard keeps for the pass back. It computes those of the others again.
+
+    Every stage keeps the same share of its layers, which is all of them if the model or the micro-batch is small.
+    """
+    architecture = spec.model.architecture
+    floats = sum(_activation_floats(layer, architecture.hidden, training.rank) for layer in architecture.layers)
+    share = min(_KEPT_BYTES / (FLOAT32_BYTES * training.micro_batch_tokens * floats), 1)
+    return range(spec.end - int(share * (spec.end - spec.start)), spec.end)
+
+
 def training_bytes(spec: ShardSpec, training: TrainingSpec, in_flight: int) -> int:
     """The most that a shard's worker needs for a job, beside the shard itself.
 
     That is the adapter with its gradients and two moments, the activations of the micro-batches that have gone forward
     and not yet back, and the scratch of one pass.
     """
+    hidden = spec.model.architecture.hidden
+    adapters = [_adapter_floats(layer, hidden, training) for layer in spec.layers.values()]
+    # A layer's part is copied to be multiplied, updated or saved.
+    floats = 4 * sum(adapters) + 8 * max(adapters)
+    held = 1 if spec.is_last else in_flight  # the last stage goes back at once
+    floats += max(_cpu_floats(spec, training, held), _mlx_floats(spec, training, held))
+    # Hidden states and gradients wait as messages, and are copied on their way in and out.
+    floats += (in_flight + 3) * training.micro_batch_tokens * hidden
+    return FLOAT32_BYTES * floats + _COMPILER_BYTES
+
+
+def _cpu_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
+    """Layers of different shapes share no scratch."""
+    architecture = spec.model.architecture
+    hidden = architecture.hidden
+    kept = kept_layers(spec, training)
+    shapes = set(spec.layers.values())
+    tape = sum(
+        _activation_floats(layer, hidden, training.rank) if index in kept else hidden + _PADDING
+        for index, layer in spec.layers.items()
+    )
+    # The embedded tokens and the output, and then the rotations and the keys and values that layers share.
+    tape += 2 * (hidden + _PADDING) + sum(layer.mixer.scratch_floats(hidden) for layer in shapes)
+    scratch = 2 * sum(_activation_floats(layer, hidden, training.rank) for layer in shapes) + _ATTENTION_SCRATCH
+    head = HEAD_ROWS * (architecture.vocabulary + _PADDING + 2 * hidden) if spec.is_last else 0
+    return (training.micro_batch_tokens + _PADDING) * (held * tape + scratch) + head
+
+
+def _mlx_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
+    """It keeps each layer's input, and differentiates one layer at a time, with whole attention matrices."""
     architecture = spec.model.architecture
     hidden = architecture.hidden
     tokens = training.micro_batch_tokens
-    layers = list(spec.layers.values())
-    matrices = [each for layer in layers for weight in layer.weights(hidden).values() for each in weight.tensors]
-    adapter = 4 * training.rank * sum(sum(each.shape) for each in matrices if len(each.shape) > 1)
-    inputs = in_flight * tokens * hidden * (len(layers) + 1)
-    scratch = 4 * tokens * max(sum(block.scratch_floats(hidden) for block in layer.blocks) for layer in layers)
-    return FLOAT32_BYTES * (adapter + inputs + scratch)
+    layers = spec.layers.values()
+    adapter = 2 * sum(_adapter_floats(layer, hidden, training) for layer in layers)
+    inputs = held * tokens * hidden * (len(layers) + 2)
+    heads = max(layer.mixer.heads for layer in layers if isinstance(layer.mixer, Attention))
+    scratch = 4 * tokens * (max(_activation_floats(layer, hidden, training.rank) for layer in layers) + heads * tokens)
+    head = 4 * HEAD_ROWS * architecture.vocabulary if spec.is_last else 0
+    return adapter + inputs + scratch + head
+
+
+def _adapter_floats(layer: Layer, hidden: int, training: TrainingSpec) -> int:
+    """As if all its matrices were trained, since only a checkpoint knows the names of its modules."""
+    matrices = [each for weight in layer.weights(hidden).values() if weight.is_matrix for each in weight.tensors]
+    return training.rank * sum(sum(each.shape) for each in matrices if each.layer_axis is None)
+
+
+def _activation_floats(layer: Layer, hidden: int, rank: int) -> int:
+    """What the pass back needs of one token: the inputs of all products, norms and activations."""
+    attention, mlp = layer.mixer, layer.feed_forward
+    assert isinstance(attention, Attention) and isinstance(mlp, Mlp), "check_trainable refuses the others"
+    queries = attention.heads * attention.head_dim
+    keys = attention.kv_heads * attention.head_dim
+    widths = [hidden, hidden, queries + 2 * keys, 3 * rank, queries, rank]
+    widths += [hidden, hidden, 2 * mlp.width, 2 * rank, mlp.width, rank]
+    if attention.qk_norm:
+        widths += [queries, keys]
+    if attention.value_norm:
+        widths += [keys]
+    if layer.output_norms:
+        widths += [hidden, hidden]
+    if layer.embedding:
+        widths += [hidden, rank, 2 * layer.embedding.width, layer.embedding.width, rank, hidden]
+    return sum(width + _PADDING for width in widths)
