@@ -55,5 +55,7 @@ class Head:
         if self._architecture.logit_softcap:
             self._space.run(softcap, SoftcapJob(rows_of(logits), cap), rows)
         losses = np.empty(rows, np.float32)
-        self._space.run(cross_entropy, LossJob(rows_of(logits), vocabulary, cap, Pointer(targets), Pointer(losses)), rows)
+        self._space.run(
+            cross_entropy, LossJob(rows_of(logits), vocabulary, cap, Pointer(targets), Pointer(losses)), rows
+        )
         return float(losses.sum(dtype=np.float64))

@@ -147,7 +147,9 @@ class TrainedLayer:
 
         return outputs, chain(qkv_back, heads_back, output_back)
 
-    def _keys_and_values(self, block: Attention, projected: Floats, state: PassState) -> tuple[Floats, Floats, Backward]:
+    def _keys_and_values(
+        self, block: Attention, projected: Floats, state: PassState
+    ) -> tuple[Floats, Floats, Backward]:
         """The way back works in place."""
         rotation = self._rotation(block, state)
         keys, values = _halves(projected)

@@ -100,7 +100,7 @@ class Rotation:
 def causal_attention(
     space: TrainingWorkspace, block: Attention, examples: PackedExamples, queries: Floats, keys: Floats, values: Floats
 ) -> tuple[Floats, Callable[[Floats, Floats, Floats, Floats], None]]:
-    """The way back takes the outputs' gradient. It stores that of the queries, and adds to the keys' and the values'."""
+    """From the outputs' gradient, the way back stores the queries', and adds to the keys' and the values'."""
     rows, width = queries.shape
     chunks = block.heads * len(examples.lengths)
 

@@ -74,7 +74,9 @@ def _part(job: AttentionJob, rows: Rows, first_row: int, head: int) -> Rows:
 
 
 @inline
-def _dot_products(job: AttentionJob, line: _Line, by_key: Rows, by_query: Rows, scratch: Pointer, dots: Pointer) -> None:
+def _dot_products(
+    job: AttentionJob, line: _Line, by_key: Rows, by_query: Rows, scratch: Pointer, dots: Pointer
+) -> None:
     """For each key, its row of `by_key` times the line's rows of `by_query`."""
     queries = _part(job, by_query, line.first_query, line.head)
     keys = _part(job, by_key, line.first_key, line.head // job.group)
@@ -82,7 +84,9 @@ def _dot_products(job: AttentionJob, line: _Line, by_key: Rows, by_query: Rows, 
         for at in range(0, job.head_dim, LANES):
             square = load_tile(queries.data + (side * queries.stride + at), queries.stride, LANES)
             store_tile(scratch + (at * LINE + side), LINE, transposed(square))
-    product(Strided(keys.data, keys.stride, 1), Rows(scratch, LINE), Rows(dots, LINE), line.keys, LINE, job.head_dim, False)
+    product(
+        Strided(keys.data, keys.stride, 1), Rows(scratch, LINE), Rows(dots, LINE), line.keys, LINE, job.head_dim, False
+    )
 
 
 @inline

@@ -106,7 +106,9 @@ def _block_of(job: ProductJob[Any], chunk: int) -> tuple[int, int, int]:
 def _multiply_strip(job: ProductJob[Any], strip: Rows, row: int, column: int, end_column: int, term: int) -> None:
     """Add the share of the terms from `term` on. `strip` holds their part of the right matrix, for those columns."""
     left = job.left
-    factors = Strided(left.data + (row * left.row_stride + term * left.column_stride), left.row_stride, left.column_stride)
+    factors = Strided(
+        left.data + (row * left.row_stride + term * left.column_stride), left.row_stride, left.column_stride
+    )
     target = Rows(job.target.data + (row * job.target.stride + column), job.target.stride)
     rows = min(BLOCK_ROWS, job.rows - row)
     depth = min(_BLOCK_DEPTH, job.depth - term)
