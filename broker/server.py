@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import zmq
+from msgspec.structs import replace
 
 from shardctl.broker.auth.keyring import Keyring
 from shardctl.broker.auth.zap import ZapAuthenticator
@@ -114,6 +115,8 @@ class BrokerServer:
                 folder = options.name if options is given else pinned.source.location
                 if not _is_unchanged(folder, pinned.source):
                     pinned = None
+            if pinned and pinned.adapter and pinned.adapter.is_folder:
+                pinned = replace(pinned, adapter=None)  # pinning it again gives the same, unless it has changed
             self._core.models.load(options, pinned)
             for other_name, name in other_names.items():
                 if name == options.id:

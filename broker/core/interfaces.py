@@ -110,7 +110,7 @@ class PinnedModel(Struct, frozen=True, omit_defaults=True):
     dtype: str
     context: int  # before any fallback
     kv_tokens: int
-    adapter: Source | None = None
+    adapter: Source | None = None  # if the options name one and this is None, it is looked up again
 
     @classmethod
     def of(cls, model: Model) -> Self:

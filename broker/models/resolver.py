@@ -19,6 +19,7 @@ from shardctl.shared.checkpoint.peft.fitting import check_adaptable, fit_adapter
 from shardctl.shared.checkpoint.repository import read_json
 from shardctl.shared.checkpoint.sources import load_manifest, pin, pin_adapter
 from shardctl.shared.errors import InvalidRequestError, ModelError
+from shardctl.shared.models.adapter import Adapter
 from shardctl.shared.models.architecture import Architecture
 from shardctl.shared.models.dtypes import is_dtype
 from shardctl.shared.models.spec import CONTEXTS_IN_CACHE, Model, Source
@@ -86,9 +87,8 @@ def describe_manifest(manifest: Manifest, options: ServeOptions, pinned: PinnedM
     contexts = () if architecture.is_encoder else _contexts(options, context)
     model = Model(manifest.source, architecture, dtype, context, kv_tokens, contexts=contexts)
     if options.adapter:
-        check_adaptable(architecture)
         adapter = pinned.adapter if pinned and pinned.adapter else pin_adapter(options.adapter)
-        model = replace(model, adapter=fit_adapter(load_manifest(adapter), manifest))
+        model = replace(model, adapter=open_adapter(adapter, manifest))
     if options.mmproj != "off" and not architecture.pooling:
         model = _with_tower(model, manifest, options)
     if options.dtype == "auto":
@@ -98,6 +98,12 @@ def describe_manifest(manifest: Manifest, options: ServeOptions, pinned: PinnedM
     if architecture.delegated_to and manifest.tensors:
         return replace(model, measured=stored_matrices.delegated_footprint(manifest, architecture, dtype))
     return model if is_dtype(dtype) else replace(model, measured=stored_matrices.footprint(matrices, architecture))
+
+
+def open_adapter(source: Source, base: Manifest) -> Adapter:
+    """Raises, with the cause, unless it can be served on that model."""
+    check_adaptable(base.architecture())
+    return fit_adapter(load_manifest(source), base)
 
 
 def read_config_alone(name: str) -> Manifest | None:

@@ -10,9 +10,11 @@ from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.persistence import json_files
 from shardctl.shared.protocol.options import ServeOptions
 
-FORMAT = 2
+FORMAT = 3
+# Format 2 has no adapters and no `names`. It is still written without them, so that an older broker can read it.
+_PLAIN_FORMAT = 2
 # Format 1 has only `models`, with each one's architecture and size besides. Reading skips those.
-_OLDER_FORMATS = (1,)
+_OLDER_FORMATS = (1, _PLAIN_FORMAT)
 
 
 class ServedModel(Struct, frozen=True):
@@ -35,7 +37,7 @@ class StateFile:
 
     def __init__(self, folder: Path, port: int) -> None:
         self._path = folder / f"broker-{port}.json"
-        self._state = json_files.read(self._path, _State, FORMAT, _OLDER_FORMATS) or _State(FORMAT, ())
+        self._state = json_files.read(self._path, _State, FORMAT, _OLDER_FORMATS) or _State(_PLAIN_FORMAT, ())
 
     @property
     def models(self) -> tuple[ServedModel, ...]:
@@ -51,13 +53,15 @@ class StateFile:
 
     def save(self, models: tuple[ServedModel, ...], other_names: Mapping[str, str] | None = None) -> None:
         """Write the file if these have changed, or if it has an older format."""
-        self._write(replace(self._state, format=FORMAT, models=models, other_names=dict(other_names or {})))
+        self._write(replace(self._state, models=models, other_names=dict(other_names or {})))
 
     def save_require_key(self, require_key: bool) -> None:
         if require_key != self.require_key:
-            self._write(replace(self._state, format=FORMAT, require_key=require_key))
+            self._write(replace(self._state, require_key=require_key))
 
     def _write(self, state: _State) -> None:
+        is_plain = not any(served.options.adapter or served.options.names for served in state.models)
+        state = replace(state, format=_PLAIN_FORMAT if is_plain else FORMAT)
         if state != self._state:
             self._state = state
             json_files.write(self._path, state)

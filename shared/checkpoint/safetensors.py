@@ -38,8 +38,8 @@ class SafetensorsContainer(Container):
         repository = self.repository
         if "adapter_config.json" in repository.files and not any(map(_WEIGHTS_FILE.fullmatch, repository.files)):
             raise ModelError(
-                f"{repository.source.location} is a LoRA adapter, not a model. Name its base model with --model, and "
-                "this with --adapter."
+                f"{repository.source.location} is a LoRA adapter, not a model. Name its base model, and give this "
+                "as --adapter."
             )
         if "config.json" not in repository.files:
             raise ModelError(

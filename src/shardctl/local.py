@@ -45,6 +45,7 @@ class LocalCluster:
         optimize: Objective = "latency",
         draft: str | os.PathLike[str] = "auto",
         mmproj: str | os.PathLike[str] = "auto",
+        adapter: str | os.PathLike[str] | None = None,
         engine: str = "auto",
         device: str | None = None,
         threads: int | None = None,
@@ -72,6 +73,7 @@ class LocalCluster:
             optimize=optimize,
             draft=os.fspath(draft),
             mmproj=os.fspath(mmproj),
+            adapter=None if adapter is None else os.fspath(adapter),
         )
         options.check()
         model_flags = msgspec.structs.asdict(_split_over(options, workers))

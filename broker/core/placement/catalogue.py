@@ -107,16 +107,19 @@ class Catalogue:
         if not (earlier and served and any(source and source.is_folder for source in _sources(served))):
             done()
             return
+        # A base model on the Hub keeps its commit when its adapter changes.
+        kept = None if served.source.is_folder else replace(PinnedModel.of(served.at_full_context), adapter=None)
 
         def described(model: Model) -> None:
             if _sources(model) != _sources(served) and not earlier.is_closed:
                 self._retire(earlier, ModelError(f"{earlier.name} was replaced by the new files in its folder."))
-                self.load(options)
+                self.load(options, kept)
                 for other_name in earlier.other_names:
                     self.add_name(options.id, other_name)
             done()
 
-        self._cluster.outbox.run(Job(partial(self._resolver.describe, options), described, failed, is_transfer=True))
+        describe = partial(self._resolver.describe, options, kept)
+        self._cluster.outbox.run(Job(describe, described, failed, is_transfer=True))
 
     def add_name(self, name: str, other_name: str) -> None:
         """Let requests ask for a model by another name too. Any model that had that name loses it."""

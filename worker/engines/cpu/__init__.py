@@ -2,13 +2,15 @@
 
 from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.models.adapter import ADAPTER
 from shardctl.shared.models.support import Slicing, Support
 from shardctl.shared.models.training import TRAINING
 from shardctl.worker.engines.base import Device, Engine
 
 _DIVIDED = frozenset({"attention", "latent_attention", "gated_delta", "mlp", "experts", "experts_beside_mlp"})
+_UNDIVIDED = frozenset({"layer_embedding", "encoder_attention", "encoder_mlp"})
 SUPPORT = Support(
-    blocks=_DIVIDED | {"layer_embedding", "encoder_attention", "encoder_mlp", "picture_rows", "pooling", TRAINING},
+    blocks=_DIVIDED | _UNDIVIDED | {"picture_rows", "pooling", ADAPTER, TRAINING},
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
     slicing=Slicing(blocks=_DIVIDED),
 )

@@ -17,6 +17,7 @@ from shardctl.worker.engines.cpu.formats import Rows, float_rows
 from shardctl.worker.engines.cpu.jobs import Pointer, allocate, integers, scalar
 from shardctl.worker.engines.cpu.kernels.attention import QUERY_TILE, PageTables, QueryTiles
 from shardctl.worker.engines.cpu.kernels.gated_delta import SpanTable
+from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 
 
 class StepBatch:
@@ -37,6 +38,7 @@ class StepBatch:
         self.logit_rows = integers(self._max_rows)
         self.logit_count = scalar()
         self._row_multiples: dict[int, Pointer] = {}
+        self._tile_multiples: dict[int, Pointer] = {}
         self._span_multiples: dict[int, Pointer] = {}
         self._page_tables: dict[Window, PageTables] = {}
         self._tilings: dict[tuple[int, int], QueryTiling] = {}  # by key-value heads and group
@@ -47,6 +49,10 @@ class StepBatch:
     def rows_times(self, factor: int) -> Pointer:
         """The number of chunks of a phase that has so many for each row."""
         return self._row_multiples.setdefault(factor, scalar())
+
+    def row_tiles_times(self, factor: int) -> Pointer:
+        """Likewise, for each tile of rows."""
+        return self._tile_multiples.setdefault(factor, scalar())
 
     def spans_times(self, factor: int) -> Pointer:
         """Likewise, for each sequence in the step."""
@@ -107,6 +113,8 @@ class StepBatch:
         _fill(self.logit_rows, logit_rows)
         for factor, count in self._row_multiples.items():
             count[0] = factor * len(positions)
+        for factor, count in self._tile_multiples.items():
+            count[0] = factor * -(-len(positions) // TILE_HEIGHT)
         for factor, count in self._span_multiples.items():
             count[0] = factor * len(spans)
         for window, tables in self._page_tables.items():

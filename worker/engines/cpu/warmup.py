@@ -9,6 +9,7 @@ from shardctl.shared.checkpoint.encodings.base import Format
 from shardctl.shared.models.dtypes import is_dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.worker.engines.cpu.adapter import LowRankPanels
 from shardctl.worker.engines.cpu.encoder.model import EncoderModel
 from shardctl.worker.engines.cpu.jobs import PackedJob
 from shardctl.worker.engines.cpu.model import CpuModel
@@ -18,6 +19,7 @@ from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.engines.cpu.weights import MappedWeights, packing_phase
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights
+from shardctl.worker.weights.lora import LowRank
 
 
 def compile_kernels(spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
@@ -66,7 +68,11 @@ def _phases_without_weights(spec: ShardSpec, checkpoint: Checkpoint) -> list[Pha
     formats = {format for group in groups.values() for format in _formats(group, dtype)}
     panel = np.zeros((LANES, GROUP), np.float32)
     packings = [packing_phase(panel, format, threads=1)[0] for format in formats if isinstance(format, str)]
-    weights = {name: MappedWeights(group, dtype, np.zeros(0, np.uint8)) for name, group in groups.items()}
+    stand_in = LowRankPanels.of(LowRank(panel, panel))
+    weights = {}
+    for name, group in groups.items():
+        low_rank = dict.fromkeys(group, stand_in) if spec.model.adapter else {}
+        weights[name] = MappedWeights(group, dtype, np.zeros(0, np.uint8), low_rank)
     forward_pass = EncoderModel if spec.model.architecture.is_encoder else CpuModel
     phases = forward_pass(spec, threads=1).phases(weights)
     return packings + [phase for phase in phases if isinstance(phase, Phase)]

@@ -1,7 +1,7 @@
 """The way of a shard's weights from a checkpoint into converted files, and from there into memory."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from shardctl.shared.checkpoint.encodings.base import PackedEncoding
 from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
+from shardctl.worker.engines.cpu.adapter import LowRankPanels
 from shardctl.worker.engines.cpu.formats import (
     PanelMatrix,
     matrix_bytes,
@@ -26,6 +27,7 @@ from shardctl.worker.engines.cpu.thread_pool import Phase, Program, ThreadPool
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
 from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
+from shardctl.worker.weights.lora import low_rank_weights
 from shardctl.worker.weights.stacked import Weight
 
 # Goes up with any change to the bytes of a converted file.
@@ -41,6 +43,7 @@ class MappedWeights:
     group: WeightGroup
     dtype: str
     memory: NDArray[np.uint8]
+    low_rank: Mapping[str, LowRankPanels] = field(default_factory=dict)  # what an adapter adds to its matrices
 
     def vector(self, name: str) -> Pointer:
         """Padded with zeros to whole vectors."""
@@ -81,7 +84,13 @@ def load_weights(
     dtype = spec.model.dtype
     variant = dtype if spec.ranks == 1 else f"{dtype}-rank-{spec.rank}-of-{spec.ranks}"
     converted = ConvertedWeights(spec.model.source, variant, FORMAT_VERSION)
-    return load_groups(shard_weights(spec, checkpoint), dtype, converted, checkpoint, pool, on_progress)
+    groups = load_groups(shard_weights(spec, checkpoint), dtype, converted, checkpoint, pool, on_progress)
+    adapter = low_rank_weights(spec, checkpoint, on_progress)
+    while adapter:  # so that only one layer is held twice
+        layer, matrices = adapter.popitem()
+        low_rank = {name: LowRankPanels.of(weights) for name, weights in matrices.items()}
+        groups[f"layer-{layer}"] = replace(groups[f"layer-{layer}"], low_rank=low_rank)
+    return groups
 
 
 def load_groups(

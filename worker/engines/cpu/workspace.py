@@ -9,6 +9,9 @@ from shardctl.shared.models.bounded_state import pages_for
 from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.common.rope import frequencies
+from shardctl.worker.engines.cpu.adapter import LowRankPanels
+from shardctl.worker.engines.cpu.kernels.low_rank import ThinProductJob, multiply_thin
+from shardctl.worker.engines.cpu.simd.layouts import is_quantised
 from shardctl.worker.engines.cpu.batch import StepBatch
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, float_rows, input_kind, input_rows, whole_vectors
 from shardctl.worker.engines.cpu.jobs import Pointer, scalar
@@ -84,43 +87,75 @@ class Workspace:
         job = HeadNormJob(rows, heads, size, gain, self.epsilon if epsilon is None else epsilon)
         return Phase(normalise_heads, job, self.batch.rows)
 
-    def encode(self, source: Rows, matrix: PanelMatrix) -> Phase:
+    def encode(self, source: Rows, weights: MappedWeights, name: str) -> Phases:
         """Make float32 rows the inputs of a matrix."""
-        return Phase(encode, EncodeJob(source, self.inputs(matrix), matrix.columns), self.batch.rows)
+        for inputs in self._all_inputs(weights, name):
+            yield Phase(encode, EncodeJob(source, inputs, weights.matrix(name).columns), self.batch.rows)
 
-    def activate(self, activation: Activation, gates: Rows, matrix: PanelMatrix) -> Phase:
+    def activate(self, activation: Activation, gates: Rows, weights: MappedWeights, name: str) -> Phases:
         """Make gated values the inputs of a matrix. `gates` holds the gates, and then the values."""
         linear, cubic = ACTIVATION_COEFFICIENTS[activation]
-        job = ActivationJob(gates, self.inputs(matrix), matrix.columns, self.batch.every_row, linear, cubic)
-        return Phase(activate, job, self.batch.rows)
+        for inputs in self._all_inputs(weights, name):
+            job = ActivationJob(gates, inputs, weights.matrix(name).columns, self.batch.every_row, linear, cubic)
+            yield Phase(activate, job, self.batch.rows)
 
     def project_in(self, weights: MappedWeights, gain: Pointer | None, targets: Mapping[str, Rows]) -> Phases:
         """A block's first products, by their weights' names: of the hidden state, normalised if there is a gain."""
-        filled: set[str] = set()
+        filled: list[Rows] = []
         for name, target in targets.items():
-            for matrix in weights.matrices(name).values():
-                if (kind := input_kind(matrix.data.element)) in filled:
+            for inputs in self._all_inputs(weights, name):
+                if any(inputs is other for other in filled):
                     continue
-                filled.add(kind)
+                filled.append(inputs)
                 if gain:
-                    yield Phase(normalise, self.norm(gain, self.hidden, self.inputs(matrix)), self.batch.rows)
+                    yield Phase(normalise, self.norm(gain, self.hidden, inputs), self.batch.rows)
                 else:
-                    yield self.encode(self.hidden, matrix)
+                    yield Phase(encode, EncodeJob(self.hidden, inputs, self.width), self.batch.rows)
             yield from self.project(weights, name, target)
 
     def project(self, weights: MappedWeights, name: str, target: Rows) -> Phases:
-        """The product of a matrix whose inputs are in place, and its bias. Each part overwrites the last's padding."""
-        for column, matrix in weights.matrices(name).items():
-            yield product(matrix, self.inputs(matrix), target.from_column(column), self.batch.rows)
+        """The product of a matrix whose inputs are in place, and its bias."""
+        yield from self.multiply(weights, name, target)
         yield from self.bias(weights, name, target)
 
     def project_out(self, weights: MappedWeights, name: str, outputs: Rows) -> Phases:
         """A block's last product. If `outputs` is the hidden state it is added to that, and otherwise stored."""
-        matrix = weights.matrix(name)
         target = self.own_share_of(outputs)
-        yield product(matrix, self.inputs(matrix), target, self.batch.rows, accumulate=target is self.hidden)
+        yield from self.multiply(weights, name, target, accumulate=target is self.hidden)
         yield from self.add_up_ranks(target, outputs)
         yield from self.bias(weights, name, outputs)
+
+    def multiply(self, weights: MappedWeights, name: str, target: Rows, accumulate: bool = False) -> Phases:
+        """A matrix and its adapter, times the inputs that are in place. Each part overwrites the last's padding."""
+        for column, matrix in weights.matrices(name).items():
+            yield product(matrix, self.inputs(matrix), target.from_column(column), self.batch.rows, accumulate)
+        if name in weights.low_rank:
+            yield from self.add_low_rank(weights.low_rank[name], self._float_inputs(weights, name), target)
+
+    def add_low_rank(self, low_rank: LowRankPanels, inputs: Rows, target: Rows) -> Phases:
+        """Add an adapter's product with float32 rows. If each head has a matrix, each has `max_rows` of the rows."""
+        down, up = low_rank
+        heads = down.panels // down.head_panels
+        narrow = self.floats("low rank", down.head_panels * LANES, heads * self.max_rows)
+        rows = self.batch.rows
+        into_rank = ThinProductJob(down, inputs, narrow, rows, self.max_rows, accumulate=False)
+        out_of_rank = ThinProductJob(up, narrow, target, rows, self.max_rows, accumulate=True)
+        yield Phase(multiply_thin, into_rank, self.batch.row_tiles_times(down.chunks))
+        yield Phase(multiply_thin, out_of_rank, self.batch.row_tiles_times(up.chunks))
+
+    def _all_inputs(self, weights: MappedWeights, name: str) -> list[Rows]:
+        """The buffers that a matrix and its adapter read."""
+        matrices = weights.matrices(name).values()
+        buffers = [self.inputs(matrix) for matrix in matrices]
+        if name in weights.low_rank and all(is_quantised(matrix.data.element) for matrix in matrices):
+            buffers.append(self._float_inputs(weights, name))
+        return buffers
+
+    def _float_inputs(self, weights: MappedWeights, name: str) -> Rows:
+        """An adapter reads the inputs of its matrix, unless those are rounded to 8 bits."""
+        matrices = list(weights.matrices(name).values())
+        floats = (self.inputs(matrix) for matrix in matrices if not is_quantised(matrix.data.element))
+        return next(floats, None) or self.floats("float32", matrices[0].columns)
 
     def own_share_of(self, outputs: Rows) -> Rows:
         """Where a block leaves its result. With tensor parallelism that is only this rank's term of a sum."""

@@ -29,6 +29,7 @@ def pull(
     mmproj: Annotated[
         str, typer.Option(help="The vision tower of a GGUF model; auto takes the file beside it, and off none.")
     ] = "auto",
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter on the Hub, to download as well.")] = None,
 ) -> None:
     """Download a whole model, so that this machine can run it offline or serve it to workers."""
     from shardctl.shared.checkpoint.sources import open_container, pin
@@ -36,6 +37,10 @@ def pull(
 
     start_logging("info")
     source = pin(model_name(model), revision)
+    if adapter is not None:
+        _pull_adapter(adapter, source)
+        if source.is_folder:
+            return
     if source.is_folder:
         raise InvalidRequestError(f"{model} is on this machine, so there is nothing to download.")
     columns = "{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn()
@@ -48,6 +53,23 @@ def pull(
         manifest = _runnable_part(source, mmproj)
         open_container(source).tokenizer_files()
         Checkpoint(manifest.source, show).fetch(manifest.tensors)
+    _say_pulled(source, manifest)
+
+
+def _pull_adapter(name: str, base: "Source") -> None:
+    """One that does not fit is refused before its base is downloaded."""
+    from shardctl.broker.models.resolver import open_adapter
+    from shardctl.shared.checkpoint.sources import load_manifest, pin_adapter
+    from shardctl.worker.weights.checkpoint import Checkpoint
+
+    source = pin_adapter(name)
+    open_adapter(source, load_manifest(base))
+    checkpoint = Checkpoint(source, lambda _: None)
+    checkpoint.fetch(checkpoint.manifest.tensors)
+    _say_pulled(source, checkpoint.manifest)
+
+
+def _say_pulled(source: "Source", manifest: "Manifest") -> None:
     size = sum(tensor.size for tensor in manifest.tensors.values())
     say(f"{source.location} at {source.version[:12]} is on this machine ({format_bytes(size)}).")
 

@@ -58,7 +58,7 @@ def attention(
     yield Phase(attend, job, tiling.chunks)
     if block.output_gate:
         yield Phase(gate_each, GateJob(targets["output_gate"], attended, size), batch.rows)
-    yield space.encode(attended, weights.matrix("output"))
+    yield from space.encode(attended, weights, "output")
     yield from space.project_out(weights, "output", outputs)
 
 

@@ -32,13 +32,13 @@ from shardctl.worker.engines.cpu.simd.intrinsics import LANES
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.thread_pool import Phase
 from shardctl.worker.engines.cpu.weights import MappedWeights
-from shardctl.worker.engines.cpu.workspace import Phases, Workspace, constants, product
+from shardctl.worker.engines.cpu.workspace import Phases, Workspace, constants
 
 
 def mlp(space: Workspace, block: Mlp, weights: MappedWeights, gain: Pointer, outputs: Rows, prefix: str = "") -> Phases:
     gates = space.floats("gates", 2 * block.width)
     yield from space.project_in(weights, gain, {f"{prefix}gate_up": gates})
-    yield space.activate(block.activation, gates, weights.matrix(f"{prefix}down"))
+    yield from space.activate(block.activation, gates, weights, f"{prefix}down")
     yield from space.project_out(weights, f"{prefix}down", outputs)
 
 
@@ -55,12 +55,12 @@ def experts(space: Workspace, block: Experts, weights: MappedWeights, gain: Poin
     yield from _chosen_experts(space, block, weights, routing, space.inputs(weights.matrix("router")), target)
 
     if shared := block.shared:
-        gates, down = projections["shared_gate_up"], weights.matrix("shared_down")
+        gates = projections["shared_gate_up"]
         if block.shared_router:  # the rest is linear in the values, so they may stand for the output
             job = GateJob(projections["shared_router"], gates.from_column(shared.width), shared.width)
             yield Phase(gate_all, job, space.batch.rows)
-        yield space.activate(shared.activation, gates, down)
-        yield product(down, space.inputs(down), target, space.batch.rows, accumulate=True)
+        yield from space.activate(shared.activation, gates, weights, "shared_down")
+        yield from space.multiply(weights, "shared_down", target, accumulate=True)
     yield from space.add_up_ranks(target, outputs)
 
 

@@ -48,5 +48,5 @@ def gated_delta(
     yield Phase(keep_history, job, batch.spans_times(1))
     yield Phase(recur, job, batch.spans_times(block.value_heads))
     yield space.normalise_heads(job.target, block.value_heads, block.value_dim, weights.vector("output_norm"))
-    yield space.activate("silu", gates, weights.matrix("output"))
+    yield from space.activate("silu", gates, weights, "output")
     yield from space.project_out(weights, "output", outputs)

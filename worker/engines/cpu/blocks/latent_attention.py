@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from shardctl.shared.models.blocks import LatentAttention
 from shardctl.shared.models.blocks.latent_attention import LATENT_NORM_EPS
-from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, whole_groups
+from shardctl.worker.engines.cpu.formats import Rows, whole_groups
 from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.kernels.attention import QUERY_TILE
 from shardctl.worker.engines.cpu.kernels.latent_attention import (
@@ -48,7 +48,7 @@ def latent_attention(
     queries = by_head("absorbed queries", block.cached_dim)
     spread = CopyJob(heads, block.nope_dim, projected, block.query_dim, unrotated, head_rows * unrotated.stride)
     yield Phase(copy_heads, spread, batch.rows)
-    yield from _multiply_heads(space, heads, weights.matrix("key_up"), unrotated, queries)
+    yield from _multiply_heads(space, heads, weights, "key_up", unrotated, queries)
 
     mixed_latents = by_head("mixed latents", whole_groups(block.latent_dim))
     job = LatentJob(
@@ -73,10 +73,10 @@ def latent_attention(
 
     values = by_head("head values", block.value_dim)
     attended = space.floats("attended", whole_groups(heads * block.value_dim))
-    yield from _multiply_heads(space, heads, weights.matrix("value_up"), mixed_latents, values)
+    yield from _multiply_heads(space, heads, weights, "value_up", mixed_latents, values)
     gather = CopyJob(heads, block.value_dim, values, head_rows * values.stride, attended, block.value_dim)
     yield Phase(copy_heads, gather, batch.rows)
-    yield space.encode(attended, weights.matrix("output"))
+    yield from space.encode(attended, weights, "output")
     yield from space.project_out(weights, "output", outputs)
 
 
@@ -87,15 +87,16 @@ def _project(
         narrow = space.floats("query latents", whole_groups(block.query_rank))
         yield from space.project_in(weights, gain, {"latent": latents, "query_down": narrow})
         yield space.normalise_heads(narrow, 1, block.query_rank, weights.vector("query_norm"), LATENT_NORM_EPS)
-        yield space.encode(narrow, weights.matrix("query"))
+        yield from space.encode(narrow, weights, "query")
         yield from space.project(weights, "query", queries)
     else:
         yield from space.project_in(weights, gain, {"latent": latents, "query": queries})
     yield space.normalise_heads(latents, 1, block.latent_dim, weights.vector("latent_norm"), LATENT_NORM_EPS)
 
 
-def _multiply_heads(space: Workspace, heads: int, matrices: PanelMatrix, source: Rows, target: Rows) -> Phases:
+def _multiply_heads(space: Workspace, heads: int, weights: MappedWeights, name: str, source: Rows, target: Rows) -> Phases:
     """Each head's rows times its own matrix."""
+    matrices = weights.matrix(name)
     rows = space.batch.rows
     inputs = space.inputs(matrices, heads * space.max_rows)
     yield Phase(encode, EncodeJob(source, inputs, matrices.columns, heads, space.max_rows), rows)
@@ -108,3 +109,5 @@ def _multiply_heads(space: Workspace, heads: int, matrices: PanelMatrix, source:
     )
     job = ProductJob(matrices, inputs, target, groups, accumulate=False)
     yield Phase(multiply, job, scalar(heads * ((matrices.panels // heads + 1) // 2)))
+    if name in weights.low_rank:
+        yield from space.add_low_rank(weights.low_rank[name], source, target)

@@ -19,7 +19,7 @@ def layer_embedding(space: Workspace, block: LayerEmbedding, weights: MappedWeig
     looked_up = space.floats("token rows", width)
     outputs = space.floats("outputs", space.width)
 
-    yield space.encode(embedded, weights.matrix("token_projection"))
+    yield from space.encode(embedded, weights, "token_projection")
     yield from space.project(weights, "token_projection", inputs)
     # Dividing by the root of the hidden size first would change only the part that epsilon plays.
     yield space.normalise_heads(inputs, 1, block.width, weights.vector("token_norm"), space.epsilon * space.width)
@@ -27,6 +27,6 @@ def layer_embedding(space: Workspace, block: LayerEmbedding, weights: MappedWeig
     yield Phase(add_scaled, ResidualJob(looked_up, inputs, block.width, block.table_scale), rows)
 
     yield from space.project_in(weights, None, {"token_gate": gates})
-    yield space.activate(block.activation, gates, weights.matrix("token_output"))
+    yield from space.activate(block.activation, gates, weights, "token_output")
     yield from space.project(weights, "token_output", outputs)
     yield Phase(add_normalised, space.norm(weights.vector("token_output_norm"), outputs, space.hidden), rows)
