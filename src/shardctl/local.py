@@ -78,6 +78,7 @@ class LocalCluster:
         options.check()
         model_flags = msgspec.structs.asdict(_split_over(options, workers))
         model_flags["model"] = model_flags.pop("name")
+        del model_flags["names"]  # only `load` gives any
         http_flags = {} if isinstance(http, bool) else http
         self.key: str | None = None
         """The cluster key, if the broker asks for one."""

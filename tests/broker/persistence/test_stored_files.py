@@ -58,7 +58,7 @@ def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ('{"format": 3}', "has format 3"),
+        ('{"format": 4}', "has format 4"),
         ('{"format": 1, "bro', "damaged"),
         ("", "damaged"),
         pytest.param('{"a":' * 100_000, "damaged", id="deep nesting"),

@@ -10,19 +10,19 @@ from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.cpu.adapter import LowRankPanels
-from shardctl.worker.engines.cpu.kernels.low_rank import ThinProductJob, multiply_thin
-from shardctl.worker.engines.cpu.simd.layouts import is_quantised
 from shardctl.worker.engines.cpu.batch import StepBatch
 from shardctl.worker.engines.cpu.formats import PanelMatrix, Rows, float_rows, input_kind, input_rows, whole_vectors
 from shardctl.worker.engines.cpu.jobs import Pointer, scalar
 from shardctl.worker.engines.cpu.kernels.activations import ACTIVATION_COEFFICIENTS, ActivationJob, activate
 from shardctl.worker.engines.cpu.kernels.attention import PAGE_TOKENS, QUERY_TILE
+from shardctl.worker.engines.cpu.kernels.low_rank import ThinProductJob, multiply_thin
 from shardctl.worker.engines.cpu.kernels.norms import HeadNormJob, NormJob, normalise, normalise_heads
 from shardctl.worker.engines.cpu.kernels.products import ProductJob, multiply, one_group
 from shardctl.worker.engines.cpu.kernels.rope import RopeTable, tabulate
 from shardctl.worker.engines.cpu.kernels.rowwise import BiasJob, EncodeJob, add_bias, encode
 from shardctl.worker.engines.cpu.ranks import AllReduce
 from shardctl.worker.engines.cpu.simd.intrinsics import LANES
+from shardctl.worker.engines.cpu.simd.layouts import is_quantised
 from shardctl.worker.engines.cpu.simd.target import TILE_HEIGHT
 from shardctl.worker.engines.cpu.thread_pool import Phase
 from shardctl.worker.engines.cpu.weights import MappedWeights

@@ -123,9 +123,7 @@ def test_a_job_that_does_not_fit_is_refused_with_the_numbers():
     cluster = start(0)
     cluster.start_worker(memory_bytes=ShardSpec(toy_model(1024, 4096), 0, LAYERS).memory_bytes + 1000)
     cluster.run_until(lambda: cluster.pipeline and cluster.pipeline.is_ready)
-    with pytest.raises(
-        CapacityError, match=r"layers 0-5 at rank 1, .* needs \d.*B on worker 'w0', which has 1\.00 kB"
-    ):
+    with pytest.raises(CapacityError, match=r"layers 0-5 at rank 1, .* needs \d.*B on worker 'w0', which has 1\.00 kB"):
         begun(cluster)
 
 

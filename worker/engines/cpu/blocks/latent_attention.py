@@ -94,7 +94,9 @@ def _project(
     yield space.normalise_heads(latents, 1, block.latent_dim, weights.vector("latent_norm"), LATENT_NORM_EPS)
 
 
-def _multiply_heads(space: Workspace, heads: int, weights: MappedWeights, name: str, source: Rows, target: Rows) -> Phases:
+def _multiply_heads(
+    space: Workspace, heads: int, weights: MappedWeights, name: str, source: Rows, target: Rows
+) -> Phases:
     """Each head's rows times its own matrix."""
     matrices = weights.matrix(name)
     rows = space.batch.rows
