@@ -11,6 +11,7 @@ from shardctl.shared.protocol.answer_format import ToolCallDelta
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.steps import Sampling, Tile
+from shardctl.shared.protocol.training import Example
 
 
 class TextDelta(NamedTuple):
@@ -77,6 +78,7 @@ class PreparedPrompt:
     # For each token of the prompt, as in `Step.rope_positions`. Later tokens count on from the highest.
     rope_positions: bytes = b""
     query_length: int = 0  # as in `PoolRequest`
+    examples: tuple[Example, ...] = ()  # as in `Started`
 
 
 class PromptPreparer(Protocol):

@@ -84,6 +84,7 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         base=deployment.options.name if deployment.options.names else None,
         adapter=deployment.options.adapter,
         training=deployment.training,
+        options=deployment.options,
         transitions=tuple(deployment.lifecycle.transitions),
     )
     model = deployment.served_model

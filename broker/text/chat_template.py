@@ -60,9 +60,16 @@ class ChatTemplate:
         self._control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(
-        self, messages: list[ChatMessage], answer_format: AnswerFormat, pictures: SpeltPictures | None = None
+        self,
+        messages: list[ChatMessage],
+        answer_format: AnswerFormat,
+        pictures: SpeltPictures | None = None,
+        opens_answer: bool = True,
     ) -> list[int]:
-        """Apply it and tokenize. A control token written inside a message or a tool stays text."""
+        """Apply it and tokenize. A control token written inside a message or a tool stays text.
+
+        Without `opens_answer` there is no generation prompt, and the chat ends with its last turn.
+        """
         tags = TrustedTags(self.control_tokens)
         messages, tools = for_template(messages, answer_format.tools, self.call_format, tags.trust)
         messages = self._with_past_thinking(messages, answer_format.continues, tags)
@@ -73,11 +80,11 @@ class ChatTemplate:
         if pictures:
             pictures = pictures._replace(spellings=pictures.spellings[: count_marks(messages)])
         try:
-            return self._apply_template(messages, tools, answer_format, tags, pictures)
+            return self._apply_template(messages, tools, answer_format, tags, pictures, opens_answer)
         except Exception as error:  # a template may raise anything
             for rewritten in stricter_chats(messages, shows_system=not self._drops_system_prompt(False)):
                 with suppress(Exception):
-                    return self._apply_template(rewritten, tools, answer_format, tags, pictures)
+                    return self._apply_template(rewritten, tools, answer_format, tags, pictures, opens_answer)
             raise InvalidRequestError(f"The chat template of {self._name} rejects these messages: {error}") from None
 
     def _check_keys(self, value: object, where: str) -> None:
@@ -114,6 +121,7 @@ class ChatTemplate:
         answer_format: AnswerFormat,
         tags: TrustedTags,
         pictures: SpeltPictures | None,
+        opens_answer: bool,
     ) -> list[int]:
         # Without a date, Llama 3.1's template gives one in 2024. A resumed request sends ids, so its date stays.
         template_kwargs: dict[str, Any] = {"date_string": date.today().strftime("%d %b %Y")}
@@ -129,7 +137,7 @@ class ChatTemplate:
         text = self._render(
             self._in_wanted_shape(messages),
             tools=self._quoted(tools),
-            add_generation_prompt=not answer_format.continues,
+            add_generation_prompt=opens_answer and not answer_format.continues,
             continue_final_message=answer_format.continues,
             **self._quoted(template_kwargs),
         )

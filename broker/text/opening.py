@@ -1,6 +1,7 @@
 """Opens all that a model needs to read its prompts."""
 
 from shardctl.broker.pictures.reader import PictureReader
+from shardctl.broker.text.examples import ExampleReader
 from shardctl.broker.text.pooled_texts import PooledTextReader
 from shardctl.broker.text.prompts import PromptReader
 from shardctl.broker.text.tokenizer import Tokenizer
@@ -20,4 +21,5 @@ def open_prompt_reader(model: Model) -> PromptReader:
     if model.tower:
         pictures = PictureReader(model.tower, load_manifest(model.source).config, token_id)
         tokenizer.template.add_control_tokens(pictures.tokens)
-    return PromptReader(model, tokenizer, pictures, PooledTextReader(pooling, tokenizer) if pooling else None)
+    pooled_texts = PooledTextReader(pooling, tokenizer) if pooling else None
+    return PromptReader(model, tokenizer, pictures, pooled_texts, None if pooling else ExampleReader(tokenizer))

@@ -12,6 +12,7 @@ from shardctl.broker.pictures.reader import PictureReader
 from shardctl.broker.text.boundaries import chat_boundaries
 from shardctl.broker.text.chat_messages import ChatMessage, normalise_messages, texts_of
 from shardctl.broker.text.detokenizer import Detokenizer
+from shardctl.broker.text.examples import ExampleReader, answers_that_count
 from shardctl.broker.text.fill_in import FillInFormat
 from shardctl.broker.text.output_parser import OutputParser
 from shardctl.broker.text.picture_parts import SpeltPictures, with_marks, without_marks
@@ -28,6 +29,7 @@ from shardctl.shared.protocol.codec import Frame, decode_body
 from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS, Options
 from shardctl.shared.protocol.steps import Sampling
+from shardctl.shared.protocol.training import Example
 
 # Enough tokens to spell a tag and the line breaks after it.
 _TAIL_TOKENS = 16
@@ -78,11 +80,13 @@ class PromptReader:
         vocabulary: Vocabulary,
         pictures: PictureReader | None = None,
         pooled_texts: PooledTextReader | None = None,
+        examples: ExampleReader | None = None,
     ) -> None:
         self._model = model
         self._vocabulary = vocabulary
         self._pictures = pictures  # if the model sees
         self._pooled_texts = pooled_texts  # if it embeds or reranks
+        self._examples = examples  # if it generates
 
     @property
     def can_think(self) -> bool:
@@ -161,7 +165,22 @@ class PromptReader:
             mask=guide.advance(list(generated)) if guide else b"",
             tiles=tiles,
             rope_positions=rope_positions,
+            # A client that resumes has them already.
+            examples=self._read_examples(sent, tokenized) if options.as_examples and sent.version is None else (),
         )
+
+    def _read_examples(self, sent: Body, tokenized: _Tokenized) -> tuple[Example, ...]:
+        if self._examples is None:
+            raise InvalidRequestError("Only a model that generates text can be trained.")
+        if tokenized.pictures:
+            raise InvalidRequestError("Pictures cannot be trained on.")
+        if isinstance(sent.prompt, str) and sent.completion:
+            self._check_size(sent.completion, MAX_COUNTED_TOKENS)
+            return (self._examples.of_completion(sent.prompt, sent.completion),)
+        if not (isinstance(sent.prompt, list) and tokenized.messages):
+            raise InvalidRequestError("An example is a list of messages, or a text with a completion.")
+        answers = answers_that_count(sent.prompt, tokenized.messages)
+        return tuple(self._examples.of_chat(tokenized.messages, answers, sent.form, len(tokenized.ids)))
 
     def _prepare_pooled(self, sent: Body, options: Options) -> PreparedPrompt:
         if self._pooled_texts is None:

@@ -65,6 +65,7 @@ class Tokenizer:
         self.truncates_left: bool = self._tokenizer.truncation_side == "left"
         self._grammar_writer: GrammarWriter | None = None
         self._grammar_lock = threading.Lock()
+        self.eos_token: int | None = self._tokenizer.eos_token_id
         self.end_tokens = files.end_tokens.union([self._tokenizer.eos_token_id, *self._ends_of_turn()]) - {None}
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.bytes_of = cache(self._bytes_of)

@@ -25,6 +25,7 @@ class Generation(PendingRequest):
         nonce: str = "",
         pictures: tuple[bytes, ...] = (),
         query: str | None = None,
+        completion: str | None = None,
     ) -> None:
         super().__init__(id)
         self.options = options
@@ -38,7 +39,9 @@ class Generation(PendingRequest):
         self.on_start: Callable[[], None] = lambda: None  # called in place of `on_change` for `Started`
         self._answer_format = answer_format
         # Dropped once `Started` has the prompt's ids, except by an embedding, which starts again from its text.
-        self._body = encode_body(Body(prompt, form=answer_format, pictures=pictures, query=query))
+        self._body = encode_body(
+            Body(prompt, form=answer_format, pictures=pictures, query=query, completion=completion)
+        )
         self._pictures = pictures  # kept until the end, because the ids hold only their places
         self.picture_bytes = sum(map(len, pictures))
         self._wants_logprobs = wants_logprobs

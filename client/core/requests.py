@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.protocol.messages import AdminCommand, GetStatus, Message, StatusReply
+from shardctl.shared.protocol.messages import AdminCommand, GetStatus, Message, StatusReply, Train
 from shardctl.shared.protocol.status import PlanReport, Status
+from shardctl.shared.protocol.training import CallResult
 
 
 class PendingRequest(ABC):
@@ -63,3 +64,29 @@ class ControlRequest(PendingRequest):
         if self._status is None:
             raise self.error or ShardctlError("The broker has not answered.")
         return self._status
+
+
+class TrainingRequest(PendingRequest):
+    """A call to the connection's training job. Sent again, it finds no job, and so is never carried out twice."""
+
+    def __init__(self, message: Train, payload: bytes) -> None:
+        super().__init__(message.id)
+        self._message = message
+        self._payload = payload
+        self._result: CallResult | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._result is not None or self.error is not None
+
+    def submission(self) -> tuple[Train, bytes]:
+        return self._message, self._payload
+
+    def answer(self, result: CallResult) -> None:
+        self._result = result
+        self.on_change()
+
+    def result(self) -> CallResult:
+        if self._result is None:
+            raise self.error or ShardctlError("The broker has not answered.")
+        return self._result

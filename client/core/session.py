@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from shardctl.client.core.generation import Generation
-from shardctl.client.core.requests import ControlRequest, PendingRequest
+from shardctl.client.core.requests import ControlRequest, PendingRequest, TrainingRequest
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import BrokerError, RequestTimeoutError, ShardctlError
 from shardctl.shared.net.heartbeat import SILENCE_SECONDS, HeartbeatTimer
@@ -129,6 +129,9 @@ class Session:
             case m.StatusReply() if isinstance(call := self.pending.get(message.id), ControlRequest):
                 del self.pending[call.id]
                 call.answer(message)
+            case m.Trained() if isinstance(training := self.pending.get(message.id), TrainingRequest):
+                del self.pending[training.id]
+                training.answer(message.result)
             case m.Refused(failure, None):
                 self.fail_all(failure.error())
                 self._is_forgotten = True

@@ -23,7 +23,7 @@ from shardctl.shared.protocol.steps import (
     Tile,
     TileRows,
 )
-from shardctl.shared.protocol.training import CallResult, TrainingCall, TrainingTask
+from shardctl.shared.protocol.training import CallResult, Example, TrainingCall, TrainingTask
 
 TOPIC_BYTES = 24
 MAX_NAME_LENGTH = 128
@@ -216,6 +216,7 @@ class Body(Struct, frozen=True, omit_defaults=True):
     form: AnswerFormat = PLAIN
     pictures: tuple[bytes, ...] = ()  # a file for each part of the type `image` in the messages; also sent to resume
     query: str | None = None  # for a reranker, to which the prompt is a document
+    completion: str | None = None  # with the option `as_examples`, what is to follow a prompt that is text
 
 
 class Cancel(Message, frozen=True, tag="cancel"):
@@ -292,6 +293,7 @@ class Started(Message, frozen=True, tag="started"):
     prompt: tuple[int, ...]
     seed: int
     spelling: bytes = b""  # with the option `spell`, the bytes of the prompt's first token, which no echo reports
+    examples: tuple[Example, ...] = ()  # with the option `as_examples`
 
 
 class Token(Message, frozen=True, tag="token"):

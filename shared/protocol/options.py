@@ -86,6 +86,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     speculate: bool = True  # False gives the same answer, without drafts
     embed: bool = False  # give the prompt's vector or, with a query, its score, and no tokens
     truncate: bool = False  # with `embed`, cut a text that is longer than the context, which is otherwise refused
+    as_examples: bool = False  # also tokenize a chat's answers, or a text's completion, as examples to train on
 
     def check(self) -> None:
         _check(self, _OPTION_RULES)

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from shardctl.shared.errors import Failure
+from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.training import TrainingStatus
@@ -88,6 +89,7 @@ class ModelStatus(Struct, frozen=True):
     base: str | None = None  # the checkpoint, if it is served under another name
     adapter: str | None = None  # as in `ServeOptions`
     training: TrainingStatus | None = None
+    options: ServeOptions | None = None  # with which it was loaded
 
 
 class RequestCounts(Struct, frozen=True):

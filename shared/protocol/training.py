@@ -15,6 +15,13 @@ StatePart = Literal["adapter", "first_moment", "second_moment"]
 Curve = Annotated[tuple[tuple[int, float], ...], Meta(max_length=MAX_CURVE_POINTS)]  # of step and loss
 
 
+class Example(Struct, frozen=True):
+    """A sequence to train on, as the broker tokenizes it."""
+
+    tokens: tuple[int, ...]
+    answers: tuple[tuple[int, int], ...]  # the half-open spans of the tokens that are to be predicted
+
+
 class MicroBatch(Struct, frozen=True):
     """Examples that pass through the stages together, one after another. No example sees another."""
 

@@ -172,6 +172,7 @@ class Request:
                 prompt=tuple(prepared.prompt),
                 seed=prepared.sampling.seed,
                 spelling=prepared.spell(prepared.prompt[0]) if self.options.spell else b"",
+                examples=prepared.examples,
             )
             stream.emit(started)
         else:
