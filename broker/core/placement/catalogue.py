@@ -174,7 +174,8 @@ class Catalogue:
             return
         pinned = PinnedModel.of(model)
         for other in self:
-            if other is not deployment and not other.is_closed and other.pinned == pinned:
+            is_pinning_adapter = other.options.adapter and other.model is None
+            if other is not deployment and not other.is_closed and not is_pinning_adapter and other.pinned == pinned:
                 self._close(deployment, InvalidRequestError(f"{deployment.name} is served already, as {other.name}."))
                 return
 

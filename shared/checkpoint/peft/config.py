@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -32,6 +33,7 @@ _NOT_IMPLEMENTED = {
 }
 # The values of `init_lora_weights` that leave the base model's weights as they are.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+_LARGEST_FLOAT32 = 3.4e38
 
 _Rank = Annotated[int, Meta(ge=1)]
 _Value = TypeVar("_Value")
@@ -51,8 +53,8 @@ class LoraConfig(Struct, frozen=True):
     layers_to_transform: list[int] | int | None = None
 
     def __post_init__(self) -> None:
-        if not all(map(math.isfinite, (self.lora_alpha, *self.alpha_pattern.values()))):
-            raise ValueError("an alpha is not finite")
+        if not all(abs(alpha) <= _LARGEST_FLOAT32 for alpha in (self.lora_alpha, *self.alpha_pattern.values())):
+            raise ValueError("an alpha is not finite in float32")
         for pattern in (*self.rank_pattern, *self.alpha_pattern):
             try:
                 _compiled(pattern)
@@ -101,6 +103,7 @@ def read_config(settings: Mapping[str, Any], location: str) -> LoraConfig:
         raise ModelError(f"{CONFIG_FILE} of {location} is not valid: {error}.") from None
 
 
+@lru_cache(maxsize=4096)  # there may be one for each module, which is more than `re` keeps
 def _compiled(pattern: str) -> re.Pattern[str]:
     """A pattern stands for the last parts of a module's name."""
     return re.compile(rf"(?:.*\.)?(?:{pattern})")

@@ -4,6 +4,7 @@ import stat
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from shardctl import BrokerError
 from shardctl.broker.auth.keyring import Keyring
@@ -29,6 +30,18 @@ def test_each_format_of_the_state_opens_and_is_saved_as_format_2(tmp_path, forma
     assert state.models == (SERVED,)
     state.save(state.models)
     assert json.loads(path.read_text()) == json.loads((STORED / "broker-format-2.json").read_text())
+
+
+def test_format_3_is_written_only_while_an_older_broker_would_miss_an_adapter_or_a_name(tmp_path):
+    path = shutil.copy(STORED / "broker-format-3.json", tmp_path / "broker-7700.json")
+    state = StateFile(tmp_path, 7700)
+    options = replace(SERVED.options, adapter="/adapters/tuned", names=("tuned",))
+    pinned = replace(SERVED.pinned, adapter=Source("/adapters/tuned", "0123", is_folder=True, is_adapter=True))
+    tuned = ServedModel(options, pinned, is_loaded=True)
+    assert state.models == (tuned,)
+    for models, format in ((SERVED,), 2), ((tuned,), 3):
+        state.save(models)
+        assert json.loads(path.read_text()) == json.loads((STORED / f"broker-format-{format}.json").read_text())
 
 
 def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):

@@ -30,7 +30,7 @@ def _thin_matrix(values: NDArray[np.float32]) -> ThinMatrix:
     by_head = np.pad(values.reshape(-1, rows, columns), ((0, 0), (0, -rows % LANES), (0, 0)))
     panels = by_head.reshape(-1, LANES, columns).swapaxes(1, 2)
     # Where modules are stacked, each output has zeros for the ranks of the others.
-    is_used = panels.any(axis=2)
+    is_used = np.count_nonzero(panels, axis=2) > 0
     from_first = np.logical_or.accumulate(is_used, axis=1)
     to_last = np.logical_or.accumulate(is_used[:, ::-1], axis=1)[:, ::-1]
     is_kept = from_first & to_last
