@@ -90,6 +90,9 @@ def test_an_adapter_that_peft_trained_gives_its_answer(two_workers):
 
 @exhaustive
 def test_in_a_local_cluster(tmp_path):
-    with LocalCluster(TINY, adapter=write_adapter(tmp_path), announce=False) as cluster, Client(cluster.address) as client:
+    with (
+        LocalCluster(TINY, adapter=write_adapter(tmp_path), announce=False) as cluster,
+        Client(cluster.address) as client,
+    ):
         client.wait_ready(READY_SECONDS)
         assert is_as_in_peft(client)
