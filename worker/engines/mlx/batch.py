@@ -1,12 +1,25 @@
 """The tokens of a step, as rows without padding. All share each product, and only mixers tell their sequences apart."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import mlx.core as mx
 
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.pictures import PictureInputs, positions_of
 from shardctl.worker.engines.mlx.kv_cache import KvCache
+
+
+class Batch(Protocol):
+    """What attention needs of the rows that it is given: a step's `RaggedBatch`, or those of a training pass."""
+
+    rope_positions: list[mx.array]
+
+    def store(self, layer: int, *halves: mx.array) -> None: ...
+
+    def attend(
+        self, layer: int, queries: mx.array, *, scale: float, window: int, sinks: mx.array | None, looks_ahead: bool
+    ) -> mx.array: ...
 
 
 class RaggedBatch:

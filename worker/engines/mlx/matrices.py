@@ -1,8 +1,8 @@
 """A matrix on the device, and the products that blocks ask of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypedDict
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, TypedDict
 
 import mlx.core as mx
 
@@ -17,6 +17,9 @@ class Packing(TypedDict):
 
 class Matrix(Protocol):
     """Outputs by inputs. Its rows may also be `count` matrices one after another, of experts or of heads."""
+
+    @property
+    def rows(self) -> int: ...
 
     def multiply(self, inputs: mx.array) -> mx.array:
         """Each row of `inputs` by all of it."""
@@ -34,6 +37,10 @@ class FloatMatrix:
 
     values: mx.array
     dtype: mx.Dtype  # of its products
+
+    @property
+    def rows(self) -> int:
+        return len(self.values)
 
     def multiply(self, inputs: mx.array) -> mx.array:
         return inputs.astype(self.dtype) @ self.values.T
@@ -54,6 +61,10 @@ class QuantisedMatrix:
     packing: Packing
     dtype: mx.Dtype  # of its products
 
+    @property
+    def rows(self) -> int:
+        return len(self.arrays[0])
+
     def multiply(self, inputs: mx.array) -> mx.array:
         return mx.quantized_matmul(inputs.astype(self.dtype), *self.arrays, **self.packing)
 
@@ -73,6 +84,10 @@ class JoinedMatrix:
 
     parts: Sequence[Matrix]
 
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
     def multiply(self, inputs: mx.array) -> mx.array:
         return mx.concatenate([part.multiply(inputs) for part in self.parts], axis=-1)
 
@@ -81,6 +96,25 @@ class JoinedMatrix:
 
     def multiply_chosen(self, inputs: mx.array, chosen: mx.array, count: int, is_sorted: bool) -> mx.array:
         return mx.concatenate([part.multiply_chosen(inputs, chosen, count, is_sorted) for part in self.parts], axis=-1)
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a matrix, as two factors in float32."""
+
+    down: mx.array  # rank by inputs
+    up: mx.array  # outputs by rank
+
+    def added_to(self, outputs: mx.array, inputs: mx.array) -> mx.array:
+        """`outputs` are the matrix's own, and keep their type."""
+        return (outputs + (inputs @ self.down.T) @ self.up.T).astype(outputs.dtype)
+
+
+def rows_of(table: Matrix, rows: slice) -> Matrix:
+    """A view of a matrix that is one tensor."""
+    if isinstance(table, FloatMatrix):
+        return replace(table, values=table.values[rows])
+    assert isinstance(table, QuantisedMatrix)
+    return replace(table, arrays=[array[rows] for array in table.arrays])
 
 
 def look_up(table: Matrix, rows: mx.array) -> mx.array:

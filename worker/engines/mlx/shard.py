@@ -1,6 +1,6 @@
 """A shard that computes in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.models.training import TrainingSpec, check_trainable
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
@@ -19,7 +20,9 @@ from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.kv_cache import KvCache
 from shardctl.worker.engines.mlx.model import MlxModel
 from shardctl.worker.engines.mlx.precision import Precision, choose_precision
+from shardctl.worker.engines.mlx.training.backprop import MlxBackprop
 from shardctl.worker.engines.mlx.weights import load_weights
+from shardctl.worker.training.backprop import LoraPair
 from shardctl.worker.weights.checkpoint import Checkpoint
 
 
@@ -108,6 +111,14 @@ class MlxShard(BaseShard[_Loaded]):
         if spec.has_head:
             output = model.logits(output)
         return np.array(output.astype(mx.float32))
+
+    def backprop(
+        self, training: TrainingSpec, adapter: Mapping[int, Sequence[LoraPair]], pause: Callable[[], None]
+    ) -> MlxBackprop:
+        check_trainable(self.spec.model)
+        model = self._open().model
+        assert isinstance(model, MlxModel)
+        return MlxBackprop(self.spec, model, training, adapter, pause)
 
     def _release(self) -> None:
         self._device.release(self.spec)

@@ -13,7 +13,7 @@ from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.mlx import ggml_forms
-from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, Matrix, Packing, QuantisedMatrix
+from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, LowRank, Matrix, Packing, QuantisedMatrix
 from shardctl.worker.engines.mlx.precision import FLOATS, Precision
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights
@@ -29,6 +29,7 @@ class MlxWeights:
 
     def __init__(self, group: WeightGroup, dtype: str, precision: Precision) -> None:
         self.matrices: dict[str, Matrix] = {}
+        self.low_rank: dict[str, LowRank] = {}  # for the matrices that an adapter changes
         self._vectors: dict[tuple[str, mx.Dtype], mx.array] = {}
         for name, weight in group.items():
             if weight.is_matrix:
@@ -36,6 +37,11 @@ class MlxWeights:
                 self.matrices[name] = parts[0] if len(parts) == 1 else JoinedMatrix(parts)
             else:
                 self._vectors[name, mx.float32] = mx.array(weight.floats(0, weight.rows).ravel())
+
+    def multiply(self, name: str, inputs: mx.array) -> mx.array:
+        """The product with that matrix, and with what an adapter adds to it."""
+        outputs = self.matrices[name].multiply(inputs)
+        return self.low_rank[name].added_to(outputs, inputs) if name in self.low_rank else outputs
 
     def has_vector(self, name: str) -> bool:
         return (name, mx.float32) in self._vectors

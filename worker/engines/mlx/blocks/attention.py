@@ -5,11 +5,11 @@ import mlx.core as mx
 from shardctl.shared.models.blocks import Attention, LatentAttention
 from shardctl.shared.models.blocks.latent_attention import LATENT_NORM_EPS
 from shardctl.worker.engines.common.pictures import looks_ahead
-from shardctl.worker.engines.mlx.batch import RaggedBatch
+from shardctl.worker.engines.mlx.batch import Batch, RaggedBatch
 from shardctl.worker.engines.mlx.blocks.context import LayerContext
 
 
-def attention(layer: LayerContext, block: Attention, inputs: mx.array, batch: RaggedBatch) -> mx.array:
+def attention(layer: LayerContext, block: Attention, inputs: mx.array, batch: Batch) -> mx.array:
     rows = len(inputs)
     rotate = layer.rotation(block.rope, block.head_dim)
     projected = layer.project("qkv", inputs).reshape(rows, -1, 1, block.head_dim)

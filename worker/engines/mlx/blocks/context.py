@@ -28,11 +28,11 @@ class LayerContext:
 
     def project(self, name: str, inputs: mx.array) -> mx.array:
         """The product with that matrix, plus its bias if it has one."""
-        return self.add_bias(name, self.weights.matrices[name].multiply(inputs))
+        return self.add_bias(name, self.weights.multiply(name, inputs))
 
     def project_out(self, name: str, inputs: mx.array) -> mx.array:
         """The same for a block's last matrix, of which each rank has some columns."""
-        return self.add_bias(name, self.add_up_ranks(self.weights.matrices[name].multiply(inputs)))
+        return self.add_bias(name, self.add_up_ranks(self.weights.multiply(name, inputs)))
 
     def add_bias(self, name: str, outputs: mx.array) -> mx.array:
         bias = f"{name}_bias"

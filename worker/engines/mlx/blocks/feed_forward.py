@@ -44,7 +44,7 @@ def _activated(layer: LayerContext, block: Mlp, name: str, inputs: mx.array) -> 
 def _shared_mlp(layer: LayerContext, block: Mlp, inputs: mx.array) -> mx.array:
     """This rank's share of its output."""
     activated = _activated(layer, block, f"{SHARED}gate_up", inputs)
-    outputs = layer.weights.matrices[f"{SHARED}down"].multiply(activated)
+    outputs = layer.weights.multiply(f"{SHARED}down", activated)
     return layer.add_bias(f"{SHARED}down", outputs) if layer.spec.rank == 0 else outputs
 
 

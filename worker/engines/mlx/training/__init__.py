@@ -1,0 +1,1 @@
+"""Training: MLX's autograd through the engine's own blocks."""
