@@ -1,5 +1,6 @@
 """The `mlx` engine: MLX's operations on Metal, CUDA or the processor. docs/mlx-engine.md is its manual."""
 
+from shardctl.shared.models.adapter import ADAPTER
 from shardctl.shared.models.architecture import delegated_kind
 from shardctl.shared.models.families.delegated import Delegated
 from shardctl.shared.models.support import Slicing, Support
@@ -8,7 +9,7 @@ from shardctl.worker.engines.base import Device, Engine, importing
 from shardctl.worker.engines.mlx.ggml_forms import AFFINE_BITS, GROUP
 
 _DIVIDED = frozenset({"attention", "latent_attention", "gated_delta", "mlp", "experts", "experts_beside_mlp"})
-_FEATURES = frozenset({"picture_rows", "pooling", TRAINING})
+_FEATURES = frozenset({"picture_rows", "pooling", ADAPTER, TRAINING})
 SUPPORT = Support(
     blocks=_DIVIDED | _FEATURES | {"layer_embedding", *map(delegated_kind, Delegated.model_types)},
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", "MXFP4", *AFFINE_BITS}),

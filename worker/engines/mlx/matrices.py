@@ -99,14 +99,15 @@ class JoinedMatrix:
 
 
 class LowRank(NamedTuple):
-    """What an adapter adds to a matrix, as two factors in float32."""
+    """What an adapter adds to a matrix, as two factors in float32. A stack of heads' matrices has two for each."""
 
     down: mx.array  # rank by inputs
     up: mx.array  # outputs by rank
 
     def added_to(self, outputs: mx.array, inputs: mx.array) -> mx.array:
         """`outputs` are the matrix's own, and keep their type."""
-        return (outputs + (inputs @ self.down.T) @ self.up.T).astype(outputs.dtype)
+        reduced = inputs @ self.down.swapaxes(-1, -2)
+        return (outputs + reduced @ self.up.swapaxes(-1, -2)).astype(outputs.dtype)
 
 
 def rows_of(table: Matrix, rows: slice) -> Matrix:

@@ -17,6 +17,7 @@ from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, LowR
 from shardctl.worker.engines.mlx.precision import FLOATS, Precision
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights
+from shardctl.worker.weights.lora import low_rank_weights
 from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -40,8 +41,11 @@ class MlxWeights:
 
     def multiply(self, name: str, inputs: mx.array) -> mx.array:
         """The product with that matrix, and with what an adapter adds to it."""
-        outputs = self.matrices[name].multiply(inputs)
-        return self.low_rank[name].added_to(outputs, inputs) if name in self.low_rank else outputs
+        return self._adapted(name, self.matrices[name].multiply(inputs), inputs)
+
+    def multiply_each(self, name: str, inputs: mx.array) -> mx.array:
+        """The same for a stack of matrices, each with its own inputs."""
+        return self._adapted(name, self.matrices[name].multiply_each(inputs), inputs)
 
     def has_vector(self, name: str) -> bool:
         return (name, mx.float32) in self._vectors
@@ -52,16 +56,24 @@ class MlxWeights:
             self._vectors[name, dtype] = self._vectors[name, mx.float32].astype(dtype)
         return self._vectors[name, dtype]
 
+    def _adapted(self, name: str, outputs: mx.array, inputs: mx.array) -> mx.array:
+        return self.low_rank[name].added_to(outputs, inputs) if name in self.low_rank else outputs
+
 
 def load_weights(
     spec: ShardSpec, checkpoint: Checkpoint, precision: Precision, on_progress: OnProgress
 ) -> dict[str, MlxWeights]:
-    """The groups of `shard_weights`."""
+    """The groups of `shard_weights`, with any adapter."""
     groups = shard_weights(spec, checkpoint)
-    return {
+    adapter = low_rank_weights(spec, checkpoint, on_progress)
+    loaded = {
         name: MlxWeights(groups[name], spec.model.dtype, precision)
         for name in fetch_in_turn(groups, checkpoint, on_progress)
     }
+    for index, products in adapter.items():
+        for name, (down, up) in products.items():
+            loaded[f"layer-{index}"].low_rank[name] = LowRank(mx.array(down), mx.array(up))
+    return loaded
 
 
 def fetch_in_turn(groups: Mapping[str, WeightGroup], checkpoint: Checkpoint, on_progress: OnProgress) -> Iterator[str]:

@@ -4,6 +4,7 @@ import shutil
 
 from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.errors import WorkerError
+from shardctl.shared.models.adapter import ADAPTER
 from shardctl.shared.models.support import Support
 from shardctl.worker.engines.base import Device, Engine, importing
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
@@ -11,7 +12,7 @@ from shardctl.worker.engines.tinygrad.gpus import find_gpus
 _MIXERS = {"attention", "latent_attention", "gated_delta"}
 _FEED_FORWARDS = {"mlp", "experts", "experts_beside_mlp"}
 SUPPORT = Support(
-    blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding", "picture_rows", "pooling"}),
+    blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding", "picture_rows", "pooling", ADAPTER}),
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
 )
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
+import numpy as np
+from numpy.typing import NDArray
 from tinygrad import Tensor
 
 from shardctl.shared.models.blocks import Attention, Block, Experts, ExpertsBesideMlp, LatentAttention, Mlp
@@ -17,6 +20,7 @@ from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, mult
 from shardctl.worker.engines.tinygrad.kernels.rowwise import normalise
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
+from shardctl.worker.weights.lora import LowRank, low_rank_weights
 from shardctl.worker.weights.stacked import Weight
 
 _WEIGHTS_AT_ONCE = 1 << 22
@@ -32,10 +36,15 @@ class DeviceWeights:
     norm_eps: float
     matrices: dict[str, DeviceMatrix] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)
+    # For each matrix that an adapter changes, the `down` and `up` of what it adds.
+    low_rank: dict[str, tuple[DeviceMatrix, DeviceMatrix]] = field(default_factory=dict)
 
-    def linear(self, x: Tensor, name: str) -> Tensor:
-        """The product with that matrix, and its bias if it has one."""
-        product = multiply(x, self.matrices[name])
+    def linear(self, x: Tensor, name: str, heads: int = 1) -> Tensor:
+        """The product with that matrix, plus an adapter's and a bias if it has them. `heads` is as in `multiply`."""
+        product = multiply(x, self.matrices[name], heads)
+        if name in self.low_rank:
+            down, up = self.low_rank[name]
+            product = add(product, multiply(multiply(x, down, heads), up, heads))
         bias = self.vectors.get(f"{name}_bias")
         return product if bias is None else add(product, bias)
 
@@ -52,6 +61,7 @@ def load_weights(
     for index, layer in spec.layers.items():
         groups[f"layer-{index}"] = dict(_unstacked(groups[f"layer-{index}"], layer))
     checkpoint.fetch(tensors_of(groups))
+    adapter = low_rank_weights(spec, checkpoint, on_progress)
     total = sum(weight.rows * _row_bytes(weight, dtype) for group in groups.values() for weight in group.values())
     done = 0
 
@@ -70,6 +80,9 @@ def load_weights(
                 on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), planes)
             else:
                 on_device.vectors[name] = planes[0]
+    for index, layer in spec.layers.items():
+        for name, product in adapter.get(index, {}).items():
+            loaded[f"layer-{index}"].low_rank.update(_upload_low_rank(name, product, layer, device))
     return loaded
 
 
@@ -103,19 +116,52 @@ def _gate_and_up(width: int, prefix: str = "") -> dict[str, _Parts]:
 
 def _unstacked(group: WeightGroup, layer: Layer) -> Iterator[tuple[str, Weight]]:
     """Each weight with its name on the device. A bias is taken apart like its matrix."""
-    stacks = _stacks(layer.mixer) | _stacks(layer.feed_forward)
     for name, weight in group.items():
         stack = name.removesuffix("_bias")
-        if stack not in stacks:
+        parts = _runs_of_parts(layer, stack, weight.rows)
+        if not parts:
             yield name, weight
-            continue
-        period = sum(stacks[stack].values())
-        offset = 0
-        for part, rows in stacks[stack].items():
-            if rows:
-                starts = range(offset, weight.rows, period)
-                yield part + name.removeprefix(stack), weight.select(range(start, start + rows) for start in starts)
-            offset += rows
+        for part, runs in parts.items():
+            yield part + name.removeprefix(stack), weight.select(runs)
+
+
+def _runs_of_parts(layer: Layer, stack: str, height: int) -> dict[str, list[range]]:
+    """The rows that each part has in a stack. Empty for a weight that is not taken apart."""
+    parts = (_stacks(layer.mixer) | _stacks(layer.feed_forward)).get(stack, {})
+    period = sum(parts.values())
+    runs = {}
+    offset = 0
+    for part, rows in parts.items():
+        if rows:
+            runs[part] = [range(start, start + rows) for start in range(offset, height, period)]
+        offset += rows
+    return runs
+
+
+def _upload_low_rank(
+    name: str, product: LowRank, layer: Layer, device: str
+) -> Iterator[tuple[str, tuple[DeviceMatrix, DeviceMatrix]]]:
+    """Taken apart like its matrix. Each part keeps only the ranks that reach its rows."""
+    parts = _runs_of_parts(layer, name, len(product.up))
+    if not parts:
+        yield name, (_float_matrix(product.down, device), _float_matrix(product.up, device))
+
+    @cache  # the parts of a fused module have the same
+    def down(*ranks: int) -> DeviceMatrix:
+        return _float_matrix(product.down[list(ranks)], device)
+
+    for part, runs in parts.items():
+        up = product.up[np.concatenate(runs)]
+        if ranks := np.flatnonzero(up.any(axis=0)).tolist():
+            yield part, (down(*ranks), _float_matrix(up[:, ranks], device))
+
+
+def _float_matrix(values: NDArray[np.float32], device: str) -> DeviceMatrix:
+    """Matrices for each head are stacked."""
+    rows = values.reshape(-1, values.shape[-1])
+    tensor = allocate(device, "float32", *rows.shape)
+    write_at(tensor, 0, rows)
+    return DeviceMatrix("f32", (tensor,))
 
 
 def _upload(weight: Weight, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Tensor, ...]:

@@ -57,4 +57,4 @@ def latent_attention(layer: LayerContext, block: LatentAttention, inputs: mx.arr
 def _multiply_heads(layer: LayerContext, name: str, heads: mx.array) -> mx.array:
     """Each head's rows by its own matrix."""
     by_head = heads.squeeze(2).swapaxes(0, 1)
-    return layer.weights.matrices[name].multiply_each(by_head).swapaxes(0, 1)[:, :, None]
+    return layer.weights.multiply_each(name, by_head).swapaxes(0, 1)[:, :, None]

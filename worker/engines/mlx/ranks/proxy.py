@@ -38,6 +38,7 @@ from shardctl.worker.engines.mlx.ranks.channel import (
 )
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_weights, tensors_of
+from shardctl.worker.weights.lora import adapter_tensors
 
 _POLL_SECONDS = 0.05
 
@@ -102,6 +103,9 @@ class RankProxy(HostSampledShard):
     def load(self, checkpoint: Checkpoint) -> None:
         """The worker fetches, because only it can ask the broker."""
         checkpoint.fetch(tensors_of(shard_weights(self.spec, checkpoint)))
+        if source := self.spec.model.adapter_source:
+            adapter = checkpoint.open_adapter(source, self._on_progress)
+            adapter.fetch(adapter_tensors(self.spec, adapter.manifest))
         self._communicator.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
         self._call(LoadCall(self.spec))
 

@@ -8,7 +8,6 @@ from shardctl.worker.engines.tinygrad.batch import DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.attention import attend, store_kv
 from shardctl.worker.engines.tinygrad.kernels.elementwise import activate, apply_gate
 from shardctl.worker.engines.tinygrad.kernels.gated_delta import convolve, decay_factors, recur
-from shardctl.worker.engines.tinygrad.kernels.matrices import multiply
 from shardctl.worker.engines.tinygrad.kernels.rowwise import join_heads, normalise_without_gain, rotate
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
 
@@ -50,10 +49,10 @@ def latent_attention(
 
     if block.query_rank:
         x = weights.norm(weights.linear(x, "query_down"), "query_norm", LATENT_NORM_EPS)
-    absorbed = multiply(weights.linear(x, "nope_query"), weights.matrices["key_up"], block.heads)
+    absorbed = weights.linear(weights.linear(x, "nope_query"), "key_up", block.heads)
     rotated = rotate(weights.linear(x, "rope_query"), angles, block.rope, block.rope_dim)
     mixed_latents = attend(join_heads(absorbed, rotated, block.heads), cache, visits, block)
-    return weights.linear(multiply(mixed_latents, weights.matrices["value_up"], block.heads), "output")
+    return weights.linear(weights.linear(mixed_latents, "value_up", block.heads), "output")
 
 
 def gated_delta(x: Tensor, block: GatedDelta, weights: DeviceWeights, states: Tensor, batch: DeviceBatch) -> Tensor:
