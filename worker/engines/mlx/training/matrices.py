@@ -39,8 +39,7 @@ def for_training(matrix: Matrix) -> Matrix:
     if isinstance(matrix, QuantisedMatrix):
         return replace(matrix, dtype=mx.float32)
     assert isinstance(matrix, FloatMatrix)
-    kind = FloatMatrix if matrix.values.dtype == mx.float32 else _HalfMatrix
-    return kind(matrix.values, mx.float32)
+    return matrix if matrix.dtype == mx.float32 else _HalfMatrix(matrix.values, mx.float32)
 
 
 def with_adapter(
