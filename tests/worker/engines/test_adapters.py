@@ -40,7 +40,8 @@ def test_two_ranks_of_mlx(name, tmp_path):
 def test_converted_weights_are_near_peft_and_the_base_is_not(engine, dtype, tmp_path):
     model = adapted(tmp_path, "llama", dtype)
     error, without = (
-        np.abs(last_logits(each, engine=engine) - peft_logits()).mean() for each in (model, replace(model, adapter=None))
+        np.abs(last_logits(each, engine=engine) - peft_logits()).mean()
+        for each in (model, replace(model, adapter=None))
     )
     assert error < without / 5
 

@@ -70,7 +70,9 @@ class MlxBackprop:
             of_rows = cross_entropy.gradient()
         else:
             of_rows = mx.zeros_like(inputs[self._spec.start])
-        shared_kv = {index: self._layers[index].attention_inputs(examples, inputs[index], {})[1] for index in self._sharing}
+        shared_kv = {
+            index: self._layers[index].attention_inputs(examples, inputs[index], {})[1] for index in self._sharing
+        }
         of_kv: KvByLayer = {}
         for index, layer in reversed(self._layers.items()):
             self._pause()
