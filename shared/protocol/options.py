@@ -53,12 +53,17 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
         _check(self, _SERVE_RULES)
 
     @property
-    def flags(self) -> str:
-        """The options that differ from their defaults, as command-line flags."""
+    def arguments(self) -> list[str]:
+        """The options that differ from their defaults, as the words of a command line."""
         defaults = ServeOptions(self.name)
         given = [option for option in self.__struct_fields__ if getattr(self, option) != getattr(defaults, option)]
-        flags = [f"--{option.replace('_', '-')} {getattr(self, option)}" for option in given if option != "names"]
-        return " ".join([*flags, *(f"--name {name}" for name in self.names)])
+        pairs = [(option.replace("_", "-"), getattr(self, option)) for option in given if option != "names"]
+        pairs += [("name", name) for name in self.names]
+        return [word for flag, value in pairs for word in (f"--{flag}", str(value))]
+
+    @property
+    def flags(self) -> str:
+        return " ".join(self.arguments)
 
 
 class Options(Struct, frozen=True, omit_defaults=True):

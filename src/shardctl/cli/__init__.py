@@ -20,6 +20,7 @@ from shardctl.cli.commands import (
     placement,
     serve,
     top,
+    train,
     weights,
 )
 from shardctl.cli.options import with_option_groups
@@ -33,7 +34,7 @@ _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
     "Use a cluster": (generate.generate, generate.chat, embed.embed, admin.status, top.top),
-    "Models": (placement.load, placement.unload, placement.plan, weights.models, weights.pull),
+    "Models": (placement.load, placement.unload, placement.plan, weights.models, weights.pull, train.train),
     "Measure a cluster": (bench.bench, evaluate.eval_),
 }
 for _panel, _commands in _COMMANDS.items():

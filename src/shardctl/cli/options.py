@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from shardctl.cli.documents import FileFormat
 from shardctl.cli.own_key import own_key_if_needed
 from shardctl.cli.picture_files import read_picture
 from shardctl.client.admin import AdminClient, canonical_model_name
@@ -28,12 +29,14 @@ Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 InputDash = Annotated[
     Literal["-"] | None, typer.Argument(metavar="[-]", help="Send standard input too, after the prompt.")
 ]
+FormatOption = Annotated[FileFormat, typer.Option(help="The file's format; auto decides by its name and first lines.")]
+FieldOption = Annotated[str, typer.Option(help="The key that holds the text in JSON Lines.")]
 ServedModelOption = Annotated[
     str | None, typer.Option(help="The model to use; by default the first that generates text.")
 ]
 
 
-def _panel(title: str) -> Callable[..., Any]:
+def panel(title: str) -> Callable[..., Any]:
     """Return a maker of options that `--help` lists under this title."""
 
     def option(help: str, *names: str, **settings: Any) -> Any:
@@ -42,12 +45,12 @@ def _panel(title: str) -> Callable[..., Any]:
     return option
 
 
-_broker = _panel("Broker")
-_listen = _panel("Listening")
-_http = _panel("HTTP")
-_model = _panel("Model")
-_worker = _panel("Workers")
-_answer = _panel("Answer")
+_broker = panel("Broker")
+_listen = panel("Listening")
+_http = panel("HTTP")
+_model = panel("Model")
+_worker = panel("Workers")
+_answer = panel("Answer")
 
 
 @dataclass(frozen=True)

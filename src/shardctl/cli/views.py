@@ -67,9 +67,13 @@ def shard_map(model: Json) -> RenderableType:
         Text.assemble((strip_controls(model["id"]), "bold"), f"  {_describe_task(model)}{details}{model['state']}"),
         plain_text(model["problem"]["message"]) if model["problem"] else _shard_rows(model),
     ]
+    if origin := _describe_origin(model):
+        parts.insert(1, plain_text(f"  {origin}"))
     if draft := model["draft_shard"]:
         state = describe_progress(draft["progress"]) if draft["progress"] else format_bytes(draft["weight_bytes"])
         parts.append(plain_text(f"  {draft['worker']}  drafts with {model['draft']}  {state}"))
+    if model["training"] and model["training"]["is_running"]:
+        parts.append(plain_text(f"  {_describe_training(model['training']['progress'])}"))
     if model["note"]:
         parts.append(plain_text(model["note"], "yellow"))
     return Group(*parts)
@@ -81,6 +85,21 @@ def _describe_task(model: Json) -> str:
     if model["task"] == "rerank":
         return "reranks, "
     return "sees pictures, " if model["can_see"] else ""
+
+
+def _describe_origin(model: Json) -> str | None:
+    if not model["adapter"]:
+        return model["base"] and f"from {model['base']}"
+    return f"{model['base'] or 'served'} with the adapter {model['adapter']}"
+
+
+def _describe_training(progress: Json) -> str:
+    parts = [f"training: step {progress['step']:,} of {progress['steps']:,}"]
+    for label, curve in (("loss", progress["losses"]), ("validation loss", progress["validation_losses"])):
+        if curve:
+            _, loss = curve[-1]
+            parts.append(f"{label} {loss:.4f}")
+    return ", ".join([*parts, f"{progress['tokens_per_second']:,.0f} tokens/s"])
 
 
 def _shard_rows(model: Json) -> Table:

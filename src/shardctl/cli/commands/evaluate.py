@@ -2,19 +2,19 @@
 
 import json
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import typer
 from rich.progress import track
 
-from shardctl.cli.documents import Document, FileFormat, read_documents
-from shardctl.cli.options import BrokerOptions, JsonFlag, ServedModelOption
+from shardctl.cli.documents import DEFAULT_WINDOW, Document, cut_into_windows, read_documents
+from shardctl.cli.options import BrokerOptions, FieldOption, FormatOption, JsonFlag, ServedModelOption
 from shardctl.cli.terminal import stderr
 from shardctl.client.blocking import Client
 from shardctl.shared.errors import InvalidRequestError
 
-_DEFAULT_WINDOW = 2048
 # Enough to keep every stage busy.
 _WINDOWS_AT_ONCE = 4
 
@@ -24,12 +24,10 @@ def eval_(
     broker: BrokerOptions,
     window: Annotated[
         int | None,
-        typer.Option(min=2, help=f"Tokens scored together; by default the context, up to {_DEFAULT_WINDOW}."),
+        typer.Option(min=2, help=f"Tokens scored together; by default the context, up to {DEFAULT_WINDOW}."),
     ] = None,
-    format: Annotated[
-        FileFormat, typer.Option(help="The file's format; auto decides by its name and first lines.")
-    ] = "auto",
-    field: Annotated[str, typer.Option(help="The key that holds the text in JSON Lines.")] = "text",
+    format: FormatOption = "auto",
+    field: FieldOption = "text",
     model: ServedModelOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -40,7 +38,7 @@ def eval_(
         served = client.ready_model(model)
         model = served.id
         context = served.context or 0
-        size = window or min(context, _DEFAULT_WINDOW)
+        size = window or min(context, DEFAULT_WINDOW)
         if size > context:
             raise InvalidRequestError(f"--window is {size:,}, and the context holds {context:,}.")
         windows = [ids for document in documents for ids in _windows(client, model, document, size)]
@@ -66,10 +64,9 @@ def eval_(
         print(f"perplexity  {perplexity:.4f}")
 
 
-def _windows(client: Client, model: str | None, document: Document, size: int) -> list[list[int]]:
-    """Tokenize a document and cut it into windows, each beginning with the last token of the one before."""
+def _windows(client: Client, model: str | None, document: Document, size: int) -> list[Sequence[int]]:
     try:
         ids = client.generate(document.content, model=model, max_tokens=0).prompt_ids
     except InvalidRequestError as error:
         raise InvalidRequestError(f"{document.location}: {error}") from None
-    return [ids[start : start + size] for start in range(0, len(ids) - 1, size - 1)]
+    return cut_into_windows(ids, size)
