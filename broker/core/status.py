@@ -90,6 +90,8 @@ def describe_model(deployment: Deployment) -> ModelStatus:
     model = deployment.served_model
     if model is None or deployment.is_closed:
         return status
+    if model.source.is_folder:  # a path that was typed beside the broker may mean nothing elsewhere
+        status = replace(status, options=replace(deployment.options, name=model.source.location))
     pooling = model.architecture.pooling
     ends = model.architecture.encoder_ends
     status = replace(

@@ -98,20 +98,17 @@ class ExampleReader:
     def _after_other_opening(
         self, prompt: list[int], whole: list[int], chat: list[ChatMessage], answer_format: AnswerFormat
     ) -> list[int]:
-        """For a template whose generation prompt has more than it writes before a finished answer: a thought's tags."""
+        """For a template that writes something else before a finished answer than before a new one."""
         shared = common_length(prompt, whole)
         earlier_turns = self._tokenizer.template.encode(chat[:-1], answer_format, opens_answer=False)
+        opening = prompt[common_length(prompt, earlier_turns) :]  # the generation prompt
         format = self._tokenizer.thinking_format
-        opening = self._spell(prompt[shared:]).decode(errors="replace").rstrip()
-        is_thought_open = format is not None and opening.endswith(format.start.rstrip())
-        is_about_thinking = is_thought_open or (format is not None and opening.endswith(format.end))
-        if shared < common_length(prompt, earlier_turns) and not is_about_thinking:
-            raise InvalidRequestError(
-                "The chat template writes the earlier turns differently once an answer follows them, so that answer "
-                "cannot be told apart. See that the user and the assistant speak in turn."
-            )
+        unmatched = self._spell(prompt[shared:]).decode(errors="replace").strip()
+        is_only_a_thought = format is not None and unmatched.startswith(format.start.strip())
+        if shared < len(prompt) - len(opening) and not is_only_a_thought:
+            return _after_last(opening, whole)
         answer = whole[shared:]
-        if not (format and is_thought_open):
+        if not (format and unmatched.endswith(format.start.strip())):
             return answer
         if format.end.encode() in self._spell(answer):  # an empty thought, of which only the end is written
             return answer
@@ -151,6 +148,16 @@ class ExampleReader:
 
     def _spell(self, tokens: list[int]) -> bytes:
         return b"".join(map(self._tokenizer.spelling_of, tokens))
+
+
+def _after_last(opening: list[int], whole: list[int]) -> list[int]:
+    for start in reversed(range(len(whole) - len(opening))) if opening else ():
+        if whole[start : start + len(opening)] == opening:
+            return whole[start + len(opening) :]
+    raise InvalidRequestError(
+        "The chat template writes the earlier turns differently once an answer follows them, so that answer cannot be "
+        "told apart. See that the user and the assistant speak in turn."
+    )
 
 
 def _is_whole_text(spelling: bytes) -> bool:

@@ -1,6 +1,6 @@
 // The cluster's half of the page: its health, its totals, the pipelines and the list of events.
 
-import { byId, element, update, withCommands } from "./dom.js";
+import { byId, element, svg, update, withCommands } from "./dom.js";
 import { count, facts, number } from "./format.js";
 import { drawIdleWorkers, drawModel } from "./pipeline.js";
 import { HISTORY_SECONDS, toneOf } from "./watch.js";
@@ -68,10 +68,4 @@ function drawSpeedHistory(readings) {
   chart.append(svg("polygon", { points: [[points[0][0], 0], ...points, [0, 0]].join(" ") }));
   chart.append(svg("polyline", { points: points.join(" ") }));
   return chart;
-}
-
-function svg(tag, attributes) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  return node;
 }

@@ -14,6 +14,12 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
+export function svg(tag, attributes) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}
+
 /** A message of shardctl's, whose commands stand between backticks. */
 export function withCommands(message) {
   return message.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));

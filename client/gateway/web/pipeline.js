@@ -2,6 +2,7 @@
 
 import { element, withCommands } from "./dom.js";
 import { bytes, count, facts, layers, number, shortName } from "./format.js";
+import { drawTraining } from "./training.js";
 import { toneOf } from "./watch.js";
 
 const COLOURS = 6;
@@ -16,6 +17,8 @@ export function drawModel(model, watch) {
   const details = facts(
     { embed: "embeds", rerank: "reranks" }[model.task],
     model.can_see && "sees pictures",
+    model.base && `from ${shortName(model.base)}`,
+    model.adapter && `adapter ${shortName(model.adapter)}`,
     model.dtype,
     model.layers && count(model.layers, "layer"),
     model.context && `context ${number(model.context)}`,
@@ -37,6 +40,7 @@ export function drawModel(model, watch) {
       drawLayers(model, shards),
       drawStages(model, shards, watch),
     ]),
+    model.training && drawTraining(model.training),
     model.problem && element("p", { class: `problem ${toneOf(state)}` }, withCommands(model.problem.message)),
     model.note && element("p", { class: "problem" }, withCommands(model.note)),
   );
@@ -65,7 +69,7 @@ function drawLayers(model, shards) {
 }
 
 function drawStages(model, shards, watch) {
-  const isFlowing = model.state === "ready" && model.kv_tokens_running > 0;
+  const isFlowing = model.state === "ready" && (model.kv_tokens_running > 0 || model.training?.is_running);
   const stages = groups(shards, (shard) => shard.layers[0]).map((ranks) => {
     const cards = ranks.toSorted((a, b) => a.rank - b.rank).map((shard) => drawShard(shard, ranks.length, watch));
     return element("li", {}, cards);

@@ -54,7 +54,7 @@ def train(
             folder.check_unused()
         if saved and saved.data_digest != digest:
             raise InvalidRequestError(
-                f"The checkpoint was trained on other data than {file}. Give that file, or start again with --overwrite."
+                f"The checkpoint was trained on other data than {file}. Give that, or start again with --overwrite."
             )
         settings = learning.settings(saved.settings if saved else None)
         with broker.connect() as client:

@@ -10,7 +10,7 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -153,7 +153,7 @@ class OutputFolder:
         """From the checkpoint."""
         import safetensors.numpy
 
-        tensors = {}
+        tensors: dict[str, Any] = {}
         with self._reading() as archive:
             for layer in range(record.base.layers):
                 tensors |= safetensors.numpy.load(_read_member(archive, _member_name(layer, "adapter")))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from shardctl.cli.documents import Document, split_text
 from shardctl.client.keywords import GenerateKwargs
@@ -80,7 +80,7 @@ def _template_keywords(location: str, given: dict[str, Any]) -> GenerateKwargs:
     return GenerateKwargs(tools=tools, chat_template_kwargs=given.get("chat_template_kwargs"))
 
 
-def _is_chat(value: object) -> bool:
+def _is_chat(value: object) -> TypeGuard[list[dict[str, Any]]]:
     return isinstance(value, list) and bool(value) and all(isinstance(message, dict) for message in value)
 
 

@@ -107,10 +107,10 @@ class RemoteJob:
             self._client.train(t.PutState(state.layer, state.part), state.file)
 
     def adapted_modules(self) -> list[str]:
-        import safetensors
+        import safetensors.numpy
 
         files = (self._client.train(t.GetState(layer, "adapter")).state for layer in range(self._base.layers))
-        return module_names(name for file in files for name, _ in safetensors.deserialize(file))
+        return module_names(name for file in files for name in safetensors.numpy.load(file))
 
     def _begin(self) -> None:
         self._client.train(t.Begin(self._base.id, self._spec))

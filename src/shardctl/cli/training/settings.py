@@ -61,7 +61,7 @@ _DEFAULTS = TrainingSettings()
 
 @dataclass(frozen=True)
 class LearningOptions:
-    """The flags that say what and how long to learn. None was not given, and `--resume` takes it from the checkpoint."""
+    """The flags that say what and how long to learn. `--resume` takes those that are None from the checkpoint."""
 
     steps: Annotated[int | None, _learning("Steps of the optimiser.", min=1, max=10**9)] = None
     epochs: Annotated[
