@@ -124,12 +124,17 @@ class ExampleReader:
             reply = {"role": "tool", "content": "?", "tool_call_id": calls[0]["id"]}
         followed = self._tokenizer.encode_chat([*chat, reply], answer_format)
         if whole == self._tokenizer.encode_chat(chat, answer_format):  # it opens another answer, asked or not
-            whole = whole[: common_length(whole, followed)]
+            whole = whole[: len(whole) - self._generation_prompt_length(answer_format)]
         while len(whole) > len(prompt) and self._spell(whole[-1:]).isspace():
             whole = whole[:-1]
         later = followed[common_length(prompt, followed) :]
         end = self._first_end(later)  # the tag that opens the next turn may be one
         return whole, self._end_of_text() if end is None else [later[end]]
+
+    def _generation_prompt_length(self, answer_format: AnswerFormat) -> int:
+        """With what stands between it and a message's text: all that two chats with other texts end alike in."""
+        one, other = (self._tokenizer.encode_chat([_QUESTION | {"content": text}], answer_format) for text in "ab")
+        return common_length(one[::-1], other[::-1])
 
     def _encode_within_text(self, text: str) -> list[int]:
         """Tokenize without the space that SentencePiece puts before a text's first word."""

@@ -23,6 +23,8 @@ from shardctl.shared.protocol import training as t
 from shardctl.shared.protocol.status import ModelStatus
 
 _POLL_SECONDS = 0.25
+# The start of a version tells the weights. The rest of a folder's changes when it is only copied.
+_WEIGHTS_DIGITS = 20
 _VALIDATED_AT_ONCE = 256  # examples
 # What may pass by itself once a job has been interrupted. The broker may not yet know that the last job is over.
 _PASSING = (JobInterruptedError, BrokerError, CapacityError, OverloadedError)
@@ -35,7 +37,7 @@ def base_of(model: ModelStatus) -> BaseModel:
 
 
 def check_same_base(trained: BaseModel, served: BaseModel) -> None:
-    if served.version != trained.version:
+    if served.version[:_WEIGHTS_DIGITS] != trained.version[:_WEIGHTS_DIGITS]:
         raise InvalidRequestError(
             f"The checkpoint is for the model {trained.name} (version {trained.version:.12}), and {served.id} has "
             f"other weights (version {served.version:.12}). Serve that one, and name it with --model."

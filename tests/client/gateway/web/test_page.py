@@ -5,6 +5,7 @@ import re
 import pytest
 
 from shardctl.shared.protocol.progress import Progress
+from shardctl.shared.protocol.training import TrainingProgress, TrainingStatus
 from tests.client.gateway.web.statuses import model, shard, status, worker
 from tests.client.gateway.web.visit import expect
 from tests.exhaustive import exhaustive
@@ -129,6 +130,19 @@ def test_replicas_ranks_downloads_and_idle_workers(visit, empty_gateway):
     expect(first.get_by_role("listitem")).to_have_text([re.compile("rank 0.*rank 1"), re.compile("layers 2.3")])
     expect(second).to_contain_text(re.compile("downloading.*250 MB of 1 GB"))
     expect(visit.page.locator(".idle strong")).to_have_text(["e"])
+
+
+def test_a_training_job_shows_its_curves_and_an_adapter_its_base(visit, empty_gateway):
+    progress = TrainingProgress(3, 4, 812.0, ((1, 3.0), (2, 2.0), (3, 1.0)), ((0, 2.5), (2, 1.5)))
+    trained = model(shard("a", 0, 4), training=TrainingStatus(True, progress))
+    adapted = model(shard("a", 0, 4), id="tuned", base="acme/small", adapter="/adapters/poems")
+    visit.pretend_status(status([worker("a")], [trained, adapted]))
+    visit.open(empty_gateway)
+    job = visit.page.get_by_role("region", name="Training")
+    expect(job).to_contain_text(re.compile("step 3 of 4 · 812 tokens/s.*loss 1.0000.*validation loss 1.5000"))
+    expect(job.locator("polyline.loss")).to_have_attribute("points", "250,0 500,500 750,1000")
+    expect(job.locator("polyline.validation")).to_have_attribute("points", "0,250 500,750")
+    expect(visit.page.get_by_text("from small · adapter poems")).to_be_visible()
 
 
 @exhaustive
