@@ -65,15 +65,20 @@ class BaseClient:
         continues: bool = False,
         user: str | None = None,
         group: str | None = None,
+        pictures: tuple[bytes, ...] = (),
     ) -> tuple[str, Generation]:
-        """Check and send a request. Return it with the request id that the caller knows it by."""
+        """Check and send a request. Return it with the request id that the caller knows it by.
+
+        `pictures` are for a chat that has been through `take_pictures` already.
+        """
         name = keywords.get("request_id") or secrets.token_hex(8)
         if not isinstance(name, str) or len(name) > _MAX_REQUEST_ID_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"request_id must be at most {_MAX_REQUEST_ID_LENGTH} printable characters.")
         options = parse_options(keywords, echo=echo, spell=spell)
         timeout = parse_timeout(keywords.get("timeout"))
         answer_format = parse_answer_format(prompt, keywords, continues)
-        prompt, pictures = take_pictures(prompt) if answer_format.is_chat else (prompt, ())
+        if answer_format.is_chat and not pictures:
+            prompt, pictures = take_pictures(prompt)
         generation = Generation(
             # Numbered on the wire, so that late events of an earlier request of this name are not taken for its own.
             id=f"{name}#{next(self._request_numbers)}",

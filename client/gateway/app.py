@@ -25,6 +25,7 @@ from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.handlers import Handler
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
 from shardctl.client.gateway.origin_check import check_origin
+from shardctl.client.gateway.request_body import BodyBudget
 from shardctl.client.gateway.settings import GatewaySettings
 
 _ROUTES: dict[str, Handler] = {
@@ -67,10 +68,11 @@ def create_app(settings: GatewaySettings) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     clients = ClientPool(settings)
     ignored_fields = IgnoredFields()
+    bodies = BodyBudget()
 
     def endpoint(handler: Handler) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            return HandlerResponse(request, handler, _error_formatter(request), clients, ignored_fields)
+            return HandlerResponse(request, handler, _error_formatter(request), clients, ignored_fields, bodies)
 
         return handle
 

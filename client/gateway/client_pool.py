@@ -69,9 +69,12 @@ class GatewayClient(AsyncClient):
         continues: bool,
         user: str,
         group: str | None,
+        pictures: tuple[bytes, ...],
     ) -> tuple[str, Generation]:
         keywords = keywords | {"timeout": self._settings.response_timeout}
-        return self._start(prompt, keywords, echo=echo, spell=spell, continues=continues, user=user, group=group)
+        return self._start(
+            prompt, keywords, echo=echo, spell=spell, continues=continues, user=user, group=group, pictures=pictures
+        )
 
     def end(self, name: str, generation: Generation) -> None:
         self._end(name, generation)

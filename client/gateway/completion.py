@@ -5,6 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +22,7 @@ from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES
 from shardctl.shared.protocol.messages import Token
+from shardctl.shared.protocol.pictures import has_pictures, take_pictures
 
 MAX_CHOICES = 128
 MAX_TEXTS = 8192  # to embed or to rerank
@@ -28,6 +30,9 @@ MAX_TEXTS = 8192  # to embed or to rerank
 # Each choice carries its own copy of the prompt, so only this much of one request waits for the broker at a time.
 _MAX_STARTING_CHOICES = 16
 _MAX_STARTING_BYTES = 256_000
+
+# Only one thread, since the event loop takes turns with each for the interpreter's lock.
+_BASE64_THREAD = ThreadPoolExecutor(max_workers=1, thread_name_prefix="base64")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,9 +127,9 @@ class RequestContext:
         seed = request.keywords.get("seed")
         group = secrets.token_hex(8) if request.choices * len(request.prompts) > 1 else None
         changed = asyncio.Event()
-        for prompt in request.prompts:
-            if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-                prompt = with_readable_results(prompt, served.can_see)
+        for given in request.prompts:
+            prompt, pictures = await _prompt_and_pictures(given, served.can_see)
+            _check_picture_copies(pictures, request.choices)
             for choice in range(request.choices):
                 while self._must_wait_to_start():
                     await _next_change(list(self._generations.values()), changed)
@@ -137,10 +142,10 @@ class RequestContext:
                     continues=request.continues,
                     user=self._user,
                     group=group,
+                    pictures=pictures,
                 )
                 self._generations[name] = generation
                 generation.on_start = generation.on_change = from_any_thread(changed.set)
-                _check_picture_copies(generation, request.choices)
         generations = list(self._generations.values())
         while not all(generation.started for generation in generations):
             await _next_change(generations, changed)
@@ -194,11 +199,22 @@ def check_text_count(count: int) -> None:
         )
 
 
-def _check_picture_copies(generation: Generation, choices: int) -> None:
+async def _prompt_and_pictures(prompt: Prompt, can_see: bool) -> tuple[Prompt, tuple[bytes, ...]]:
+    """Take a chat's pictures out in a thread, so that other users' streams go on meanwhile."""
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], dict)):
+        return prompt, ()
+    chat = with_readable_results(prompt, can_see)
+    if not has_pictures(chat):
+        return chat, ()
+    return await asyncio.get_running_loop().run_in_executor(_BASE64_THREAD, take_pictures, chat)
+
+
+def _check_picture_copies(pictures: Sequence[bytes], choices: int) -> None:
     """Each choice sends the broker its own copy of the pictures."""
-    if choices * generation.picture_bytes > MAX_PICTURE_BYTES:
+    size = sum(map(len, pictures))
+    if size <= MAX_PICTURE_BYTES < choices * size:
         raise InvalidRequestError(
-            f"The pictures take {format_bytes(generation.picture_bytes)}, and n times that is over the limit of "
+            f"The pictures take {format_bytes(size)}, and n times that is over the limit of "
             f"{format_bytes(MAX_PICTURE_BYTES)}. Lower n."
         )
 

@@ -12,12 +12,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shardctl.client.gateway.client_pool import ClientPool
+from shardctl.client.gateway.client_pool import ClientPool, GatewayClient
 from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError, status_of
 from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
 from shardctl.client.gateway.ignored_fields import IgnoredFields
-from shardctl.client.gateway.request_body import read_json
+from shardctl.client.gateway.request_body import BodyBudget, read_json
 from shardctl.shared.errors import ShardctlError
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,7 @@ class HandlerResponse(Response):
         format_error: ErrorFormatter,
         clients: ClientPool,
         ignored_fields: IgnoredFields,
+        bodies: BodyBudget,
     ) -> None:
         super().__init__()
         self._request = request
@@ -59,16 +60,20 @@ class HandlerResponse(Response):
         self._format_error = format_error
         self._clients = clients
         self._ignored_fields = ignored_fields
+        self._bodies = bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             client = await self._clients.authenticate(_api_key(self._request.headers))
-            body = await self._read_body()
+            with self._bodies.share() as on_size:
+                await self._serve(client, await self._read_body(on_size), scope, receive, send)
         except ShardctlError as error:
             await error_response(error, self._format_error)(scope, receive, send)
-            return
         except ClientDisconnect:
             return
+
+    async def _serve(self, client: GatewayClient, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
+        """Reply, unless the sender hangs up first. A handler's error is part of the reply."""
         with closing(RequestContext(client, _take_user(self._request, body))) as context:
             reply_task = asyncio.create_task(self._reply(body, context, scope, receive, send))
             disconnect_task = asyncio.create_task(_wait_for_disconnect(receive))
@@ -83,9 +88,11 @@ class HandlerResponse(Response):
             if reply_task.done() and not reply_task.cancelled():
                 reply_task.result()
 
-    async def _read_body(self) -> Json:
+    async def _read_body(self, on_size: Callable[[int], None]) -> Json:
         """A GET has only its path."""
-        return await read_json(self._request) if self._request.method == "POST" else dict(self._request.path_params)
+        if self._request.method != "POST":
+            return dict(self._request.path_params)
+        return await read_json(self._request, on_size)
 
     async def _reply(self, body: Json, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
         try:

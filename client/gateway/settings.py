@@ -6,6 +6,7 @@ from pathlib import Path
 from shardctl.shared.net.address import Address
 
 MAX_BODY_BYTES = 16_000_000  # without its pictures
+MAX_OPEN_BODY_BYTES = 256_000_000  # of all open requests together
 
 
 @dataclass(frozen=True)

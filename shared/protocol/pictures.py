@@ -2,7 +2,7 @@
 
 import binascii
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardctl.shared.errors import InvalidRequestError
@@ -13,11 +13,17 @@ _PART_TYPES = ("image_url", "input_image", "image")
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{1,30}:", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# Base64 is decoded in pieces of this size, between which other threads can run.
+_PIECE_CHARACTERS = 65_536
 _REMEDY = "Send its file as data: data:image/png;base64,..."
 
 
 def is_picture(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _PART_TYPES
+
+
+def has_pictures(chat: Sequence[object]) -> bool:
+    return any(is_picture(part) for message in chat for part in _parts_of(message))
 
 
 def picture_part(file: bytes) -> dict[str, Any]:
@@ -73,12 +79,27 @@ def _data_of(part: Mapping[str, Any], name: str) -> str:
 
 
 def _decode(text: str, name: str) -> bytes:
-    """Read base64 as programs write it: in lines or not, padded or not, in either alphabet."""
     try:
-        digits = text.encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        file = binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+        file = b"".join(_decoded_pieces(text))
     except ValueError:
         raise InvalidRequestError(f"{name} is not valid base64. {_REMEDY}") from None
     if not file:
         raise InvalidRequestError(f"{name} is empty.")
     return file
+
+
+def _decoded_pieces(text: str) -> Iterator[bytes]:
+    """Read base64 as programs write it: in lines or not, padded or not, in either alphabet."""
+    rest = b""  # the digits that make no group of four yet
+    has_ended = False
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        piece = text[start : start + _PIECE_CHARACTERS].encode("ascii").translate(_FROM_URL_SAFE, b" \t\r\n")
+        digits = piece.rstrip(b"=")
+        if b"=" in digits or (digits and has_ended):
+            raise ValueError("digits follow the padding")
+        has_ended = has_ended or piece.endswith(b"=")
+        digits = rest + digits
+        whole = len(digits) - len(digits) % 4
+        rest = digits[whole:]
+        yield binascii.a2b_base64(digits[:whole], strict_mode=True)
+    yield binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True)

@@ -11,22 +11,23 @@ from tests.mixed import RED, SEEING, as_base64, asking_about, data_url, greedy, 
 from tests.models import TINY
 
 FILE = bytes(range(256))
+LARGE_FILE = FILE * 1000  # its base64 is decoded in several pieces
 TEXT = {"type": "text", "text": "a"}
 
 
 @pytest.mark.parametrize(
     "url",
     [
-        f"data:text/plain;charset=utf-8;BASE64,{as_base64(FILE)}",
-        f"data:;base64,{base64.encodebytes(FILE).decode()}".replace("\n", "\r\n"),
-        f"data:image/jpeg;base64,{base64.urlsafe_b64encode(FILE).decode().rstrip('=')}",
-        as_base64(FILE),
+        f"data:text/plain;charset=utf-8;BASE64,{as_base64(LARGE_FILE)}",
+        f"data:;base64,{base64.encodebytes(LARGE_FILE).decode()}".replace("\n", "\r\n"),
+        f"data:image/jpeg;base64,{base64.urlsafe_b64encode(LARGE_FILE).decode().rstrip('=')}",
+        as_base64(LARGE_FILE),
     ],
     ids=["another media type", "in lines", "for URLs and unpadded", "bare"],
 )
 def test_base64_as_programs_write_it(url):
     _, files = take_pictures([{"role": "user", "content": [image_part(url)]}])
-    assert files == (FILE,)
+    assert files == (LARGE_FILE,)
 
 
 def test_pictures_of_any_role_are_taken_in_order_and_the_chat_is_left_alone():
@@ -52,6 +53,9 @@ def test_pictures_of_any_role_are_taken_in_order_and_the_chat_is_left_alone():
         (image_part("data:image/svg+xml,<svg/>"), "is a data URL without base64"),
         (image_part("data:image/png;base64,b'AAAA'"), "is not valid base64"),
         (image_part("data:image/png;base64,AAAAé"), "is not valid base64"),
+        (image_part("data:image/png;base64,AA==AA"), "is not valid base64"),
+        (image_part("A" * 65_534 + "==AAAA"), "is not valid base64"),  # where a piece ends
+        (image_part("AAAAA"), "is not valid base64"),
         (image_part("data:image/png;base64,"), "is empty"),
         ({"type": "image"}, "of type image, has no data"),
     ],
