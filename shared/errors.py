@@ -18,7 +18,7 @@ class InvalidRequestError(ShardctlError):
 
 
 class ContextLengthError(InvalidRequestError):
-    """The prompt leaves no room for an answer in the model's context."""
+    """The prompt leaves no room for an answer in the model's context, or has more pictures than a request may."""
 
     code = "context_length"
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.errors import InvalidRequestError, ProtocolError
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ProtocolError
 from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Message, Refused, ToClient, ToWorker
 
 # Programs are written against the clients' protocol, so it only ever gains optional fields.
@@ -132,11 +132,12 @@ def encode_body(body: Body) -> bytes:
 
 
 def _check_sizes(body_bytes: int, pictures: Sequence[Sized]) -> None:
+    """A chat with too many pictures counts as past the context, since dropping its oldest turns is the cure."""
     if len(pictures) > MAX_PICTURES:
-        raise InvalidRequestError(f"The request has {len(pictures):,} pictures, and the limit is {MAX_PICTURES}.")
+        raise ContextLengthError(f"The request has {len(pictures):,} pictures, and the limit is {MAX_PICTURES}.")
     picture_bytes = sum(map(len, pictures))
     if picture_bytes > MAX_PICTURE_BYTES:
-        raise InvalidRequestError(
+        raise ContextLengthError(
             f"The pictures take {format_bytes(picture_bytes)}, and the limit is {format_bytes(MAX_PICTURE_BYTES)}. "
             "Send fewer, or smaller files."
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.codec import MAX_PICTURES
 
 # As OpenAI's chats, its Responses API and Anthropic call a part that is a picture.
@@ -40,7 +40,7 @@ def take_pictures(chat: Sequence[Any]) -> tuple[list[Any], tuple[bytes, ...]]:
         if not is_picture(part):
             return part
         if len(files) == MAX_PICTURES:  # before the rest are decoded
-            raise InvalidRequestError(f"The request has more pictures than the limit of {MAX_PICTURES}.")
+            raise ContextLengthError(f"The request has more pictures than the limit of {MAX_PICTURES}.")
         name = f"Picture {len(files) + 1}, in message {message_number},"
         files.append(_decode(_data_of(part, name), name))
         return {"type": "image"}

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from shardctl import InvalidRequestError
+from shardctl import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES, MAX_PICTURES
 from shardctl.shared.protocol.pictures import take_pictures
 from tests.mixed import RED, SEEING, as_base64, asking_about, data_url, greedy, image_part
@@ -66,9 +66,9 @@ def test_a_refusal_names_the_picture_and_the_cause(part, cause):
 
 
 def test_the_limits(mixed_client):
-    with pytest.raises(InvalidRequestError, match=f"limit of {MAX_PICTURES}"):
+    with pytest.raises(ContextLengthError, match=f"limit of {MAX_PICTURES}"):
         mixed_client.generate(asking_about(*[FILE] * (MAX_PICTURES + 1)))
-    with pytest.raises(InvalidRequestError, match="The pictures take 48"):
+    with pytest.raises(ContextLengthError, match="The pictures take 48"):
         mixed_client.generate(asking_about(bytes(MAX_PICTURE_BYTES), FILE))
     with pytest.raises(InvalidRequestError, match="cannot see pictures"):
         mixed_client.generate(asking_about(RED), model=TINY)

@@ -7,6 +7,7 @@ import pytest
 
 from shardctl import Client
 from shardctl.client.gateway.settings import MAX_BODY_BYTES
+from shardctl.shared.protocol.codec import MAX_PICTURES
 from tests.mixed import (
     ANSWER_TOKENS,
     PATTERN,
@@ -115,6 +116,14 @@ def test_pictures_may_take_a_body_past_its_limit(oai, answers):
 )
 def test_nothing_else_may(http, rest):
     assert http.post("/v1/chat/completions", content=b'{"messages": ' + rest + b"}").status_code == 413
+
+
+def test_a_chat_that_has_gathered_too_many_pictures_loses_its_oldest_turns(oai):
+    chat = [*asking_about(RED), {"role": "assistant", "content": "a"}] * MAX_PICTURES + asking_about(RED)
+    with pytest.raises(openai.BadRequestError, match=f"limit of {MAX_PICTURES}.*context_length_exceeded"):
+        oai.chat.completions.create(messages=chat, **CHAT)
+    reply = oai.chat.completions.with_raw_response.create(messages=chat, extra_body={"truncate": True}, **CHAT)
+    assert 2 <= int(reply.headers["x-shardctl-dropped-messages"]) < len(chat) - 1
 
 
 def test_each_api_gets_its_own_refusal(oai, ant, oll):
