@@ -1,7 +1,5 @@
 """Pictures through real workers: transformers' answers, whatever is lost on the way."""
 
-import base64
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,7 @@ from tests.cluster.streams import stages, totals
 from tests.engines import need
 from tests.exhaustive import exhaustive, matrix
 from tests.gguf_pairs import write_pair
+from tests.mixed import data_url, image_part
 from tests.models import TOLERANCE
 from tests.pictures import PICTURE_CHECKPOINTS, PICTURE_FAMILIES, SMOL_VLM, picture_case, smol_vlm_cases
 from tests.processes import READY_SECONDS
@@ -20,10 +19,7 @@ def with_data(messages, pictures):
     files = iter(pictures)
 
     def sent(part):
-        if part["type"] != "image":
-            return part
-        url = "data:image/png;base64," + base64.b64encode(next(files)).decode()
-        return {"type": "image_url", "image_url": {"url": url}}
+        return image_part(data_url(next(files))) if part["type"] == "image" else part
 
     return [
         message if isinstance(message["content"], str) else message | {"content": list(map(sent, message["content"]))}

@@ -1,6 +1,6 @@
 """What every kind of tower says of itself: how to read its config, and the names and shapes of its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from shardctl.shared.models.config import Config, unsupported
@@ -59,6 +59,13 @@ class TowerKind:
         """In the groups that are converted and loaded together. Their order is part of the converted weights."""
         layers = {f"layer-{index}": cls.layer_weights(tower, index) for index in range(tower.layers)}
         return {"embedding": cls.embedding_weights(tower), **layers, "projector": cls.projector_weights(tower)}
+
+    @classmethod
+    def stored_name(cls, wanted: TensorSpec, stored: Collection[str]) -> str:
+        """Its name among the tensors of a checkpoint, or its usual name if that lacks it."""
+        usual = wanted.role + wanted.suffix
+        spellings = (usual.replace(cls.prefixes[0], prefix, 1) for prefix in cls.prefixes)
+        return next((name for name in spellings if name in stored), usual)
 
     def size(self, key: str) -> int:
         """A setting of `vision_config` that must be 1 or more."""

@@ -29,12 +29,9 @@ def load_tower_weights(
 def _tower_weights(tower: Tower, checkpoint: Checkpoint) -> dict[str, WeightGroup]:
     """The groups `embedding`, `layer-N` and `projector`. Raises if a tensor is missing or has another shape."""
     kind = tower_kinds()[tower.kind]
-    tensors = checkpoint.manifest.tensors
-    usual_prefix = kind.prefixes[0]
-    prefix = next((each for each in kind.prefixes if any(name.startswith(each) for name in tensors)), usual_prefix)
 
     def locate(wanted: TensorSpec) -> TensorSlice:
-        name = (wanted.role + wanted.suffix).replace(usual_prefix, prefix, 1)
+        name = kind.stored_name(wanted, checkpoint.manifest.tensors)
         return TensorSlice(name, wanted.shape, wanted.rows or range(wanted.shape[0]), transposed=wanted.transposed)
 
     def find(name: str, wanted: WeightSpec) -> Weight:
