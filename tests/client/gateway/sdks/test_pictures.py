@@ -120,8 +120,9 @@ def test_nothing_else_may(http, rest):
 
 def test_a_chat_that_has_gathered_too_many_pictures_loses_its_oldest_turns(oai):
     chat = [*asking_about(RED), {"role": "assistant", "content": "a"}] * MAX_PICTURES + asking_about(RED)
-    with pytest.raises(openai.BadRequestError, match=f"limit of {MAX_PICTURES}.*context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match=f"limit of {MAX_PICTURES}") as refusal:
         oai.chat.completions.create(messages=chat, **CHAT)
+    assert refusal.value.code == "context_length_exceeded"
     reply = oai.chat.completions.with_raw_response.create(messages=chat, extra_body={"truncate": True}, **CHAT)
     assert 2 <= int(reply.headers["x-shardctl-dropped-messages"]) < len(chat) - 1
 
