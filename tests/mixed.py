@@ -41,6 +41,19 @@ def image_part(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
+def with_data(messages, pictures):
+    """The messages as a program sends them, with each picture's file in a URL."""
+    files = iter(pictures)
+
+    def sent(part):
+        return image_part(data_url(next(files))) if part["type"] == "image" else part
+
+    return [
+        message if isinstance(message["content"], str) else message | {"content": list(map(sent, message["content"]))}
+        for message in messages
+    ]
+
+
 def asking_about(*files):
     parts = [image_part(data_url(file)) for file in files]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": QUESTION}]}]

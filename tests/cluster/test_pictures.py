@@ -8,23 +8,10 @@ from tests.cluster.streams import stages, totals
 from tests.engines import need
 from tests.exhaustive import exhaustive, matrix
 from tests.gguf_pairs import write_pair
-from tests.mixed import data_url, image_part
+from tests.mixed import with_data
 from tests.models import TOLERANCE
 from tests.pictures import PICTURE_CHECKPOINTS, PICTURE_FAMILIES, SMOL_VLM, picture_case, smol_vlm_cases
 from tests.processes import READY_SECONDS
-
-
-def with_data(messages, pictures):
-    """The messages as a program sends them, with each picture's file in a URL."""
-    files = iter(pictures)
-
-    def sent(part):
-        return image_part(data_url(next(files))) if part["type"] == "image" else part
-
-    return [
-        message if isinstance(message["content"], str) else message | {"content": list(map(sent, message["content"]))}
-        for message in messages
-    ]
 
 
 def greedy(case):

@@ -18,9 +18,21 @@ from tests.checkpoints import read_tensors
 from tests.cluster.streams import wait_for_stages
 from tests.exhaustive import exhaustive
 from tests.gguf_files import write_gguf
+from tests.gguf_pairs import write_pair
 from tests.hub import GATED, OPEN, STALLING, TOKEN, Hub
+from tests.mixed import with_data
 from tests.models import REFERENCE, TINY, tiny_case
+from tests.pictures import picture_case
 from tests.processes import share_kernels, wait_until
+
+# The program of a worker that finds nothing at a model's path, as on another machine.
+ELSEWHERE = [
+    sys.executable,
+    "-c",
+    "from shardctl.shared.checkpoint.folder import FolderRepository as Folder, Source; real = Folder.__init__; "
+    "Folder.__init__ = lambda self, s: real(self, Source('/absent' + s.location, s.version, True)); "
+    "from shardctl.cli import main; main()",
+]
 
 
 def machine(processes, name, hub=None):
@@ -70,21 +82,28 @@ def test_three_workers_fetch_about_one_model_and_nothing_after_a_restart(process
 
 @exhaustive
 def test_a_folder_that_only_the_broker_has(processes, tmp_path):
-    """The worker is shown another folder at that path, as it would be on another machine."""
     folder = shutil.copytree(TINY, tmp_path / "model")
-    elsewhere = (
-        "from shardctl.shared.checkpoint.folder import FolderRepository as Folder, Source; real = Folder.__init__; "
-        "Folder.__init__ = lambda self, s: real(self, Source('/absent' + s.location, s.version, True)); "
-        "from shardctl.cli import main; main()"
-    )
     key = processes.keys()["cluster"]
     processes.broker("--model", folder, "--min-workers", 2, "--stages", 2, "--require-key")
     for name in "ab":
-        processes.worker(name, "--key", key, program=[sys.executable, "-c", elsewhere], env=machine(processes, name))
+        processes.worker(name, "--key", key, program=ELSEWHERE, env=machine(processes, name))
     with Client(processes.address, key) as client:
         assert_answers(client, 2)
     fetched = [len(list(tmp_path.glob(f"machine-{name}/cache/weights/*/tensors/*.bin"))) for name in "ab"]
     assert sum(fetched) == len(read_tensors(folder))
+
+
+@exhaustive
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_tower_that_only_the_broker_has(processes, tmp_path, is_gguf):
+    case = picture_case("qwen3_5")
+    processes.broker("--model", write_pair(tmp_path, "qwen3_5") if is_gguf else case.folder, "--dtype", "f32")
+    processes.worker("a", program=ELSEWHERE, env=machine(processes, "a"))
+    with Client(processes.address) as client:
+        wait_for_stages(client, 1)
+        chat = with_data(case.messages, case.pictures)
+        assert client.generate(chat, temperature=0, max_tokens=len(case.tokens), ignore_eos=True).tokens == case.tokens
+    assert any("visual" in path.name for path in tmp_path.glob("machine-a/cache/weights/*/tensors/*.bin"))
 
 
 def test_workers_without_internet_or_a_token_are_served_by_the_broker(processes, tmp_path):
