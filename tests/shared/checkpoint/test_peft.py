@@ -179,11 +179,11 @@ def test_tensors_that_are_refused(tmp_path, tensors, cause):
 
 def test_files_that_are_refused(tmp_path):
     weights = write_adapter(tmp_path) / "adapter_model.safetensors"
-    with pytest.raises(ModelError, match="is a LoRA adapter, not a model.*--adapter"):
+    with pytest.raises(ModelError, match=r"is a LoRA adapter, not a model.*--adapter"):
         describe(tmp_path, "auto")
     with pytest.raises(ModelError, match="An adapter on a xlm-roberta model is not supported"):
         opened(tmp_path, TINY_EMBEDDER)
-    with pytest.raises(ModelError, match="has no adapter_config.json"):
+    with pytest.raises(ModelError, match=r"has no adapter_config\.json"):
         opened(TINY)
     with pytest.raises(ModelNotFoundError, match="neither a folder nor"):
         opened(tmp_path / "typo")
