@@ -65,6 +65,7 @@ def test_beside_its_base_across_a_restart_and_after_a_change(processes, tmp_path
         assert changed.tokens not in (base.tokens, tuned.tokens)
 
 
+@exhaustive
 def test_pulled_on_the_broker_it_reaches_a_worker_that_has_no_hub(processes, tmp_path):
     with Hub(tmp_path / "cache", write_adapter(tmp_path / "adapter")) as hub:
         env = machine(processes, "broker", hub)

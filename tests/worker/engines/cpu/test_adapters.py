@@ -29,7 +29,7 @@ def last_logits(model, **options):
         return pipeline.feed(0, PROMPT.tolist())[-1]
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@matrix("name", CHECKPOINTS, quick=["llama", "phi3", "deepseek_v3", "qwen3_5_moe_text", "gemma4_text"])
 def test_each_family_gives_the_logits_of_peft(name, tmp_path):
     assert_allclose(last_logits(adapted(tmp_path, name)), peft_logits(name), atol=CLOSE)
 
@@ -40,12 +40,12 @@ def test_the_language_model_of_a_multimodal_checkpoint(name, tmp_path):
     assert_allclose(last_logits(model), peft_logits(f"pictures/{name}"), atol=CLOSE)
 
 
-@pytest.mark.parametrize("name", ["llama", "phi3", "qwen3_5_moe_text", "glm4_moe_lite", "gemma4_experts"])
+@matrix("name", ["llama", "phi3", "qwen3_5_moe_text", "glm4_moe_lite", "gemma4_experts"])
 def test_two_ranks(name, tmp_path):
     assert_allclose(last_logits(adapted(tmp_path, name), ranks=2), peft_logits(name), atol=CLOSE)
 
 
-@matrix("name", CHECKPOINTS, quick=["llama", "phi3", "qwen3_5_text", "deepseek_v3"])
+@matrix("name", CHECKPOINTS, quick=["llama", "qwen3_5_text"])
 def test_a_gguf_file_takes_the_same_adapter(name, tmp_path):
     file = adapted(tmp_path, name, base=write_gguf(tmp_path / "model.gguf", name))
     twin = adapted(tmp_path, name, base=write_twin(tmp_path / "twin", name))
