@@ -98,7 +98,7 @@ class JoinedMatrix:
         return mx.concatenate([part.multiply_chosen(inputs, chosen, count, is_sorted) for part in self.parts], axis=-1)
 
 
-class LowRank(NamedTuple):
+class MlxLowRank(NamedTuple):
     """What an adapter adds to a matrix, as two factors in float32. A stack of heads' matrices has two for each."""
 
     down: mx.array  # rank by inputs

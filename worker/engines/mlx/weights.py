@@ -13,7 +13,7 @@ from shardctl.shared.models.dtypes import Dtype
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.mlx import ggml_forms
-from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, LowRank, Matrix, Packing, QuantisedMatrix
+from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, Matrix, MlxLowRank, Packing, QuantisedMatrix
 from shardctl.worker.engines.mlx.precision import FLOATS, Precision
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights
@@ -30,7 +30,7 @@ class MlxWeights:
 
     def __init__(self, group: WeightGroup, dtype: str, precision: Precision) -> None:
         self.matrices: dict[str, Matrix] = {}
-        self.low_rank: dict[str, LowRank] = {}  # for the matrices that an adapter changes
+        self.low_rank: dict[str, MlxLowRank] = {}  # for the matrices that an adapter changes
         self._vectors: dict[tuple[str, mx.Dtype], mx.array] = {}
         for name, weight in group.items():
             if weight.is_matrix:
@@ -72,7 +72,7 @@ def load_weights(
     }
     for index, products in adapter.items():
         for name, (down, up) in products.items():
-            loaded[f"layer-{index}"].low_rank[name] = LowRank(mx.array(down), mx.array(up))
+            loaded[f"layer-{index}"].low_rank[name] = MlxLowRank(mx.array(down), mx.array(up))
     return loaded
 
 

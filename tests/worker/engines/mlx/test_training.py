@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.training import training_bytes
 from shardctl.shared.protocol.steps import Span
 from tests.exhaustive import matrix
@@ -68,19 +69,31 @@ def test_steps_within_a_pass_and_the_pass_leave_each_other_alone():
     np.testing.assert_allclose(np.concatenate(logits), undisturbed, atol=0.01)
 
 
+def peak_bytes(model, lengths, active_bytes):
+    """Of a pass forward and back, which must keep nothing."""
+    import mlx.core as mx
+
+    with TrainingPipeline(model, (), ["mlx"], replace(TRAINING_SPEC, micro_batch_tokens=sum(lengths))) as pipeline:
+        before = active_bytes()
+        mx.reset_peak_memory()
+        pipeline.train([(np.arange(length, dtype=np.int32) % 256,) * 2 for length in lengths])
+        assert active_bytes() <= before
+        return mx.get_peak_memory() - before
+
+
 @matrix(
     ("base", "dtype", "lengths"),
     [(TINY, "f32", [256]), (TINY, "bf16", [8] * 32), (REFERENCE / "tiny" / "gemma4_text", "q8", [256])],
     ids=["long", "short", "shared"],
 )
-def test_a_pass_stays_within_the_plan_and_keeps_nothing(base, dtype, lengths, active_bytes):
-    import mlx.core as mx
+def test_a_pass_stays_within_the_plan(base, dtype, lengths, active_bytes):
+    """Within the part that grows with the tokens, since the rest would hide any tiny model."""
+    model = describe(base, dtype)
+    spec = ShardSpec(model, 0, model.architecture.layer_count)
+    least, planned = (training_bytes(spec, replace(TRAINING_SPEC, micro_batch_tokens=n), 1) for n in (1, sum(lengths)))
+    assert peak_bytes(model, lengths, active_bytes) <= planned - least
 
-    training = replace(TRAINING_SPEC, micro_batch_tokens=sum(lengths))
-    batch = [(np.arange(length, dtype=np.int32),) * 2 for length in lengths]
-    with TrainingPipeline(describe(base, dtype), (), ["mlx"], training) as pipeline:
-        before = active_bytes()
-        mx.reset_peak_memory()
-        pipeline.train(batch)
-        assert mx.get_peak_memory() - before <= training_bytes(pipeline.shards[0].spec, training, 1)
-        assert active_bytes() <= before
+
+def test_the_scores_of_a_long_example_never_exist_at_once(active_bytes):
+    model = replace(describe(TINY, "f32"), context=512)
+    assert peak_bytes(model, [512], active_bytes) < 2.5 * peak_bytes(model, [32] * 16, active_bytes)

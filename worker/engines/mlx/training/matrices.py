@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, LowRank, Matrix, QuantisedMatrix
+from shardctl.worker.engines.mlx.matrices import FloatMatrix, JoinedMatrix, Matrix, MlxLowRank, QuantisedMatrix
 from shardctl.worker.engines.mlx.weights import MlxWeights
 from shardctl.worker.weights.lora import AdaptableModule
 
@@ -52,15 +52,17 @@ def with_adapter(
     for name, matrix in weights.matrices.items():
         if shares := list(_shares(name, matrix.rows, modules, factors)):
             downs, ups = map(list, zip(*shares, strict=True))
-            view.low_rank[name] = LowRank(mx.concatenate(downs), scale * mx.concatenate(ups, axis=1))
+            view.low_rank[name] = MlxLowRank(mx.concatenate(downs), scale * mx.concatenate(ups, axis=1))
     return view
 
 
-def _shares(name: str, rows: int, modules: Sequence[AdaptableModule], factors: Sequence[Factors]) -> Iterator[LowRank]:
+def _shares(
+    name: str, rows: int, modules: Sequence[AdaptableModule], factors: Sequence[Factors]
+) -> Iterator[MlxLowRank]:
     """What each module adds to that matrix. Its `up` is zero in the rows of the others."""
     for module, (a, b) in zip(modules, factors, strict=True):
         if parts := [part for part in module.parts if part.weight == name]:
             places = np.concatenate([part.first_row + np.arange(len(part.rows)) for part in parts])
             up = mx.zeros((rows, len(a)))
             up[mx.array(places)] = b[mx.array(np.concatenate([part.rows for part in parts]))]
-            yield LowRank(a, up)
+            yield MlxLowRank(a, up)
