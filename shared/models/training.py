@@ -15,9 +15,10 @@ from shardctl.shared.models.spec import Model, ShardSpec
 _Positive = Annotated[int, Meta(ge=1)]
 # An engine that can train declares this among its blocks.
 TRAINING = "training"
-# The rows whose logits are held at once.
+# The cpu engine holds the logits of so many rows at once, and the mlx engine so many columns of all rows.
 HEAD_ROWS = 128
-# The most that all stages together keep of one micro-batch's activations. Computing them again costs half as much more.
+_MLX_HEAD_COLUMNS = 1024
+# The most that all stages together keep of one micro-batch's activations. Recomputing takes half as long again.
 _KEPT_BYTES = 640 * 2**20
 # The most by which the cpu engine rounds up the rows and the columns of a buffer.
 _PADDING = 48
@@ -108,16 +109,16 @@ def _cpu_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
 
 
 def _mlx_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
-    """It keeps each layer's input, and differentiates one layer at a time, with whole attention matrices."""
-    architecture = spec.model.architecture
-    hidden = architecture.hidden
+    """It keeps each layer's input, and differentiates one layer at a time, with room for all its scores."""
+    hidden = spec.model.architecture.hidden
     tokens = training.micro_batch_tokens
     layers = spec.layers.values()
     adapter = 2 * sum(_adapter_floats(layer, hidden, training) for layer in layers)
     inputs = held * tokens * hidden * (len(layers) + 2)
     heads = max(layer.mixer.heads for layer in layers if isinstance(layer.mixer, Attention))
-    scratch = 4 * tokens * (max(_activation_floats(layer, hidden, training.rank) for layer in layers) + heads * tokens)
-    head = 4 * HEAD_ROWS * architecture.vocabulary if spec.is_last else 0
+    activations = max(_activation_floats(layer, hidden, training.rank) for layer in layers)
+    scratch = tokens * (4 * activations + heads * tokens)
+    head = _MLX_HEAD_COLUMNS * (8 * tokens + hidden) if spec.is_last else 0
     return adapter + inputs + scratch + head
 
 

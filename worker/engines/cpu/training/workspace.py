@@ -79,6 +79,7 @@ class TrainingWorkspace:
     def _product(self, task: Task[Any], left: Floats, right: Any, target: Floats, accumulate: bool) -> Floats:
         rows, columns = target.shape
         row_stride, column_stride = (stride // left.itemsize for stride in left.strides)
+        block_rows, chunks = products.blocks(rows, columns, self._pool.threads)
         job = products.ProductJob(
             left=products.Strided(Pointer(left, "float32"), row_stride, column_stride),
             right=right,
@@ -87,8 +88,8 @@ class TrainingWorkspace:
             columns=whole_vectors(columns),
             depth=left.shape[1],
             accumulate=accumulate,
+            block_rows=block_rows,
             scratch=self._product_scratch,
         )
-        chunks = -(-rows // products.BLOCK_ROWS) * -(-columns // products.BLOCK_COLUMNS)
         self.run(task, job, chunks, right.data.element)
         return target

@@ -14,7 +14,7 @@ from tests.worker.engines.cpu.phases import embedded, packed, repacked
 from tests.worker.engines.training import relative_error
 
 # Each is more than one block of a product, and the first two end within a tile.
-ROWS, OUTPUTS, INPUTS = 267, 555, 768
+ROWS, OUTPUTS, INPUTS = 523, 811, 1024
 RANDOM = np.random.default_rng(0)
 
 

@@ -17,9 +17,9 @@ from shardctl.worker.engines.cpu.simd.vectors import Floats, fma, zeros
 from shardctl.worker.engines.cpu.training.kernels.widening import group_columns, transposed
 
 # A chunk is a block of the target. It goes through the terms of its sums `_BLOCK_DEPTH` at a time.
-BLOCK_ROWS = 256
-BLOCK_COLUMNS = 3 * GROUP
-_BLOCK_DEPTH = 512
+_MAX_BLOCK_ROWS = 512
+_BLOCK_COLUMNS = 3 * GROUP
+_BLOCK_DEPTH = 768
 _STRIP_FLOATS = _BLOCK_DEPTH * GROUP
 SCRATCH_FLOATS = _STRIP_FLOATS + GROUP * LANES
 
@@ -44,7 +44,16 @@ class ProductJob(NamedTuple, Generic[_Right]):
     columns: int  # in whole vectors
     depth: int  # the number of terms in each sum
     accumulate: bool  # whether the product is added to the target, or replaces it
+    block_rows: int  # from `blocks`
     scratch: Pointer  # `SCRATCH_FLOATS` for each thread
+
+
+def blocks(rows: int, columns: int, threads: int) -> tuple[int, int]:
+    """The rows of a block, and the number of blocks. Tall ones widen less, but each thread needs a few."""
+    across = -(-columns // _BLOCK_COLUMNS)
+    down = max(-(-rows // _MAX_BLOCK_ROWS), -(-4 * (threads - 1) // across))
+    block_rows = -(-rows // (down * TILE_HEIGHT)) * TILE_HEIGHT
+    return block_rows, across * -(-rows // block_rows)
 
 
 @inline
@@ -97,9 +106,9 @@ def product(left: Strided, right: Rows, target: Rows, rows: int, columns: int, d
 @inline
 def _block_of(job: ProductJob[Any], chunk: int) -> tuple[int, int, int]:
     """A chunk's first row, first column and end column. Consecutive chunks have the same rows."""
-    row_block, column_block = divmod(chunk, (job.columns + BLOCK_COLUMNS - 1) // BLOCK_COLUMNS)
-    column = column_block * BLOCK_COLUMNS
-    return row_block * BLOCK_ROWS, column, min(column + BLOCK_COLUMNS, job.columns)
+    row_block, column_block = divmod(chunk, (job.columns + _BLOCK_COLUMNS - 1) // _BLOCK_COLUMNS)
+    column = column_block * _BLOCK_COLUMNS
+    return row_block * job.block_rows, column, min(column + _BLOCK_COLUMNS, job.columns)
 
 
 @inline
@@ -110,7 +119,7 @@ def _multiply_strip(job: ProductJob[Any], strip: Rows, row: int, column: int, en
         left.data + (row * left.row_stride + term * left.column_stride), left.row_stride, left.column_stride
     )
     target = Rows(job.target.data + (row * job.target.stride + column), job.target.stride)
-    rows = min(BLOCK_ROWS, job.rows - row)
+    rows = min(job.block_rows, job.rows - row)
     depth = min(_BLOCK_DEPTH, job.depth - term)
     product(factors, strip, target, rows, end_column - column, depth, term > 0 or job.accumulate != 0)
 
