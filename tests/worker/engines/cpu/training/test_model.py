@@ -90,7 +90,10 @@ def test_the_loss_of_odd_shapes_is_that_of_serving(tmp_path):
         for values in pipeline.values.values():
             values.fill(0)
         logits = np.concatenate(
-            [pipeline.shards[0].forward([Span(0, at, 50)], tokens[at : at + 50], range(50)).copy() for at in (0, 50, 100)]
+            [
+                pipeline.shards[0].forward([Span(0, at, 50)], tokens[at : at + 50], range(50)).copy()
+                for at in (0, 50, 100)
+            ]
         )
         served = np.log(np.exp(logits).sum(axis=1)) - logits[range(150), tokens[1:]]
         assert pipeline.forward([(tokens[:-1], tokens[1:])])[0] == pytest.approx(served.sum(), rel=1e-3)
