@@ -9,7 +9,7 @@ import numpy as np
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.training import TrainingSpec
 from shardctl.worker.engines.mlx.model import MlxModel
-from shardctl.worker.engines.mlx.training.layer import KvByLayer, TrainedLayer
+from shardctl.worker.engines.mlx.training.layer import KvByLayer, MlxTrainedLayer
 from shardctl.worker.engines.mlx.training.loss import CrossEntropy
 from shardctl.worker.training.backprop import Floats, ForwardResult, LoraPair, PackedExamples
 
@@ -37,7 +37,7 @@ class MlxBackprop:
         self._model = model
         self._pause = pause
         self._layers = {
-            context.index: TrainedLayer(layer, context, adapter[context.index], training, model.embed)
+            context.index: MlxTrainedLayer(layer, context, adapter[context.index], training, model.embed)
             for layer, context in model.layers
         }
         # The layers whose keys and values later ones read.

@@ -45,7 +45,7 @@ class _Tap:
 
 
 @dataclass(frozen=True)
-class TrainedLayer:
+class MlxTrainedLayer:
     """A layer with its part of the adapter. A name that begins with `of_` is that of a gradient."""
 
     layer: Layer
