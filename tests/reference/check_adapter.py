@@ -2,7 +2,7 @@
 
     shardctl generate --model NAME --temperature 0 --json "A question" | python tests/reference/check_adapter.py FOLDER
 
-It needs torch and peft, and reads any number of such replies. The status is 1 if a tensor is left out or an answer differs.
+It needs torch and peft, and reads any number of such replies. The status is 1 if a tensor or an answer differs.
 """
 
 import json
