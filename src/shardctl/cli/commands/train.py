@@ -74,7 +74,8 @@ def train(
             if saved:
                 record = _resumed(saved, record)
             if record.step < steps:
-                say(f"Training {base.id} {f'from step {record.step:,} to' if record.step else 'for'} {steps:,} steps.")
+                done = f", of which {record.step:,} are done" if record.step else ""
+                say(f"Training {base.id} for {steps:,} steps{done}.")
                 job = RemoteJob(client, base, _spec(settings, context, [data, scored or data]))
                 with TrainingDisplay(record.step, steps, as_json) as display:
                     TrainingLoop(

@@ -19,7 +19,7 @@ from shardctl.shared.protocol.training import TrainingProgress, TrainOn, Update
 
 _MAX_INTERRUPTIONS = 5  # between two checkpoints
 _LEAST_CHECKPOINT_SECONDS = 10.0
-_CHECKPOINT_SHARE = 0.02  # of the time
+_MOST_CHECKPOINT_SECONDS = 300.0
 _DEFAULT_VALIDATIONS = 10
 _REPORT_SECONDS = 0.5
 
@@ -31,7 +31,7 @@ class PaceOptions:
     """The flags that change nothing that a job learns, and so may differ when it is resumed."""
 
     checkpoint_every: Annotated[
-        int | None, _pace("Steps between checkpoints; by default as often as costs 2% of the time.", min=1)
+        int | None, _pace("Steps between checkpoints; by default by time, and by what one costs.", min=1)
     ] = None
     validate_every: Annotated[
         int | None, _pace(f"Steps between validations; by default there are {_DEFAULT_VALIDATIONS}.", min=1)
@@ -182,7 +182,7 @@ class TrainingLoop:
         self._interruptions = 0
         self._output.write_adapter(record)
         now = time.monotonic()
-        self._checkpoint_due_at = now + max((now - started) / _CHECKPOINT_SHARE, _LEAST_CHECKPOINT_SECONDS)
+        self._checkpoint_due_at = now + _checkpoint_interval(now - started)
 
     def _report(self) -> None:
         record = self._record
@@ -207,3 +207,8 @@ class TrainingLoop:
         if not self._saved_step:
             return "No step has been saved."
         return f"{self._output.path} holds the checkpoint and the adapter of step {self._saved_step:,}."
+
+
+def _checkpoint_interval(cost: float) -> float:
+    """Checkpoints take 2% of the time, or up to 10% if that would leave much to lose."""
+    return max(min(50 * cost, _MOST_CHECKPOINT_SECONDS), 10 * cost, _LEAST_CHECKPOINT_SECONDS)

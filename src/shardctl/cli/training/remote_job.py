@@ -20,12 +20,13 @@ from shardctl.shared.errors import (
 )
 from shardctl.shared.models.training import TrainingSpec
 from shardctl.shared.protocol import training as t
+from shardctl.shared.protocol.codec import MAX_FRAME_BYTES
 from shardctl.shared.protocol.status import ModelStatus
 
 _POLL_SECONDS = 0.25
 # The start of a version tells the weights. The rest of a folder's changes when it is only copied.
 _WEIGHTS_DIGITS = 20
-_VALIDATED_AT_ONCE = 256  # examples
+_VALIDATED_AT_ONCE = 64  # examples
 # What may pass by itself once a job has been interrupted. The broker may not yet know that the last job is over.
 _PASSING = (JobInterruptedError, BrokerError, CapacityError, OverloadedError)
 
@@ -126,7 +127,10 @@ class RemoteJob:
     def _payload(self, data: Dataset, indices: list[int]) -> bytes:
         rows = {index: data.rows_of(index) for index in indices}
         packed = pack_evenly(indices, rows, self._spec.micro_batch_tokens, self._stages)
-        return msgpack.encode([data.micro_batch(batch) for batch in packed])
+        payload = msgpack.encode([data.micro_batch(batch) for batch in packed])
+        if len(payload) > MAX_FRAME_BYTES:
+            raise InvalidRequestError(f"{sum(rows.values()):,} tokens are too many for a step. Lower --batch-size.")
+        return payload
 
 
 def check_cluster_can_train(client: AdminClient, base: BaseModel, modules: tuple[str, ...], wait: float) -> None:
