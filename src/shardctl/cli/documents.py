@@ -85,9 +85,8 @@ def _parse_json(location: str, line: str) -> Any:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too deep"
-        raise InvalidRequestError(
-            f"{location}: this is not one JSON value ({reason}). For plain text, pass --format text."
-        ) from None
+        remedy = "Write one object on each line, with no array" if line == "[" else "For plain text, pass --format text"
+        raise InvalidRequestError(f"{location}: this is not one JSON value ({reason}). {remedy}.") from None
 
 
 def split_text(location: str, text: str) -> Iterator[Document]:

@@ -40,6 +40,8 @@ def test_tools_may_be_a_list_or_its_json(read):
 def test_the_digest_follows_the_examples_and_not_how_they_are_saved(read):
     digest = digest_of(read(PAIR, "text"))
     assert digest == digest_of(read(PAIR | {"id": 7}, {"text": "text"}, encoding="utf-16", newline="\r\n\r\n"))
+    reordered = dict(reversed(QUESTION.items()))
+    assert digest_of(read({"messages": [QUESTION]})) == digest_of(read({"messages": [reordered]}))
     assert digest != digest_of(read(PAIR | {"completion": "B"}, "text"))
 
 

@@ -47,7 +47,8 @@ def digest_of(documents: list[Document]) -> str:
     """The same for the same examples, wherever their file lies and however it is saved."""
     digest = hashlib.sha256()
     for document in documents:
-        digest.update(json.dumps([document.content, document.completion, document.keywords]).encode())
+        parts = [document.content, document.completion, document.keywords]
+        digest.update(json.dumps(parts, sort_keys=True).encode())
     return digest.hexdigest()
 
 
