@@ -43,7 +43,6 @@ class Generation(PendingRequest):
             Body(prompt, form=answer_format, pictures=pictures, query=query, completion=completion)
         )
         self._pictures = pictures  # kept until the end, because the ids hold only their places
-        self.picture_bytes = sum(map(len, pictures))
         self._wants_logprobs = wants_logprobs
         self._nonce = nonce  # makes the ids of its tool calls unique
         self._tool_call_names: list[str] = []

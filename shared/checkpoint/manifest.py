@@ -75,8 +75,7 @@ class Manifest(Struct, frozen=True, omit_defaults=True):
         weights = [weight for group in kind.weights(tower).values() for weight in group.values()]
         encodings = {}
         for wanted in (tensor for weight in weights for tensor in weight.tensors):
-            spellings = [(wanted.role + wanted.suffix).replace(kind.prefixes[0], other, 1) for other in kind.prefixes]
-            name = next((name for name in spellings if name in self.tensors), spellings[0])
+            name = kind.stored_name(wanted, self.tensors)
             encodings[name] = self.encoding_of(name, wanted.shape)
         return encodings
 

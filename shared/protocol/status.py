@@ -205,3 +205,5 @@ class PlanReport(Struct, frozen=True):
     weight_bytes: int | None = None  # of one replica
     draft_shard: PlannedShard | None = None
     drafted_tokens_per_second: float | None = None  # predicted for one stream, if 70% of that model's drafts are right
+    tower_bytes: int | None = None  # the weights of its vision tower, which `weight_bytes` leaves out
+    gives_vectors: bool = False  # it embeds or reranks, so the speeds above serve only to compare placements

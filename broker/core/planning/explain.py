@@ -60,6 +60,8 @@ def report(
         note=notes.about(model if placement else model.at_full_context),
         full_context=model.at_full_context.context,
         weight_bytes=model.weight_bytes,
+        tower_bytes=model.tower.weight_bytes if model.tower else None,
+        gives_vectors=model.architecture.pooling is not None,
     )
 
 

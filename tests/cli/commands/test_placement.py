@@ -13,7 +13,8 @@ from shardctl import Client, ModelNotFoundError
 from tests.checkpoints import edit_json
 from tests.cli.outcomes import assert_fails, reply_of
 from tests.exhaustive import exhaustive, matrix
-from tests.models import REFERENCE, TINY, tiny_case
+from tests.mixed import SEEING
+from tests.models import REFERENCE, TINY, TINY_EMBEDDER, tiny_case
 from tests.processes import READY_SECONDS, wait_until
 
 OTHER = str(REFERENCE / "tiny" / "qwen3")
@@ -32,9 +33,9 @@ round_trip_ms = 80
 
 @pytest.fixture
 def plan(processes, tmp_path):
-    def run(content, *options, encoding="utf-8"):
+    def run(content, *options, encoding="utf-8", model=TINY):
         (tmp_path / "machines").write_text(content, encoding)
-        return processes.run("plan", TINY, "--machines", tmp_path / "machines", *options)
+        return processes.run("plan", model, "--machines", tmp_path / "machines", *options)
 
     return run
 
@@ -67,6 +68,12 @@ def test_a_plan_for_machines_in_a_file_says_who_is_in_and_why(plan):
 )
 def test_a_file_that_is_wrong_or_too_small(plan, content, status, cause):
     assert_fails(plan(content), status, cause)
+
+
+def test_a_plan_names_a_tower_and_predicts_no_stream_for_an_embedder(plan):
+    assert "and a vision tower of" in " ".join(plan(MACHINES, model=SEEING).stdout.split())
+    shown = plan(MACHINES, model=TINY_EMBEDDER).stdout
+    assert "near" in shown and "Predicted" not in shown
 
 
 def test_a_misplaced_or_mistyped_alias(processes):

@@ -128,13 +128,16 @@ def _print_plan(report: PlanReport) -> None:
         rows.append([verdict.worker, *cells, verdict.reason])
     console = Console(highlight=False)
     weights = f"{format_bytes(report.weight_bytes)} of {report.dtype}" if report.weight_bytes else report.dtype
+    if report.tower_bytes:
+        weights += f" and a vision tower of {format_bytes(report.tower_bytes)}"
     details = f" {weights}, {report.layers} layers, context {report.context:,}\n"
     console.print(plain_text(report.model, "bold"), details)
     console.print(plain_table(("worker", "layers", *columns, "memory", "why"), rows))
-    console.print(
-        f"\nPredicted: {report.tokens_per_second:.1f} tokens/s for one stream, "
-        f"and {report.total_tokens_per_second:.0f} in all under load."
-    )
+    if not report.gives_vectors:
+        console.print(
+            f"\nPredicted: {report.tokens_per_second:.1f} tokens/s for one stream, "
+            f"and {report.total_tokens_per_second:.0f} in all under load."
+        )
     if draft := report.draft_shard:
         place = f"The draft model takes {format_bytes(draft.memory_bytes)} on {draft.worker}."
         speed = f"If 70% of its guesses are right, one stream gets {report.drafted_tokens_per_second:.1f} tokens/s."
