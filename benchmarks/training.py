@@ -22,10 +22,11 @@ from benchmarks.prose import paragraphs
 from benchmarks.results import spread
 from benchmarks.rows import ONE_WORKER, TWO_WORKERS, Layout
 from benchmarks.tables import table
-from shardctl import Client, ShardctlError
+from shardctl import ShardctlError
 from shardctl.broker.core.training.passes import most_in_flight
 from shardctl.broker.models.resolver import CheckpointResolver
 from shardctl.cli.training.batches import ROOMY_TOKENS
+from shardctl.client.admin import AdminClient
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.training import TrainingSpec, training_bytes
 from shardctl.shared.protocol.options import ServeOptions
@@ -104,12 +105,12 @@ def _train_with_peft(python: Path, ids: Path, dtype: str, steps: int) -> Run:
 
 def _train_on_cluster(layout: Layout, texts: Path, steps: int) -> tuple[Run, list[list[str]]]:
     """With a line on each worker's memory."""
-    with Processes() as cluster, Client(cluster.address) as client:
+    with Processes() as cluster, AdminClient(cluster.address) as client:
         cluster.broker()
         pids = {name: cluster.worker(name, layout.threads).pid for name in "ab"[: layout.workers]}
         _wait_for_workers(client, layout.workers)
         idle = {name: peak_bytes(pid) for name, pid in pids.items()}
-        client.load(_MODEL, context=_CONTEXT, stages=layout.workers, draft="off")
+        client.load(ServeOptions(_MODEL, context=_CONTEXT, stages=layout.workers, draft="off"))
         client.wait_ready(timeout=_READY_TIMEOUT_SECONDS)
         wait_until_idle()
         result = _train(
@@ -126,7 +127,7 @@ def _train_on_cluster(layout: Layout, texts: Path, steps: int) -> tuple[Run, lis
     return result, lines
 
 
-def _wait_for_workers(client: Client, count: int) -> None:
+def _wait_for_workers(client: AdminClient, count: int) -> None:
     deadline = time.monotonic() + _READY_TIMEOUT_SECONDS
     while len(client.status()["workers"]) < count:
         if time.monotonic() > deadline:
