@@ -11,6 +11,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -109,7 +110,7 @@ def _train_on_cluster(layout: Layout, texts: Path, steps: int) -> tuple[Run, lis
         cluster.broker()
         pids = {name: cluster.worker(name, layout.threads).pid for name in "ab"[: layout.workers]}
         _wait_for_workers(client, layout.workers)
-        idle = {name: peak_bytes(pid) for name, pid in pids.items()}
+        idle = {name: psutil.Process(pid).memory_info().rss for name, pid in pids.items()}
         client.load(ServeOptions(_MODEL, context=_CONTEXT, stages=layout.workers, draft="off"))
         client.wait_ready(timeout=_READY_TIMEOUT_SECONDS)
         wait_until_idle()
