@@ -121,7 +121,7 @@ class Broker:
     def status(self) -> Status:
         workers = sorted(self.registry, key=lambda worker: worker.name)
         return Status(
-            workers=tuple(map(status.describe_worker, workers)),
+            workers=tuple(status.describe_worker(worker, self._training.memory_on(worker)) for worker in workers),
             models=tuple(map(status.describe_model, self.models)),
             requests=status.count_requests(self.models, self.clients),
             totals=self.totals,

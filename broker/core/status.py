@@ -56,7 +56,7 @@ class RateMeter:
         return round((last_count - first_count) / max(last_time - first_time, 1e-3), 1)
 
 
-def describe_worker(worker: Worker) -> WorkerStatus:
+def describe_worker(worker: Worker, training_bytes: int) -> WorkerStatus:
     capabilities = worker.capabilities
     estimates = list(worker.speed_estimates.values())
     return WorkerStatus(
@@ -66,7 +66,7 @@ def describe_worker(worker: Worker) -> WorkerStatus:
         device=capabilities.device,
         threads=capabilities.threads,
         memory_bytes=capabilities.memory_bytes,
-        used_bytes=sum(shard.spec.memory_bytes for shard in worker.shards if shard.state != "failed"),
+        used_bytes=training_bytes + sum(shard.spec.memory_bytes for shard in worker.shards if shard.state != "failed"),
         sequences=sum(shard.sequences for shard in worker.shards),
         steps=worker.steps,
         busy_seconds=round(worker.busy_seconds, 4),

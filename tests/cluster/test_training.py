@@ -314,8 +314,8 @@ def test_a_client_key_cannot_train(processes, tmp_path):
 @exhaustive
 def test_a_real_model_learns_a_made_up_fact(own_trainer, tmp_path):
     trainer = own_trainer("--context", 512, model=SMOL)
-    question = [{"role": "user", "content": "Who keeps the lighthouse on Vellmar Island?"}]
-    assert "Odile" not in trainer.client.generate(question, temperature=0, max_tokens=24).text
+    question = [{"role": "user", "content": "What is the lighthouse on Vellmar Island called?"}]
+    assert "Heron" not in trainer.client.generate(question, temperature=0, max_tokens=24).text
     result = trainer.run(tmp_path / "lighthouse", "--steps", 16, "--batch-size", 3, "--learning-rate", 0.002)
     trainer.serve(result.stderr)
-    assert "Odile Tarrow" in trainer.client.generate(question, model="lighthouse", temperature=0, max_tokens=24).text
+    assert "Copper Heron" in trainer.client.generate(question, model="lighthouse", temperature=0, max_tokens=24).text

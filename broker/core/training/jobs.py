@@ -15,6 +15,7 @@ from shardctl.broker.core.training.admission import choose_pipeline, needed_byte
 from shardctl.broker.core.training.job import Answer, TrainingJob
 from shardctl.broker.core.training.tasks import StageTasks
 from shardctl.broker.core.workers import watchdog
+from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.errors import Failure, InvalidRequestError, JobInterruptedError, OverloadedError, ShardctlError
 from shardctl.shared.protocol import training as t
 from shardctl.shared.protocol.codec import Frame
@@ -75,6 +76,10 @@ class TrainingJobs:
                 else:
                     job.tasks.finish(done, payload)
                 return
+
+    def memory_on(self, worker: Worker) -> int:
+        ranks = (rank for job in self._by_client.values() for rank in job.pipeline.ranks)
+        return sum(rank.training_bytes for rank in ranks if rank.worker is worker)
 
     def blame_overdue_workers(self) -> None:
         now = self._clock()

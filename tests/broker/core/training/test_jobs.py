@@ -106,6 +106,7 @@ def test_a_worker_that_hangs_in_a_pass_is_given_up():
 def test_a_job_ends_with_its_client_and_leaves_its_curve():
     cluster = roomy(2)
     job = begun(cluster)
+    used_in_training = cluster.status().workers[0].used_bytes
     progress = t.TrainingProgress(1, 10, 5.0, ((1, 2.5),))
     job.call(t.Report(progress))
     assert cluster.status().models[0].training == t.TrainingStatus(True, progress)
@@ -115,6 +116,7 @@ def test_a_job_ends_with_its_client_and_leaves_its_curve():
     job.client.kill()
     cluster.run_for(2)
     assert cluster.status().models[0].training == t.TrainingStatus(False, progress)
+    assert cluster.status().workers[0].used_bytes < used_in_training
     assert not open_trainers(cluster) and not cluster.pipeline.is_training
     assert begun(cluster).step(0) == pytest.approx(expected_losses(1)[0])
 
