@@ -18,6 +18,7 @@ TRAINING = "training"
 # The cpu engine holds the logits of so many rows at once, and the mlx engine so many columns of all rows.
 HEAD_ROWS = 128
 _MLX_HEAD_COLUMNS = 1024
+_MLX_SCORE_ROWS = 64
 # The most that all stages together keep of one micro-batch's activations. Recomputing takes half as long again.
 _KEPT_BYTES = 640 * 2**20
 # The most by which the cpu engine rounds up the rows and the columns of a buffer.
@@ -109,7 +110,7 @@ def _cpu_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
 
 
 def _mlx_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
-    """It keeps each layer's input, and differentiates one layer at a time, with room for all its scores."""
+    """It keeps each layer's input, and differentiates one layer at a time, with the scores of a chunk of rows."""
     hidden = spec.model.architecture.hidden
     tokens = training.micro_batch_tokens
     layers = spec.layers.values()
@@ -117,7 +118,7 @@ def _mlx_floats(spec: ShardSpec, training: TrainingSpec, held: int) -> int:
     inputs = held * tokens * hidden * (len(layers) + 2)
     heads = max(layer.mixer.heads for layer in layers if isinstance(layer.mixer, Attention))
     activations = max(_activation_floats(layer, hidden, training.rank) for layer in layers)
-    scratch = tokens * (4 * activations + heads * tokens)
+    scratch = tokens * (4 * activations + 8 * _MLX_SCORE_ROWS * heads)
     head = _MLX_HEAD_COLUMNS * (8 * tokens + hidden) if spec.is_last else 0
     return adapter + inputs + scratch + head
 

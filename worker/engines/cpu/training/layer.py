@@ -9,7 +9,7 @@ from shardctl.shared.models.blocks import Attention, LayerEmbedding, Mlp
 from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.worker.engines.cpu.training.linear import Linear
-from shardctl.worker.engines.cpu.training.operations import Rotation, causal_attention, gated, look_up, rms_norm
+from shardctl.worker.engines.cpu.training.operations import TrainedRope, causal_attention, gated, look_up, rms_norm
 from shardctl.worker.engines.cpu.training.workspace import Backward, TrainingWorkspace
 from shardctl.worker.engines.cpu.weights import MappedWeights
 from shardctl.worker.training.backprop import Floats, LoraPair, PackedExamples
@@ -21,7 +21,7 @@ class PassState:
 
     examples: PackedExamples
     embedded: Floats | None  # the tokens' rows of the model's embedding, if its layers have embeddings too
-    rotations: dict[tuple[Rope, int], Rotation] = field(default_factory=dict)  # by rope and head size
+    rotations: dict[tuple[Rope, int], TrainedRope] = field(default_factory=dict)  # by rope and head size
     # By the layers whose keys and values later ones read: those two, and what the readers add to their gradient.
     shared_kv: dict[int, tuple[Floats, Floats]] = field(default_factory=dict)
     shared_gradients: dict[int, Floats] = field(default_factory=dict)
@@ -177,10 +177,10 @@ class TrainedLayer:
             state.shared_gradients[kv_layer].fill(0)
         return state.shared_gradients[kv_layer]
 
-    def _rotation(self, block: Attention, state: PassState) -> Rotation:
+    def _rotation(self, block: Attention, state: PassState) -> TrainedRope:
         key = block.rope, block.head_dim
         if key not in state.rotations:
-            state.rotations[key] = Rotation(self._space, block, self._model.context, state.examples)
+            state.rotations[key] = TrainedRope(self._space, block, self._model.context, state.examples)
         return state.rotations[key]
 
     def _layer_embedding(self, block: LayerEmbedding, hidden: Floats, state: PassState) -> tuple[Floats, Backward]:

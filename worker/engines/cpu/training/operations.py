@@ -12,7 +12,12 @@ from shardctl.worker.engines.cpu.kernels.activations import ACTIVATION_COEFFICIE
 from shardctl.worker.engines.cpu.kernels.norms import HeadNormJob, normalise_heads
 from shardctl.worker.engines.cpu.kernels.packing import EmbedJob, embed
 from shardctl.worker.engines.cpu.kernels.rope import RopeTable, tabulate
-from shardctl.worker.engines.cpu.training.kernels.attention import AttentionBackJob, AttentionJob, attend, attend_back
+from shardctl.worker.engines.cpu.training.kernels.attention import (
+    AttentionBackJob,
+    AttentionForwardJob,
+    attend,
+    attend_back,
+)
 from shardctl.worker.engines.cpu.training.kernels.rowwise import (
     NormBackJob,
     RotationJob,
@@ -62,7 +67,7 @@ def gated(space: TrainingWorkspace, gates: Floats, activation: Activation) -> tu
     return outputs, backward
 
 
-class Rotation:
+class TrainedRope:
     """A rotary embedding, at the positions of one micro-batch."""
 
     def __init__(self, space: TrainingWorkspace, block: Attention, context: int, examples: PackedExamples) -> None:
@@ -104,8 +109,8 @@ def causal_attention(
     rows, width = queries.shape
     chunks = block.heads * len(examples.lengths)
 
-    def job(outputs: Floats) -> AttentionJob:
-        return AttentionJob(
+    def job(outputs: Floats) -> AttentionForwardJob:
+        return AttentionForwardJob(
             examples=len(examples.lengths),
             edges=Pointer(np.cumsum([0, *examples.lengths])),
             group=block.group,

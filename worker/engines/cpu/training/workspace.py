@@ -80,7 +80,7 @@ class TrainingWorkspace:
         rows, columns = target.shape
         row_stride, column_stride = (stride // left.itemsize for stride in left.strides)
         block_rows, chunks = products.blocks(rows, columns, self._pool.threads)
-        job = products.ProductJob(
+        job = products.StripProductJob(
             left=products.Strided(Pointer(left, "float32"), row_stride, column_stride),
             right=right,
             target=rows_of(target),

@@ -21,7 +21,7 @@ LINE = 2 * LANES
 _LOG2_E = math.log2(math.e)
 
 
-class AttentionJob(NamedTuple):
+class AttentionForwardJob(NamedTuple):
     """The arguments of `attend`. Each buffer has a row for each token, with its heads side by side."""
 
     examples: int
@@ -40,7 +40,7 @@ class AttentionJob(NamedTuple):
 class AttentionBackJob(NamedTuple):
     """The arguments of `attend_back`, with the gradients that it writes."""
 
-    forward: AttentionJob
+    forward: AttentionForwardJob
     queries: Rows
     keys: Rows  # a term for each query head, which those of a group add up to
     values: Rows  # likewise
@@ -62,20 +62,20 @@ def scratch_floats(tokens: int, head_dim: int) -> int:
 
 
 @inline
-def _line_at(job: AttentionJob, head: int, example: int, query: int) -> _Line:
+def _line_at(job: AttentionForwardJob, head: int, example: int, query: int) -> _Line:
     end = min(query + LINE, job.edges[example + 1])
     first_key = max(job.edges[example], query + 1 - job.window)
     return _Line(head, query, end - query, first_key, end - first_key)
 
 
 @inline
-def _part(job: AttentionJob, rows: Rows, first_row: int, head: int) -> Rows:
+def _part(job: AttentionForwardJob, rows: Rows, first_row: int, head: int) -> Rows:
     return Rows(rows.data + (first_row * rows.stride + head * job.head_dim), rows.stride)
 
 
 @inline
 def _dot_products(
-    job: AttentionJob, line: _Line, by_key: Rows, by_query: Rows, scratch: Pointer, dots: Pointer
+    job: AttentionForwardJob, line: _Line, by_key: Rows, by_query: Rows, scratch: Pointer, dots: Pointer
 ) -> None:
     """For each key, its row of `by_key` times the line's rows of `by_query`."""
     queries = _part(job, by_query, line.first_query, line.head)
@@ -90,7 +90,7 @@ def _dot_products(
 
 
 @inline
-def _mix_keys(job: AttentionJob, line: _Line, weights: Pointer, by_key: Rows, by_query: Rows) -> None:
+def _mix_keys(job: AttentionForwardJob, line: _Line, weights: Pointer, by_key: Rows, by_query: Rows) -> None:
     """Give each query the weighted sum of the keys' rows."""
     source = _part(job, by_key, line.first_key, line.head // job.group)
     target = _part(job, by_query, line.first_query, line.head)
@@ -98,7 +98,7 @@ def _mix_keys(job: AttentionJob, line: _Line, weights: Pointer, by_key: Rows, by
 
 
 @inline
-def _mix_queries(job: AttentionJob, line: _Line, weights: Pointer, by_query: Rows, by_key: Rows) -> None:
+def _mix_queries(job: AttentionForwardJob, line: _Line, weights: Pointer, by_query: Rows, by_key: Rows) -> None:
     """Add to each key the weighted sum of the queries' rows."""
     source = _part(job, by_query, line.first_query, line.head)
     target = _part(job, by_key, line.first_key, line.head)
@@ -106,7 +106,7 @@ def _mix_queries(job: AttentionJob, line: _Line, weights: Pointer, by_query: Row
 
 
 @inline
-def _probabilities(job: AttentionJob, line: _Line, scratch: Pointer) -> Pointer:
+def _probabilities(job: AttentionForwardJob, line: _Line, scratch: Pointer) -> Pointer:
     """A line of them for each key."""
     scores = scratch + LINE * job.head_dim
     _dot_products(job, line, job.keys, job.queries, scratch, scores)
@@ -130,7 +130,7 @@ def _probabilities(job: AttentionJob, line: _Line, scratch: Pointer) -> Pointer:
 
 
 @inline
-def _softmax_back(job: AttentionJob, line: _Line, probabilities: Pointer, gradient: Pointer) -> None:
+def _softmax_back(job: AttentionForwardJob, line: _Line, probabilities: Pointer, gradient: Pointer) -> None:
     """Turn the gradient of the probabilities into that of the dot products."""
     for side in range(0, LINE, LANES):
         mean = splat(0.0)
@@ -140,7 +140,7 @@ def _softmax_back(job: AttentionJob, line: _Line, probabilities: Pointer, gradie
             store(gradient, at, load(probabilities, at) * (load(gradient, at) - mean) * job.scale)
 
 
-def attend(job: AttentionJob, chunk: int, thread: int) -> None:
+def attend(job: AttentionForwardJob, chunk: int, thread: int) -> None:
     head, example = divmod(chunk, job.examples)
     scratch = job.scratch.data + thread * job.scratch.stride
     for query in range(job.edges[example], job.edges[example + 1], LINE):

@@ -34,7 +34,7 @@ class Strided(NamedTuple):
     column_stride: int
 
 
-class ProductJob(NamedTuple, Generic[_Right]):
+class StripProductJob(NamedTuple, Generic[_Right]):
     """The arguments of the tasks here, which compute `left @ right`."""
 
     left: Strided
@@ -104,7 +104,7 @@ def product(left: Strided, right: Rows, target: Rows, rows: int, columns: int, d
 
 
 @inline
-def _block_of(job: ProductJob[Any], chunk: int) -> tuple[int, int, int]:
+def _block_of(job: StripProductJob[Any], chunk: int) -> tuple[int, int, int]:
     """A chunk's first row, first column and end column. Consecutive chunks have the same rows."""
     row_block, column_block = divmod(chunk, (job.columns + _BLOCK_COLUMNS - 1) // _BLOCK_COLUMNS)
     column = column_block * _BLOCK_COLUMNS
@@ -112,7 +112,7 @@ def _block_of(job: ProductJob[Any], chunk: int) -> tuple[int, int, int]:
 
 
 @inline
-def _multiply_strip(job: ProductJob[Any], strip: Rows, row: int, column: int, end_column: int, term: int) -> None:
+def _multiply_strip(job: StripProductJob[Any], strip: Rows, row: int, column: int, end_column: int, term: int) -> None:
     """Add the share of the terms from `term` on. `strip` holds their part of the right matrix, for those columns."""
     left = job.left
     factors = Strided(
@@ -124,14 +124,14 @@ def _multiply_strip(job: ProductJob[Any], strip: Rows, row: int, column: int, en
     product(factors, strip, target, rows, end_column - column, depth, term > 0 or job.accumulate != 0)
 
 
-def multiply_arrays(job: ProductJob[Rows], chunk: int, thread: int) -> None:
+def multiply_arrays(job: StripProductJob[Rows], chunk: int, thread: int) -> None:
     row, column, end_column = _block_of(job, chunk)
     for term in range(0, job.depth, _BLOCK_DEPTH):
         strip = Rows(job.right.data + (term * job.right.stride + column), job.right.stride)
         _multiply_strip(job, strip, row, column, end_column, term)
 
 
-def multiply_forward(job: ProductJob[PanelMatrix], chunk: int, thread: int) -> None:
+def multiply_forward(job: StripProductJob[PanelMatrix], chunk: int, thread: int) -> None:
     """`left @ weights.T`. A strip is two panels."""
     row, first_column, end_column = _block_of(job, chunk)
     strip = job.scratch + thread * SCRATCH_FLOATS
@@ -145,7 +145,7 @@ def multiply_forward(job: ProductJob[PanelMatrix], chunk: int, thread: int) -> N
             _multiply_strip(job, Rows(strip, GROUP), row, column, column + width, term)
 
 
-def multiply_backward(job: ProductJob[PanelMatrix], chunk: int, thread: int) -> None:
+def multiply_backward(job: StripProductJob[PanelMatrix], chunk: int, thread: int) -> None:
     """`left @ weights`. A strip is one group of columns of many panels, transposed."""
     row, first_column, end_column = _block_of(job, chunk)
     strip = job.scratch + thread * SCRATCH_FLOATS
