@@ -11,7 +11,7 @@ from shardctl.shared.protocol.answer_format import PLAIN, AnswerFormat, ToolCall
 from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.speeds import Speeds
-from shardctl.shared.protocol.status import PlanReport, Status
+from shardctl.shared.protocol.status import PlanReport, RequestStatus, Status, TokenizerInfo
 from shardctl.shared.protocol.steps import (
     CacheOperation,
     Count,
@@ -238,6 +238,20 @@ class GetStatus(Message, frozen=True, tag="getstatus"):
     id: Name
 
 
+class Detokenize(Message, frozen=True, tag="detokenize"):
+    """A request for the text of some tokens. It is followed by a frame with an int32 for each."""
+
+    id: Name
+    model: str | None = None
+
+
+class GetTokenizer(Message, frozen=True, tag="gettokenizer"):
+    """A request for a model's special tokens and chat template."""
+
+    id: Name
+    model: str | None = None
+
+
 class Drain(Message, frozen=True, tag="drain"):
     """An operator's command to move a worker's shards elsewhere, and then dismiss it."""
 
@@ -251,6 +265,7 @@ class Load(Message, frozen=True, tag="load"):
     id: Name
     order: ServeOptions
     other_name: Annotated[str, Meta(max_length=4096)] | None = None  # by which requests may ask for it too
+    is_default: bool = False  # requests that name no model go to it from now on
 
 
 class Unload(Message, frozen=True, tag="unload"):
@@ -258,6 +273,19 @@ class Unload(Message, frozen=True, tag="unload"):
 
     id: Name
     model: str
+
+
+class GetRequests(Message, frozen=True, tag="getrequests"):
+    """An operator's request for the open requests of all clients."""
+
+    id: Name
+
+
+class CancelRequest(Message, frozen=True, tag="cancelrequest"):
+    """An operator's command to end a request of any client."""
+
+    id: Name
+    request: Count  # as in `RequestStatus`
 
 
 class GetPlan(Message, frozen=True, tag="getplan"):
@@ -352,6 +380,9 @@ class StatusReply(Message, frozen=True, tag="statusreply"):
     id: str
     status: Status
     plan: PlanReport | None = None
+    requests: tuple[RequestStatus, ...] = ()  # for `GetRequests`, oldest first
+    text: str = ""  # for `Detokenize`
+    tokenizer: TokenizerInfo | None = None  # for `GetTokenizer`
 
 
 class Trained(Message, frozen=True, tag="trained"):
@@ -372,8 +403,8 @@ class Forgotten(Message, frozen=True, tag="forgotten"):
     """The answer to a client that the broker does not know. It must start again and resume its requests."""
 
 
-AdminCommand = Drain | Load | Unload | GetPlan
-FromClient = Hello | Submit | Cancel | Ack | GetStatus | AdminCommand | Train
+AdminCommand = Drain | Load | Unload | GetPlan | GetRequests | CancelRequest
+FromClient = Hello | Submit | Cancel | Ack | GetStatus | Detokenize | GetTokenizer | AdminCommand | Train
 ToClient = Welcome | RequestEvent | Acked | StatusReply | Trained | Refused | Forgotten
 FromWorker = Ping | Heartbeat | Attach | StepDone | StepFailed | TaskDone | Fetch
 ToWorker = Pong | Assign | Dismissed | Step | StageTask | Fetched | Refused

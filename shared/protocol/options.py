@@ -39,6 +39,8 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     mmproj: str = "auto"  # the vision tower: `auto` is the checkpoint's own or the one beside it, `off`, or a file
     adapter: str | None = None  # a LoRA adapter in PEFT's format: a folder or a Hub id
     names: tuple[str, ...] = ()  # what clients call it, in place of `name`; the first is its id
+    on_demand: bool = False  # it is placed at its first request, and gives way to others while it is idle
+    keep_alive: float | None = None  # with `on_demand`: for how many seconds it stays placed after its last request
 
     @property
     def id(self) -> str:
@@ -91,6 +93,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
     speculate: bool = True  # False gives the same answer, without drafts
     embed: bool = False  # give the prompt's vector or, with a query, its score, and no tokens
     truncate: bool = False  # with `embed`, cut a text that is longer than the context, which is otherwise refused
+    keep_alive: float | None = None  # for an on-demand model, in place of its own, from the end of this request
     as_examples: bool = False  # also tokenize a chat's answers, or a text's completion, as examples to train on
 
     def check(self) -> None:

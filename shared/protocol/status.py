@@ -12,7 +12,7 @@ from shardctl.shared.protocol.speeds import Speeds
 from shardctl.shared.protocol.training import TrainingStatus
 
 WorkerState = Literal["connecting", "ready", "draining"]
-ModelState = Literal["opening", "waiting", "loading", "ready", "failed"]
+ModelState = Literal["opening", "idle", "waiting", "loading", "ready", "failed"]
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -89,7 +89,27 @@ class ModelStatus(Struct, frozen=True):
     base: str | None = None  # the checkpoint, if it is served under another name
     adapter: str | None = None  # as in `ServeOptions`
     training: TrainingStatus | None = None
+    on_demand: bool = False  # if so, its state is `idle` while it is not placed and nothing waits for it
+    expires_in: float | None = None  # the seconds until an on-demand model that is placed gives its memory back
     options: ServeOptions | None = None  # with which it was loaded
+
+
+class RequestStatus(Struct, frozen=True):
+    """One open request, as an operator sees it. It never has any of its text."""
+
+    id: int  # the broker's own number for it, by which it can be cancelled
+    model: str
+    state: Literal["queued", "running"]
+    age_seconds: float
+    prompt_tokens: int
+    generated_tokens: int
+
+
+class TokenizerInfo(Struct, frozen=True):
+    """What `/tokenizer_info` tells of a model."""
+
+    special_tokens: dict[str, str]  # such as `eos_token`
+    chat_template: str | None
 
 
 class RequestCounts(Struct, frozen=True):

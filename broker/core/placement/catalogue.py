@@ -44,6 +44,7 @@ class Catalogue:
     def __init__(self, cluster: ClusterState, resolver: ModelResolver, clock: Callable[[], float]) -> None:
         self._by_name: dict[str, Deployment] = {}
         self._default_name: str | None = None  # kept while it is unloaded, so that it is the default again
+        self.chosen_default: str | None = None  # by `load --default`; it is remembered across restarts
         self._cluster = cluster
         self._resolver = resolver
         self._clock = clock
@@ -120,6 +121,12 @@ class Catalogue:
 
         describe = partial(self._resolver.describe, options, kept)
         self._cluster.outbox.run(Job(describe, described, failed, is_transfer=True))
+
+    def set_default(self, name: str) -> None:
+        """Put a served model first, so that requests which name none go to it."""
+        deployment = self.find(name)
+        self.chosen_default = self._default_name = deployment.name
+        self._by_name = {deployment.name: deployment} | self._by_name
 
     def add_name(self, name: str, other_name: str) -> None:
         """Let requests ask for a model by another name too. Any model that had that name loses it."""
