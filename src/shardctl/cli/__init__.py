@@ -16,6 +16,7 @@ from shardctl.cli.commands import (
     evaluate,
     gateway,
     generate,
+    keys,
     local,
     placement,
     serve,
@@ -32,7 +33,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 # By the heading under which `--help` lists them.
 _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
-    "Across machines": (serve.broker, serve.worker, gateway.gateway, admin.keys, admin.drain),
+    "Across machines": (serve.broker, serve.worker, gateway.gateway, keys.keys, admin.drain),
     "Use a cluster": (generate.generate, generate.chat, embed.embed, admin.status, top.top),
     "Models": (placement.load, placement.unload, placement.plan, weights.models, weights.pull, train.train),
     "Measure a cluster": (bench.bench, evaluate.eval_),
