@@ -162,4 +162,6 @@ def _describe_shard(rank: StageRank, epoch: str, replica: int) -> ShardStatus:
         kv_bytes=spec.kv_bytes,
         replica=replica,
         rank=spec.rank,
+        steps=rank.steps,
+        busy_seconds=round(rank.busy_seconds, 4),
     )

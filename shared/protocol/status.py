@@ -42,6 +42,8 @@ class ShardStatus(Struct, frozen=True):
     kv_bytes: int
     replica: int = 0
     rank: int = 0
+    steps: int = 0  # since it was placed
+    busy_seconds: float = 0.0  # spent on those steps
 
 
 class StateTransition(Struct, frozen=True):

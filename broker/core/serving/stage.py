@@ -30,6 +30,8 @@ class StageRank:
         self.peer = worker.data
         self.memory_bytes = spec.memory_bytes  # slow to compute, and summed at every plan
         self.training_bytes = 0  # more, while a job trains on it
+        self.steps = 0
+        self.busy_seconds = 0.0
         self._link = worker.link
 
     @property
@@ -72,6 +74,9 @@ class Stage:
     def finish_step(self, compute_seconds: float, now: float) -> ScheduledStep:
         """Take the first step off the queue, and learn from how long it took."""
         step = self.queue.popleft()
+        for rank in self.ranks:  # they compute in lockstep
+            rank.steps += 1
+            rank.busy_seconds += compute_seconds
         # Timed here rather than at the worker, so that a slow link counts too.
         elapsed = now - self.busy_since
         if not step.to_encode:
