@@ -8,7 +8,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardctl.client.gateway import monitoring
+from shardctl.client.gateway import monitoring, operators
 from shardctl.client.gateway.client_pool import ClientPool
 from shardctl.client.gateway.dialects import (
     anthropic,
@@ -50,10 +50,21 @@ _ROUTES: dict[str, Handler] = {
     "GET /ready": monitoring.ready,
     "GET /status": monitoring.status,
     "GET /metrics": monitoring.metrics,
+    "GET /operator": operators.describe,
+    "POST /operator/load": operators.load,
+    "POST /operator/unload": operators.unload,
+    "GET /operator/requests": operators.requests,
+    "POST /operator/cancel": operators.cancel,
 }
 
 _WEB_FOLDER = Path(__file__).with_name("web")
-_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
 _PAGE_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -85,11 +96,12 @@ def create_app(settings: GatewaySettings) -> ASGIApp:
         return {"status": "ok"}
 
     @app.api_route("/", methods=["GET", "HEAD"])
-    @app.get("/web/{name}")
+    @app.get("/web/{name:path}")
     def page(name: str = "index.html") -> Response:
-        for file in _WEB_FOLDER.iterdir():  # so that no path is ever built from the request
-            if file.name == name and file.suffix in _MEDIA_TYPES:
-                return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+        for file in _WEB_FOLDER.rglob("*"):  # so that no path is ever built from the request
+            if file.relative_to(_WEB_FOLDER).as_posix() == name and file.is_file():
+                media_type = _MEDIA_TYPES.get(file.suffix, "text/plain")  # as a licence is
+                return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=media_type)
         raise HTTPException(404)
 
     @app.exception_handler(HTTPException)

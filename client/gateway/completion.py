@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -112,8 +112,9 @@ class Completion:
 class RequestContext:
     """One HTTP request's use of the cluster. Closing it cancels whatever still runs."""
 
-    def __init__(self, client: GatewayClient, user: str) -> None:
+    def __init__(self, client: GatewayClient, user: str, operator: Callable[[], Awaitable[GatewayClient]]) -> None:
         self.client = client
+        self.operator = operator  # gives the client for an operator's commands, or raises if the caller is none
         self._user = user
         self.ignored_fields: list[str] = []  # the paths of the fields that had no effect
         self.dropped_messages = 0  # how many of a chat's oldest did not fit the context
@@ -162,7 +163,7 @@ class RequestContext:
 
         async def fits(shorter: Chat) -> bool:
             count_only = CompletionRequest(prompts=[shorter], keywords=request.keywords | {"max_tokens": 0})
-            with closing(RequestContext(self.client, self._user)) as probe:
+            with closing(RequestContext(self.client, self._user, self.operator)) as probe:
                 try:
                     counted = await probe.complete(served.id, count_only)
                 except ContextLengthError:

@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 
 import msgspec
 from starlette.datastructures import Headers
@@ -64,7 +65,7 @@ class HandlerResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            client = await self._clients.authenticate(_api_key(self._request.headers))
+            client = await self._clients.authenticate(self._request.headers)
             with self._bodies.share() as on_size:
                 await self._serve(client, await self._read_body(on_size), scope, receive, send)
         except ShardctlError as error:
@@ -74,7 +75,8 @@ class HandlerResponse(Response):
 
     async def _serve(self, client: GatewayClient, body: Json, scope: Scope, receive: Receive, send: Send) -> None:
         """Reply, unless the sender hangs up first. A handler's error is part of the reply."""
-        with closing(RequestContext(client, _take_user(self._request, body))) as context:
+        operator = partial(self._clients.operator, self._request.headers)
+        with closing(RequestContext(client, _take_user(self._request, body), operator)) as context:
             reply_task = asyncio.create_task(self._reply(body, context, scope, receive, send))
             disconnect_task = asyncio.create_task(_wait_for_disconnect(receive))
             try:
@@ -90,7 +92,7 @@ class HandlerResponse(Response):
 
     async def _read_body(self, on_size: Callable[[int], None]) -> Json:
         """A GET has only its path."""
-        if self._request.method != "POST":
+        if self._request.method in ("GET", "HEAD"):
             return dict(self._request.path_params)
         return await read_json(self._request, on_size)
 
@@ -111,14 +113,6 @@ class HandlerResponse(Response):
         if not isinstance(reply, RawBody):
             reply = RawBody("application/json", msgspec.json.encode(reply))
         await Response(reply.content, headers=headers, media_type=reply.media_type)(scope, receive, send)
-
-
-def _api_key(headers: Headers) -> str | None:
-    """Return the key that a request brings, in Anthropic's header or as a bearer token."""
-    if key := headers.get("x-api-key"):
-        return key
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token if scheme.lower() == "bearer" else None
 
 
 def _take_user(request: Request, body: Json) -> str:

@@ -1,4 +1,4 @@
-"""Keeps web pages elsewhere from using a gateway that asks for no key."""
+"""Keeps web pages elsewhere from using a gateway that asks for no key, and from operating any."""
 
 import ipaddress
 from contextlib import suppress
@@ -23,6 +23,19 @@ def check_origin(headers: Headers, allowed: tuple[str, ...]) -> None:
     origin = headers.get("origin")
     if origin not in (None, f"http://{host}", f"https://{host}", *allowed) and "*" not in allowed:
         raise HttpError(403, f"Pages at {origin!r:.80} may not use this gateway. Admit them with --allow-origin.")
+
+
+def is_from_another_origin(headers: Headers) -> bool:
+    """Whether a browser sent it for a page that is not the gateway's own. Not every GET says its origin."""
+    host = headers.get("host", "")
+    has_own_origin = headers.get("origin") in (None, f"http://{host}", f"https://{host}")
+    return not has_own_origin or headers.get("sec-fetch-site") in ("same-site", "cross-site")
+
+
+def is_from_this_machine(headers: Headers) -> bool:
+    """For a request that came over loopback: whether it shows no sign of a proxy, or of a name that leads here."""
+    is_forwarded = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+    return _is_loopback(_hostname(f"//{headers.get('host', '')}")) and not is_forwarded
 
 
 def _hostname(url: str) -> str:

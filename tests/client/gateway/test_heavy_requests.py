@@ -29,7 +29,7 @@ class RecordingClient(GatewayClient):
 
 
 async def complete(client, prompt, choices):
-    with closing(RequestContext(client, "someone")) as context:
+    with closing(RequestContext(client, "someone", operator=None)) as context:
         request = CompletionRequest(prompts=[prompt], keywords={"max_tokens": 1}, choices=choices)
         return await (await context.complete(None, request)).replies()
 

@@ -5,6 +5,10 @@ import httpx
 from tests.processes import wait_until
 
 
+def models_of(http):
+    return {model["id"]: model for model in http.get("/status").json()["models"]}
+
+
 @contextlib.contextmanager
 def connect(url, **options):
     """Once the gateway answers."""
