@@ -111,7 +111,7 @@ def _train_on_cluster(layout: Layout, texts: Path, steps: int) -> tuple[Run, lis
         pids = {name: cluster.worker(name, layout.threads).pid for name in "ab"[: layout.workers]}
         _wait_for_workers(client, layout.workers)
         idle = {name: psutil.Process(pid).memory_info().rss for name, pid in pids.items()}
-        client.load(ServeOptions(_MODEL, context=_CONTEXT, stages=layout.workers, draft="off"))
+        client.load(_MODEL, context=_CONTEXT, stages=layout.workers, draft="off", wait=False)
         client.wait_ready(timeout=_READY_TIMEOUT_SECONDS)
         wait_until_idle()
         result = _train(

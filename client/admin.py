@@ -7,30 +7,21 @@ from shardctl.client.blocking import Client, wait_for
 from shardctl.client.core.generation import Generation
 from shardctl.client.core.requests import TrainingRequest
 from shardctl.client.keywords import GenerateKwargs, Prompt, parse_answer_format
+from shardctl.client.loading import served_name
 from shardctl.client.waiting import check_task, find_model, is_opened
 from shardctl.shared.errors import ProtocolError
-from shardctl.shared.models.aliases import full_name
-from shardctl.shared.models.references import local_reference
-from shardctl.shared.protocol.messages import GetPlan, Load, Train, Unload
+from shardctl.shared.protocol.messages import GetPlan, Train
 from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.status import ModelStatus, PlanReport, Task
 from shardctl.shared.protocol.training import CallResult, TrainingCall
 
 
-def canonical_model_name(name: str) -> str:
-    """Expand an alias, and make a path absolute, since the broker has another working folder."""
-    local = local_reference(name)
-    return local.absolute_name if local else full_name(name)
-
-
 class AdminClient(Client):
-    """A `Client` that can also load, unload, plan and train models, which needs the cluster key."""
+    """A `Client` that can also plan and train models, which needs the cluster key."""
 
     def resolve_model(self, name: str | None) -> str | None:
         """Return the id under which the broker serves, or would serve, what the user typed."""
-        if name is None or any(model["id"] == name for model in self.status()["models"]):
-            return name
-        return canonical_model_name(name)
+        return None if name is None else served_name(wait_for(self._call()).result(), name)
 
     def find_model(self, name: str | None, task: Task = "generate") -> ModelStatus:
         """Return the status of a served model, and raise if it is known to be for another task."""
@@ -45,18 +36,11 @@ class AdminClient(Client):
         self.wait_ready(model=name)
         return self.find_model(name)
 
-    def load(self, options: ServeOptions, other_name: str | None = None) -> None:
-        wait_for(self._call(partial(Load, order=options, other_name=other_name))).result()
-
-    def unload(self, model: str) -> None:
-        wait_for(self._call(partial(Unload, model=model))).result()
-
     def plan(self, options: ServeOptions) -> PlanReport:
-        call = wait_for(self._call(partial(GetPlan, order=options)))
-        call.result()  # raises if the broker refused
-        if call.plan is None:
+        plan = wait_for(self._call(partial(GetPlan, order=options))).reply().plan
+        if plan is None:
             raise ProtocolError("The broker answered without a plan.")
-        return call.plan
+        return plan
 
     def train(self, call: TrainingCall, payload: bytes = b"") -> CallResult:
         """Make one call to this connection's training job."""

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Callable, Iterable
 from functools import partial
 from typing import Any, Self, Unpack
 
-from shardctl.client.base import BaseClient, status_as_dict
+from shardctl.client.base import BaseClient, check_model_name, status_as_dict, tokenizer_of
 from shardctl.client.core.requests import AnyRequest
 from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput, TextOrIds, parse_documents, parse_texts
 from shardctl.client.keywords import GenerateKwargs, Prompt
+from shardctl.client.loading import LOAD_FAILURES, Loading, LoadKwargs, ModelPath, served_name
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining, parse_timeout
-from shardctl.shared.protocol.messages import Drain
-from shardctl.shared.protocol.status import ModelStatus
+from shardctl.shared.protocol.messages import Drain, GetRequests, GetTokenizer, Unload
+from shardctl.shared.protocol.status import ModelStatus, RequestStatus, TokenizerInfo
 
 
 class AsyncClient(BaseClient):
@@ -82,6 +84,36 @@ class AsyncClient(BaseClient):
 
     async def status(self) -> dict[str, Any]:
         return status_as_dict((await wait_for(self._call())).result())
+
+    async def load(self, model: ModelPath, *, wait: bool = True, **keywords: Unpack[LoadKwargs]) -> str:
+        loading = Loading(model, keywords)
+        was_served = loading.find((await wait_for(self._call())).result()) is not None
+        status = (await wait_for(self._call(loading.command))).result()
+        try:
+            while wait and not loading.is_over(status):
+                await asyncio.sleep(POLL_SECONDS)
+                status = (await wait_for(self._call())).result()
+        except LOAD_FAILURES:
+            if not was_served and loading.find(status):
+                await self.unload(loading.options.id)
+            raise
+        return loading.options.id
+
+    async def unload(self, model: ModelPath) -> None:
+        name = served_name((await wait_for(self._call())).result(), os.fspath(model))
+        (await wait_for(self._call(partial(Unload, model=name)))).result()
+
+    async def requests(self) -> list[RequestStatus]:
+        return list((await wait_for(self._call(GetRequests))).reply().requests)
+
+    async def cancel_request(self, id: int) -> None:
+        (await wait_for(self._call_cancel_request(id))).result()
+
+    async def detokenize(self, tokens: Iterable[int], *, model: str | None = None) -> str:
+        return (await wait_for(self._call_detokenize(tokens, model))).reply().text
+
+    async def tokenizer_info(self, *, model: str | None = None) -> TokenizerInfo:
+        return tokenizer_of(await wait_for(self._call(partial(GetTokenizer, model=check_model_name(model)))))
 
     async def drain(self, worker: str) -> None:
         call = await wait_for(self._call(partial(Drain, worker=worker)))

@@ -5,28 +5,32 @@ import math
 import secrets
 import threading
 import weakref
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from shardctl.client.connection import Connection
 from shardctl.client.core.generation import Generation
-from shardctl.client.core.requests import ControlRequest
+from shardctl.client.core.requests import ControlMessage, ControlRequest
 from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
 from shardctl.client.keywords import GenerateKwargs, Prompt, parse_answer_format, parse_options
 from shardctl.client.replies import Reply
 from shardctl.client.waiting import parse_timeout
-from shardctl.shared.errors import InvalidRequestError
+from shardctl.shared.errors import InvalidRequestError, ProtocolError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.keys import Key
-from shardctl.shared.protocol.messages import AdminCommand, GetStatus
+from shardctl.shared.protocol.messages import CancelRequest, Detokenize, GetStatus
+from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS
 from shardctl.shared.protocol.pictures import take_pictures
-from shardctl.shared.protocol.status import ModelStatus, Status
+from shardctl.shared.protocol.status import ModelStatus, Status, TokenizerInfo
 
 _MAX_REQUEST_ID_LENGTH = 100
+_MAX_MODEL_NAME_LENGTH = 4096
 _FINISHED_RESULTS_KEPT = 4096
 
 
@@ -133,12 +137,42 @@ class BaseClient:
             self._connection.cancel(generation)
 
     def _call(
-        self, message: Callable[[str], GetStatus | AdminCommand] = GetStatus, timeout: float = math.inf
+        self,
+        message: Callable[[str], ControlMessage] = GetStatus,
+        timeout: float = math.inf,
+        payload: bytes | None = None,
     ) -> ControlRequest:
         """Send a control request. `message` makes it from its id."""
-        call = ControlRequest(message(f"call#{next(self._request_numbers)}"))
+        call = ControlRequest(message(f"call#{next(self._request_numbers)}"), payload)
         self._connection.submit(call, timeout)
         return call
+
+    def _call_detokenize(self, tokens: Iterable[int], model: str | None) -> ControlRequest:
+        try:
+            ids = array("i", list(tokens))
+        except (TypeError, OverflowError):
+            raise InvalidRequestError("tokens must be a list of token ids.") from None
+        if len(ids) > MAX_COUNTED_TOKENS:
+            raise InvalidRequestError(f"At most {MAX_COUNTED_TOKENS:,} tokens can be detokenized, not {len(ids):,}.")
+        return self._call(partial(Detokenize, model=check_model_name(model)), payload=ids.tobytes())
+
+    def _call_cancel_request(self, id: int) -> ControlRequest:
+        if type(id) is not int or not 0 <= id < 2**31:
+            raise InvalidRequestError(f"There is no open request {id!r:.80}. `shardctl status` lists them.")
+        return self._call(partial(CancelRequest, request=id))
+
+
+def check_model_name(name: str | None) -> str | None:
+    """The broker drops a message that it cannot read, so its answer would never come."""
+    if name is not None and not (isinstance(name, str) and name.isprintable() and len(name) <= _MAX_MODEL_NAME_LENGTH):
+        raise InvalidRequestError(f"model must be the name of a served model, not {name!r:.80}.")
+    return name
+
+
+def tokenizer_of(call: ControlRequest) -> TokenizerInfo:
+    if tokenizer := call.reply().tokenizer:
+        return tokenizer
+    raise ProtocolError("The broker answered without a tokenizer.")
 
 
 def status_as_dict(status: Status) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """The client for ordinary, threaded code."""
 
+import os
 import threading
 import time
 from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any, Self, Unpack
 
-from shardctl.client.base import BaseClient, status_as_dict
+from shardctl.client.base import BaseClient, check_model_name, status_as_dict, tokenizer_of
 from shardctl.client.core.requests import AnyRequest
 from shardctl.client.embedding import EmbeddingInput, TextOrIds, parse_documents, parse_texts
 from shardctl.client.keywords import GenerateKwargs, Prompt
+from shardctl.client.loading import LOAD_FAILURES, Loading, LoadKwargs, ModelPath, served_name
 from shardctl.client.replies import Event, Reply
 from shardctl.client.waiting import POLL_SECONDS, ReadinessWait, is_draining, parse_timeout
-from shardctl.shared.protocol.messages import Drain
+from shardctl.shared.protocol.messages import Drain, GetRequests, GetTokenizer, Unload
+from shardctl.shared.protocol.status import RequestStatus, TokenizerInfo
 
 
 class Client(BaseClient):
@@ -89,6 +92,42 @@ class Client(BaseClient):
     def status(self) -> dict[str, Any]:
         """Return the cluster's workers, models and counters, as `shardctl status --json` prints them."""
         return status_as_dict(wait_for(self._call()).result())
+
+    def load(self, model: ModelPath, *, wait: bool = True, **keywords: Unpack[LoadKwargs]) -> str:
+        """Serve a model, or replace the one of that name, and return its id. Needs the cluster key."""
+        loading = Loading(model, keywords)
+        was_served = loading.find(wait_for(self._call()).result()) is not None
+        status = wait_for(self._call(loading.command)).result()
+        try:
+            while wait and not loading.is_over(status):
+                time.sleep(POLL_SECONDS)
+                status = wait_for(self._call()).result()
+        except LOAD_FAILURES:
+            if not was_served and loading.find(status):
+                self.unload(loading.options.id)
+            raise
+        return loading.options.id
+
+    def unload(self, model: ModelPath) -> None:
+        """Stop serving a model. Its requests fail. Needs the cluster key."""
+        name = served_name(wait_for(self._call()).result(), os.fspath(model))
+        wait_for(self._call(partial(Unload, model=name))).result()
+
+    def requests(self) -> list[RequestStatus]:
+        """Return the open requests of all clients, oldest first. Needs the cluster key."""
+        return list(wait_for(self._call(GetRequests)).reply().requests)
+
+    def cancel_request(self, id: int) -> None:
+        """End one of `requests`. Its client gets a `RequestCancelledError`. Needs the cluster key."""
+        wait_for(self._call_cancel_request(id)).result()
+
+    def detokenize(self, tokens: Iterable[int], *, model: str | None = None) -> str:
+        """Return the text of token ids, with special tokens spelt out."""
+        return wait_for(self._call_detokenize(tokens, model)).reply().text
+
+    def tokenizer_info(self, *, model: str | None = None) -> TokenizerInfo:
+        """Return a model's special tokens and chat template."""
+        return tokenizer_of(wait_for(self._call(partial(GetTokenizer, model=check_model_name(model)))))
 
     def drain(self, worker: str) -> None:
         """Have a worker hand its shards over and exit, and wait until it has. Needs the cluster key."""

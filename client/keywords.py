@@ -1,18 +1,19 @@
 """The keywords of a request, checked and converted to the structs that the broker takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
+from shardctl.shared.durations import parse_keep_alive
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import pack
-from shardctl.shared.protocol.options import Options
+from shardctl.shared.protocol.options import Options, ServeOptions
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-_Struct = TypeVar("_Struct", Options, AnswerFormat)
+_Struct = TypeVar("_Struct", Options, AnswerFormat, ServeOptions)
 
 
 class GenerateKwargs(TypedDict, total=False):
@@ -44,14 +45,14 @@ class GenerateKwargs(TypedDict, total=False):
     thinking: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     suffix: str | None
+    keep_alive: float | str | None
     request_id: str | None
     timeout: float | None
 
 
 def parse_options(keywords: GenerateKwargs, *, echo: bool = False, spell: bool = False) -> Options:
-    if unknown := sorted(keywords.keys() - GenerateKwargs.__optional_keys__):
-        raise InvalidRequestError(f"There is no option {unknown[0]!r}.")
-    options = msgspec.structs.replace(_build(Options, keywords), echo=echo, spell=spell)
+    check_names(keywords, GenerateKwargs.__optional_keys__)
+    options = msgspec.structs.replace(build_struct(Options, keywords), echo=echo, spell=spell)
     options.check()
     return options
 
@@ -66,14 +67,19 @@ def parse_answer_format(prompt: Prompt, keywords: GenerateKwargs, continues: boo
             given |= {"tool_choice": "required", "only_tool": name}
         case other:
             raise InvalidRequestError(f"tool_choice must be auto, none, required or one tool, not {other!r:.80}.")
-    answer_format = _build(AnswerFormat, given)
+    answer_format = build_struct(AnswerFormat, given)
     answer_format.check()
     if answer_format.suffix and not isinstance(prompt, str):
         raise InvalidRequestError("suffix needs a prompt that is text.")
     return answer_format
 
 
-def _build(kind: type[_Struct], given: Mapping[str, object]) -> _Struct:
+def check_names(keywords: Mapping[str, object], known: Set[str]) -> None:
+    if unknown := sorted(keywords.keys() - known):
+        raise InvalidRequestError(f"There is no option {unknown[0]!r}.")
+
+
+def build_struct(kind: type[_Struct], given: Mapping[str, object]) -> _Struct:
     """Make a struct from those of the given values that are its fields."""
     own = {name: value for name, value in given.items() if value is not None and name in kind.__struct_fields__}
     return kind(**{name: _parse_field(kind, name, value) for name, value in own.items()})
@@ -85,10 +91,13 @@ def _parse_field(kind: type[_Struct], name: str, value: Any) -> Any:
             value = [value]
         if name == "logit_bias" and isinstance(value, Mapping):
             value = [(int(token), bias) for token, bias in value.items()]
+        if name == "keep_alive":
+            value = parse_keep_alive(value)
         if name == "tools":
             value = list(map(_unwrap_tool, value))
         # By way of the wire's own encoding, so that whatever cannot be sent is refused here.
-        return getattr(msgspec.msgpack.decode(pack({name: value}), type=kind), name)
+        # `ServeOptions` needs a name, which the others ignore.
+        return getattr(msgspec.msgpack.decode(pack({"name": "", name: value}), type=kind), name)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"{name} is not valid: {str(error).partition(' - at ')[0]}.") from None
 

@@ -83,6 +83,12 @@ class RequestTimeoutError(ShardctlError):
     code = "timeout"
 
 
+class RequestCancelledError(ShardctlError):
+    """An operator ended the request."""
+
+    code = "cancelled"
+
+
 class ProtocolError(ShardctlError):
     """A message is malformed, too large, or from another protocol version."""
 

@@ -4,7 +4,6 @@ import pytest
 
 from shardctl import Client, LocalCluster
 from shardctl.client.admin import AdminClient
-from shardctl.shared.protocol.options import ServeOptions
 from tests.mixed import SEEING
 from tests.models import SMOL, TINY, TINY_EMBEDDER, TINY_RERANKER
 from tests.processes import READY_SECONDS, Processes
@@ -49,7 +48,7 @@ def mixed_cluster():
         AdminClient(cluster.address) as client,
     ):
         for name in (TINY_RERANKER, SEEING, TINY):
-            client.load(ServeOptions(name))
+            client.load(name, wait=False)
         for name in (TINY_EMBEDDER, TINY_RERANKER, SEEING, TINY):
             client.wait_ready(READY_SECONDS, model=name)
         yield cluster

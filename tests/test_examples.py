@@ -9,7 +9,6 @@ import pytest
 
 from shardctl import CapacityError, Client
 from shardctl.client.admin import AdminClient
-from shardctl.shared.protocol.options import ServeOptions
 from tests.compatibility.tap import Tap
 from tests.exhaustive import exhaustive
 from tests.models import MINILM, MS_MARCO, TINY
@@ -87,7 +86,7 @@ def search_url(smol_cluster):
     """For one test, the chat model's workers also hold an embedding model and a reranker."""
     with AdminClient(smol_cluster.address) as client, contextlib.ExitStack() as loaded:
         for name in (MINILM, MS_MARCO):
-            client.load(ServeOptions(name, stages=1, replicas=1))
+            client.load(name, stages=1, replicas=1, wait=False)
             loaded.callback(client.unload, name)
             client.wait_ready(READY_SECONDS, model=name)
         yield smol_cluster.url

@@ -14,6 +14,7 @@ from shardctl.broker.core.placement.catalogue import Catalogue
 from shardctl.broker.core.serving.client_session import ClientSession
 from shardctl.broker.core.serving.clients import ClientRegistry
 from shardctl.broker.core.serving.pipeline import Pipeline
+from shardctl.broker.core.serving.tokenizer_queries import TokenizerQueries
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.training.jobs import TrainingJobs
 from shardctl.broker.core.workers import watchdog
@@ -35,7 +36,7 @@ from shardctl.shared.protocol.status import PlanReport, Status, Totals
 log = logging.getLogger(__name__)
 
 _NEEDS_CLUSTER_KEY = (*get_args(m.FromWorker), *get_args(m.AdminCommand), m.Train)
-_HAS_PAYLOAD = (m.StepDone, m.TaskDone, m.Submit, m.Train)
+_HAS_PAYLOAD = (m.StepDone, m.TaskDone, m.Submit, m.Train, m.Detokenize)
 # A review takes time for each worker. With more than this many, news that is not a loss waits for the next tick.
 _SMALL_CLUSTER_WORKERS = 64
 
@@ -70,6 +71,7 @@ class Broker:
         )
         self.models = Catalogue(self._cluster, resolver, clock=lambda: self._now)
         self._training = TrainingJobs(self._cluster, self.models, self.clients, clock=lambda: self._now)
+        self._tokenizer_queries = TokenizerQueries(self._outbox, self.status)
 
     def set_time(self, now: float) -> None:
         """`now` is in seconds since the broker started."""
@@ -92,7 +94,9 @@ class Broker:
             _authorize(role, message)
             self._handle(peer, message, payloads[0] if payloads else b"")
         except ShardctlError as error:
-            if role and isinstance(message, m.Submit | m.Fetch | m.Train | m.AdminCommand):
+            if role and isinstance(
+                message, m.Submit | m.Fetch | m.Train | m.Detokenize | m.GetTokenizer | m.AdminCommand
+            ):
                 self._refuse(peer, message.id, error)
             else:
                 self._refuse(peer, None, error)
@@ -100,6 +104,7 @@ class Broker:
     def disconnected(self, peer: Peer) -> None:
         self.registry.disconnected(peer, self._now)
         self.clients.disconnected(peer)
+        self._tokenizer_queries.disconnected(peer)
         self._cluster.request_review()
 
     def tick(self) -> None:
@@ -207,18 +212,35 @@ class Broker:
                 self._training.call(client, message, body)
             case m.GetStatus(id):
                 self._send_status(peer, id)
+            case m.Detokenize() | m.GetTokenizer():
+                self._tokenizer_queries.add(peer, message, body, self.models.find(message.model))
+            case m.GetRequests(id):
+                submissions = (submission for _, submission in self.clients.open_submissions())
+                requests = status.describe_requests(submissions, self._now)
+                self._outbox.send(peer, m.StatusReply(id, self.status(), requests=requests))
+            case m.CancelRequest(id, number):
+                self.clients.cancel_for_operator(number)
+                self._send_status(peer, id)
             case m.GetPlan(id, options):
                 self.models.plan(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
             case m.Drain(id, worker_name):
                 self._drain(worker_name)
                 self._send_status(peer, id)
-            case m.Load(id, options, other_name):
-                self.models.load_afresh(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
-                if other_name:
-                    self.models.add_name(options.id, other_name)
+            case m.Load():
+                self._load(peer, message)
             case m.Unload(id, model_name):
                 self.models.unload(model_name)
                 self._send_status(peer, id)
+
+    def _load(self, peer: Peer, load: m.Load) -> None:
+        def loaded() -> None:
+            if load.other_name:
+                self.models.add_name(load.order.id, load.other_name)
+            if load.is_default:
+                self.models.set_default(load.order.id)
+            self._send_status(peer, load.id)
+
+        self.models.load_afresh(load.order, loaded, partial(self._refuse, peer, load.id))
 
     def _send_status(self, peer: Peer, id: str, plan: PlanReport | None = None) -> None:
         self._outbox.send(peer, m.StatusReply(id, self.status(), plan))
@@ -255,6 +277,7 @@ class Broker:
             deployment.update_draft(now)
         for client in self.clients:
             self.clients.tokenize_next(client)
+        self._tokenizer_queries.review()
         unsettled = {model for each in self.models if each.is_unsettled(now) for model in each.held_models}
         send_assignments(self._cluster, unsettled, self._secret)
 

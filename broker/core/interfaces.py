@@ -10,6 +10,7 @@ from shardctl.shared.models.spec import Model, Source
 from shardctl.shared.protocol.answer_format import ToolCallDelta
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.options import Options, ServeOptions
+from shardctl.shared.protocol.status import TokenizerInfo
 from shardctl.shared.protocol.steps import Sampling, Tile
 from shardctl.shared.protocol.training import Example
 
@@ -97,6 +98,10 @@ class PromptPreparer(Protocol):
         """The same for the model with another context. This one is quick."""
 
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt: ...
+
+    def detokenize(self, tokens: list[int]) -> str: ...
+
+    def describe_tokenizer(self) -> TokenizerInfo: ...
 
 
 class WeightSource(Protocol):

@@ -1,5 +1,6 @@
 """The core's state, as users see it."""
 
+import heapq
 from collections import deque
 from collections.abc import Iterable
 
@@ -8,19 +9,21 @@ from msgspec.structs import replace
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.lifecycle import DeploymentState
 from shardctl.broker.core.planning import costs
-from shardctl.broker.core.serving.client_session import ClientSession
+from shardctl.broker.core.serving.client_session import ClientSession, Submission
 from shardctl.broker.core.serving.stage import StageRank
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.protocol.status import (
     ModelState,
     ModelStatus,
     RequestCounts,
+    RequestStatus,
     ShardStatus,
     WorkerState,
     WorkerStatus,
 )
 
 _RATE_WINDOW_SECONDS = 3.0
+_MAX_LISTED_REQUESTS = 500
 
 _MODEL_STATES: dict[DeploymentState, ModelState] = {
     DeploymentState.OPENING: "opening",
@@ -142,6 +145,25 @@ def count_requests(deployments: Iterable[Deployment], clients: Iterable[ClientSe
         running += sum(len(pipeline.pool.running) for pipeline in deployment.pipelines)
         live += len(deployment.requests)
     return RequestCounts(running=running, queued=live - running)
+
+
+def describe_requests(submissions: Iterable[Submission], now: float) -> tuple[RequestStatus, ...]:
+    """The oldest, in that order."""
+    oldest = heapq.nsmallest(_MAX_LISTED_REQUESTS, submissions, key=lambda each: (each.submitted_at, each.number))
+    return tuple(_describe_request(submission, now) for submission in oldest)
+
+
+def _describe_request(submission: Submission, now: float) -> RequestStatus:
+    request = submission.request
+    is_running = any(request in pipeline.pool.running for pipeline in submission.deployment.pipelines)
+    return RequestStatus(
+        id=submission.number,
+        model=submission.deployment.name,
+        state="running" if is_running else "queued",
+        age_seconds=round(now - submission.submitted_at, 1),
+        prompt_tokens=request.prompt_length if request else 0,
+        generated_tokens=len(request.tokens) - request.prompt_length if request else 0,
+    )
 
 
 def _worker_state(worker: Worker) -> WorkerState:

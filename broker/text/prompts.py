@@ -28,6 +28,7 @@ from shardctl.shared.protocol.answer_format import AnswerFormat
 from shardctl.shared.protocol.codec import Frame, decode_body
 from shardctl.shared.protocol.messages import Body
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS, Options
+from shardctl.shared.protocol.status import TokenizerInfo
 from shardctl.shared.protocol.steps import Sampling
 from shardctl.shared.protocol.training import Example
 
@@ -51,6 +52,10 @@ class Vocabulary(Protocol):
     sampling_defaults: SamplingDefaults
 
     def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def describe(self) -> TokenizerInfo: ...
 
     def encode_chat(
         self, messages: list[dict[str, Any]], answer_format: AnswerFormat, pictures: SpeltPictures | None = None
@@ -104,6 +109,13 @@ class PromptReader:
         reader = copy.copy(self)
         reader._model = model
         return reader
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids("The list", tokens)
+        return self._vocabulary.decode(tokens)
+
+    def describe_tokenizer(self) -> TokenizerInfo:
+        return self._vocabulary.describe()
 
     def prepare(self, body: Frame, options: Options) -> PreparedPrompt:
         model = self._model

@@ -22,6 +22,7 @@ from shardctl.broker.text.thinking_formats import THINK_TAGS, ThinkingState
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.errors import InvalidRequestError, ModelError
 from shardctl.shared.protocol.answer_format import AnswerFormat
+from shardctl.shared.protocol.status import TokenizerInfo
 
 # transformers imports its parts lazily, which fails if two threads do it at once.
 _LOADING = threading.Lock()
@@ -89,6 +90,21 @@ class Tokenizer:
             # Unlike `encode`, this releases the GIL.
             ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def decode(self, tokens: list[int]) -> str:
+        with self._lock:
+            # Unlike `decode`, this releases the GIL.
+            text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text
+
+    def describe(self) -> TokenizerInfo:
+        """Of several chat templates, the one for a chat without tools."""
+        template = self._tokenizer.chat_template
+        special = self._tokenizer.special_tokens_map
+        return TokenizerInfo(
+            special_tokens={role: token for role, token in special.items() if isinstance(token, str)},
+            chat_template=template.get("default") if isinstance(template, dict) else template or None,
+        )
 
     def encode_chat(
         self, messages: list[ChatMessage], answer_format: AnswerFormat, pictures: SpeltPictures | None = None

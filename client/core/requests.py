@@ -6,9 +6,19 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardctl.shared.errors import ShardctlError
-from shardctl.shared.protocol.messages import AdminCommand, GetStatus, Message, StatusReply, Train
-from shardctl.shared.protocol.status import PlanReport, Status
+from shardctl.shared.protocol.messages import (
+    AdminCommand,
+    Detokenize,
+    GetStatus,
+    GetTokenizer,
+    Message,
+    StatusReply,
+    Train,
+)
+from shardctl.shared.protocol.status import Status
 from shardctl.shared.protocol.training import CallResult
+
+ControlMessage = GetStatus | Detokenize | GetTokenizer | AdminCommand
 
 
 class PendingRequest(ABC):
@@ -40,30 +50,32 @@ AnyRequest = TypeVar("AnyRequest", bound=PendingRequest)
 
 
 class ControlRequest(PendingRequest):
-    """A status query or an admin command. It is safe to send twice, and is answered with the cluster's status."""
+    """A query or an admin command. It is safe to send twice, and is answered with the cluster's status."""
 
-    def __init__(self, message: GetStatus | AdminCommand) -> None:
+    def __init__(self, message: ControlMessage, payload: bytes | None = None) -> None:
         super().__init__(message.id)
         self._message = message
-        self._status: Status | None = None
-        self.plan: PlanReport | None = None  # only in the answer to `GetPlan`
+        self._payload = payload
+        self._reply: StatusReply | None = None
 
     @property
     def is_over(self) -> bool:
-        return self._status is not None or self.error is not None
+        return self._reply is not None or self.error is not None
 
-    def submission(self) -> tuple[Message, None]:
-        return self._message, None
+    def submission(self) -> tuple[Message, bytes | None]:
+        return self._message, self._payload
 
     def answer(self, reply: StatusReply) -> None:
-        self.plan = reply.plan
-        self._status = reply.status  # last: other threads take it to mean that the answer is complete
+        self._reply = reply
         self.on_change()
 
-    def result(self) -> Status:
-        if self._status is None:
+    def reply(self) -> StatusReply:
+        if self._reply is None:
             raise self.error or ShardctlError("The broker has not answered.")
-        return self._status
+        return self._reply
+
+    def result(self) -> Status:
+        return self.reply().status
 
 
 class TrainingRequest(PendingRequest):

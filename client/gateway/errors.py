@@ -6,6 +6,7 @@ _STATUSES: dict[type[errors.ShardctlError], int] = {
     errors.InvalidRequestError: 400,
     errors.AuthenticationError: 401,
     errors.ModelNotFoundError: 404,
+    errors.RequestCancelledError: 410,  # which no SDK tries again
     errors.OverloadedError: 429,
     errors.ModelError: 503,
     errors.CapacityError: 503,

@@ -40,7 +40,9 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     adapter: str | None = None  # a LoRA adapter in PEFT's format: a folder or a Hub id
     names: tuple[str, ...] = ()  # what clients call it, in place of `name`; the first is its id
     on_demand: bool = False  # it is placed at its first request, and gives way to others while it is idle
-    keep_alive: float | None = None  # with `on_demand`: for how many seconds it stays placed after its last request
+    keep_alive: float | None = (
+        None  # with `on_demand`: the seconds that it stays after its last request; -1 is no limit
+    )
 
     @property
     def id(self) -> str:
@@ -59,9 +61,11 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
         """The options that differ from their defaults, as the words of a command line."""
         defaults = ServeOptions(self.name)
         given = [option for option in self.__struct_fields__ if getattr(self, option) != getattr(defaults, option)]
-        pairs = [(option.replace("_", "-"), getattr(self, option)) for option in given if option != "names"]
+        valued = [option for option in given if option not in ("names", "on_demand")]
+        pairs = [(option.replace("_", "-"), getattr(self, option)) for option in valued]
         pairs += [("name", name) for name in self.names]
-        return [word for flag, value in pairs for word in (f"--{flag}", str(value))]
+        words = [word for flag, value in pairs for word in (f"--{flag}", str(value))]
+        return [*words, "--on-demand"] if self.on_demand else words
 
     @property
     def flags(self) -> str:
@@ -103,6 +107,7 @@ class Options(Struct, frozen=True, omit_defaults=True):
 _COUNT: _Rule = ("between 0 and 2,147,483,647", lambda value: 0 <= value < 2**31)
 _POSITIVE_COUNT: _Rule = ("between 1 and 2,147,483,647", lambda value: 1 <= value < 2**31)
 _PENALTY: _Rule = ("between -2 and 2", lambda value: -2 <= value <= 2)
+_KEEP_ALIVE: _Rule = ("a number of seconds, or -1 for no limit", math.isfinite)
 
 _SERVE_RULES: dict[str, _Rule] = {
     "name": ("a Hub id or a folder", bool),
@@ -116,6 +121,7 @@ _SERVE_RULES: dict[str, _Rule] = {
     "draft": ("auto, off or a model", bool),
     "mmproj": ("auto, off or a GGUF file", bool),
     "adapter": ("a folder or a Hub id", bool),
+    "keep_alive": _KEEP_ALIVE,
     "names": (
         f"at most {MAX_NAMES} names of 1 to 200 printable characters",
         lambda names: len(names) <= MAX_NAMES and all(0 < len(name) <= 200 and name.isprintable() for name in names),
@@ -144,6 +150,7 @@ _OPTION_RULES: dict[str, _Rule] = {
             and all(0 <= token < 2**31 and math.fabs(bias) <= 100 for token, bias in pairs)
         ),
     ),
+    "keep_alive": _KEEP_ALIVE,
     "top_logprobs": (f"between 0 and {MAX_TOP_LOGPROBS}", lambda value: 0 <= value <= MAX_TOP_LOGPROBS),
 }
 

@@ -10,7 +10,6 @@ import pytest
 
 from shardctl.client.admin import AdminClient
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.protocol.options import ServeOptions
 from tests.checkpoints import edit_json
 from tests.cluster.conftest import FAULTY
 from tests.cluster.in_process import broker_thread
@@ -55,7 +54,7 @@ class Served:
         folder = shutil.copytree(REFERENCE / "tiny" / family, self.processes.folder / f"{family}-{stages}")
         edit_json(folder / "config.json", max_position_embeddings=context)
         (folder / "chat_template.jinja").write_text(REWRITING_TEMPLATE)
-        self.client.load(ServeOptions(str(folder), dtype="f32", context=context, stages=stages, replicas=1))
+        self.client.load(str(folder), dtype="f32", context=context, stages=stages, replicas=1, wait=False)
         self.client.wait_ready(READY_SECONDS, model=str(folder))
         assert len(self.workers_of(str(folder))) == stages
         return str(folder)

@@ -11,7 +11,6 @@ import pytest
 
 from shardctl import Client, ModelError
 from shardctl.client.admin import AdminClient
-from shardctl.shared.protocol.options import ServeOptions
 from tests.checkpoints import edit_json
 from tests.cluster.streams import is_empty, stages, totals, wait_for_stages
 from tests.engines import need
@@ -152,7 +151,7 @@ def test_status_and_plan_show_the_draft_model(drafting):
 
 def test_a_draft_model_with_another_vocabulary_is_refused_by_name(drafting):
     with AdminClient(drafting.processes.address) as client, pytest.raises(ModelError) as refusal:
-        client.load(ServeOptions(TINY, draft=SMOL))
+        client.load(TINY, draft=SMOL, wait=False)
         client.wait_ready(READY_SECONDS, model=TINY)
     assert f"The draft model {SMOL} has another vocabulary than {TINY}" in str(refusal.value)
 

@@ -21,6 +21,8 @@ _LARGE_PROMPT_BYTES = 16_000
 class Submission:
     """A client's request, from its `Submit` until the client has acknowledged the last event."""
 
+    number: int  # by which an operator knows it
+    submitted_at: float
     stream: EventStream
     options: Options
     deployment: Deployment

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -16,7 +17,7 @@ from shardctl.broker.core.serving.request import EventStream, Request
 from shardctl.broker.core.settings import BrokerSettings
 from shardctl.broker.core.speculation.guide import Guide
 from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.errors import Failure, OverloadedError, ShardctlError
+from shardctl.shared.errors import Failure, InvalidRequestError, OverloadedError, RequestCancelledError, ShardctlError
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Ack, Acked, Refused, RequestEvent, Submit, Welcome
 
@@ -33,6 +34,8 @@ class ClientRegistry:
         self._clock = clock
         self._by_peer: dict[Peer, ClientSession] = {}
         self._request_numbers = itertools.count()
+        # Each start counts from elsewhere, so that a number from before it is unlikely to name another request.
+        self._submission_numbers = itertools.count(zlib.crc32(boot_id.encode()) % 100_000)
         self._submission_count = 0  # of all clients
         self._further_choices = 0  # how many of those are
         self._pixels = PixelBudget(settings.max_pixel_bytes)
@@ -67,6 +70,8 @@ class ClientRegistry:
         self._check_limits(client, len(body), is_further_choice)
         stream = EventStream(submit.id, partial(self._outbox.publish, client.topic), self._settings.max_backlog)
         submission = Submission(
+            number=next(self._submission_numbers) % 2**31,
+            submitted_at=self._clock(),
             stream=stream,
             options=submit.options,
             deployment=deployment,
@@ -102,6 +107,24 @@ class ClientRegistry:
                 self._further_choices -= 1
             self._pixels.give_back(submission.tiles)
             submission.cancel()
+
+    def open_submissions(self) -> Iterator[tuple[ClientSession, Submission]]:
+        """Those that have not ended."""
+        for client in self:
+            for submission in client.submissions.values():
+                if not submission.stream.is_closed:
+                    yield client, submission
+
+    def cancel_for_operator(self, number: int) -> None:
+        found = next((pair for pair in self.open_submissions() if pair[1].number == number), None)
+        if found is None:
+            raise InvalidRequestError(f"There is no open request {number}. `shardctl status` lists them.")
+        client, submission = found
+        error = RequestCancelledError("An operator cancelled this request.")
+        if submission.request:
+            submission.deployment.fail(submission.request, error)
+        else:
+            self._refuse(client, submission, error)
 
     def disconnected(self, peer: Peer) -> None:
         if client := self._by_peer.pop(peer, None):

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from msgspec.structs import replace
 
 from shardctl.cli.documents import FileFormat
 from shardctl.cli.own_key import own_key_if_needed
 from shardctl.cli.picture_files import read_picture
-from shardctl.client.admin import AdminClient, canonical_model_name
+from shardctl.client.admin import AdminClient
 from shardctl.client.keywords import GenerateKwargs, parse_options
+from shardctl.client.loading import LoadKwargs, parse_serve_options
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
 from shardctl.shared.models.aliases import model_name
 from shardctl.shared.net.address import DEFAULT_ADDRESS, DEFAULT_PORT
@@ -168,8 +170,11 @@ class ModelOptions:
     adapter: Annotated[str | None, _model("A LoRA adapter in PEFT's format: a folder, or a Hub id.")] = None
 
     def serve_options(self, name: str) -> ServeOptions:
-        options = ServeOptions(
-            name=model_name(name),
+        """A path stays as it was typed, which is then the model's id."""
+        return replace(parse_serve_options(name, self.keywords()), name=model_name(name))
+
+    def keywords(self) -> LoadKwargs:
+        return LoadKwargs(
             revision=self.revision,
             dtype=self.dtype,
             context=self.context,
@@ -178,12 +183,10 @@ class ModelOptions:
             tensor_parallel=self.tensor_parallel,
             replicas=self.replicas,
             optimize=self.optimize,
-            draft=self.draft if self.draft in ("auto", "off", "") else canonical_model_name(self.draft),
-            mmproj=self.mmproj if self.mmproj in ("auto", "off", "") else canonical_model_name(self.mmproj),
-            adapter=self.adapter and canonical_model_name(self.adapter),
+            draft=self.draft,
+            mmproj=self.mmproj,
+            adapter=self.adapter,
         )
-        options.check()
-        return options
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,14 @@ from typing import Annotated
 
 import msgspec
 import typer
-from msgspec.structs import replace
 from rich.console import Console
 
 from shardctl.cli.loading import show_loading
 from shardctl.cli.options import MODEL_HELP, BrokerOptions, JsonFlag, ModelOptions
 from shardctl.cli.terminal import plain_table, plain_text, say, start_logging, stderr
-from shardctl.client.admin import canonical_model_name
+from shardctl.client.loading import LOAD_FAILURES, LoadKwargs, parse_serve_options
 from shardctl.shared.byte_sizes import format_bytes
-from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError
-from shardctl.shared.models.aliases import full_name
+from shardctl.shared.errors import CapacityError, InvalidRequestError
 from shardctl.shared.protocol.options import ServeOptions
 from shardctl.shared.protocol.status import PlanReport
 
@@ -29,23 +27,30 @@ def load(
     names: Annotated[
         list[str] | None, typer.Option("--name", help="What clients call it, in place of MODEL; may be repeated.")
     ] = None,
+    default: Annotated[bool, typer.Option("--default", help="Requests that name no model go to it.")] = False,
+    on_demand: Annotated[
+        bool, typer.Option("--on-demand", help="Place it at its first request, and let it give way while it is idle.")
+    ] = False,
+    keep_alive: Annotated[
+        str | None,
+        typer.Option(help="How long an on-demand model stays after its last request: 5m by default, -1 for no limit."),
+    ] = None,
     wait: Annotated[bool, typer.Option(help="Wait until it can answer.")] = True,
 ) -> None:
-    """Have a running cluster serve one more model, from now on and after a restart."""
-    serve_options = replace(_serve_options(name, options), names=tuple(dict.fromkeys(names or ())))
-    serve_options.check()
-    typed = name or options.model or ""
-    is_known_anyway = names or full_name(typed) == serve_options.name
+    """Have a running cluster serve one more model, or replace one, from now on and after a restart."""
+    typed = _one_model(name, options)
+    keywords = options.keywords() | LoadKwargs(name=names, default=default, on_demand=on_demand, keep_alive=keep_alive)
+    id = parse_serve_options(typed, keywords).id
     with broker.connect() as client:
-        is_new = all(model["id"] != serve_options.id for model in client.status()["models"])
-        client.load(serve_options, other_name=None if is_known_anyway else typed)
+        is_new = all(model["id"] != id for model in client.status()["models"])
+        client.load(typed, wait=False, **keywords)
         if not wait:
             return
         try:
-            show_loading(client, name=serve_options.id)
-        except (ModelError, CapacityError, InvalidRequestError):
+            show_loading(client, name=id)
+        except LOAD_FAILURES:
             if is_new:  # leave the cluster as it was
-                client.unload(serve_options.id)
+                client.unload(id)
             raise
 
 
@@ -55,7 +60,7 @@ def unload(
 ) -> None:
     """Stop serving a model. Its requests fail, and its weights stay on the workers' disks."""
     with broker.connect() as client:
-        client.unload(client.resolve_model(name) or name)
+        client.unload(name)
     say(f"{name} is no longer served.")
 
 
@@ -68,7 +73,7 @@ def plan(
 ) -> None:
     """Show where a model would go, how fast it would be, and why each worker is in or out. Changes nothing."""
     start_logging("off")
-    serve_options = _serve_options(name, options)
+    serve_options = parse_serve_options(_one_model(name, options), options.keywords())
     if machines:
         report = _plan_for_file(serve_options, machines)
     else:
@@ -82,10 +87,10 @@ def plan(
         raise CapacityError(report.problem)
 
 
-def _serve_options(name: str | None, options: ModelOptions) -> ServeOptions:
+def _one_model(name: str | None, options: ModelOptions) -> str:
     if (name is None) == (options.model is None):
         raise InvalidRequestError("Name one model, as MODEL or with --model.")
-    return options.serve_options(canonical_model_name(name or options.model or ""))
+    return name or options.model or ""
 
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:

@@ -12,7 +12,6 @@ import pytest
 
 from shardctl.client.admin import AdminClient
 from shardctl.client.gateway.completion import MAX_TEXTS
-from shardctl.shared.protocol.options import ServeOptions
 from tests.checkpoints import edit_json
 from tests.client.gateway.waiting import connect
 from tests.mixed import QUERY, SCORES, SEEING, TEXTS, TOKEN_IDS, VECTORS, shortened
@@ -68,7 +67,7 @@ def test_a_score_that_is_a_logit_becomes_one_from_0_to_1(http, mixed_cluster, tm
     folder = str(shutil.copytree(TINY_RERANKER, tmp_path / "logits"))
     edit_json(tmp_path / "logits" / "config.json", sentence_transformers={"activation_fn": "torch.nn.Identity"})
     with AdminClient(mixed_cluster.address) as client:
-        client.load(ServeOptions(folder))
+        client.load(folder, wait=False)
         (logit,) = client.rerank(QUERY, TEXTS[:1], model=folder)
         reply = http.post("/v1/rerank", json={"model": folder, "query": QUERY, "documents": TEXTS[:1]}).json()
         client.unload(folder)

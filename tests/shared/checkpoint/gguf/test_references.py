@@ -7,7 +7,7 @@ from huggingface_hub import constants
 
 from shardctl.cli.commands.cache import cache_entries, remove
 from shardctl.cli.commands.weights import pull
-from shardctl.client.admin import canonical_model_name
+from shardctl.client.loading import canonical_model_name
 from shardctl.shared.checkpoint.gguf.file_names import choose_model
 from shardctl.shared.checkpoint.sources import load_manifest, open_container, pin
 from shardctl.shared.errors import InvalidRequestError, ModelError, ModelNotFoundError
