@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from shardctl.cli.text_files import decode_text
+from shardctl.cli.text_files import LINE_PADDING, decode_text
 from shardctl.client.keywords import GenerateKwargs
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.protocol.options import MAX_COUNTED_TOKENS
@@ -53,13 +53,12 @@ def read_documents(file: str, format: FileFormat, field: str, read: RecordReader
     except OSError as error:
         raise InvalidRequestError(f"{name} cannot be read: {error.strerror}.") from None
     # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    # Files that were concatenated have byte order marks at the starts of lines.
-    lines = [(number, line.strip("\ufeff \t")) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line.strip(LINE_PADDING)) for number, line in enumerate(text.split("\n"), 1)]
     lines = [(number, line) for number, line in lines if line.strip()]
     if not lines:
         raise InvalidRequestError(f"{name} is empty.")
     if format == "auto":
-        format = "jsonl" if _is_json_lines(file, [line for _, line in lines[:2]]) else "text"
+        format = "jsonl" if is_json_lines(file, [line for _, line in lines[:2]]) else "text"
     if format == "text":
         return list(split_text(name, text.strip()))
     documents: list[Document] = []
@@ -74,7 +73,7 @@ def cut_into_windows(ids: Sequence[int], size: int) -> list[Sequence[int]]:
     return [ids[start : start + size] for start in range(0, len(ids) - 1, size - 1)]
 
 
-def _is_json_lines(file: str, first_lines: list[str]) -> bool:
+def is_json_lines(file: str, first_lines: list[str]) -> bool:
     """Judge by the name and by how the lines begin, so that a bad first line is reported and not scored as prose."""
     has_json_suffix = Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json")
     return has_json_suffix or any(line.startswith("{") and line[1:].lstrip().startswith('"') for line in first_lines)

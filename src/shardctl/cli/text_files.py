@@ -1,6 +1,9 @@
 """Decoding a user's text file, in whatever encoding their editor saved it."""
 
 import codecs
+import io
+from collections.abc import Iterator
+from typing import BinaryIO
 
 from shardctl.shared.errors import InvalidRequestError
 
@@ -12,6 +15,11 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_SAMPLE_BYTES = 65_536  # of a file that is read line by line, to tell its encoding
+# Files that were concatenated have byte order marks at the starts of lines.
+LINE_PADDING = "\ufeff \t\n"
+_NUL_FOR_UNDECODABLE = "shardctl.nul"
+codecs.register_error(_NUL_FOR_UNDECODABLE, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
 def decode_text(content: bytes, name: str) -> str:
@@ -27,6 +35,22 @@ def decode_text(content: bytes, name: str) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InvalidRequestError(f"{name}, line {line}: a NUL byte shows that this is not text. Save it as UTF-8.")
     return text
+
+
+def stream_lines(file: BinaryIO) -> Iterator[str]:
+    """Read what `decode_text` does a line at a time, without blank lines. Bytes that are not text become NULs."""
+    file.seek(0)
+    encoding = _detect_encoding(file.read(_SAMPLE_BYTES))
+    file.seek(0)
+    text = io.TextIOWrapper(file, encoding, errors=_NUL_FOR_UNDECODABLE)
+    try:
+        for padded in text:
+            line = padded.strip(LINE_PADDING)
+            if line.strip():
+                yield line
+    finally:
+        if not file.closed:
+            text.detach()  # or it would close the file
 
 
 def _detect_encoding(content: bytes) -> str:

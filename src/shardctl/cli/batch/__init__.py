@@ -1,0 +1,1 @@
+"""The parts of `shardctl batch`. `runner` takes lines from `prompts`, through `answerer`, to `output`."""
