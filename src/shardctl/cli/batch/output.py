@@ -76,11 +76,15 @@ class ResultFile:
         with _naming_failures(self.path):
             content = f"{text}\n".encode(errors="backslashreplace")
             self._early.execute("INSERT INTO early VALUES (?, ?)", (line.number, content))
-            while due := self._early.execute("SELECT result FROM early WHERE number = ?", (self.written + 1,)).fetchone():
-                self._file.write(due[0])
+            while due := self._next_due():
+                self._file.write(due)
                 self.written += 1
             self._early.execute("DELETE FROM early WHERE number <= ?", (self.written,))
             self._file.flush()
+
+    def _next_due(self) -> bytes | None:
+        row = self._early.execute("SELECT result FROM early WHERE number = ?", (self.written + 1,)).fetchone()
+        return row[0] if row else None
 
     def _is_half_written(self, content: bytes) -> bool:
         """Whether a last line without an end can be the next result. A crash of the machine may pad it with NULs."""
@@ -96,7 +100,8 @@ class ResultFile:
             self._check_header(saved.batch)
         if line is None or line.digest != saved.digest:
             raise InvalidRequestError(
-                f"{self.path} belongs to another input: its line {number} does not answer that of {input_name}. {_REMEDY}"
+                f"{self.path} belongs to another input: its line {number} does not answer that of {input_name}. "
+                f"{_REMEDY}"
             )
         self.written = number
         if saved.error is not None:

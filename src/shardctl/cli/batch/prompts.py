@@ -33,6 +33,14 @@ class PromptLine:
     def ids(self) -> dict[str, Any]:
         return {name: self.record[name] for name in _ID_FIELDS if name in self.record}
 
+    @property
+    def choices(self) -> int:
+        """How many answers it asks for."""
+        match self.record:
+            case {"body": {"n": int(count)}} | {"n": int(count)} if count > 1:
+                return count
+        return 1
+
 
 class PromptFile:
     """A file with a prompt or a JSON value on each line."""

@@ -55,8 +55,13 @@ async def answer_all(
     concurrency: int,
 ) -> None:
     """The first failure cancels the other lines, and is raised."""
-    open_sizes: dict[int, int] = {}  # by line number
+    open_lines: dict[int, PromptLine] = {}  # by number
     has_ended = asyncio.Event()
+
+    def is_full() -> bool:
+        choices = sum(line.choices for line in open_lines.values())
+        characters = sum(line.size for line in open_lines.values())
+        return choices >= concurrency or characters >= _MAX_OPEN_CHARACTERS
 
     async def take(line: PromptLine) -> None:
         try:
@@ -64,15 +69,15 @@ async def answer_all(
         except ShardctlError as error:
             raise ShardctlError(f"Line {line.number:,} was not answered. {error}") from None
         record(line, result)
-        del open_sizes[line.number]
+        del open_lines[line.number]
         has_ended.set()
 
     try:
         async with asyncio.TaskGroup() as tasks:
             for line in lines:
-                open_sizes[line.number] = line.size
+                open_lines[line.number] = line
                 tasks.create_task(take(line))
-                while len(open_sizes) >= concurrency or sum(open_sizes.values()) >= _MAX_OPEN_CHARACTERS:
+                while is_full():
                     has_ended.clear()
                     await has_ended.wait()
     except ExceptionGroup as failures:

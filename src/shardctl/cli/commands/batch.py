@@ -21,7 +21,7 @@ def batch(
     answer: AnswerOptions,
     model: ServedModelOption = None,
     format: FormatOption = "auto",
-    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="How many lines to have open at once.")] = 256,
+    concurrency: Annotated[int, typer.Option(min=1, max=1024, help="How many answers to ask for at once.")] = 256,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what the output holds.")] = False,
 ) -> None:
     """Answer a file of prompts on a running cluster. A second run goes on where the first stopped."""
@@ -33,6 +33,7 @@ def batch(
     with suppress(OSError):  # one of them does not exist
         if output.samefile("/dev/stdin" if file == "-" else file):
             raise InvalidRequestError(f"{output} is the input. Name another --output.")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with open_prompts(file, format) as prompts, broker.connect() as watcher:
         name = watcher.resolve_model(model)
