@@ -81,7 +81,7 @@ class LineAnswerer:
         for name in context.ignored_fields:
             self._display.note(f"The field {name!r:.80} has no effect.")
         generations = context.completion.generations
-        await self._client.check_version(generations[0])
+        self._client.check_version(generations[0])
         choices = [self._choice(generation) for generation in generations]
         usage = {
             "prompt_tokens": len(context.completion.prompt_ids()),

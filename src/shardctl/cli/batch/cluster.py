@@ -24,14 +24,20 @@ class BatchClient(GatewayClient):
         super().__init__(GatewaySettings(_NOWHERE, broker, default_model=default_model, response_timeout=math.inf), key)
         self._default_name = default_model
         self._first_status: Status | None = None
+        self._versions: dict[str, str] = {}  # by model id
 
-    async def begin(self) -> ModelStatus:
-        """Return the model for lines that name none, as soon as it is opened. It may be idle, or still loading."""
+    async def begin(self) -> tuple[str, str]:
+        """Return the id and the version of the model for lines that name none. It may be idle, or still loading."""
         model = find_model(await self.recent_status(), self._default_name)
         if model.problem and not is_opened(model):
             raise model.problem.error()
         check_task(model, "generate")
-        return model
+        # Unlike the status, an answer has a version that covers the dtype and the adapter. This one is only tokenized.
+        name, probe = self._start("Hi", {"model": model.id, "max_tokens": 0})
+        (await wait_for(probe)).reply()
+        self.end(name, probe)
+        self.check_version(probe)
+        return model.id, self._versions[model.id]
 
     async def recent_status(self) -> Status:
         while self._first_status is None:
@@ -53,11 +59,12 @@ class BatchClient(GatewayClient):
         # As one group, the whole batch gets only a few rows of each step while someone else waits for an answer.
         return super().start(prompt, keywords, **settings | {"group": "batch"})
 
-    async def check_version(self, generation: Generation) -> None:
-        assert generation.started
-        model = await self.model(generation.started.model)
-        if generation.started.version != model.version:
-            raise ModelError(f"{model.id} has been replaced by another version.")
+    def check_version(self, generation: Generation) -> None:
+        """Raise if its model is not the one that first answered under that name."""
+        started = generation.started
+        assert started
+        if self._versions.setdefault(started.model, started.version) != started.version:
+            raise ModelError(f"{started.model} has been replaced by another version.")
 
     async def check_contexts(self) -> None:
         """Raise if a context has fallen back, so that no line is blamed for the loss of a worker."""

@@ -23,7 +23,8 @@ async def run_batch(
     client: BatchClient, prompts: PromptFile, output: Path, options: AnswerOptions, concurrency: int, overwrite: bool
 ) -> None:
     async with client:
-        settings = settings_of(options, await client.begin())
+        model, version = await client.begin()
+        settings = settings_of(options, model, version)
         with open_results(output, settings, overwrite) as results:
             lines = results.resume(prompts)
             for name in results.earlier_models:  # or its lines would be recorded as bad from here on
