@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 65_536  # of a file that is read line by line, to tell its encod
 # Files that were concatenated have byte order marks at the starts of lines.
 LINE_PADDING = "\ufeff \t\n"
 _NUL_FOR_UNDECODABLE = "shardctl.nul"
-codecs.register_error(_NUL_FOR_UNDECODABLE, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_NUL_FOR_UNDECODABLE, lambda error: ("\0", error.end))
 
 
 def decode_text(content: bytes, name: str) -> str:

@@ -57,7 +57,8 @@ class BatchClient(GatewayClient):
 
     def start(self, prompt: Prompt, keywords: GenerateKwargs, **settings: Any) -> tuple[str, Generation]:
         # As one group, the whole batch gets only a few rows of each step while someone else waits for an answer.
-        return super().start(prompt, keywords, **settings | {"group": "batch"})
+        settings["group"] = "batch"
+        return super().start(prompt, keywords, **settings)
 
     def check_version(self, generation: Generation) -> None:
         """Raise if its model is not the one that first answered under that name."""
