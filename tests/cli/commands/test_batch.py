@@ -65,7 +65,7 @@ def test_each_kind_of_line_is_answered_and_a_bad_one_is_recorded(ask_mixed, mixe
     picture_chat = [{"role": "system", "content": "Look."}, *asking_about(RED)]
     good = [
         ({"id": 7, "prompt": "Hi", "label": "x"}, text_of([BRIEF, *HI])),
-        ({"messages": HI, "temperature": 2, "seed": 5}, text_of([BRIEF, *HI], temperature=2, seed=5)),
+        ({"messages": HI, "temperature": 2, "seed": 5.0}, text_of([BRIEF, *HI], temperature=2, seed=5)),
         (openai_line("/v1/chat/completions", messages=HI, max_tokens=9, n=2), text_of([BRIEF, *HI], max_tokens=9)),
         (openai_line("/v1/completions", prompt="Hi", logprobs=1, stream=True), text_of("Hi")),
         (openai_line("/v1/responses", input="Hi"), text_of([BRIEF, *HI])),

@@ -17,7 +17,7 @@ from shardctl.client.gateway.dialects.fields import non_empty
 from shardctl.client.gateway.dialects.openai import logprob_entries
 from shardctl.client.gateway.handlers import Json
 from shardctl.client.keywords import GenerateKwargs
-from shardctl.shared.errors import ContextLengthError, InvalidRequestError, OverloadedError
+from shardctl.shared.errors import ContextLengthError, InvalidRequestError, OverloadedError, RequestCancelledError
 
 _RETRY_SECONDS = 1.0
 _SEED_BYTES = 6  # so that every reader of JSON keeps a seed exact
@@ -59,14 +59,14 @@ class LineAnswerer:
         self._display = display
 
     async def result_of(self, line: PromptLine) -> Json:
-        """Return the answer, or the `error` of a bad line. A failure of the cluster is raised."""
+        """Return the answer, or the `error` of a line that is bad or was cancelled. A failure of the cluster is raised."""
         while True:
             try:
                 return await self._answer(line)
             except OverloadedError as error:
                 self._display.note(f"Waiting: {error}")
                 await asyncio.sleep(_RETRY_SECONDS)
-            except InvalidRequestError as error:
+            except (InvalidRequestError, RequestCancelledError) as error:
                 if isinstance(error, ContextLengthError):
                     await self._client.check_contexts()
                 return {"error": str(error)}

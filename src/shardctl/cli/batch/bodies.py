@@ -59,7 +59,10 @@ def _url_and_body(line: PromptLine, options: AnswerOptions) -> tuple[str, Json]:
 
 
 def _given(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+    """Data frames write null for a missing value, and then 2.0 for every 2 in that column."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    whole = {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
+    return given | whole
 
 
 def _with_system(messages: object, system: str | None) -> object:
