@@ -38,10 +38,10 @@ def line_count(file):
 
 def test_a_batch_that_is_interrupted_twice_equals_an_undisturbed_one(processes, tiny_cluster, write, out, tmp_path):
     prompts = write(f"Say {number % 500}" for number in range(1000))
-    command = ("batch", prompts, "--broker", tiny_cluster.address, "--seed", 7, "--max-tokens", 3, "--temperature", 2)
+    command = ("batch", prompts, "--broker", tiny_cluster.address, "--seed", 7, "--max-tokens", 2, "--raw")
     assert processes.run(*command, "--output", tmp_path / "undisturbed").returncode == 0
-    for lines, number, status in [(100, signal.SIGINT, 130), (400, signal.SIGKILL, -signal.SIGKILL)]:
-        process = processes.start(*command, "--output", out, "--concurrency", 16)
+    for lines, number, status in [(100, signal.SIGINT, 130), (300, signal.SIGKILL, -signal.SIGKILL)]:
+        process = processes.start(*command, "--output", out, "--concurrency", 32)
         wait_until(lambda lines=lines: line_count(out) >= lines)
         process.send_signal(number)
         assert process.wait() == status
@@ -52,7 +52,7 @@ def test_a_batch_that_is_interrupted_twice_equals_an_undisturbed_one(processes, 
     texts = [result["text"] for result in results_of(out)]
     assert len(texts) == 1000
     assert texts[:500] != texts[500:]  # the same prompts, with other seeds
-    assert_fails(processes.run(*command, "--output", out, "--raw"), 2, out, "--raw was not given")
+    assert_fails(processes.run(*command, "--output", out, "--top-k", 5), 2, out, "--top-k was not given")
 
 
 def test_each_kind_of_line_is_answered_and_a_bad_one_is_recorded(ask_mixed, mixed_client, write, out):
