@@ -15,6 +15,9 @@ from shardctl.shared.protocol.options import Options, ServeOptions
 from shardctl.shared.protocol.status import ModelStatus, PlanReport, Task
 from shardctl.shared.protocol.training import CallResult, TrainingCall
 
+# For how long a model with a keep-alive of 0 stays, once it has been placed for a command.
+_SECONDS_TO_BEGIN = 10.0
+
 
 class AdminClient(Client):
     """A `Client` that can also plan and train models, which needs the cluster key."""
@@ -31,9 +34,13 @@ class AdminClient(Client):
         return model
 
     def ready_model(self, typed: str | None) -> ModelStatus:
-        """Wait until the model that the user means can generate."""
+        """Wait until the model that the user means is placed, and can generate."""
         name = self.resolve_model(typed)
         self.wait_ready(model=name)
+        model = self.find_model(name)
+        if model.state != "ready" and model.options:
+            keep_alive = model.options.keep_alive_seconds or _SECONDS_TO_BEGIN
+            self.generate([0], model=model.id, max_tokens=0, keep_alive=keep_alive)
         return self.find_model(name)
 
     def plan(self, options: ServeOptions) -> PlanReport:

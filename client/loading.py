@@ -7,6 +7,7 @@ from typing import Literal, TypedDict
 from msgspec.structs import replace
 
 from shardctl.client.keywords import build_struct, check_names
+from shardctl.client.waiting import is_served
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.models.aliases import full_name
 from shardctl.shared.models.dtypes import Dtype
@@ -96,6 +97,11 @@ class Loading:
         model = self.find(status)
         if model is None:
             raise ModelNotFoundError(f"{self.options.id} was unloaded.")
-        if model.problem and (model.state == "failed" or status.workers):
-            raise model.problem.error()
-        return model.state in ("ready", "idle")
+        return is_loaded(model, has_workers=bool(status.workers))
+
+
+def is_loaded(model: ModelStatus, has_workers: bool) -> bool:
+    """Raise if it has failed or, with `has_workers`, as soon as a model that is not on demand has a problem."""
+    if model.problem and (model.state == "failed" or (has_workers and not model.on_demand)):
+        raise model.problem.error()
+    return is_served(model)

@@ -44,9 +44,10 @@ class ReadinessWait:
         if isinstance(call.error, BrokerError) and self._timeout < math.inf and not is_late:
             return False  # with a timeout, the broker itself is waited for
         model = self._find(call)
-        if model.state != "ready":
-            self._check_deadline(model)
-        return model.state == "ready"
+        if is_served(model) and not model.problem:
+            return True
+        self._check_deadline(model)
+        return False
 
     def opened_model(self, call: ControlRequest) -> ModelStatus | None:
         """Return the model as soon as a status shows what kind it is, which is before it is ready."""
@@ -64,7 +65,7 @@ class ReadinessWait:
 
     def _check_deadline(self, model: ModelStatus) -> None:
         if time.monotonic() >= self._deadline:
-            raise RequestTimeoutError(f"The model was not ready within {self._timeout:g} s. {why_not_ready(model)}")
+            raise RequestTimeoutError(f"The model was not ready within {self._timeout:g} s. {_describe_wait(model)}")
 
 
 def is_draining(status: Status, name: str) -> bool:
@@ -101,7 +102,16 @@ def check_task(model: ModelStatus, task: Task) -> None:
         )
 
 
+def is_served(model: ModelStatus) -> bool:
+    """Whether loading it is done. For an on-demand model that is once it is open, since requests have it placed."""
+    return model.state == "ready" or (model.on_demand and model.state != "opening")
+
+
 def why_not_ready(model: ModelStatus) -> str | None:
-    if model.state == "ready":
-        return None
+    """None if a request should be sent, even if it may wait for an on-demand model or for a replacement."""
+    takes_requests = (is_served(model) or model.is_replacing) and not model.problem
+    return None if takes_requests else _describe_wait(model)
+
+
+def _describe_wait(model: ModelStatus) -> str:
     return model.problem.message if model.problem else f"{model.id} is still {model.state}."

@@ -8,6 +8,8 @@ from typing import get_args
 
 from shardctl.broker.core import status
 from shardctl.broker.core.cluster import ClusterState
+from shardctl.broker.core.commands.load import LoadCall, Loader
+from shardctl.broker.core.commands.plan import PlanReporter
 from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.outbox import Job, Outbox, Peer
 from shardctl.broker.core.placement.catalogue import Catalogue
@@ -20,6 +22,7 @@ from shardctl.broker.core.training.jobs import TrainingJobs
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.assignments import send_assignments
 from shardctl.broker.core.workers.registry import WorkerRegistry
+from shardctl.broker.core.workers.weight_sources import WeightSources
 from shardctl.shared.errors import (
     AuthenticationError,
     Failure,
@@ -28,6 +31,7 @@ from shardctl.shared.errors import (
     ShardctlError,
     WorkerError,
 )
+from shardctl.shared.models.spec import Source
 from shardctl.shared.net.keys import Role
 from shardctl.shared.protocol import messages as m
 from shardctl.shared.protocol.codec import Frame, VersionError, decode_for_broker
@@ -67,9 +71,13 @@ class Broker:
             totals=self.totals,
             new_id=new_id,
             evict=self._evict,
-            demands=lambda: [demand for deployment in self.models if (demand := deployment.demand)],
+            displace=self._displace,
+            demands=lambda: [demand for each in self.models.all_current if (demand := each.demand(self._now))],
         )
         self.models = Catalogue(self._cluster, resolver, clock=lambda: self._now)
+        self._plans = PlanReporter(self._cluster, self.models, resolver, clock=lambda: self._now)
+        self._loader = Loader(self._cluster, self.models, resolver, self._plans)
+        self._weight_sources = WeightSources(resolver)
         self._training = TrainingJobs(self._cluster, self.models, self.clients, clock=lambda: self._now)
         self._tokenizer_queries = TokenizerQueries(self._outbox, self.status)
 
@@ -127,8 +135,8 @@ class Broker:
         workers = sorted(self.registry, key=lambda worker: worker.name)
         return Status(
             workers=tuple(status.describe_worker(worker, self._training.memory_on(worker)) for worker in workers),
-            models=tuple(map(status.describe_model, self.models)),
-            requests=status.count_requests(self.models, self.clients),
+            models=tuple(status.describe_model(deployment, self._now) for deployment in self.models),
+            requests=status.count_requests([*self.models, *self.models.outgoing], self.clients),
             totals=self.totals,
             tokens_per_second=self._token_rate.rate,
         )
@@ -171,7 +179,7 @@ class Broker:
             self._cluster.request_review()
             return
         for request in ended:
-            self.models.find(pipeline.model_name).remove(request)
+            self.models.current(pipeline.model_name).remove(request)
 
     def _on_step_failed(self, peer: Peer, failed: m.StepFailed) -> None:
         pipeline = self._cluster.pipelines.get(failed.epoch)
@@ -188,7 +196,7 @@ class Broker:
         self._cluster.request_review()
 
     def _on_fetch(self, peer: Peer, fetch: m.Fetch) -> None:
-        weights = self.models.weight_source(fetch.source)
+        weights = self._weight_sources.find(fetch.source, self._served_sources())
         job = Job(
             partial(weights.read, fetch.file, fetch.start, fetch.end),
             done=partial(self._outbox.send, peer, m.Fetched(fetch.id)),
@@ -222,25 +230,16 @@ class Broker:
                 self.clients.cancel_for_operator(number)
                 self._send_status(peer, id)
             case m.GetPlan(id, options):
-                self.models.plan(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
+                self._plans.plan(options, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
             case m.Drain(id, worker_name):
                 self._drain(worker_name)
                 self._send_status(peer, id)
-            case m.Load():
-                self._load(peer, message)
+            case m.Load(id):
+                call = LoadCall(message, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
+                self._loader.load(call)
             case m.Unload(id, model_name):
                 self.models.unload(model_name)
                 self._send_status(peer, id)
-
-    def _load(self, peer: Peer, load: m.Load) -> None:
-        def loaded() -> None:
-            if load.other_name:
-                self.models.add_name(load.order.id, load.other_name)
-            if load.is_default:
-                self.models.set_default(load.order.id)
-            self._send_status(peer, load.id)
-
-        self.models.load_afresh(load.order, loaded, partial(self._refuse, peer, load.id))
 
     def _send_status(self, peer: Peer, id: str, plan: PlanReport | None = None) -> None:
         self._outbox.send(peer, m.StatusReply(id, self.status(), plan))
@@ -258,7 +257,13 @@ class Broker:
         self._cluster.request_review()
 
     def _evict(self, pipeline: Pipeline) -> None:
-        self.models.find(pipeline.model_name).evict(pipeline, self._now)
+        self.models.current(pipeline.model_name).evict(pipeline, self._now)
+
+    def _displace(self, name: str, newcomer: str) -> None:
+        self.models.current(name).become_idle(f"It gave way to {newcomer}.", self._now)
+
+    def _served_sources(self) -> set[Source]:
+        return {source for deployment in (*self.models, *self.models.outgoing) for source in deployment.sources}
 
     def _review_if_small(self) -> None:
         if len(self.registry) <= _SMALL_CLUSTER_WORKERS:
@@ -267,18 +272,24 @@ class Broker:
     def _review(self) -> None:
         """Bring pipelines, waiting prompts and assignments in line with the workers and models that there are now."""
         now = self._now
-        for deployment in self.models:
+        if self.models.outgoing:
+            self.models.close_outgoing(submission.deployment for _, submission in self.clients.open_submissions())
+        self._weight_sources.keep_only(self._served_sources())
+        deployments = self.models.all_current
+        for deployment in deployments:
             deployment.check_pipelines(now)
         self._training.review()
-        for deployment in self.models:
-            is_memory_claimed = any(other.lifecycle.claims_memory(now) for other in self.models)
+        for deployment in deployments:
+            deployment.follow_usage(now)
+        for deployment in deployments:
+            is_memory_claimed = any(other.lifecycle.claims_memory(now) for other in deployments)
             deployment.update_placement(now, is_memory_claimed)
-        for deployment in self.models:
+        for deployment in deployments:
             deployment.update_draft(now)
         for client in self.clients:
             self.clients.tokenize_next(client)
         self._tokenizer_queries.review()
-        unsettled = {model for each in self.models if each.is_unsettled(now) for model in each.held_models}
+        unsettled = {model for each in deployments if each.is_unsettled(now) for model in each.held_models}
         send_assignments(self._cluster, unsettled, self._secret)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shardctl.broker.core.outbox import Outbox
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.broker.core.turns import Turns
 from shardctl.broker.core.workers.registry import WorkerRegistry
 from shardctl.broker.core.workers.worker import Worker
 from shardctl.shared.models.spec import Model
@@ -22,6 +23,9 @@ class Demand(NamedTuple):
     pipelines: Sequence[Pipeline]
     needed_tokens: int  # the context that its answers under way need
     draft: Model | None = None
+    may_give_way: bool = False  # it is on demand and placed, and is not being trained
+    is_busy: bool = False  # if so, only once its requests have ended
+    last_used_at: float = 0.0
 
 
 class ClusterState:
@@ -36,6 +40,7 @@ class ClusterState:
         totals: Totals,
         new_id: Callable[[], str],
         evict: Callable[[Pipeline], None],
+        displace: Callable[[str, str], None],
         demands: Callable[[], list[Demand]],
     ) -> None:
         self.registry = registry
@@ -44,7 +49,9 @@ class ClusterState:
         self.totals = totals
         self.new_id = new_id  # never the same twice, even across restarts
         self.evict = evict  # has the pipeline's own deployment stop it
-        self.demands = demands  # of the models whose configs have been read
+        self.displace = displace  # has the on-demand model of the first name give way to the second
+        self.demands = demands  # of the models whose configs have been read, except for idle ones
+        self.turns = Turns()
         self.pipelines: dict[str, Pipeline] = {}  # by epoch, oldest first
         self.awaits_min_workers = True  # until --min-workers have been there, or a model has done without them
         self._active: dict[Pipeline, None] = {}  # an ordered set: those that may have a step to send

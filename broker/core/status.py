@@ -28,6 +28,7 @@ _MAX_LISTED_REQUESTS = 500
 _MODEL_STATES: dict[DeploymentState, ModelState] = {
     DeploymentState.OPENING: "opening",
     DeploymentState.REOPENING: "opening",
+    DeploymentState.IDLE: "idle",
     DeploymentState.WAITING: "waiting",
     DeploymentState.ADOPTING: "waiting",
     DeploymentState.RECOVERING: "waiting",
@@ -77,7 +78,7 @@ def describe_worker(worker: Worker, training_bytes: int) -> WorkerStatus:
     )
 
 
-def describe_model(deployment: Deployment) -> ModelStatus:
+def describe_model(deployment: Deployment, now: float) -> ModelStatus:
     status = ModelStatus(
         id=deployment.name,
         state=_MODEL_STATES[deployment.state],
@@ -87,6 +88,9 @@ def describe_model(deployment: Deployment) -> ModelStatus:
         base=deployment.options.name if deployment.options.names else None,
         adapter=deployment.options.adapter,
         training=deployment.training,
+        on_demand=deployment.options.on_demand,
+        expires_in=deployment.expires_in(now),
+        is_replacing=deployment.is_replacing,
         options=deployment.options,
         transitions=tuple(deployment.lifecycle.transitions),
     )

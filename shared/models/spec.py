@@ -54,6 +54,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     tower: Tower | None = None  # set if it takes pictures; the first stage holds it
     tower_problem: str = ""  # why the tower that its checkpoint has is left out; only to tell the user
     adapter: Adapter | None = None
+    served_as: str = ""  # the id that --name gave it; a worker keeps the shards of each name apart
 
     @property
     def at_full_context(self) -> "Model":

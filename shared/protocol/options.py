@@ -16,6 +16,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_NAMES = 8  # of one served model
 # For a prompt that is only to be tokenized, and so need not fit the context.
 MAX_COUNTED_TOKENS = 262_144
+DEFAULT_KEEP_ALIVE_SECONDS = 300.0
 
 Objective = Literal["latency", "throughput"]
 
@@ -52,6 +53,10 @@ class ServeOptions(Struct, frozen=True, omit_defaults=True):
     @property
     def draft_model(self) -> str | None:
         return None if self.draft in ("auto", "off") else self.draft
+
+    @property
+    def keep_alive_seconds(self) -> float:
+        return DEFAULT_KEEP_ALIVE_SECONDS if self.keep_alive is None else self.keep_alive
 
     def check(self) -> None:
         _check(self, _SERVE_RULES)
@@ -97,8 +102,13 @@ class Options(Struct, frozen=True, omit_defaults=True):
     speculate: bool = True  # False gives the same answer, without drafts
     embed: bool = False  # give the prompt's vector or, with a query, its score, and no tokens
     truncate: bool = False  # with `embed`, cut a text that is longer than the context, which is otherwise refused
-    keep_alive: float | None = None  # for an on-demand model, in place of its own, from the end of this request
+    keep_alive: float | None = None  # for an on-demand model, in place of its own, until it is idle again
     as_examples: bool = False  # also tokenize a chat's answers, or a text's completion, as examples to train on
+
+    @property
+    def is_preload(self) -> bool:
+        """Whether it computes nothing, and only waits for an on-demand model to be placed."""
+        return self.max_tokens == 0 and not (self.echo or self.embed) and bool(self.keep_alive)
 
     def check(self) -> None:
         _check(self, _OPTION_RULES)

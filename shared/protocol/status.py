@@ -93,6 +93,7 @@ class ModelStatus(Struct, frozen=True):
     training: TrainingStatus | None = None
     on_demand: bool = False  # if so, its state is `idle` while it is not placed and nothing waits for it
     expires_in: float | None = None  # the seconds until an on-demand model that is placed gives its memory back
+    is_replacing: bool = False  # it has taken another model's name, and requests wait for it to be ready
     options: ServeOptions | None = None  # with which it was loaded
 
 

@@ -1,7 +1,7 @@
 """What must hold in the broker after every event. Engines and generations check their own."""
 
 import math
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from shardctl.broker.core.placement.lifecycle import LOGGED_TRANSITIONS, TRANSITIONS, DeploymentState
 from shardctl.shared.protocol.messages import Step
@@ -16,6 +16,7 @@ class BrokerWatch:
         self._handles = {}  # those that have been used, for each pipeline
         self._epochs = set()
         self._last_transitions = {}  # the last that has been checked, for each deployment
+        self._owed = {}  # for each deployment: its last transition to idle, and the requests of this turn
         self.first_ready = math.inf
         self.stale_steps = set()
         # By request id: the position that it had reached at each failover that found it in a step.
@@ -35,18 +36,41 @@ class BrokerWatch:
         }
         assert unfinished == live.keys(), "the live requests are not those that clients wait for"
         contexts = [pipeline.model.context for pipeline in self._deployment.pipelines if pipeline.is_ready]
-        assert all(route or not any(map(r.fits, contexts)) for r, route in live.items()), "a request has no replica"
+        router = self._deployment._router
+        unrouted = [r for r, route in live.items() if not (route or r in router.held or r in router.preloads)]
+        assert not any(r.fits(context) for r in unrouted for context in contexts), "a request has no replica"
         for pipeline in self._deployment.pipelines:
             self._check_pool(pipeline)
 
     def check_states(self):
         """Each model's state fits what it has, and its log is an unbroken chain of allowed transitions."""
-        for deployment in self._core.models:
+        for deployment in (*self._core.models, *self._core.models.outgoing):
             assert deployment.state in _fitting_states(deployment), f"{deployment.name} is not {deployment.state}"
             problem = deployment.lifecycle.problem
             assert problem or deployment.state not in ("failed", "closed"), f"{deployment.name} does not say why"
             assert not (problem and deployment.pipelines), f"{deployment.name} is placed, but has {problem}"
             self._check_transitions(deployment)
+            if deployment.options.on_demand or self._core.models.outgoing:
+                self._check_turn(deployment)
+
+    def _check_turn(self, deployment):
+        """An on-demand model gives way only between requests, and a name has one model on the workers."""
+        router, name = deployment._router, deployment.name
+        assert deployment is self._core.models.current(name) or not deployment.pipelines, f"{name} is placed twice"
+        assert router.held | router.preloads <= router.routes.keys(), f"{name} holds a request that has ended"
+        assert not any(router.routes[r] or r.has_begun for r in router.held), f"{name} holds a request that has begun"
+        if deployment.state == "idle":
+            assert not router.routes, f"{name} is idle, though requests wait for it"
+            assert name not in self._core._cluster.turns._waiting, f"{name} is idle, but waits for a turn"
+            placed = [pipeline.model_name for pipeline in self._core._cluster.pipelines.values()]
+            assert name not in placed or deployment is not self._core.models.current(name), f"{name} holds memory"
+        last_seen, owed = self._owed.get(deployment, (None, set()))
+        log = deployment.lifecycle.transitions
+        gave_way = [entry for entry in log if entry.to_state == "idle" and entry.from_state in ("loading", "ready")]
+        latest = gave_way[-1] if gave_way else last_seen
+        if latest is not last_seen:
+            assert not owed & router.routes.keys(), f"{name} became idle under a request"
+        self._owed[deployment] = latest, router.routes.keys() - router.held
 
     def _check_transitions(self, deployment):
         log = deployment.lifecycle.transitions
@@ -156,9 +180,12 @@ def _fitting_states(deployment):
         return {DeploymentState.READY if deployment.preparer else DeploymentState.AWAITING_TOKENIZER}
     if deployment.pipelines:
         return {DeploymentState.LOADING}
-    if deployment.model is None:
+    if deployment.model is None or (deployment.options.on_demand and deployment.is_opening):
         return {DeploymentState.OPENING, DeploymentState.REOPENING, DeploymentState.CLOSED}
     unplaced = {DeploymentState.RECOVERING, DeploymentState.FAILED, DeploymentState.CLOSED}
-    if any(entry.to_state == "ready" for entry in deployment.lifecycle.transitions):
+    if deployment.options.on_demand:
+        unplaced.add(DeploymentState.IDLE)
+    states = [entry.to_state for entry in deployment.lifecycle.transitions]
+    if "ready" in takewhile(lambda state: state != "idle", reversed(states)):
         return unplaced
     return unplaced | {DeploymentState.WAITING, DeploymentState.ADOPTING}

@@ -15,7 +15,7 @@ def describe_shortage(
     if expects_workers:
         joined = f"{workers} of {max(cluster.settings.min_workers, workers)} have joined"
         return f"{name} is waiting for workers: {joined}. Start one with `shardctl worker`."
-    if workers and cluster.pipelines:
+    if workers and any(demand.pipelines and not demand.may_give_way for demand in cluster.demands()):
         return f"{name} {shortfall} {OTHER_MODELS_HINT}"
     if workers:
         return f"{name} {shortfall}"
@@ -55,6 +55,11 @@ class CapacityWait:
         """The last pipeline has stopped."""
         waited = 0.0 if self._paused_at is None else self._paused_at - self._started_at
         self._started_at = now - waited
+
+    def restart(self, now: float) -> None:
+        """Until now it was idle, or waited only for its turn."""
+        self._started_at = now
+        self._paused_at = None
 
     def extend_for_model(self, now: float) -> None:
         """Workers are still expected, so the model is not given up, though requests may be."""

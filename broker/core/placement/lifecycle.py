@@ -19,7 +19,8 @@ class DeploymentState(StrEnum):
 
     OPENING = auto()  # its config is being read
     REOPENING = auto()  # the same, for a model that is remembered from before a restart
-    WAITING = auto()  # it has never run, and has no pipeline; models that are recovering go first
+    IDLE = auto()  # it is on demand, has no pipeline, and nothing waits for it
+    WAITING = auto()  # it has no pipeline, and has not run since it was opened or idle; recovering ones go first
     ADOPTING = auto()  # workers still hold its shards, as after a restart, so it waits a moment for the rest of them
     RECOVERING = auto()  # it has run, and has no pipeline; the memory that it lost is kept for it
     LOADING = auto()  # it has pipelines, and none is ready
@@ -31,15 +32,16 @@ class DeploymentState(StrEnum):
 
 _S = DeploymentState
 TRANSITIONS: dict[DeploymentState, set[DeploymentState]] = {
-    _S.OPENING: {_S.WAITING, _S.CLOSED},
-    _S.REOPENING: {_S.RECOVERING, _S.CLOSED},
-    _S.WAITING: {_S.ADOPTING, _S.LOADING, _S.FAILED, _S.CLOSED},
-    _S.ADOPTING: {_S.WAITING, _S.RECOVERING, _S.LOADING, _S.FAILED, _S.CLOSED},
-    _S.RECOVERING: {_S.ADOPTING, _S.LOADING, _S.FAILED, _S.CLOSED},
-    _S.LOADING: {_S.AWAITING_TOKENIZER, _S.READY, _S.WAITING, _S.RECOVERING, _S.CLOSED},
+    _S.OPENING: {_S.IDLE, _S.WAITING, _S.CLOSED},
+    _S.REOPENING: {_S.IDLE, _S.RECOVERING, _S.CLOSED},
+    _S.IDLE: {_S.WAITING, _S.CLOSED},
+    _S.WAITING: {_S.IDLE, _S.ADOPTING, _S.LOADING, _S.FAILED, _S.CLOSED},
+    _S.ADOPTING: {_S.IDLE, _S.WAITING, _S.RECOVERING, _S.LOADING, _S.FAILED, _S.CLOSED},
+    _S.RECOVERING: {_S.IDLE, _S.ADOPTING, _S.LOADING, _S.FAILED, _S.CLOSED},
+    _S.LOADING: {_S.IDLE, _S.AWAITING_TOKENIZER, _S.READY, _S.WAITING, _S.RECOVERING, _S.CLOSED},
     _S.AWAITING_TOKENIZER: {_S.READY, _S.LOADING, _S.RECOVERING, _S.CLOSED},
-    _S.READY: {_S.LOADING, _S.RECOVERING, _S.CLOSED},
-    _S.FAILED: {_S.WAITING, _S.ADOPTING, _S.RECOVERING, _S.LOADING, _S.CLOSED},
+    _S.READY: {_S.IDLE, _S.LOADING, _S.RECOVERING, _S.CLOSED},
+    _S.FAILED: {_S.IDLE, _S.WAITING, _S.ADOPTING, _S.RECOVERING, _S.LOADING, _S.CLOSED},
     _S.CLOSED: set(),
 }
 
@@ -66,7 +68,11 @@ class Lifecycle:
         if to is before:
             return
 
-        if to in _WITH_A_READY_PIPELINE:
+        if before is _S.IDLE:
+            self.capacity_wait.restart(now)
+        elif to is _S.IDLE:
+            self._visited.clear()  # each stay begins like that of a new model
+        elif to in _WITH_A_READY_PIPELINE:
             self.capacity_wait.reset()
         elif to in _WITH_PIPELINES and before not in _WITH_PIPELINES:
             self.capacity_wait.pause(now, is_first_load=not self.has_been_placed)

@@ -38,8 +38,9 @@ class Placer:
         lifecycle: Lifecycle,
         replicas: ReplicaSet,
         router: RequestRouter,
-        grace_until: float,
+        grace_until: float | None,
     ) -> None:
+        """With `grace_until`, it adopts the shards that workers hold, and awaits those workers until then."""
         self._options = options
         self._model = model
         self._cluster = cluster
@@ -47,12 +48,20 @@ class Placer:
         self._replicas = replicas
         self._router = router
         self._replanner = Replanner(options, model, cluster)
-        self._grace_until = grace_until  # workers that hold its shards from before a restart are awaited until then
+        self._adopts_shards = grace_until is not None
+        self._grace_until = -math.inf if grace_until is None else grace_until
+        self._postponed: Proposal | None = None  # it waits for on-demand models to finish their requests
         self._shortfall = ""  # why the last proposal had no placement
         self._replans_when_idle = False  # a better placement was passed over so as not to interrupt requests
         self._cooldown_seconds = _FIRST_COOLDOWN_SECONDS
         self._cooldown_until = -math.inf
         self._context_changed_at = -math.inf
+
+    @property
+    def note(self) -> str | None:
+        if not self._postponed:
+            return None
+        return f"It waits for its turn after {', '.join(sorted(self._postponed.displaced))}."
 
     def is_unsettled(self, now: float) -> bool:
         """Whether the placement may change in a moment."""
@@ -63,11 +72,24 @@ class Placer:
 
         `is_memory_claimed` says that some model, perhaps this one, is about to need the memory that it has lost.
         """
+        if self._lifecycle.state is DeploymentState.IDLE:
+            self._note_missing_workers(now)
+            return
+        turns = self._cluster.turns
+        if not self._replicas.pipelines:
+            turns.join(self._options.id, is_recovering=self._lifecycle.claims_memory(now))
+        self._place(now, is_memory_claimed)
+        if self._replicas.pipelines:
+            turns.leave(self._options.id)
+
+    def _place(self, now: float, is_memory_claimed: bool) -> None:
         replanner = self._replanner
         replicas = self._replicas
-        proposal = replanner.take_proposal(now)
+        proposal = replanner.take_proposal(now) or self._postponed
+        self._postponed = None
         if is_memory_claimed and not replicas.pipelines and not self._lifecycle.claims_memory(now):
             replanner.invalidate()
+            self._drop_claim()
             if self._lifecycle.problem:
                 self._wait_for_capacity(self._cluster.awaits_min_workers, now)
             return
@@ -81,12 +103,29 @@ class Placer:
             return  # a moment's wait costs less than moving its weights
 
         expects_workers = self._gather_workers(now)
-        if not expects_workers:
+        if expects_workers:
+            self._drop_claim()
+        else:
             replanner.replan_if_due(replicas.staying, now)
-        if not replicas.pipelines and (expects_workers or replanner.is_up_to_date):
+        if not replicas.pipelines and self._postponed:
+            self._lifecycle.capacity_wait.restart(now)
+            self._lifecycle.transition(self._lifecycle.unplaced_state, "On-demand models will give way to it.", now)
+        elif not replicas.pipelines and (expects_workers or replanner.is_up_to_date):
             self._wait_for_capacity(expects_workers, now)
         elif self._shortfall and replanner.is_up_to_date and not replicas.staying:
             replicas.finish_draining(now)
+
+    def _drop_claim(self) -> None:
+        self._postponed = None
+        self._cluster.turns.claim(self._options.id, frozenset(), self._cluster.registry.version)
+
+    def _note_missing_workers(self, now: float) -> None:
+        """An idle model has a problem while a request could not even be planned."""
+        cluster = self._cluster
+        self._count_workers()
+        is_stranded = cluster.awaits_min_workers or not machines.usable(cluster.registry, self._model, now)
+        problem = self._find_problem(cluster.awaits_min_workers, now) if is_stranded else None
+        self._lifecycle.transition(DeploymentState.IDLE, "", now, problem)
 
     @property
     def _is_idle(self) -> bool:
@@ -103,12 +142,16 @@ class Placer:
         cluster = self._cluster
         if self._lifecycle.has_been_placed and not self._is_in_grace(now):
             return False
-        if not self._replicas.pipelines:
+        if self._adopts_shards and not self._replicas.pipelines:
             self._adopt_held_shards(now)
+        self._count_workers()
+        return self._is_in_grace(now) or cluster.awaits_min_workers
+
+    def _count_workers(self) -> None:
+        cluster = self._cluster
         attached = [worker for worker in cluster.registry if worker.data is not None]
         if self._lifecycle.has_been_placed or len(attached) >= cluster.settings.min_workers:
             cluster.stop_awaiting_min_workers()
-        return self._is_in_grace(now) or cluster.awaits_min_workers
 
     def _adopt_held_shards(self, now: float) -> None:
         """Use the shards that workers hold already, as soon as they add up to the model."""
@@ -138,6 +181,10 @@ class Placer:
         wanted = proposal.best if starts_afresh else Plan(proposal.kept[0].model, proposal.additions)
 
         is_stale = proposal.kept != self._replicas.staying
+        self._cluster.turns.claim(self._options.id, proposal.displaced, proposal.version)
+        if not is_stale and proposal.displaced and not self._may_displace(proposal.displaced):
+            self._postponed = proposal
+            return
         if is_stale or not make_room(self._cluster, self._options.id, wanted, proposal, now):
             self._replanner.invalidate()
             return
@@ -154,6 +201,12 @@ class Placer:
                 self._start(wanted.model, replica, proposal.workers, now)
         if note := notes.join(self._replicas.note, notes.about(wanted.model)):
             log.warning("%s: %s", self._options.id, note)
+
+    def _may_displace(self, displaced: frozenset[str]) -> bool:
+        cluster = self._cluster
+        placed = [demand for demand in cluster.demands() if demand.options.id in displaced and demand.pipelines]
+        are_idle = all(demand.may_give_way and not demand.is_busy for demand in placed)
+        return are_idle and cluster.turns.may_displace(self._options.id, displaced, cluster.registry.version)
 
     def _may_interrupt(self, better: Model) -> bool:
         """Whether no request runs, or one that is past the present context could go on with the better model's."""

@@ -28,12 +28,14 @@ class Proposal:
     kept: list[Pipeline]  # the model's pipelines when it was planned, except for draining ones
     workers: dict[str, Worker]  # those that it was planned for, by name
     others: list[Pipeline]  # the other models' pipelines as they were
+    version: int  # of the worker registry, likewise
     best: Plan  # the one to choose when starting afresh
     additions: Placement = ()  # replicas that can be added to `kept`
     is_nearer: bool = False  # `best` is nearer to the options than `kept` with `additions`, or has more context
     is_faster: bool = False  # `best` is clearly faster than those
     shortfall: str = ""  # why `best` is empty, to follow the model's name in a sentence
     giving_way: Collection[str] = ()  # the models that may have to move or fall back for `best`
+    displaced: frozenset[str] = frozenset()  # the on-demand models that must become idle for it
 
 
 class Replanner:
@@ -84,12 +86,15 @@ class Replanner:
         own = [pipeline for pipeline in self._cluster.pipelines.values() if pipeline.model_name == options.id]
         busy = {rank.worker.name for pipeline in own for rank in pipeline.ranks}
         free = [machine for machine in snapshot.trusted if machine.name not in busy]
-        empty = Proposal(kept, snapshot.workers, others, best=Plan(model))
+        empty = Proposal(kept, snapshot.workers, others, self._cluster.registry.version, best=Plan(model))
 
         def plan_from_scratch() -> Proposal:
-            best, giving_way = snapshot.first_plan()
-            shortfall = "" if best.placement else explain.shortfall(model, list(snapshot.machines.values()), options)
-            return replace(empty, best=best, shortfall=shortfall, giving_way=giving_way)
+            displaced = snapshot.choose_displaced(may_wait=not own)
+            left = snapshot.without(displaced)
+            best, giving_way = left.first_plan()
+            if best.placement:
+                return replace(empty, best=best, giving_way=giving_way, displaced=displaced)
+            return replace(empty, best=best, shortfall=explain.shortfall(model, list(left.machines.values()), options))
 
         def plan_improvement() -> Proposal:
             best = snapshot.improved_plan()

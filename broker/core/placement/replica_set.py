@@ -105,6 +105,13 @@ class ReplicaSet:
             remaining.mark_needed()
         self._on_change(reason, now)
 
+    def stop_all(self, reason: str, now: float) -> None:
+        """Stop for good, or until the model is placed afresh."""
+        for pipeline in list(self.pipelines):
+            self.stop(pipeline, reason, now)
+        self.model = None
+        self.last_loss = ""
+
     def evict(self, pipeline: Pipeline, now: float) -> None:
         requests = list(pipeline.requests)
         self.stop(pipeline, "Another model took its memory.", now)

@@ -1,11 +1,15 @@
 """What the cluster has to offer one model, written down so that the planner can work from it on another thread."""
 
-from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Self
 
 from shardctl.broker.core.cluster import ClusterState, Demand, memory_taken
 from shardctl.broker.core.placement import machines
-from shardctl.broker.core.planning import contexts, draft_host, sharing
+from shardctl.broker.core.planning import contexts, displacing, draft_host, sharing
 from shardctl.broker.core.planning.contexts import Plan
 from shardctl.broker.core.planning.plan import Machine, Placement
 from shardctl.broker.core.planning.sharing import Tenant
@@ -56,6 +60,37 @@ class ClusterSnapshot:
         self._waiting = [tenant for tenant in tenants if not tenant.placement]
         self._empty_machines = machines.describe(trusted, model, {}) if self._placed else []
 
+        # Those that are claimed already stay so, or none might ever become idle.
+        claimed = cluster.turns.claimed_by(options.id)
+        guests = [demand for demand in demands.values() if may_evict and demand.may_give_way]
+        guests.sort(key=lambda each: (each.is_busy, each.is_busy and each.options.id not in claimed, each.last_used_at))
+        self._idle = [guest.options.id for guest in guests if not guest.is_busy]
+        self._busy = [guest.options.id for guest in guests if guest.is_busy]
+        self._freed = {guest.options.id: _needed_memory(guest) for guest in guests}
+
+    def choose_displaced(self, may_wait: bool = True) -> frozenset[str]:
+        """The on-demand models that must give way to it. Only with `may_wait` are busy ones among them."""
+
+        def plan_without(names: Collection[str]) -> Plan:
+            plan, _ = self.without(names).first_plan()
+            return plan
+
+        return displacing.choose(self._options, self._idle, self._busy if may_wait else [], plan_without)
+
+    def without(self, names: Collection[str]) -> Self:
+        """The same cluster, once those on-demand models have given way."""
+        freed = sum((self._freed[name] for name in names), Counter[str]())
+
+        def grown(machine: Machine) -> Machine:
+            return dataclasses.replace(machine, memory_bytes=machine.memory_bytes + freed[machine.name])
+
+        left = copy.copy(self)
+        left.machines = {name: grown(machine) for name, machine in self.machines.items()}
+        left.trusted = [left.machines[machine.name] for machine in self.trusted]
+        left.draft_hosts = list(map(grown, self.draft_hosts))
+        left._placed = [tenant for tenant in self._placed if tenant.options.id not in names]
+        return left
+
     def improved_plan(self) -> Plan:
         """The best for a model that runs already."""
         return self._on(self.trusted, contexts.sufficient(self._model, self._needed_tokens))
@@ -77,6 +112,8 @@ class ClusterSnapshot:
         plan = self._on(self.trusted, models)
         if not plan.placement and len(self.trusted) < len(self.machines):
             plan = self._on(list(self.machines.values()), models)
+        if any(other.options.on_demand for other in self._placed):
+            return plan, set()  # those are not moved under their requests, but give way afterwards
         if shrinkable := {other.options.id for other in self._placed if other.shortened() != other.model}:
             squeezed = self._among_others(sharing.squeeze, models)
             if contexts.is_cramped(self._options, plan, squeezed):
@@ -94,6 +131,12 @@ class ClusterSnapshot:
             return make_room(Tenant(self._options, model, self._empty_machines), self._placed)
 
         return contexts.longest(models, self._options, place)
+
+
+def _needed_memory(demand: Demand) -> Counter[str]:
+    """By the name of each worker, without what it can spare."""
+    taken = memory_taken(pipeline for pipeline in demand.pipelines if not pipeline.is_spare)
+    return Counter({worker.name: size for worker, size in taken.items()})
 
 
 def _tenant(cluster: ClusterState, demand: Demand, now: float) -> Tenant:

@@ -42,8 +42,7 @@ class Submission:
     def start(self, request: Request) -> None:
         self.request = request
         request.start(self.deployment.name)
-        if not self.stream.is_closed:
-            self.deployment.add(request)
+        self.deployment.add(request)
 
     def cancel(self) -> None:
         if self.request and not self.stream.is_closed:

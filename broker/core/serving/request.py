@@ -178,7 +178,6 @@ class Request:
         else:
             stream.resume_after(len(prepared.received))
         log.info("request %r started: %d prompt tokens, at position %d", stream.id, self.prompt_length, self.reported)
-        self._finish_if_due()
 
     def record_admission(self, cached_tokens: int) -> None:
         """Only the first admission's cache hit is reported. Later ones follow a preemption or a failover."""
@@ -257,13 +256,13 @@ class Request:
             spellings=self._spellings(sample) if self.options.spell else (),
         )
         self.stream.emit(event)
-        self._finish_if_due()
+        self.finish_if_due()
 
     def _spellings(self, sample: Sample) -> tuple[bytes, ...]:
         alternatives = [token for token, _ in sample.top]
         return tuple(map(self._prepared.spell, [sample.token, *alternatives]))
 
-    def _finish_if_due(self) -> None:
+    def finish_if_due(self) -> None:
         if self._prepared.text.matched_stop is not None:
             self._finish("stop")
         elif self.reported >= self.max_length:

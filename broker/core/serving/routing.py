@@ -20,6 +20,8 @@ class RequestRouter:
 
     def __init__(self, cluster: ClusterState) -> None:
         self.routes: dict[Request, Pipeline | None] = {}  # oldest first; None while no pipeline can take it
+        self.held: set[Request] = set()  # those of `routes` that wait for an on-demand model's next turn
+        self.preloads: set[Request] = set()  # and those that only wait for it to be ready
         self._cluster = cluster
 
     @property
@@ -33,6 +35,8 @@ class RequestRouter:
 
     def route(self, request: Request, pipelines: Iterable[Pipeline]) -> None:
         """Give a request to the best of the pipelines that are ready, and take it from the one that it was on."""
+        if request in self.held or request in self.preloads:
+            return
         if earlier := self.routes.get(request):
             earlier.remove(request)
         pipeline = _choose(pipelines, request)
@@ -41,6 +45,24 @@ class RequestRouter:
             request.use_context(pipeline.model.context)
             pipeline.add(request)
             self._cluster.activate(pipeline)
+
+    def hold(self, request: Request) -> None:
+        self.routes[request] = None
+        self.held.add(request)
+
+    def stop_holding(self, pipelines: list[Pipeline]) -> None:
+        if self.held:
+            self.held.clear()
+            self.reroute_waiting(pipelines)
+
+    def add_preload(self, request: Request) -> None:
+        self.routes[request] = None
+        self.preloads.add(request)
+
+    def finish_preloads(self) -> None:
+        for request in sorted(self.preloads, key=lambda request: request.number):
+            self.remove(request)
+            request.finish_if_due()
 
     def reroute_waiting(self, pipelines: list[Pipeline]) -> None:
         """Choose again for each request that holds no KV cache."""
@@ -54,6 +76,8 @@ class RequestRouter:
             self.routes[request] = None
 
     def remove(self, request: Request) -> None:
+        self.held.discard(request)
+        self.preloads.discard(request)
         if pipeline := self.routes.pop(request):
             pipeline.remove(request)
 

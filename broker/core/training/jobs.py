@@ -3,20 +3,31 @@
 import itertools
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
-from shardctl.broker.core.cluster import ClusterState
+from shardctl.broker.core.cluster import ClusterState, memory_taken
 from shardctl.broker.core.outbox import Peer
 from shardctl.broker.core.placement.catalogue import Catalogue
+from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.serving.client_session import ClientSession
 from shardctl.broker.core.serving.clients import ClientRegistry
+from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.stage import StageRank
 from shardctl.broker.core.training.admission import choose_pipeline, needed_bytes
 from shardctl.broker.core.training.job import Answer, TrainingJob
 from shardctl.broker.core.training.tasks import StageTasks
 from shardctl.broker.core.workers import watchdog
 from shardctl.broker.core.workers.worker import Worker
-from shardctl.shared.errors import Failure, InvalidRequestError, JobInterruptedError, OverloadedError, ShardctlError
+from shardctl.shared.errors import (
+    CapacityError,
+    Failure,
+    InvalidRequestError,
+    JobInterruptedError,
+    OverloadedError,
+    ShardctlError,
+)
+from shardctl.shared.models.training import TrainingSpec
 from shardctl.shared.protocol import training as t
 from shardctl.shared.protocol.codec import Frame
 from shardctl.shared.protocol.messages import Refused, TaskDone, Train, Trained
@@ -106,7 +117,8 @@ class TrainingJobs:
         deployment = self._models.find(begin.model)
         if any(job.deployment is deployment for job in self._by_client.values()):
             raise OverloadedError(f"{deployment.name} is being trained already. Try again when that job has ended.")
-        pipeline = choose_pipeline(self._cluster, deployment, begin.spec)
+        deployment.reserve(self._clock())
+        pipeline = self._choose_pipeline(deployment, begin.spec)
         tasks = StageTasks(pipeline, self._cluster.outbox, self._task_ids)
         job = self._by_client[client] = TrainingJob(client, deployment, pipeline, begin.spec, tasks)
         for rank in pipeline.ranks:
@@ -114,6 +126,18 @@ class TrainingJobs:
             rank.worker.training_pauses[pipeline.epoch] = _allowed_seconds(job, _weights_between_pauses(rank))
         log.info("training %s on %s", deployment.name, [rank.worker.name for rank in pipeline.ranks])
         return job
+
+    def _choose_pipeline(self, deployment: Deployment, spec: TrainingSpec) -> Pipeline:
+        """Idle on-demand models on its workers give way to the job, the least recently used first."""
+        cluster = self._cluster
+        workers = memory_taken(deployment.pipelines).keys()
+        idle = [demand for demand in cluster.demands() if demand.may_give_way and not demand.is_busy]
+        for demand in sorted(idle, key=lambda demand: demand.last_used_at):
+            if workers & memory_taken(demand.pipelines).keys():
+                with suppress(CapacityError):
+                    return choose_pipeline(cluster, deployment, spec)
+                cluster.displace(demand.options.id, deployment.name)
+        return choose_pipeline(cluster, deployment, spec)
 
     def _answer(self, client: ClientSession, id: str, result: t.CallResult) -> None:
         if job := self._by_client.get(client):

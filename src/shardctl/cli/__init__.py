@@ -35,7 +35,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 _COMMANDS = {
     "On this machine": (local.run, local.up, doctor.doctor),
     "Across machines": (serve.broker, serve.worker, gateway.gateway, keys.keys, admin.drain),
-    "Use a cluster": (generate.generate, generate.chat, batch.batch, embed.embed, admin.status, top.top),
+    "Use a cluster": (generate.generate, generate.chat, batch.batch, embed.embed, admin.status, top.top, admin.cancel),
     "Models": (placement.load, placement.unload, placement.plan, weights.models, weights.pull, train.train),
     "Measure a cluster": (bench.bench, evaluate.eval_),
 }

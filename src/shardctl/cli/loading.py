@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+import msgspec
 from rich.console import Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -12,8 +13,10 @@ from rich.table import Table
 from shardctl.cli.terminal import plain_text, say, stderr
 from shardctl.cli.views import MAP_WIDTH, Json, describe_progress, shard_map
 from shardctl.client.blocking import Client
+from shardctl.client.loading import is_loaded
 from shardctl.client.waiting import POLL_SECONDS
-from shardctl.shared.errors import Failure, ModelNotFoundError
+from shardctl.shared.errors import ModelNotFoundError
+from shardctl.shared.protocol.status import ModelStatus
 
 
 def show_loading(client: Client, check: Callable[[], None] = lambda: None, name: str | None = None) -> Json:
@@ -31,10 +34,7 @@ def show_loading(client: Client, check: Callable[[], None] = lambda: None, name:
             model: Json | None = next((model for model in status["models"] if name in (None, model["id"])), None)
             if model is None:
                 raise ModelNotFoundError(f"{name} was unloaded.")
-            does_not_fit = model["problem"] and status["workers"]
-            if model["state"] == "failed" or (name and does_not_fit):
-                raise Failure(**model["problem"]).error()
-            if model["state"] == "ready":
+            if is_loaded(msgspec.convert(model, ModelStatus), has_workers=bool(name and status["workers"])):
                 break
             spinner.update(text=plain_text(f"{model['id']}: {model['state']}"))
             live.update(Group(spinner, _loading_rows(model["shards"])))

@@ -1,6 +1,6 @@
 """A cluster's status, drawn for a terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
@@ -9,11 +9,13 @@ from rich.text import Text
 
 from shardctl.cli.terminal import plain_table, plain_text, stderr, strip_controls
 from shardctl.shared.byte_sizes import format_bytes
+from shardctl.shared.protocol.status import RequestStatus
 
 Json = dict[str, Any]
 
 MAP_WIDTH = 24
 _BUSY_BAR_WIDTH = 10
+_REQUESTS_SHOWN = 10
 _COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red")
 
 
@@ -24,7 +26,7 @@ class Utilization(NamedTuple):
     step_seconds: float  # the mean time of a step
 
 
-def status_view(status: Json) -> RenderableType:
+def status_view(status: Json, requests: Sequence[RequestStatus] = ()) -> RenderableType:
     idle = _idle_workers(status)
     rows = []
     for worker in status["workers"]:
@@ -32,12 +34,15 @@ def status_view(status: Json) -> RenderableType:
         state = "idle" if name in idle else worker["state"]
         rows.append((name, state, worker["engine"], worker["device"], worker["threads"], _describe_memory(worker)))
     summary = _describe_load(status)
-    if idle and status["models"]:
+    if idle and any(model["state"] != "idle" for model in status["models"]):
         summary += "\n`shardctl plan MODEL` says why a worker is idle."
-    return _overview(status, plain_table(("worker", "state", "engine", "device", "threads", "memory"), rows), summary)
+    workers = plain_table(("worker", "state", "engine", "device", "threads", "memory"), rows)
+    return _overview(status, workers, summary, requests)
 
 
-def top_view(status: Json, utilization: Mapping[str, Utilization]) -> RenderableType:
+def top_view(
+    status: Json, utilization: Mapping[str, Utilization], requests: Sequence[RequestStatus] = ()
+) -> RenderableType:
     idle = _idle_workers(status)
     table = plain_table(("worker", "state", "engine", "memory", "busy", "ms/step"), [])
     for worker in status["workers"]:
@@ -57,14 +62,16 @@ def top_view(status: Json, utilization: Mapping[str, Utilization]) -> Renderable
         )
     failovers = status["totals"]["failovers"]
     noun = "failover" if failovers == 1 else "failovers"
-    return _overview(status, table, f"{_describe_load(status)}, {failovers} {noun}")
+    return _overview(status, table, f"{_describe_load(status)}, {failovers} {noun}", requests)
 
 
 def shard_map(model: Json) -> RenderableType:
     """Draw a model's title, and under it its problem or else a row for each shard."""
     details = f"{model['dtype']}, {model['layers']} layers, context {model['context']:,}, " if model["dtype"] else ""
     parts: list[RenderableType] = [
-        Text.assemble((strip_controls(model["id"]), "bold"), f"  {_describe_task(model)}{details}{model['state']}"),
+        Text.assemble(
+            (strip_controls(model["id"]), "bold"), f"  {_describe_task(model)}{details}{_describe_state(model)}"
+        ),
         plain_text(model["problem"]["message"]) if model["problem"] else _shard_rows(model),
     ]
     if origin := _describe_origin(model):
@@ -77,6 +84,25 @@ def shard_map(model: Json) -> RenderableType:
     if model["note"]:
         parts.append(plain_text(model["note"], "yellow"))
     return Group(*parts)
+
+
+def _describe_state(model: Json) -> str:
+    state: str = model["state"]
+    if model["is_replacing"]:
+        return f"{state} to replace the earlier model"
+    if not model["on_demand"]:
+        return state
+    if state == "ready" and model["expires_in"] is not None:
+        return f"on demand, ready for {_describe_seconds(model['expires_in'])}"
+    return f"on demand, {state}"
+
+
+def _describe_seconds(seconds: float) -> str:
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{whole_seconds:02}s" if minutes else f"{whole_seconds}s"
 
 
 def _describe_task(model: Json) -> str:
@@ -122,9 +148,29 @@ def _shard_rows(model: Json) -> Table:
     return rows
 
 
-def _overview(status: Json, workers: Table, summary: str) -> RenderableType:
+def _overview(status: Json, workers: Table, summary: str, requests: Sequence[RequestStatus]) -> RenderableType:
     models = [shard_map(model) for model in status["models"]] or [Text("No model is served.")]
-    return Group(*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(summary))
+    parts = [*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(summary)]
+    if requests:
+        parts += ["", _request_rows(requests[:_REQUESTS_SHOWN])]
+        if (more := sum(status["requests"].values()) - _REQUESTS_SHOWN) > 0:
+            parts.append(Text(f"and {more:,} more"))
+    return Group(*parts)
+
+
+def _request_rows(requests: Sequence[RequestStatus]) -> Table:
+    rows = [
+        (
+            request.id,
+            request.model,
+            request.state,
+            _describe_seconds(request.age_seconds),
+            f"{request.prompt_tokens:,}",
+            f"{request.generated_tokens:,}",
+        )
+        for request in requests
+    ]
+    return plain_table(("request", "model", "state", "age", "prompt", "generated"), rows)
 
 
 def _idle_workers(status: Json) -> set[str]:

@@ -38,7 +38,7 @@ def _note(model: ModelStatus, last: str | None) -> str | None:
 
 
 def _reason_to_wait(model: ModelStatus) -> str | None:
-    if model.state == "ready":
+    if model.state == "ready" or (model.state == "idle" and not model.problem):
         return None
     if model.problem is None:
         return f"{model.id} is {model.state}."

@@ -16,7 +16,8 @@ from shardctl.cli.options import BrokerOptions
 from shardctl.cli.terminal import plain_text
 from shardctl.cli.views import Json, Utilization, top_view
 from shardctl.client.asynchronous import AsyncClient
-from shardctl.shared.errors import ShardctlError
+from shardctl.shared.errors import AuthenticationError, ShardctlError
+from shardctl.shared.protocol.status import RequestStatus
 
 _POLL_SECONDS = 0.5
 _READINGS_KEPT = 5
@@ -36,6 +37,7 @@ class Dashboard:
     def __init__(self, status: Json, now: float) -> None:
         self._readings = deque([(now, status)], maxlen=_READINGS_KEPT)
         self._events: deque[Text] = deque(maxlen=_EVENTS_SHOWN)
+        self.requests: list[RequestStatus] = []  # the open ones, as of the latest status
         self._outage: ShardctlError | None = None
 
     def update(self, status: Json, now: float) -> None:
@@ -58,7 +60,7 @@ class Dashboard:
             picture = plain_text(f"{self._outage} Trying again.", "red")
         else:
             _, status = self._readings[-1]
-            picture = top_view(status, self._utilization())
+            picture = top_view(status, self._utilization(), self.requests)
         return Group(picture, "", *self._events) if self._events else picture
 
     def _utilization(self) -> dict[str, Utilization]:
@@ -109,8 +111,17 @@ async def _top(broker: BrokerOptions) -> None:
                 await refreshing
         else:
             await asyncio.sleep(_POLL_SECONDS)  # a rate takes two readings
-            dashboard.update(await client.status(), time.monotonic())
+            await _read(client, dashboard)
             console.print(dashboard.view())
+
+
+async def _read(client: AsyncClient, dashboard: Dashboard) -> None:
+    status = await client.status()
+    dashboard.update(status, time.monotonic())
+    dashboard.requests = []
+    if any(status["requests"].values()):
+        with contextlib.suppress(AuthenticationError):  # a client key sees no one's requests
+            dashboard.requests = await client.requests()
 
 
 async def _refresh_forever(client: AsyncClient, dashboard: Dashboard, console: Console) -> None:
@@ -120,7 +131,7 @@ async def _refresh_forever(client: AsyncClient, dashboard: Dashboard, console: C
             live.update(Group(title, "", dashboard.view()), refresh=True)
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                dashboard.update(await client.status(), time.monotonic())
+                await _read(client, dashboard)
             except ShardctlError as error:
                 dashboard.record_outage(error)
 
