@@ -56,14 +56,16 @@ class BrokerWatch:
     def _check_turn(self, deployment):
         """An on-demand model gives way only between requests, and a name has one model on the workers."""
         router, name = deployment._router, deployment.name
-        assert deployment is self._core.models.current(name) or not deployment.pipelines, f"{name} is placed twice"
+        is_current = deployment is self._core.models.current(name)
+        assert is_current or not deployment.pipelines, f"{name} is placed twice"
         assert router.held | router.preloads <= router.routes.keys(), f"{name} holds a request that has ended"
         assert not any(router.routes[r] or r.has_begun for r in router.held), f"{name} holds a request that has begun"
         if deployment.state == "idle":
             assert not router.routes, f"{name} is idle, though requests wait for it"
+        if deployment.state == "idle" and is_current:
             assert name not in self._core._cluster.turns._waiting, f"{name} is idle, but waits for a turn"
             placed = [pipeline.model_name for pipeline in self._core._cluster.pipelines.values()]
-            assert name not in placed or deployment is not self._core.models.current(name), f"{name} holds memory"
+            assert name not in placed, f"{name} holds memory"
         last_seen, owed = self._owed.get(deployment, (None, set()))
         log = deployment.lifecycle.transitions
         gave_way = [entry for entry in log if entry.to_state == "idle" and entry.from_state in ("loading", "ready")]

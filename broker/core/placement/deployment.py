@@ -290,7 +290,6 @@ class Deployment:
         self.lifecycle.transition(DeploymentState.IDLE, reason, now)
         self._stop_pipelines(reason, now)
         self._router.stop_holding(self.pipelines)
-        self._usage.start_afresh()
         self._keeps_shards_until = -math.inf
         self._make_placer()
         self._wake_if_wanted(now)
@@ -302,6 +301,7 @@ class Deployment:
 
     def _wake_if_wanted(self, now: float) -> None:
         if self.state is DeploymentState.IDLE and self._usage.is_wanted(now):
+            self._usage.begin_stay()
             self.lifecycle.transition(DeploymentState.WAITING, "A request waits for it.", now)
             self._cluster.request_review()
 

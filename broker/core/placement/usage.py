@@ -49,8 +49,8 @@ class Usage:
             return math.inf
         return self._keep_alive if self._was_in_use else max(self.last_used_at + self._keep_alive - now, 0.0)
 
-    def start_afresh(self) -> None:
-        """It has given its memory back. Only the requests that still wait have a say in its next stay."""
+    def begin_stay(self) -> None:
+        """It is about to be placed. Only the requests that wait for that have a say in its keep-alive."""
         self._keep_alive = self._options.keep_alive_seconds
         for request in self._router.routes:
             self.note_request(request)

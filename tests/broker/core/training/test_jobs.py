@@ -8,10 +8,13 @@ import pytest
 
 from shardctl.shared.errors import CapacityError, InvalidRequestError, JobInterruptedError, OverloadedError
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.models.training import TrainingSpec
+from shardctl.shared.models.training import TrainingSpec, training_bytes
+from shardctl.broker.core.training.passes import most_in_flight
 from shardctl.shared.protocol import training as t
+from shardctl.shared.protocol.messages import Load
+from tests.broker.core.operating import empty_cluster, load, states
 from tests.simulator.directed import complete, generate, ready, start
-from tests.simulator.model import LAYERS, POISON, toy_model
+from tests.simulator.model import LAYERS, POISON, memory_to_share, toy_model
 from tests.simulator.training import Job, batches_of, expected_losses, micro_batch
 
 BEGIN = t.Begin(None, TrainingSpec(rank=1, alpha=1.0, micro_batch_tokens=4))
@@ -55,6 +58,34 @@ def test_a_loss_that_is_not_finite_changes_nothing():
     job = begun(roomy(2))
     assert math.isnan(job.step(0, [*batches_of(0), micro_batch([POISON] * 4, [1] * 4)]))
     assert [job.step(0), job.step(1)] == pytest.approx(expected_losses(2))
+
+
+def test_a_job_has_its_on_demand_model_placed_and_keeps_it_from_others_and_from_being_replaced():
+    cluster = empty_cluster(capacity_wait=1)
+    model_bytes = memory_to_share(cluster.model, 1)
+    job_bytes = training_bytes(ShardSpec(cluster.model, 0, LAYERS), BEGIN.spec, most_in_flight(1))
+    cluster.start_worker(memory_bytes=model_bytes + max(job_bytes, model_bytes // 7) + 1000)
+    load(cluster, "a", on_demand=True, keep_alive=0)
+    load(cluster, "small", on_demand=True)
+    complete(cluster, generate(cluster.clients[0], 3, model="small"))
+    job = Job(cluster)
+    with pytest.raises(JobInterruptedError, match="not ready"):
+        job.call(BEGIN)
+    cluster.run_for(1)
+    assert states(cluster) == {"a": "ready", "small": "ready"}
+    job.call(BEGIN)
+    assert states(cluster) == {"a": "ready", "small": "idle"}
+
+    cluster.run_for(6)
+    refused = generate(cluster.clients[0], 3, model="small")
+    cluster.finish(refused)
+    assert isinstance(refused.error, CapacityError)
+    with pytest.raises(OverloadedError, match="being trained"):
+        load(cluster, "a", draft="off")
+    assert [job.step(0)] == pytest.approx(expected_losses(1))
+    job.call(t.End())
+    cluster.run_for(1)
+    assert states(cluster)["a"] == "idle"
 
 
 def test_chat_goes_on_beside_a_job():
