@@ -6,12 +6,11 @@ from random import Random
 import msgspec
 import pytest
 
+from shardctl.broker.core.training.passes import most_in_flight
 from shardctl.shared.errors import CapacityError, InvalidRequestError, JobInterruptedError, OverloadedError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.training import TrainingSpec, training_bytes
-from shardctl.broker.core.training.passes import most_in_flight
 from shardctl.shared.protocol import training as t
-from shardctl.shared.protocol.messages import Load
 from tests.broker.core.operating import empty_cluster, load, states
 from tests.simulator.directed import complete, generate, ready, start
 from tests.simulator.model import LAYERS, POISON, memory_to_share, toy_model
