@@ -1,129 +1,17 @@
 """The gateway's connections to its broker."""
 
-import asyncio
-import math
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 
 from starlette.datastructures import Headers
 
-from shardctl.client.asynchronous import AsyncClient, wait_for
-from shardctl.client.core.generation import Generation
-from shardctl.client.core.requests import ControlRequest
-from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
+from shardctl.client.gateway.client import GatewayClient
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.origin_check import is_from_another_origin, is_from_this_machine
-from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.gateway.settings import GatewaySettings
-from shardctl.client.keywords import GenerateKwargs, Prompt
-from shardctl.client.waiting import POLL_SECONDS, check_task, find_model, is_opened, why_not_ready
-from shardctl.shared.errors import AuthenticationError, BrokerError, OverloadedError, RequestTimeoutError
+from shardctl.shared.errors import AuthenticationError, OverloadedError
 from shardctl.shared.net.keys import Key
-from shardctl.shared.protocol.messages import AdminCommand, Unload
-from shardctl.shared.protocol.status import ModelStatus, Status, Task
 
-_STATUS_MAX_AGE_SECONDS = 0.2
-_STATUS_TIMEOUT_SECONDS = 3.0
-# Long enough for a failover to pass unnoticed.
-_READY_WAIT_SECONDS = 3.0
 _MAX_UNVERIFIED_KEYS = 16
-_KEY_IS_REFUSED = "The broker refuses this key, or was started without keys. `shardctl keys` shows the right one."
-
-
-class GatewayClient(AsyncClient):
-    """An `AsyncClient` that caches the cluster's status, and hands out the generations that dialects read."""
-
-    def __init__(self, settings: GatewaySettings, key: str | None) -> None:
-        super().__init__(settings.broker, key)
-        self.settings = settings
-        self._status: asyncio.Task[Status] | None = None
-        self._status_requested_at = -math.inf
-        self.responses = ResponseStore()  # here, so that each key has its own
-
-    async def recent_status(self) -> Status:
-        """Return the cluster's status. Requests that come together share one query."""
-        is_stale = time.monotonic() - self._status_requested_at > _STATUS_MAX_AGE_SECONDS
-        if self._status is None or (self._status.done() and is_stale):
-            self._status = asyncio.create_task(self._fetch_status())
-            self._status_requested_at = time.monotonic()
-        return await asyncio.shield(self._status)
-
-    def forget_status(self) -> None:
-        """Have the next status show what has just been done."""
-        self._status = None
-
-    async def model(self, name: str | None, task: Task | None = None) -> ModelStatus:
-        """Look a model up. "default" is for tools that insist on a name, and Ollama's clients add ":latest"."""
-        name = (name or "default").removesuffix(":latest")
-        status = await self.recent_status()
-        model = self.default_model(status, task) if name == "default" else find_model(status, name)
-        if task and is_opened(model):
-            check_task(model, task)
-        return model
-
-    async def ready_model(self, name: str | None, task: Task = "generate") -> ModelStatus:
-        deadline = time.monotonic() + _READY_WAIT_SECONDS
-        while reason := why_not_ready(model := await self.model(name, task)):
-            if time.monotonic() > deadline or model.state == "failed":
-                raise HttpError(503, reason)
-            await asyncio.sleep(POLL_SECONDS)
-        return model
-
-    async def command(self, message: Callable[[str], AdminCommand]) -> ControlRequest:
-        """Give an operator's command, and return its answer. `message` makes it from its id."""
-        call = await wait_for(self._call(message, timeout=self.settings.response_timeout))
-        self.forget_status()
-        call.result()  # raises if the broker refused
-        return call
-
-    async def unload_named(self, name: str) -> str:
-        """Unload a model, and return its id. Unlike in a request, "default" is just a name."""
-        self.forget_status()
-        model = find_model(await self.recent_status(), name.removesuffix(":latest"))
-        await self.command(partial(Unload, model=model.id))
-        return model.id
-
-    def start(
-        self,
-        prompt: Prompt,
-        keywords: GenerateKwargs,
-        *,
-        echo: bool,
-        spell: bool,
-        continues: bool,
-        user: str,
-        group: str | None,
-        pictures: tuple[bytes, ...],
-    ) -> tuple[str, Generation]:
-        keywords = keywords | {"timeout": self.settings.response_timeout}
-        return self._start(
-            prompt, keywords, echo=echo, spell=spell, continues=continues, user=user, group=group, pictures=pictures
-        )
-
-    def end(self, name: str, generation: Generation) -> None:
-        self._end(name, generation)
-
-    async def run_batch(self, request: EmbeddingInput, model: ModelStatus, user: str) -> EmbeddingBatch:
-        return await self._run_batch(replace(request, timeout=self.settings.response_timeout), model, user)
-
-    def default_model(self, status: Status, task: Task | None) -> ModelStatus:
-        """The operator's choice, unless that is known to be for another task."""
-        if self.settings.default_model:
-            chosen = find_model(status, self.settings.default_model)
-            if task in (None, chosen.task) or not is_opened(chosen):
-                return chosen
-        return find_model(status, None, task or "generate")
-
-    async def _fetch_status(self) -> Status:
-        try:
-            return (await wait_for(self._call(timeout=_STATUS_TIMEOUT_SECONDS))).result()
-        except RequestTimeoutError:
-            raise BrokerError(f"The broker at {self.settings.broker} does not answer.") from None
-        except AuthenticationError:
-            raise AuthenticationError(_why_refused(self.settings)) from None
 
 
 class ClientPool:
@@ -172,7 +60,7 @@ class ClientPool:
             self._unverified.discard(key)
         except AuthenticationError:
             self._unverified.add(key)
-            raise AuthenticationError(_KEY_IS_REFUSED) from None
+            raise
         finally:
             if key in self._unverified:
                 self._unverified.remove(key)
@@ -193,15 +81,3 @@ def _is_cluster_key(presented: str) -> bool:
     with suppress(AuthenticationError):
         return Key.parse(presented).role == "cluster"
     return False
-
-
-def _why_refused(settings: GatewaySettings) -> str:
-    """A gateway that asks for no key passes none on, so its caller's is not what is wrong."""
-    if settings.needs_key:
-        return _KEY_IS_REFUSED
-    if settings.key:
-        return "The broker refuses the key with which this gateway was started. Start it again with the right --key."
-    return (
-        "The broker needs a key, and this gateway was started without one, so it passes none on. Start it again with "
-        "--key, or with --require-key to have each request bring its own."
-    )

@@ -13,7 +13,7 @@ from typing import Any
 from shardctl.client.asynchronous import from_any_thread
 from shardctl.client.core.generation import Generation
 from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput
-from shardctl.client.gateway.client_pool import GatewayClient
+from shardctl.client.gateway.client import GatewayClient
 from shardctl.client.gateway.tool_results import with_readable_results
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply, ToolCall
@@ -23,6 +23,7 @@ from shardctl.shared.errors import ContextLengthError, InvalidRequestError
 from shardctl.shared.protocol.codec import MAX_PICTURE_BYTES
 from shardctl.shared.protocol.messages import Token
 from shardctl.shared.protocol.pictures import has_pictures, take_pictures
+from shardctl.shared.protocol.status import ModelStatus
 
 MAX_CHOICES = 128
 MAX_TEXTS = 8192  # to embed or to rerank
@@ -121,10 +122,13 @@ class RequestContext:
         self._generations: dict[str, Generation] = {}  # by request id
 
     async def complete(self, model: str | None, request: CompletionRequest) -> Completion:
-        """Start every choice, and return once the broker has taken them, so that a refusal can be an HTTP status."""
+        """Like `start`, with a model that generates, by its name."""
         if not 1 <= request.choices * len(request.prompts) <= MAX_CHOICES:
             raise InvalidRequestError(f"The number of prompts times n must be between 1 and {MAX_CHOICES}.")
-        served = await self.client.ready_model(model)
+        return await self.start(await self.client.ready_model(model), request)
+
+    async def start(self, served: ModelStatus, request: CompletionRequest) -> Completion:
+        """Start every choice, and return once the broker has taken them, so that a refusal can be an HTTP status."""
         seed = request.keywords.get("seed")
         group = secrets.token_hex(8) if request.choices * len(request.prompts) > 1 else None
         changed = asyncio.Event()
@@ -163,7 +167,7 @@ class RequestContext:
 
         async def fits(shorter: Chat) -> bool:
             count_only = CompletionRequest(prompts=[shorter], keywords=request.keywords | {"max_tokens": 0})
-            with closing(RequestContext(self.client, self._user, self.operator)) as probe:
+            with closing(self.another()) as probe:
                 try:
                     counted = await probe.complete(served.id, count_only)
                 except ContextLengthError:
@@ -180,6 +184,10 @@ class RequestContext:
         check_text_count(len(request.texts))
         served = await self.client.ready_model(model, request.task)
         return await self.client.run_batch(request, served, self._user)
+
+    def another(self) -> "RequestContext":
+        """A context of the same caller, for work that is to end sooner than this one's."""
+        return RequestContext(self.client, self._user, self.operator)
 
     def close(self) -> None:
         for name, generation in self._generations.items():

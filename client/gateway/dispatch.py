@@ -13,10 +13,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shardctl.client.gateway.client_pool import ClientPool, GatewayClient
+from shardctl.client.gateway.client import GatewayClient
+from shardctl.client.gateway.client_pool import ClientPool
 from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError, status_of
-from shardctl.client.gateway.handlers import SSE, Handler, Json, RawBody, StreamedBody
+from shardctl.client.gateway.handlers import Handler, Json, RawBody, StreamedBody
 from shardctl.client.gateway.ignored_fields import IgnoredFields
 from shardctl.client.gateway.request_body import BodyBudget, read_json
 from shardctl.shared.errors import ShardctlError
@@ -28,7 +29,7 @@ ErrorFormatter = Callable[[ShardctlError], Json]
 
 DROPPED_MESSAGES_HEADER = "x-shardctl-dropped-messages"
 
-# Proxies give up on a silent stream, and a long prompt or a failover is silent.
+# Proxies give up on a silent stream, and a long prompt, a failover or a model that loads is silent.
 _KEEP_ALIVE_SECONDS = 15
 _HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
 
@@ -91,9 +92,9 @@ class HandlerResponse(Response):
                 reply_task.result()
 
     async def _read_body(self, on_size: Callable[[int], None]) -> Json:
-        """A GET has only its path."""
+        """A GET has only its path and its query."""
         if self._request.method in ("GET", "HEAD"):
-            return dict(self._request.path_params)
+            return {**self._request.query_params, **self._request.path_params}
         return await read_json(self._request, on_size)
 
     async def _reply(self, body: Json, context: RequestContext, scope: Scope, receive: Receive, send: Send) -> None:
@@ -127,11 +128,9 @@ async def _send_stream(stream: StreamedBody, headers: dict[str, str], send: Send
         await send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
 
     async def keep_alive() -> None:
-        if stream.media_type != SSE:  # only server-sent events have comments
-            return
-        while True:
+        while stream.filler:
             await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-            await write(b": waiting\n\n")
+            await write(stream.filler())
 
     headers = headers | {"content-type": stream.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
     await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})

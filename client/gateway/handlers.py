@@ -22,6 +22,7 @@ class StreamedBody:
     media_type: str
     chunks: AsyncIterator[bytes]
     error_chunk: Callable[[ShardctlError], bytes]  # for an error that comes too late to be an HTTP status
+    filler: Callable[[], bytes] | None = lambda: b": waiting\n\n"  # breaks a long silence; by default, an SSE comment
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.models.aliases import full_name, suggestion
-from shardctl.shared.models.references import parse_reference
+from shardctl.shared.models.references import parse_reference, short_reference
 from shardctl.shared.protocol.options import ServeOptions
+from shardctl.shared.protocol.status import ModelStatus
 
 _HUB = "https://huggingface.co/"
 _MAX_NAME_LENGTH = 400
@@ -26,3 +27,11 @@ def hub_options(typed: str, name: str = "") -> ServeOptions:
     options = ServeOptions(_HUB + short, revision=reference.revision or "main", names=(name or short,))
     options.check()
     return options
+
+
+def is_served_from(model: ModelStatus, options: ServeOptions) -> bool:
+    """Whether a served model is the checkpoint that `hub_options` named, without an adapter."""
+    own = model.options
+    if own is None or own.adapter or (own.revision or "main") != options.revision:
+        return False
+    return short_reference(own.name) == short_reference(options.name)

@@ -8,10 +8,10 @@ import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from shardctl.client.gateway.client import why_unavailable
 from shardctl.client.gateway.completion import RequestContext
 from shardctl.client.gateway.errors import HttpError
 from shardctl.client.gateway.handlers import Json, RawBody
-from shardctl.client.waiting import why_not_ready
 from shardctl.shared.errors import ModelNotFoundError
 from shardctl.shared.protocol.status import BUCKET_SECONDS, Histogram, Status
 
@@ -32,7 +32,7 @@ async def ready(body: Json, context: RequestContext) -> Json:
         model = await context.client.model(None)
     except ModelNotFoundError as error:
         raise HttpError(503, str(error)) from None
-    if reason := why_not_ready(model):
+    if reason := why_unavailable(model, await context.client.recent_status()):
         raise HttpError(503, reason)
     return {"status": "ready", "model": model.id}
 

@@ -13,7 +13,7 @@ from shardctl.client.gateway.handlers import Json
 from shardctl.client.gateway.hub_models import hub_options
 from shardctl.shared.errors import AuthenticationError, ModelNotFoundError
 from shardctl.shared.models.dtypes import Dtype
-from shardctl.shared.protocol.messages import CancelRequest, GetRequests, Load
+from shardctl.shared.protocol.messages import Load
 from shardctl.shared.protocol.steps import Count
 
 
@@ -63,13 +63,13 @@ async def unload(body: Json, context: RequestContext) -> Json:
 
 async def requests(body: Json, context: RequestContext) -> Json:
     operator = await context.operator()
-    return {"requests": (await operator.command(GetRequests)).requests}
+    return {"requests": await operator.requests()}
 
 
 async def cancel(body: Json, context: RequestContext) -> Json:
     operator = await context.operator()
     request = parse_fields(_CancelRequest, body, context, {})
-    await operator.command(partial(CancelRequest, request=request.id))
+    await operator.cancel_request(request.id)
     return {"id": request.id}
 
 

@@ -11,8 +11,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput, normalised, parse_texts
+from shardctl.client.gateway.client import KeptEmbeddingInput
 from shardctl.client.gateway.completion import RequestContext, check_text_count
 from shardctl.client.gateway.dialects.fields import parse_fields
+from shardctl.client.gateway.dialects.ollama import keep_alive_seconds
 from shardctl.client.gateway.handlers import Json
 from shardctl.shared.errors import InvalidRequestError
 
@@ -27,15 +29,18 @@ class _OpenAiRequest(Struct, kw_only=True):
     truncate: bool = False  # not OpenAI's: cut a text that is past the context
 
 
-class _OllamaRequest(Struct):
+class _OllamaFields(Struct):
     model: str | None = None
+    keep_alive: float | str | None = None
+
+
+class _OllamaRequest(_OllamaFields):
     input: str | list[str] = ""
     dimensions: Annotated[int, Meta(ge=0)] = 0
     truncate: bool = True
 
 
-class _OlderOllamaRequest(Struct):
-    model: str | None = None
+class _OlderOllamaRequest(_OllamaFields):
     prompt: str = ""
 
 
@@ -61,11 +66,11 @@ async def openai_embeddings(body: Json, context: RequestContext) -> Json:
 
 
 async def ollama_embed(body: Json, context: RequestContext) -> Json:
-    """Ollama scales every vector to a length of 1. Without input, clients only want the model loaded."""
+    """Ollama scales every vector to a length of 1."""
     started_ns = time.perf_counter_ns()
     request = parse_fields(_OllamaRequest, body, context, {})
     texts = [request.input] if request.input and isinstance(request.input, str) else list(request.input)
-    batch = await context.embed(request.model, EmbeddingInput(texts=texts, truncate=request.truncate))
+    batch = await _embed_for_ollama(request, texts, request.truncate, context)
     vectors = await _encode_vectors(batch, len(texts), lambda vector: normalised(vector[: request.dimensions or None]))
     return {
         "model": request.model or batch.model,
@@ -79,8 +84,19 @@ async def ollama_embed(body: Json, context: RequestContext) -> Json:
 async def ollama_embeddings(body: Json, context: RequestContext) -> Json:
     """Ollama's older route takes one text, and gives the vector as the model does."""
     request = parse_fields(_OlderOllamaRequest, body, context, {})
-    batch = await context.embed(request.model, EmbeddingInput(texts=[request.prompt] if request.prompt else []))
+    batch = await _embed_for_ollama(request, [request.prompt] if request.prompt else [], truncate=True, context=context)
     return {"embedding": batch.vector(0) if request.prompt else []}
+
+
+async def _embed_for_ollama(
+    request: _OllamaFields, texts: list[str], truncate: bool, context: RequestContext
+) -> EmbeddingBatch:
+    """Without texts, clients only want the model loaded or unloaded."""
+    model = await context.client.ready_model(request.model, "embed")
+    keep_alive = keep_alive_seconds(request.keep_alive, model, context)
+    if not texts:
+        await context.client.keep(model, keep_alive)
+    return await context.embed(model.id, KeptEmbeddingInput(texts=texts, truncate=truncate, keep_alive=keep_alive))
 
 
 async def _encode_vectors(

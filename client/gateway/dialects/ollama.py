@@ -1,6 +1,5 @@
-"""Ollama's /api routes."""
+"""Ollama's /api/chat and /api/generate."""
 
-import hashlib
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Literal
@@ -9,12 +8,12 @@ from msgspec import Meta, Struct
 
 from shardctl.client.gateway.completion import Completion, CompletionRequest, RequestContext, parse_arguments
 from shardctl.client.gateway.dialects.fields import effort_kwargs, non_empty, parse_fields, sampling_keywords
-from shardctl.client.gateway.dialects.openai import STARTED_AT, logprob_entries, timestamp
+from shardctl.client.gateway.dialects.openai import logprob_entries, timestamp
 from shardctl.client.gateway.handlers import NDJSON, Json, StreamedBody, ndjson_line
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.replies import Reply
+from shardctl.shared.durations import parse_keep_alive
 from shardctl.shared.errors import InvalidRequestError, ShardctlError
-from shardctl.shared.models.aliases import ALIASES
 from shardctl.shared.protocol.status import ModelStatus
 
 # The release of Ollama whose API this is: the first with logprobs. Clients choose their features by it.
@@ -24,7 +23,6 @@ _UNSUPPORTED = dict.fromkeys(("context", "template"))
 _UNSUPPORTED_OPTIONS = {"typical_p": 1}
 
 _WHOLE_CONTEXT = 2**31 - 1  # as a penalty window
-_NEVER = "2999-01-01T00:00:00Z"
 
 # Writes text, thinking and tool calls into the fields that one of the two routes has for them.
 _ContentWriter = Callable[[str, str, list[Json]], Json]
@@ -52,6 +50,7 @@ class _Request(Struct, kw_only=True):
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    keep_alive: float | str | None = None
 
 
 class _ChatRequest(_Request, kw_only=True):
@@ -72,71 +71,45 @@ def error(failure: ShardctlError) -> Json:
     return {"error": str(failure)}
 
 
+def streamed(lines: AsyncIterator[Json], filler: Callable[[], Json] | None = None) -> StreamedBody:
+    """`filler` makes a line that says nothing, for a long silence."""
+    return StreamedBody(
+        NDJSON,
+        chunks=(ndjson_line(line) async for line in lines),
+        error_chunk=lambda failure: ndjson_line(error(failure)),
+        filler=(lambda: ndjson_line(filler())) if filler else None,
+    )
+
+
+def keep_alive_seconds(given: float | str | None, model: ModelStatus, context: RequestContext) -> float | None:
+    """None leaves it to the model. It has no effect on one that is always placed."""
+    if given is None:
+        return None
+    seconds = parse_keep_alive(given)
+    if not model.on_demand:
+        context.ignored_fields.append("keep_alive")
+    return seconds
+
+
 async def chat(body: Json, context: RequestContext) -> Json | StreamedBody:
     request = parse_fields(_ChatRequest, body, context, _UNSUPPORTED | {"images": None})
     request.messages = [_past_message(message) for message in request.messages]
-    return await _respond(request, request.messages, {"tools": request.tools}, _chat_content, context)
+    model = await context.client.ready_model(request.model)
+    return await _respond(request, model, request.messages, {"tools": request.tools}, _chat_content, context)
 
 
 async def generate(body: Json, context: RequestContext) -> Json | StreamedBody:
     request = parse_fields(_GenerateRequest, body, context, _UNSUPPORTED)
-    model = await context.client.ready_model(request.model)
+    is_empty = not (request.prompt or request.suffix or request.images)  # `ollama stop` sends this for any model
+    model = await context.client.ready_model(request.model, None if is_empty and request.model else "generate")
     if request.suffix and request.system:
         context.ignored_fields.append("system")
-    return await _respond(request, _prompt(request, model), {"suffix": request.suffix}, _generate_content, context)
-
-
-async def tags(body: Json, context: RequestContext) -> Json:
-    status = await context.client.recent_status()
-    entries = []
-    for model in status.models:
-        if model.state != "failed":
-            aliases = [alias for alias, id in ALIASES.items() if id == model.id]
-            entries += [
-                _model_entry(model) | {"name": name, "model": name}
-                for name in dict.fromkeys((model.id, *model.other_names, *aliases))
-            ]
-    return {"models": entries}
-
-
-async def running(body: Json, context: RequestContext) -> Json:
-    status = await context.client.recent_status()
-    entries = [
-        _model_entry(model) | {"expires_at": _NEVER, "size_vram": 0, "context_length": model.context}
-        for model in status.models
-        if model.state == "ready"
-    ]
-    return {"models": entries}
-
-
-async def show(body: Json, context: RequestContext) -> Json:
-    model = await context.client.model(str(body.get("model") or body.get("name") or ""))
-    return {
-        "modelfile": "",
-        "parameters": "",
-        "template": "",
-        "details": _details(model),
-        "model_info": {
-            "general.architecture": model.family,
-            "general.basename": model.id,
-            f"{model.family}.context_length": model.context,
-            f"{model.family}.block_count": model.layers,
-            **non_empty(**{f"{model.family}.embedding_length": model.dimensions}),
-        },
-        "capabilities": _capabilities(model),
-        "modified_at": timestamp(STARTED_AT),
-    }
+    prompt = _prompt(request, model)
+    return await _respond(request, model, prompt, {"suffix": request.suffix}, _generate_content, context)
 
 
 async def version(body: Json, context: RequestContext) -> Json:
     return {"version": _API_VERSION}
-
-
-def _capabilities(model: ModelStatus) -> list[str]:
-    if model.task != "generate":
-        return ["embedding" if model.task == "embed" else "rerank"]
-    optional = {"insert": model.can_fill_in, "thinking": model.can_think, "vision": model.can_see}
-    return ["completion", "tools", *(name for name, is_able in optional.items() if is_able)]
 
 
 def _chat_content(text: str, thinking: str, calls: list[Json]) -> Json:
@@ -177,16 +150,22 @@ def _prompt(request: _GenerateRequest, model: ModelStatus) -> Prompt:
 
 async def _respond(
     request: _Request,
+    model: ModelStatus,
     prompt: Prompt,
     route_keywords: GenerateKwargs,
     write_content: _ContentWriter,
     context: RequestContext,
 ) -> Json | StreamedBody:
     started_ns = time.perf_counter_ns()
-    if not prompt and not route_keywords.get("suffix"):  # how clients have a model loaded
-        model = await context.client.ready_model(request.model)
-        return _head(request.model or model.id) | write_content("", "", []) | {"done": True, "done_reason": "load"}
-    keywords = _keywords(request, context) | route_keywords
+    keep_alive = keep_alive_seconds(request.keep_alive, model, context)
+
+    def blank() -> Json:
+        return _head(request.model or model.id) | write_content("", "", []) | {"done": False}
+
+    if not prompt and not route_keywords.get("suffix"):  # how clients have a model loaded or unloaded
+        await context.client.keep(model, keep_alive)
+        return blank() | {"done": True, "done_reason": "unload" if keep_alive == 0 else "load"}
+    keywords = _keywords(request, context) | route_keywords | {"keep_alive": keep_alive}
     translated = CompletionRequest(prompts=[prompt], keywords=keywords, spell=request.logprobs)
     if isinstance(request, _ChatRequest) and request.truncate:
         completion = await context.complete_truncating(request.model, translated, request.messages)
@@ -194,8 +173,7 @@ async def _respond(
         completion = await context.complete(request.model, translated)
     chunks = _chunks(request, completion, write_content, started_ns)
     if request.stream:
-        lines = (ndjson_line(chunk) async for chunk in chunks)
-        return StreamedBody(NDJSON, lines, lambda failure: ndjson_line(error(failure)))
+        return streamed(chunks, filler=blank)
     (only_chunk,) = [chunk async for chunk in chunks]
     return only_chunk
 
@@ -270,28 +248,6 @@ def _tool_calls(reply: Reply) -> list[Json]:
         if arguments is not None:
             calls.append({"id": call.id, "function": {"name": call.name, "arguments": arguments}})
     return calls
-
-
-def _model_entry(model: ModelStatus) -> Json:
-    return {
-        "name": model.id,
-        "model": model.id,
-        "details": _details(model),
-        "modified_at": timestamp(STARTED_AT),
-        "size": model.weight_bytes or 0,
-        "digest": hashlib.sha256(ascii((model.id, model.version, model.dtype)).encode()).hexdigest(),
-    }
-
-
-def _details(model: ModelStatus) -> Json:
-    return {
-        "parent_model": "",
-        "format": "safetensors",
-        "family": model.family or "",
-        "families": [model.family or ""],
-        "parameter_size": "",
-        "quantization_level": (model.dtype or "").upper(),
-    }
 
 
 def _head(model: str) -> Json:

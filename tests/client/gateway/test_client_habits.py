@@ -15,7 +15,7 @@ import pytest
 from shardctl import Client, LocalCluster
 from shardctl.client.gateway import ignored_fields
 from shardctl.client.gateway.dialects import anthropic as anthropic_dialect
-from shardctl.client.gateway.dialects import ollama, openai_chat, openai_responses
+from shardctl.client.gateway.dialects import ollama_models, openai_chat, openai_responses
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
 from shardctl.client.gateway.tool_results import PICTURE_NOTE
 from shardctl.shared.models.aliases import ALIASES
@@ -201,7 +201,7 @@ def test_tags_lists_what_can_be_asked_for():
     alias, id = next(iter(ALIASES.items()))
     models = [ModelStatus(id, "ready", None, ()), ModelStatus("broken", "failed", None, ())]
     client = SimpleNamespace(recent_status=AsyncMock(return_value=SimpleNamespace(models=models)))
-    listed = asyncio.run(ollama.tags({}, SimpleNamespace(client=client)))
+    listed = asyncio.run(ollama_models.tags({}, SimpleNamespace(client=client)))
     assert [entry["name"] for entry in listed["models"]] == [id, alias]
 
 

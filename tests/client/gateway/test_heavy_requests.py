@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from shardctl.client.gateway.client_pool import GatewayClient
+from shardctl.client.gateway.client import GatewayClient
 from shardctl.client.gateway.completion import CompletionRequest, RequestContext
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER
 from shardctl.client.gateway.settings import GatewaySettings

@@ -4,7 +4,7 @@ import pytest
 
 from tests.client.gateway.conftest import ADMITTED
 from tests.client.gateway.waiting import connect, models_of
-from tests.hub import OPEN
+from tests.hub import OPEN, STALLING
 from tests.models import TINY
 from tests.processes import READY_SECONDS, free_port, wait_until
 
@@ -13,6 +13,8 @@ COMMANDS = [
     ("POST", "/operator/unload", {"model": OPEN}),
     ("GET", "/operator/requests", None),
     ("POST", "/operator/cancel", {"id": 0}),
+    ("POST", "/api/pull", {"model": OPEN}),
+    ("DELETE", "/api/delete", {"model": OPEN}),
 ]
 
 
@@ -51,11 +53,12 @@ def test_a_folder_that_is_spelt_like_the_hubs_url_is_refused(empty):
 
 @pytest.mark.parametrize(
     "name",
-    [TINY, f"./{OPEN}", "../open", "test/..", "~/model", "test", f"{OPEN}/config.json", f"file://{TINY}", "C:\\m", ""],
+    [TINY, f"./{OPEN}", "../open", "test/..", "~/model", "test", f"{OPEN}/config.json", f"file://{TINY}", "C:\\m", "."],
 )
 def test_a_path_is_refused(empty, name):
-    reply = empty.http.post("/operator/load", json={"model": name})
-    assert (reply.status_code, "not a model on the Hugging Face Hub" in reply.text) == (400, True)
+    for path in ("/operator/load", "/api/pull"):
+        reply = empty.http.post(path, json={"model": name})
+        assert (reply.status_code, "not a model on the Hugging Face Hub" in reply.text) == (400, True)
     assert models_of(empty.http) == {}
 
 
@@ -72,6 +75,20 @@ def test_whoever_is_admitted_from_elsewhere_is_no_operator(empty, headers):
     assert empty.http.get("/operator", headers=headers).json()["is_operator"] is False
     assert statuses_of_commands(empty.http, headers) == {403}
     assert empty.http.get("/operator", headers={"origin": empty.url}).json()["is_operator"] is True
+
+
+def test_a_request_is_listed_without_its_text_and_cancelled(empty):
+    http = empty.http
+    http.post("/operator/load", json={"model": STALLING, "on_demand": True})
+    with http.stream("POST", "/api/generate", json={"model": STALLING, "prompt": "secret", "raw": True}) as waiting:
+        listed = http.get("/operator/requests")
+        (request,) = listed.json()["requests"]
+        assert (request["model"], request["state"], request["prompt_tokens"]) == (STALLING, "queued", 6)
+        assert "secret" not in listed.text
+        assert http.post("/operator/cancel", json={"id": request["id"]}).json() == {"id": request["id"]}
+        assert "An operator cancelled" in waiting.read().decode()
+    assert http.get("/operator/requests").json() == {"requests": []}
+    assert http.post("/operator/cancel", json={"id": request["id"]}).status_code == 400
 
 
 def test_with_keys_only_the_cluster_key_operates(processes):
