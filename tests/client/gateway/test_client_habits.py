@@ -15,7 +15,7 @@ import pytest
 from shardctl import Client, LocalCluster
 from shardctl.client.gateway import ignored_fields
 from shardctl.client.gateway.dialects import anthropic as anthropic_dialect
-from shardctl.client.gateway.dialects import ollama_models, openai_chat, openai_responses
+from shardctl.client.gateway.dialects import ollama, ollama_models, openai_chat, openai_responses
 from shardctl.client.gateway.ignored_fields import IGNORED_FIELDS_HEADER, IgnoredFields
 from shardctl.client.gateway.tool_results import PICTURE_NOTE
 from shardctl.shared.models.aliases import ALIASES

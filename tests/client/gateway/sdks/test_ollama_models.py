@@ -18,6 +18,7 @@ from tests.models import REFERENCE, TINY, TINY_EMBEDDER, TINY_RERANKER
 from tests.processes import READY_SECONDS, wait_until
 
 SHORT = {"temperature": 0, "num_predict": 12}
+KV_TOKENS = 1_200_000  # over half of the worker's memory
 
 
 @pytest.fixture
