@@ -65,8 +65,10 @@ def test_the_wheel_is_pure_python_and_holds_the_four_folders(wheel, source):
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert {f"shardctl/{module}" for module in modules_in(source)} <= packed
     assert all(name.startswith("shardctl/") for name in packed)
-    page = {f"shardctl/{file.relative_to(source)}" for file in (source / "client/gateway/web").iterdir()}
-    assert "shardctl/client/gateway/web/index.html" in page
+    web = source / "client/gateway/web"
+    page = {f"shardctl/{file.relative_to(source)}" for file in web.rglob("*") if file.is_file()}
+    needed = ("index.html", "vendor/markdown-it.js", "vendor/LICENSES.txt")
+    assert {f"shardctl/client/gateway/web/{name}" for name in needed} <= page
     assert {name for name in packed if not name.endswith(".py")} == {"shardctl/py.typed", *page}
 
 

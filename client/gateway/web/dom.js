@@ -20,6 +20,42 @@ export function svg(tag, attributes) {
   return node;
 }
 
+export function icon(name) {
+  const drawing = svg("svg", { "aria-hidden": "true" });
+  drawing.append(svg("use", { href: `web/icons.svg#${name}` }));
+  return drawing;
+}
+
+export function iconButton(name, label, action, attributes = {}) {
+  const common = { type: "button", class: "icon", "aria-label": label, title: label, "data-action": action };
+  return element("button", { ...common, ...attributes }, icon(name));
+}
+
+/** Handle the buttons in `parent` by their `data-action`. A button's own listener would not survive `update`. */
+export function onActions(parent, handlers) {
+  parent.addEventListener("click", (event) => {
+    const button = event.target.closest("[data-action]");
+    if (button && !isRepeatedClick(event)) handlers[button.dataset.action]?.(button);
+  });
+}
+
+/** The second half of a double click lands on whatever the first half has put in the button's place. */
+export const isRepeatedClick = (event) => event.detail > 1;
+
+export function submitOnEnter(field) {
+  field.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    field.form.requestSubmit();
+  });
+}
+
+/** Show a message in `node`, or hide the node if there is none. */
+export function showMessage(node, message) {
+  node.hidden = !message;
+  update(node, message ? withCommands(message) : null);
+}
+
 /** A message of shardctl's, whose commands stand between backticks. */
 export function withCommands(message) {
   return message.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));

@@ -1,26 +1,48 @@
-// The client key, which is kept for this tab only.
+// The key, which is kept for this tab only.
 
-import { byId } from "./dom.js";
+import { byId, showMessage } from "./dom.js";
 
 const STORED_AS = "shardctl-key";
 
-export const storedKey = () => sessionStorage.getItem(STORED_AS);
+let key = withSession((session) => session.getItem(STORED_AS));
+let asking = null; // requests that are refused together share one question
 
-/** Show the form in place of the page, and resolve once a key has been entered. */
-export async function askForKey({ wasRefused }) {
+export const storedKey = () => key;
+
+export function keepKey(entered) {
+  key = entered;
+  withSession((session) => session.setItem(STORED_AS, key));
+}
+
+/** Show the form in place of the page, with the reason why the last key failed. Resolve once one is entered. */
+export function askForKey(refusal) {
+  asking ??= ask(refusal).finally(() => (asking = null));
+  return asking;
+}
+
+async function ask(refusal) {
   const form = byId("lock");
   const field = byId("key");
-  byId("refusal").hidden = !wasRefused;
+  showMessage(byId("refusal"), refusal);
   form.hidden = false;
   field.select();
   field.focus();
   await new Promise((resolve) => {
     const accept = (event) => {
       event.preventDefault();
-      sessionStorage.setItem(STORED_AS, field.value.trim());
       resolve();
     };
     form.addEventListener("submit", accept, { once: true });
   });
+  keepKey(field.value.trim());
   form.hidden = true;
+}
+
+/** Where the browser blocks storage, a key lasts until the page is reloaded. */
+function withSession(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
 }

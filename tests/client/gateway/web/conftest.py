@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.client.gateway.web.statuses import ONE_WORKER
 from tests.client.gateway.web.visit import Visit, wait_for_gateway
 from tests.processes import Processes
 
@@ -40,3 +41,11 @@ def visit(browser):
         started = Visit(context)
         yield started
         assert started.faults == []
+
+
+@pytest.fixture
+def chat(visit, empty_gateway):
+    """`visit.chat`, on the page of a made-up cluster."""
+    visit.pretend_status(ONE_WORKER)
+    visit.open(empty_gateway)
+    return visit.chat

@@ -48,6 +48,14 @@ def test_pictures_are_chosen_pasted_dropped_removed_and_sent(seeing, mixed_clien
     sent = seeing.page.get_by_role("article", name="You").get_by_role("img")
     assert sent.evaluate_all("pictures => pictures.map(picture => picture.naturalWidth)") == [64, 64]
 
+    send_file(seeing, "drop", "next.png", PATTERN)
+    expect(waiting(seeing)).to_have_count(1)
+    seeing.reload()
+    expect(waiting(seeing)).to_have_attribute("alt", "next.png")
+    with seeing.page.expect_request("**/v1/chat/completions") as request:
+        seeing.button("Retry").click()
+    assert request.value.post_data_json["messages"] == asking_about(RED, PATTERN)
+
 
 def test_a_bad_file_is_named_and_nothing_is_lost(seeing):
     send_file(seeing, "drop", "notes.pdf", b"%PDF", "application/pdf")

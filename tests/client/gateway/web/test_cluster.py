@@ -2,6 +2,7 @@
 
 import re
 
+import httpx
 import pytest
 
 from shardctl import Client
@@ -43,9 +44,16 @@ def test_a_killed_worker_leaves_the_picture_and_the_answer_carries_on(rig, visit
     expect(visit.events).to_contain_text(f"{victim} left.")
     expect(visit.events).to_contain_text("Failover")
     expect(visit.button("Stop")).to_be_visible()
+
+    rig.workers[survivor].kill()
+    expect(visit.figures).to_contain_text("paused, waiting for workers")
+    expect(visit.figures).not_to_contain_text("tokens/s")
     rig.linger.unlink()
+    rig.add("c")
     visit.wait_for_answer()
     expect(visit.figures).to_contain_text(f" {TOKENS} tokens")
+    expect(visit.page.locator(".model").get_by_role("note")).to_contain_text("stage")
+    expect(visit.page.locator(".problem:visible")).to_have_count(0)
 
     question = [{"role": "user", "content": "Tell me a story."}]
     assert visit.text.inner_text() == rig.client.generate(question, seed=1, max_tokens=TOKENS, logit_bias=LETTERS).text
@@ -66,22 +74,61 @@ def test_stop_cancels_the_request_and_keeps_the_text(rig, visit):
 def test_the_key_is_asked_for_once_and_stays_out_of_urls(processes, visit):
     processes.broker("--require-key", "--http")
     wait_for_gateway(processes.url)
-    key = processes.keys()["client"]
+    keys = processes.keys()
+    key = keys["client"]
     visit.open(processes.url)
-    field, refusal = visit.page.get_by_label("Client key"), visit.page.get_by_text("not accepted")
+    field, refusal = visit.page.get_by_label("Client key"), visit.page.get_by_role("alert")
     expect(field).to_be_focused()
     expect(refusal).to_be_hidden()
 
     field.fill("wrong")
     field.press("Enter")
-    expect(refusal).to_be_visible()
+    expect(refusal).to_contain_text("key")
     field.fill(f" {key} ")
     field.press("Enter")
     expect(visit.health).to_have_text("no model")
-    visit.page.reload()
+    visit.reload()
     visit.ask("Hello")
     expect(visit.answer.get_by_role("alert")).to_contain_text("model")  # the broker's own refusal: the key was sent
-    assert not [url for url in visit.requests if key in url or "wrong" in url]
+
+    expect(visit.button("Load a model…")).to_be_hidden()
+    visit.button("Manage models…").click()
+    dialog = visit.page.get_by_role("dialog")
+    dialog.get_by_label("Cluster key").fill(key)
+    visit.button("Use key").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("That is not the cluster key.")
+    dialog.get_by_label("Cluster key").fill(keys["cluster"])
+    visit.button("Use key").click()
+    expect(visit.button("Load a model…")).to_be_visible()
+    assert not [url for url in visit.requests for secret in (*keys.values(), "wrong") if secret in url]
+
+
+def test_a_gateway_that_was_started_without_a_key_gives_its_own_reason(processes, visit):
+    processes.broker("--require-key")
+    elsewhere = {"SHARDCTL_HOME": str(processes.folder / "elsewhere")}
+    processes.start("gateway", "--broker", processes.address, "--port", processes.port + 2, env=elsewhere)
+    wait_for_gateway(processes.url)
+    visit.open(processes.url)
+    field = visit.page.get_by_label("Client key")
+    expect(field).to_be_visible()
+    reason = httpx.get(f"{processes.url}/status").json()["error"]["message"]
+    field.fill(processes.keys()["client"])
+    field.press("Enter")
+    expect(visit.page.get_by_role("alert")).to_have_text(reason.replace("`", ""))
+
+
+@exhaustive
+def test_an_operator_cancels_a_request_and_unloads_the_model(rig, visit):
+    visit.ask("Tell me a story.")
+    requests = visit.page.get_by_role("region", name="Open requests")
+    expect(requests).to_contain_text(re.compile(r"llama.*running for \d+ s"))
+    requests.get_by_role("button", name="Cancel").click()
+    expect(visit.answer.get_by_role("alert")).to_contain_text("cancel")
+    expect(requests).to_be_hidden()
+    visit.page.once("dialog", lambda dialog: dialog.accept())
+    visit.button("Unload llama").click()
+    expect(visit.health).to_have_text("no model")
+    expect(visit.picker).to_have_text("llama (unloaded)")
 
 
 def test_a_chat_past_the_context_loses_its_oldest_turns_and_says_so(visit, tiny_cluster):

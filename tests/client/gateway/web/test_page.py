@@ -1,74 +1,15 @@
 """The page as a real gateway serves it, with statuses and answers that the tests make up."""
 
+import itertools
 import re
-
-import pytest
 
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.training import TrainingProgress, TrainingStatus
-from tests.client.gateway.web.statuses import model, shard, status, worker
+from tests.client.gateway.web.statuses import ONE_WORKER, model, shard, status, worker
+from tests.client.gateway.web.test_markdown import MARKUP
 from tests.client.gateway.web.visit import expect
 from tests.exhaustive import exhaustive
-
-ONE_WORKER = status([worker("a")], [model(shard("a", 0, 4))])
-
-MARKDOWN = {
-    "# One\ntext\n### Three": "<h3>One</h3><p>text</p><h5>Three</h5>",
-    "**a *b*** _c_ ~~d~~": "<p><strong>a <em>b</em></strong> <em>c</em> <del>d</del></p>",
-    "`*a*` ``b`c`` \\*d\\*": "<p><code>*a*</code> <code>b`c</code> *d*</p>",
-    "snake_case_name, 2*3*4, a * b * c, **open": "<p>snake_case_name, 2*3*4, a * b * c, **open</p>",
-    "- a\n  - b\n\n- c\n\nd": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ul><p>d</p>",
-    "3. a\n   ```\n   x\n   ```\n4. b": "<ol start=3><li><p>a</p><pre><code>x</code></pre></li><li><p>b</p></li></ol>",
-    "````md\n```\n# x\n````\n---": "<pre><code>```\n# x</code></pre><hr>",
-    "```py\nif unfinished:\n    pass": "<pre><code>if unfinished:\n    pass</code></pre>",
-    "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
-    "| a | b |\n|---|--:|\n| `x\\|y` | 2 |": (
-        "<div class=table><table><thead><tr><th>a</th><th class=right>b</th></tr></thead>"
-        "<tbody><tr><td><code>x|y</code></td><td class=right>2</td></tr></tbody></table></div>"
-    ),
-    "[*a*](https://x.test/b_(c)), or http://x.test/d.": (
-        "<p><a href=https://x.test/b_(c)><em>a</em></a>, or <a href=http://x.test/d>http://x.test/d</a>.</p>"
-    ),
-}
-
-MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script><a href=javascript:alert(1)>&lt;</a>"
-BAD_ADDRESSES = ("javascript:alert(1)", "JaVaScRiPt:alert(1)", "\x01javascript:alert(1)", "data:text/html,x", "/status")
-
-
-@pytest.fixture
-def chat(visit, empty_gateway):
-    """Ask something, and have these events be the answer."""
-
-    def answered(*events, **options):
-        visit.pretend_answer(*events, **options)
-        visit.ask(f"Question {len(visit.chats)}")
-        visit.wait_for_answer()
-
-    visit.pretend_status(ONE_WORKER)
-    visit.open(empty_gateway)
-    return answered
-
-
-def test_markdown(visit, chat):
-    for written, expected in MARKDOWN.items():
-        chat(written)
-        drawn = re.sub(r' (tabindex|title|target|rel)="[^"]*"|"', "", visit.text.inner_html())
-        assert drawn == expected
-
-
-def test_a_hostile_answer_stays_text(visit, chat):
-    links = " ".join(f"[x]({address})" for address in BAD_ADDRESSES)
-    image = '![leak](https://x.test/"onclick="alert(1))'
-    chat({"reasoning_content": MARKUP}, f"{MARKUP}\n\n{links}\n\n{image}", {"error": {"message": MARKUP}})
-    assert visit.answer.text_content().count(MARKUP) == 3
-    expect(visit.answer.locator("img, script, [onclick]")).to_have_count(0)
-    expect(visit.answer.locator("a")).to_have_attribute("href", "https://x.test/%22onclick=%22alert(1)")
-
-
-@exhaustive
-def test_endless_nesting_and_unclosed_marks_do_not_break_the_page(visit, chat):
-    chat("\n\n".join([*(marks * 10_000 + "x" for marks in ("> ", "- ", "**a ", "[", "`a", "_a ")), "The end."]))
-    expect(visit.text.locator("> p").last).to_have_text("The end.")
+from tests.processes import wait_until
 
 
 def test_hostile_names_stay_text(visit, empty_gateway):
@@ -93,8 +34,7 @@ def test_thinking_is_folded_and_not_sent_again(visit, chat):
     chat("Yes.")
     visit.button("New chat").click()
     chat("Hello.")
-    said = [[message["content"] for message in sent["messages"]] for sent in visit.chats]
-    assert said == [["Question 0"], ["Question 0", "Four.", "Question 1"], ["Question 2"]]
+    assert visit.said == [["Question 0"], ["Question 0", "Four.", "Question 1"], ["Question 2"]]
 
 
 def test_a_broken_answer_says_so(visit, chat):
@@ -107,17 +47,64 @@ def test_a_broken_answer_says_so(visit, chat):
     assert len(visit.chats[-1]["messages"]) == 1
 
 
-@exhaustive
-def test_the_chosen_model_stays_chosen(visit, chat):
-    picker = visit.page.get_by_label("Model")
-    expect(visit.field).to_be_visible()
-    expect(picker).to_be_hidden()
-    visit.pretend_status(status([], [model(id="acme/one"), model(id="acme/two")]))
-    picker.select_option(label="two")
-    visit.pretend_status(status([], [model(id="acme/zero"), model(id="acme/one"), model(id="acme/two")]))
-    expect(picker.locator("option")).to_have_count(3)
+def test_the_picker_is_true_and_each_answer_names_its_model(visit, chat):
+    one, two = model(id="acme/one"), model(id="acme/two")
+    others = model(id="acme/new", state="loading"), model(id="a/nap", state="idle"), model(id="b/nap", state="failed")
+    visit.pretend_role(default_model="acme/two")
+    visit.pretend_status(status([], [one, two, *others]))
+    labels = ["one", "two", "new (loading)", "a/nap (on demand)", "b/nap (failed)"]
+    expect(visit.picker.locator("option")).to_have_text(labels)
+    expect(visit.picker).to_have_value("acme/two")
     chat("Hello.")
-    assert visit.chats[0]["model"] == "acme/two"
+    expect(visit.figures).to_contain_text("two")
+
+    visit.pretend_status(status([], [one]))
+    expect(visit.picker.locator("option:checked")).to_have_text("two (unloaded)")
+    expect(visit.page.get_by_role("note")).to_have_text("two is no longer served. Pick another model.")
+    chat({"error": {"message": "It is not served."}})
+    visit.picker.select_option("acme/one")
+    chat("Hi.")
+    assert [sent["model"] for sent in visit.chats] == ["acme/two", "acme/two", "acme/one"]
+    expect(visit.page.locator(".answer footer")).to_contain_text(["two", "two", "one"])
+
+
+def test_an_on_demand_model_says_that_its_first_answer_waits(visit, chat):
+    visit.pretend_status(status([worker("a")], [model(state="idle", on_demand=True)]))
+    expect(visit.page.get_by_role("note")).to_contain_text("its first answer waits")
+    expect(visit.health).to_contain_text("ready")
+    visit.hold_answers()
+    visit.ask("Hello")
+    expect(visit.figures).to_have_text("small · waiting for the model to load")
+
+
+def test_a_double_click_on_send_gives_one_whole_answer(visit, chat):
+    held = visit.hold_answers()
+    visit.field.fill("Hello")
+    visit.button("Send").hover()
+    visit.page.mouse.down()
+    visit.page.mouse.up()
+    expect(visit.button("Stop")).to_be_visible()
+    visit.page.mouse.down(click_count=2)
+    visit.page.mouse.up(click_count=2)
+    wait_until(lambda: visit.button("Stop").is_visible() and held, 10)
+    (route,) = held
+    route.fulfill(body='data: {"choices": [{"delta": {"content": "Whole."}}]}\n\ndata: [DONE]\n\n')
+    expect(visit.text).to_have_text("Whole.")
+    expect(visit.figures).to_have_text("small")
+
+
+def test_load_is_shown_by_model(visit, empty_gateway):
+    def after(steps):
+        work = {"steps": steps, "busy_seconds": steps * 0.02}
+        models = model(shard("a", 0, 4, **work), id="busy"), model(shard("a", 0, 4), id="resting")
+        return status([worker("a", **work)], models)
+
+    steps = itertools.count(0, 10)
+    visit.page.route("**/status", lambda route: route.fulfill(json=after(next(steps))))
+    visit.open(empty_gateway)
+    busy, resting = (visit.page.get_by_role("group", name="Worker a").nth(index) for index in (0, 1))
+    expect(busy).to_contain_text("20.0 ms/step")
+    assert resting.text_content().endswith("busy0%")
 
 
 def test_replicas_ranks_downloads_and_idle_workers(visit, empty_gateway):
@@ -174,9 +161,30 @@ def test_nothing_overflows_a_phone(visit, chat):
     visit.page.set_viewport_size({"width": 320, "height": 640})
     models = model(shard(long, 0, 126), shard("b", 0, 126, rank=1), id=long), model(state="waiting", problem=long)
     visit.pretend_status(status([worker(long, device=long), worker("b"), worker("i" * 64)], models))
-    expect(visit.page.get_by_label("Model")).to_be_visible()
+    expect(visit.picker).to_be_visible()
     chat(f"{long}\n\n```\n{long}\n```\n\n{'| head ' * 12}|\n{'|---' * 12}|")
     assert visit.page.evaluate(sideways) == []
     visit.page.get_by_text("Cluster", exact=True).click()
     expect(visit.workers.first).to_be_visible()
     assert visit.page.evaluate(sideways) == []
+
+
+def test_a_phone_is_readable_and_has_room_for_a_finger(visit, chat):
+    small = """() => [...document.querySelectorAll("button, select, #views label")]
+        .filter((control) => control.checkVisibility() && Math.min(control.offsetWidth, control.offsetHeight) < 44)
+        .map((control) => control.outerHTML)"""
+    cut = """() => [...document.querySelectorAll("#health, .totals dt, .gauge span")]
+        .filter((label) => label.scrollWidth > label.clientWidth).map((label) => label.textContent)"""
+    visit.page.set_viewport_size({"width": 360, "height": 640})
+    visit.pretend_status(status([worker("a")], [model(shard("a", 0, 4), id="SmolLM2-135M-Instruct", can_see=True)]))
+    expect(visit.picker).to_have_value("SmolLM2-135M-Instruct")
+    chat("```\ncode\n```\n\n" + "A line.\n\n" * 40 + "The last line.")
+    visit.field.fill("A draft\nof\nfour\nlines")
+    expect(visit.text.get_by_text("The last line.")).to_be_in_viewport(ratio=1)
+    assert visit.page.evaluate(small) == []
+    width = visit.picker.bounding_box()["width"]
+    visit.page.get_by_text("Cluster", exact=True).click()
+    expect(visit.workers).to_be_visible()
+    assert visit.page.evaluate(small) == visit.page.evaluate(cut) == []
+    visit.page.set_viewport_size({"width": 1600, "height": 640})
+    assert visit.picker.bounding_box()["width"] == width  # it was not squeezed

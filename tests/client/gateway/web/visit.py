@@ -3,6 +3,7 @@
 import contextlib
 import json
 import urllib.request
+from urllib.parse import urljoin
 
 from tests.processes import wait_until
 
@@ -38,17 +39,42 @@ class Visit:
         self.answer = page.get_by_role("article", name="Answer").last
         self.text = self.answer.locator("> .prose")
         self.figures = self.answer.locator("footer")
+        self.questions = page.get_by_role("article", name="You")
+        self.picker = page.get_by_role("combobox", name="Model")
+        self.history = page.get_by_role("navigation", name="Chats").get_by_role("listitem")
 
     def open(self, url):
-        self._origin = url.rstrip("/") + "/"
+        self._origin = urljoin(url, "/")
         self.page.goto(url)
 
+    def reload(self):
+        self.wait_until_stored()
+        self.page.reload()
+
+    def wait_until_stored(self):
+        wait_until(lambda: not self.warns_of_leaving())
+
+    def warns_of_leaving(self):
+        return not self.page.evaluate('dispatchEvent(new Event("beforeunload", { cancelable: true }))')
+
     def button(self, name):
-        return self.page.get_by_role("button", name=name)
+        return self.page.get_by_role("button", name=name, exact=True)
 
     def ask(self, message):
         self.field.fill(message)
         self.field.press("Enter")
+        expect(self.questions.last).to_contain_text(message)
+
+    def chat(self, *events, **options):
+        """Ask something, and have these events be the answer."""
+        self.pretend_answer(*events, **options)
+        self.ask(f"Question {len(self.chats)}")
+        self.wait_for_answer()
+
+    @property
+    def said(self):
+        """The texts of the messages of each request that `pretend_answer` has answered."""
+        return [[message["content"] for message in sent["messages"]] for sent in self.chats]
 
     def wait_for_answer(self):
         expect(self.answer).not_to_have_attribute("aria-busy", "true")
@@ -61,6 +87,16 @@ class Visit:
 
     def pretend_status(self, body, status=200):
         self.page.route("**/status", lambda route: route.fulfill(json=body, status=status))
+
+    def pretend_role(self, **changes):
+        role = {"is_operator": False, "default_model": None, "needs_key": False} | changes
+        self.page.route("**/operator", lambda route: route.fulfill(json=role))
+
+    def hold_answers(self):
+        """Return a list that gathers the routes of chat requests, which stay unanswered."""
+        held = []
+        self.page.route("**/v1/chat/completions", lambda route: held.append(route))
+        return held
 
     def pretend_answer(self, *events, is_complete=True):
         """Each event is a piece of text, a delta or an error."""

@@ -1,12 +1,12 @@
-// The recent statuses, compared to find how busy each worker is and what has changed.
+// The recent statuses, compared to find how busy each shard is and what has changed.
 
-import { shortName } from "./format.js";
+import { shortName } from "../format.js";
 
 const RATE_SECONDS = 2;
 export const HISTORY_SECONDS = 60;
 
 /** The CSS class that colours a model's state. */
-export const toneOf = (state) => ({ ready: "good", failed: "bad" })[state] ?? "warn";
+export const toneOf = (state) => ({ ready: "good", idle: "plain", failed: "bad" })[state] ?? "warn";
 
 export class Watch {
   /** The last minute's `{ time, status }`, oldest first. */
@@ -45,15 +45,24 @@ export class Watch {
     return model.state === "loading" && this.#recovering.has(model.id) ? "recovering" : model.state;
   }
 
-  /** The share of the last moments that a worker spent computing, and what a step took it, if it made any. */
-  paceOf(worker) {
+  /** The share of the last moments that a worker spent on this shard, and what a step took, if it made any. */
+  paceOf(model, shard) {
     const now = this.readings.at(-1).time;
     const { time, status } = this.readings.findLast((old) => now - old.time >= RATE_SECONDS) ?? this.readings[0];
-    const before = status.workers.find(({ name }) => name === worker.name);
-    // One that has joined again counts from zero.
-    if (!before || worker.steps <= before.steps) return { busy: 0, stepSeconds: null };
-    const seconds = Math.max(worker.busy_seconds - before.busy_seconds, 0);
-    return { busy: Math.min(seconds / (now - time), 1), stepSeconds: seconds / (worker.steps - before.steps) };
+    const shards = status.models.find(({ id }) => id === model.id)?.shards ?? [];
+    const before = shards.find(({ worker, replica }) => worker === shard.worker && replica === shard.replica);
+    // One that has been placed again counts from zero.
+    if (!before || shard.steps <= before.steps) return { busy: 0, stepSeconds: null };
+    const seconds = Math.max(shard.busy_seconds - before.busy_seconds, 0);
+    return { busy: Math.min(seconds / (now - time), 1), stepSeconds: seconds / (shard.steps - before.steps) };
+  }
+
+  /** What an answer of this model has to wait for, if anything. */
+  holdUpOf(id) {
+    if (this.#isLost) return "the cluster";
+    const state = this.readings.at(-1)?.status.models.find((model) => model.id === id)?.state;
+    if (state === "waiting") return "workers";
+    return ["idle", "opening", "loading"].includes(state) ? "the model to load" : null;
   }
 
   #compareWorkers(before, after) {
@@ -70,11 +79,14 @@ export class Watch {
 
   #compareModels(before, after) {
     const hasFailedOver = after.totals.failovers > before.totals.failovers;
+    for (const { id } of before.models) {
+      if (!after.models.some((model) => model.id === id)) this.#tell("plain", `${shortName(id)} was unloaded.`);
+    }
     if (hasFailedOver) this.#tell("warn", "Failover: the layers are being placed again.");
     for (const model of after.models) {
       const old = before.models.find(({ id }) => id === model.id);
-      if (hasFailedOver && model.state !== "ready") this.#recovering.add(model.id);
-      if (model.state === "ready") this.#recovering.delete(model.id);
+      if (hasFailedOver && old?.state === "ready" && model.state !== "ready") this.#recovering.add(model.id);
+      if (["ready", "idle"].includes(model.state)) this.#recovering.delete(model.id);
       if (!old || describe(old) !== describe(model)) this.#tell(toneOf(model.state), describe(model));
     }
   }

@@ -1,7 +1,8 @@
 // The pictures that wait to go with the next message: chosen, pasted or dropped.
 
-import { byId, element } from "./dom.js";
-import { bytes, shortName } from "./format.js";
+import { byId, element, showMessage } from "../dom.js";
+import { bytes, shortName } from "../format.js";
+import { newId } from "./store.js";
 
 // The gateway's limits for one request. It checks them too, but only after the upload.
 const MAX_PICTURES = 32;
@@ -10,10 +11,12 @@ const MAX_BYTES = 48e6;
 const chooser = byId("chooser");
 
 let model = null; // the status of the one that is chosen
-let pictures = []; // `{ name, size, url }`
+let pictures = []; // `{ id, name, size, url }`
+let onChange = null; // is given the new list, and has it shown
 let reading = Promise.resolve(); // files are read one after another, so that they keep their order
 
-export function startAttachments() {
+export function startAttachments(listener) {
+  onChange = listener;
   byId("attach").addEventListener("click", () => chooser.click());
   chooser.addEventListener("change", () => {
     attach([...chooser.files]);
@@ -35,16 +38,14 @@ export function offerAttachments(chosenModel) {
   byId("attach").hidden = !model?.can_see;
 }
 
-/** Resolve to the waiting pictures, which then wait no more. */
-export async function takePictures() {
-  await reading;
-  const taken = pictures;
-  show([]);
-  return taken;
-}
+/** Resolves once the files that have been given so far are read. */
+export const attachmentsRead = () => reading;
 
-export function putBack(taken) {
-  show([...taken, ...pictures]);
+export function showAttachments(waiting) {
+  if (waiting === pictures) return;
+  pictures = waiting;
+  byId("attachments").replaceChildren(...pictures.map(removableThumbnail));
+  complain("");
 }
 
 export const thumbnail = ({ name, url }) => element("img", { class: "thumbnail", src: url, alt: name, title: name });
@@ -63,7 +64,7 @@ function attach(files) {
       try {
         check(file);
         const url = await readAsDataUrl(file);
-        show([...pictures, { name: file.name, size: file.size, url }]);
+        onChange([...pictures, { id: newId(), name: file.name, size: file.size, url }]);
       } catch (error) {
         problems.add(error.message);
       }
@@ -89,22 +90,15 @@ function readAsDataUrl(file) {
   });
 }
 
-function show(waiting) {
-  pictures = waiting;
-  byId("attachments").replaceChildren(...pictures.map(removableThumbnail));
-  complain("");
-}
-
 function removableThumbnail(picture) {
   const button = element("button", { type: "button", "aria-label": `Remove ${picture.name}` }, "×");
   button.addEventListener("click", () => {
-    show(pictures.filter((other) => other !== picture));
+    onChange(pictures.filter((other) => other !== picture));
     byId("message").focus();
   });
   return element("li", {}, thumbnail(picture), button);
 }
 
 function complain(message) {
-  byId("unattached").textContent = message;
-  byId("unattached").hidden = !message;
+  showMessage(byId("unattached"), message);
 }

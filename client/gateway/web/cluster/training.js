@@ -1,7 +1,7 @@
 // A model's latest training job: how far it is, and its loss by step.
 
-import { element, svg } from "./dom.js";
-import { facts, number } from "./format.js";
+import { element, svg } from "../dom.js";
+import { facts, number } from "../format.js";
 
 export function drawTraining({ is_running: isRunning, progress }) {
   const { step, steps, tokens_per_second: speed } = progress;

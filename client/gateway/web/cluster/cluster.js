@@ -1,22 +1,23 @@
 // The cluster's half of the page: its health, its totals, the pipelines and the list of events.
 
-import { byId, element, svg, update, withCommands } from "./dom.js";
-import { count, facts, number } from "./format.js";
+import { byId, element, showMessage, svg, update } from "../dom.js";
+import { count, facts, number } from "../format.js";
 import { drawIdleWorkers, drawModel } from "./pipeline.js";
 import { HISTORY_SECONDS, toneOf } from "./watch.js";
 
 const EVENTS_SHOWN = 8;
 
-export function showCluster(watch) {
+export function showCluster(watch, isOperator) {
   const { models, workers } = watch.status;
-  const state = models.map((model) => watch.stateOf(model)).find((state) => state !== "ready") ?? "ready";
+  const states = models.map((model) => watch.stateOf(model));
+  const state = states.find((state) => state !== "ready" && state !== "idle") ?? "ready";
   if (models.length) showHealth(toneOf(state), facts(state, count(workers.length, "worker")));
   else showHealth("plain", "no model");
   byId("outage").hidden = true;
   update(
     byId("picture"),
     drawTotals(watch),
-    models.map((model) => drawModel(model, watch)),
+    models.map((model) => drawModel(model, watch, isOperator)),
     models.length === 0 && element("p", { class: "hint" }, "No model is served."),
     drawIdleWorkers(watch),
   );
@@ -26,8 +27,7 @@ export function showCluster(watch) {
 /** The last picture stays, dimmed. */
 export function showOutage(watch, message) {
   showHealth("bad", "unreachable");
-  update(byId("outage"), withCommands(message));
-  byId("outage").hidden = false;
+  showMessage(byId("outage"), message);
   showNews(watch);
 }
 

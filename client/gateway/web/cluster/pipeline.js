@@ -1,7 +1,7 @@
 // A model as its replicas, a replica as a chain of stages, and a stage as the workers that hold its layers.
 
-import { element, withCommands } from "./dom.js";
-import { bytes, count, facts, layers, number, shortName } from "./format.js";
+import { element, withCommands } from "../dom.js";
+import { bytes, count, duration, facts, layers, nameAmong, number, shortName } from "../format.js";
 import { drawTraining } from "./training.js";
 import { toneOf } from "./watch.js";
 
@@ -10,8 +10,10 @@ const COLOURS = 6;
 // A worker keeps its colour, so that the eye can follow layers from one to another.
 const colours = new Map();
 
-export function drawModel(model, watch) {
+export function drawModel(model, watch, isOperator) {
   const state = watch.stateOf(model);
+  const name = nameAmong(model.id, watch.status.models);
+  const unload = { type: "button", class: "small", "data-action": "unload", "data-model": model.id };
   const replicas = groups(model.shards, (shard) => shard.replica);
   const cache = model.kv_tokens_running + model.kv_tokens_cached;
   const details = facts(
@@ -19,10 +21,12 @@ export function drawModel(model, watch) {
     model.can_see && "sees pictures",
     model.base && `from ${shortName(model.base)}`,
     model.adapter && `adapter ${shortName(model.adapter)}`,
+    model.on_demand && "on demand",
     model.dtype,
     model.layers && count(model.layers, "layer"),
     model.context && `context ${number(model.context)}`,
     cache > 0 && `${count(cache, "token")} in cache`,
+    model.expires_in > 0 && `idle in ${duration(model.expires_in)}`,
   );
   return element(
     "article",
@@ -30,8 +34,9 @@ export function drawModel(model, watch) {
     element(
       "div",
       { class: "heading" },
-      element("h2", { title: model.id }, shortName(model.id)),
+      element("h2", { title: model.id }, name),
       element("span", { class: `state ${toneOf(state)}` }, state),
+      isOperator && element("button", { ...unload, "aria-label": `Unload ${name}` }, "Unload"),
     ),
     element("p", { class: "details" }, details),
     replicas.length === 0 && model.layers && drawLayers(model, []),
@@ -42,7 +47,7 @@ export function drawModel(model, watch) {
     ]),
     model.training && drawTraining(model.training),
     model.problem && element("p", { class: `problem ${toneOf(state)}` }, withCommands(model.problem.message)),
-    model.note && element("p", { class: "problem" }, withCommands(model.note)),
+    model.note && element("p", { class: "note", role: "note" }, withCommands(model.note)),
   );
 }
 
@@ -71,17 +76,17 @@ function drawLayers(model, shards) {
 function drawStages(model, shards, watch) {
   const isFlowing = model.state === "ready" && (model.kv_tokens_running > 0 || model.training?.is_running);
   const stages = groups(shards, (shard) => shard.layers[0]).map((ranks) => {
-    const cards = ranks.toSorted((a, b) => a.rank - b.rank).map((shard) => drawShard(shard, ranks.length, watch));
-    return element("li", {}, cards);
+    const inOrder = ranks.toSorted((a, b) => a.rank - b.rank);
+    return element("li", {}, inOrder.map((shard) => drawShard(model, shard, ranks.length, watch)));
   });
   return element("ol", { class: isFlowing ? "stages flowing" : "stages", "aria-label": "Stages" }, stages);
 }
 
-function drawShard(shard, ranks, watch) {
+function drawShard(model, shard, ranks, watch) {
   const worker = watch.status.workers.find(({ name }) => name === shard.worker);
   if (!worker) return null; // it has just left, and the next status has the new plan
   const held = facts(layers(shard.layers), ranks > 1 && `rank ${shard.rank}`);
-  const activity = shard.state === "ready" ? drawPace(watch.paceOf(worker)) : drawProgress(shard.progress);
+  const activity = shard.state === "ready" ? drawPace(watch.paceOf(model, shard)) : drawProgress(shard.progress);
   return card(worker, colourOf(worker.name), held, element("div", { class: "gauges" }, drawMemory(worker), activity));
 }
 
