@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 from queue import SimpleQueue
+from weakref import WeakValueDictionary
 
 import zmq
 
@@ -12,14 +13,18 @@ from shardctl.client.core.requests import PendingRequest
 from shardctl.client.core.session import Session
 from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlError
 from shardctl.shared.net.address import Address
+from shardctl.shared.net.broker_choice import BrokerChoice, KnownBrokers
 from shardctl.shared.net.keys import Key
 from shardctl.shared.net.transport import BrokerLink, Dialer, Socket, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_client
-from shardctl.shared.protocol.messages import TOPIC_BYTES
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Leadership
 
 _POLL_MS = 100
 _HELLO_POLL_MS = 10
 _RESUBSCRIBE_SECONDS = 0.25
+
+# What the open clients of this process know, by the address that they were given. A new one need not reach that first.
+_known_brokers: WeakValueDictionary[Address, KnownBrokers] = WeakValueDictionary()
 
 
 class Connection:
@@ -30,6 +35,7 @@ class Connection:
 
     def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
         self._dialer = Dialer(address, key)
+        self._choice = BrokerChoice(_known_brokers.setdefault(address, KnownBrokers(address)), has_key=key is not None)
         self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
         self._lock = threading.Lock()
         self._abandoned: SimpleQueue[Generation] = SimpleQueue()
@@ -84,17 +90,24 @@ class Connection:
 
     def _connect(self) -> None:
         topic = secrets.token_bytes(TOPIC_BYTES)
-        link = BrokerLink(self._dialer)
+        choice = self._choice
+        self._dialer.address = choice.address
+        choice.begin(time.monotonic())
+        link = BrokerLink(self._dialer, notices_refusal=True)
         stream = self._dialer.open(zmq.SUB)
         try:
             stream.subscribe(topic)
             stream.connect(self._dialer.address.stream.endpoint)
             with self._lock:
-                self._session.start_connection(topic, time.monotonic())
+                self._session.start_connection(topic, time.monotonic(), str(choice.address), choice.search)
             self._serve(link, stream, topic)
         except (AuthenticationError, VersionError) as error:
-            with self._lock:
-                self._session.fail_all(error)
+            # The other broker of a pair may not have been given a rotated key yet, so the search goes on once.
+            is_final = choice.address == choice.known.given or choice.misses > len(choice.known.addresses)
+            choice.miss()
+            if is_final:
+                with self._lock:
+                    self._session.fail_all(error)
         finally:
             link.close()
             stream.close()
@@ -123,9 +136,13 @@ class Connection:
                             self._read(frames[-1], now)
                 if link.monitor.socket in ready and link.poll_disconnected():
                     return
+                if session.is_broker_silent(now):
+                    self._choice.miss()
                 if session.needs_new_connection(now):
                     return
                 session.tick(now, link.is_up)
+                if self._choice.leaves(now, link.is_up, link.is_refused):
+                    return
                 outgoing = session.take_outbox()
             for message, payload in outgoing:
                 send(link.socket, message, payload)
@@ -137,8 +154,11 @@ class Connection:
 
     def _read(self, header: bytes, now: float) -> None:
         try:
-            self._session.receive(decode_for_client(header), now)
+            message = decode_for_client(header)
         except VersionError:
             raise
         except ProtocolError:
-            pass  # from a newer broker; if it was an event, the gap has it replayed
+            return  # from a newer broker; if it was an event, the gap has it replayed
+        if isinstance(message, Leadership):
+            self._choice.hear(message)
+        self._session.receive(message, now)

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 import zmq
 from msgspec.structs import replace
 
-from shardctl.shared.errors import InvalidRequestError, ProtocolError, WorkerError
+from shardctl.shared.errors import AuthenticationError, InvalidRequestError, ProtocolError, WorkerError
 from shardctl.shared.net.address import DEFAULT_ADDRESS, Address
 from shardctl.shared.net.awake_clock import AwakeClock
+from shardctl.shared.net.broker_choice import BrokerChoice, KnownBrokers
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.net.keys import Key
 from shardctl.shared.net.transport import BrokerLink, Dialer, MechanismMismatchError, Wakeup, receive, send
@@ -27,6 +28,8 @@ from shardctl.shared.protocol.messages import (
     Capabilities,
     Dismissed,
     Heartbeat,
+    Leadership,
+    Pong,
     Refused,
     ShardReport,
 )
@@ -83,6 +86,7 @@ class WorkerServer:
         )
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
+        self._choice = BrokerChoice(KnownBrokers(self._dialer.address), has_key=key is not None)
         self._discovery_key = None if broker else key  # set if the broker is to be found on the network
         self._last_found: Address | None = None
         self._has_warned = False  # that the broker cannot be reached
@@ -124,13 +128,20 @@ class WorkerServer:
         return time.monotonic() >= self._exit_deadline
 
     def _connect(self) -> None:
+        choice = self._choice
+        self._dialer.address = choice.address
+        link = BrokerLink(self._dialer, notices_refusal=True)
         try:
-            with closing(BrokerLink(self._dialer)) as link:
+            with closing(link):
                 self._serve_connection(link)
-        except MechanismMismatchError as error:
-            if not self._has_ever_joined:
-                raise
+        except AuthenticationError as error:
             # The key was right, so the broker is back with the wrong options, and will be started again.
+            is_misconfigured = isinstance(error, MechanismMismatchError) and self._has_ever_joined
+            # Or it is the other broker of a pair, which may not have been given a rotated key yet.
+            is_partner = not link.is_up and choice.address != choice.known.given
+            if not (is_misconfigured or is_partner):
+                raise
+            choice.miss()
             if not self._has_warned_of_keys:
                 log.warning("%s Trying again.", error)
             self._has_warned_of_keys = True
@@ -143,6 +154,8 @@ class WorkerServer:
             poller.register(source, zmq.POLLIN)
         clock = AwakeClock()
         heartbeats = HeartbeatTimer(clock.read())
+        choice = self._choice
+        choice.begin(clock.read())
         meter = LinkMeter()
         has_joined = False
         while not self._must_exit:
@@ -153,8 +166,7 @@ class WorkerServer:
             now = clock.read()
             for header, *_ in receive(link.socket):
                 heartbeats.heard(now)
-                self._handle_message(header)
-                meter.answered(time.perf_counter())
+                self._handle_message(header, meter)
                 if meter.is_done and not has_joined:
                     self._join(meter)
                     has_joined = True
@@ -162,12 +174,15 @@ class WorkerServer:
             is_draining = self._is_draining
             if is_draining and not has_joined:
                 self.stop()
-            if link.poll_disconnected() or heartbeats.is_lost(now):
+            is_silent = heartbeats.is_lost(now)
+            if is_silent:
+                choice.miss()
+            if is_silent or link.poll_disconnected() or choice.leaves(now, link.is_up, link.is_refused):
                 self._on_connection_lost(link, has_joined)
                 return
             shards = self._step_loop.slots.reports()
             if link.is_up and (ping := meter.ping(time.perf_counter())):
-                send(link.socket, ping)
+                send(link.socket, replace(ping, search=choice.search))
             if has_joined and heartbeats.beat(now, _heartbeat_interval(shards, has_news)):
                 send(link.socket, Heartbeat(self.capabilities, shards, is_draining))
 
@@ -182,13 +197,13 @@ class WorkerServer:
 
     def _on_connection_lost(self, link: BrokerLink, has_joined: bool) -> None:
         if has_joined:
-            log.warning("lost the broker at %s; keeping the shards until it is back", self._dialer.address)
+            log.warning("lost the broker at %s; keeping the shards until one is there", self._dialer.address)
         elif not link.is_up:
             self._warn_once(f"no broker answers at {self._dialer.address}. Check --broker and --key")
         else:  # whatever closed the connection may do so again at once
             time.sleep(_PROGRESS_SECONDS)
 
-    def _handle_message(self, header: bytes) -> None:
+    def _handle_message(self, header: bytes, meter: LinkMeter) -> None:
         try:
             message = decode_for_worker(header)
         except VersionError:
@@ -197,6 +212,10 @@ class WorkerServer:
             log.warning("dropped a message: %s", error)
             return
         match message:
+            case Pong():
+                meter.answered(time.perf_counter())
+            case Leadership():
+                self._choice.hear(message)
             case Assign():
                 self._step_loop.assign(message)
             case Refused(failure) | Dismissed(failure) if failure:
@@ -210,17 +229,19 @@ class WorkerServer:
         return load_shard(self._engine, threads, self._dialer, lambda: self._step_loop.assignment, slot, on_progress)
 
     def _find_broker(self) -> bool:
-        """Point the dialer at the broker, and return whether its address is known."""
-        if self._discovery_key is None:
+        """Return whether there is an address to try. The network is searched only once those of a pair have failed."""
+        choice = self._choice
+        has_untried = choice.has_alternative and choice.misses <= len(choice.known.addresses)
+        if self._discovery_key is None or has_untried:
             return True
         from shardctl.shared.net.discovery import find_broker
 
         found = find_broker(self._discovery_key, self._last_found)
         if not found:
             self._warn_once("no broker with this key was found on the network. Check --key, or add --broker HOST:PORT")
-            return False
+            return choice.has_alternative
         self._last_found = found
-        self._dialer.address = found
+        choice.point_at(found)
         return True
 
     def _warn_once(self, message: str) -> None:

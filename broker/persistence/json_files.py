@@ -38,8 +38,12 @@ def read(path: Path, kind: type[_Contents], format: int, older_formats: tuple[in
         raise BrokerError(f"{path} is damaged ({error}). Restore it, or delete it to start afresh.") from None
 
 
+def encode(value: VersionedFile) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
 def write(path: Path, value: VersionedFile) -> None:
-    write_private(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    write_private(path, encode(value))
 
 
 def write_private(path: Path, content: bytes) -> None:

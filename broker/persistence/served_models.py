@@ -1,35 +1,30 @@
 """What a broker remembers across restarts. Requests are not among it: their clients bring them back."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import field
+from msgspec.structs import asdict, replace
 
-from shardctl.broker.core.interfaces import PinnedModel
+from shardctl.broker.core.standby.election import Pairing
+from shardctl.broker.core.standby.model_list import ModelList, ServedModel
 from shardctl.broker.persistence import json_files
-from shardctl.shared.protocol.options import ServeOptions
 
-FORMAT = 3
-# Format 2 has no adapters and no `names`. It is still written without them, so that an older broker can read it.
+# The oldest format that can hold the state is written, so that an older broker can read it wherever it would not err.
+FORMAT = 4
+# Format 3 has no on-demand models, no chosen default and no pair.
+_NAMED_FORMAT = 3
+# Format 2 has no adapters and no `names` either.
 _PLAIN_FORMAT = 2
 # Format 1 has only `models`, with each one's architecture and size besides. Reading skips those.
-_OLDER_FORMATS = (1, _PLAIN_FORMAT)
-
-
-class ServedModel(Struct, frozen=True):
-    """One model in the state file."""
-
-    options: ServeOptions = field(name="order")
-    pinned: PinnedModel = field(name="model")
-    # It came from `shardctl load`. Otherwise it is the broker's own --model, which the next --model replaces.
-    is_loaded: bool = False
+_OLDER_FORMATS = (1, _PLAIN_FORMAT, _NAMED_FORMAT)
 
 
 class _State(json_files.VersionedFile, frozen=True, omit_defaults=True):
     models: tuple[ServedModel, ...]
     require_key: bool = False
-    other_names: dict[str, str] = field(default_factory=dict)  # a model's own name, by each of its others
+    other_names: dict[str, str] = field(default_factory=dict)  # this and the next are as in `ModelList`
+    default: str | None = None
+    pairing: Pairing | None = None
 
 
 class StateFile:
@@ -48,20 +43,30 @@ class StateFile:
         return self._state.require_key
 
     @property
-    def other_names(self) -> dict[str, str]:
-        return self._state.other_names
+    def served(self) -> ModelList:
+        return ModelList(self._state.models, self._state.other_names, self._state.default)
 
-    def save(self, models: tuple[ServedModel, ...], other_names: Mapping[str, str] | None = None) -> None:
+    @property
+    def pairing(self) -> Pairing:
+        return self._state.pairing or Pairing()
+
+    def save(self, served: ModelList, pairing: Pairing | None = None) -> None:
         """Write the file if these have changed, or if it has an older format."""
-        self._write(replace(self._state, models=models, other_names=dict(other_names or {})))
+        self._write(replace(self._state, **asdict(served), pairing=pairing))
 
     def save_require_key(self, require_key: bool) -> None:
         if require_key != self.require_key:
             self._write(replace(self._state, require_key=require_key))
 
     def _write(self, state: _State) -> None:
-        is_plain = not any(served.options.adapter or served.options.names for served in state.models)
-        state = replace(state, format=_PLAIN_FORMAT if is_plain else FORMAT)
+        state = replace(state, format=_oldest_format(state))
         if state != self._state:
             self._state = state
             json_files.write(self._path, state)
+
+
+def _oldest_format(state: _State) -> int:
+    options = [served.options for served in state.models]
+    if state.default or state.pairing or any(each.on_demand or each.keep_alive is not None for each in options):
+        return FORMAT
+    return _NAMED_FORMAT if any(each.adapter or each.names for each in options) else _PLAIN_FORMAT

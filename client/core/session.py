@@ -18,6 +18,8 @@ _UPLOAD_SECONDS = 10.0
 _UPLOAD_ATTEMPTS = 3
 _MAX_REQUESTS_PER_ACK = 200  # keeps its header under the broker's limit
 _MAX_BROKER_DEATHS = 2
+# A takeover is nobody's fault. This only keeps one request from killing two brokers in turn for ever.
+_MAX_TAKEOVERS = 8
 # How long after a restart the prompts that may have caused it wait for resumed streams to get a token.
 _RESUME_FIRST_SECONDS = 5.0
 
@@ -48,10 +50,18 @@ class Session:
         self._replaying: set[str] = set()  # requests with a replay on its way
         self._boot_id = ""  # of the broker that last said `Welcome`
         self._welcomed_at = now
+        self._address = broker  # of this connection
+        self._search: m.Search | None = None
+        self._served_at = ""  # the address of the broker that last said `Welcome`, unless that has stood by since
+        self._standing_by: m.Leadership | None = None  # what the last broker to answer said, if it stands by
+        self._takeovers: dict[str, int] = {}  # by request: how many it has been through since its last event
         self._suspects: deque[Generation] = deque()  # not yet sent again: a broker died before it had started them
 
-    def start_connection(self, topic: bytes, now: float) -> None:
+    def start_connection(self, topic: bytes, now: float, address: str = "", search: m.Search | None = None) -> None:
+        """`address` is that of whichever broker of a pair this connection goes to."""
         self._topic = topic
+        self._address = address or self._broker
+        self._search = search
         self._heartbeat = HeartbeatTimer(now)
         self.is_established = False
         self._is_forgotten = False
@@ -63,7 +73,10 @@ class Session:
             self._last_tick = now
 
     def needs_new_connection(self, now: float) -> bool:
-        return self._is_forgotten or self._heartbeat.is_lost(now)
+        return self._is_forgotten or self.is_broker_silent(now)
+
+    def is_broker_silent(self, now: float) -> bool:
+        return self._heartbeat.is_lost(now)
 
     def submit(self, request: PendingRequest, timeout: float, now: float) -> None:
         request.timeout = timeout
@@ -104,11 +117,14 @@ class Session:
                 self._send_heartbeat()
             return
         if is_connected and self._heartbeat.beat(now, _HELLO_INTERVAL_SECONDS):  # until the stream is known to work
-            self.outbox.append((m.Hello(self._topic), None))
+            self.outbox.append((m.Hello(self._topic, self._search), None))
         if self.pending and now - self._waiting_since > self._broker_timeout:
             self.fail_all(self._unreachable_error())
 
     def receive(self, message: m.ToClient, now: float) -> None:
+        if isinstance(message, m.Leadership):  # it serves no request, so the time limits run on
+            self._on_leadership(message)
+            return
         self._heartbeat.heard(now)
         self._waiting_since = now
         match message:
@@ -124,6 +140,9 @@ class Session:
                 self._broker_timeout = self._reconnect_timeout
                 self._boot_id = message.boot_id
                 self._welcomed_at = now
+                if self._served_at != self._address:
+                    self._excuse_requests()
+                self._served_at = self._address
                 for request in list(self.pending.values()):
                     self._resume(request, now)
             case m.StatusReply() if isinstance(call := self.pending.get(message.id), ControlRequest):
@@ -139,6 +158,20 @@ class Session:
                 self.pending.pop(id).fail(failure.error())
             case m.Forgotten():
                 self._is_forgotten = True
+
+    def _on_leadership(self, leadership: m.Leadership) -> None:
+        self._standing_by = None if leadership.is_active else leadership
+        if self._standing_by and self._served_at == self._address:
+            self._served_at = ""
+
+    def _excuse_requests(self) -> None:
+        """There has been a takeover, which does not count as the death of the broker that had them."""
+        self._takeovers = {id: count for id, count in self._takeovers.items() if id in self.pending}
+        for request in self.pending.values():
+            if isinstance(request, Generation) and request.sent_to not in ("", self._boot_id):
+                self._takeovers[request.id] = self._takeovers.get(request.id, 0) + 1
+                if self._takeovers[request.id] <= _MAX_TAKEOVERS:
+                    request.sent_to = ""
 
     def _resume(self, request: PendingRequest, now: float) -> None:
         """Send a request on a new connection, unless it may be what kills the broker."""
@@ -193,6 +226,7 @@ class Session:
                 self.outbox.append((m.Ack({event.id: generation.received}, replay=(event.id,)), None))
             return
         generation.uploads = 0
+        self._takeovers.pop(event.id, None)
         generation.append(event)
         self._active.add(event.id)
         if generation.is_over:
@@ -234,6 +268,11 @@ class Session:
         if self._was_ever_established:
             return BrokerError(
                 f"The broker at {self._broker} was lost, and was not back within {self._broker_timeout:g} s."
+            )
+        if self._standing_by:
+            return BrokerError(
+                f"The broker at {self._broker} stands by for the one at {self._standing_by.partner}, which cannot be "
+                "reached from here."
             )
         if self._is_connected:
             return BrokerError(

@@ -2,22 +2,46 @@
 
 import hashlib
 from collections.abc import Generator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from shardctl.shared.checkpoint.content_hash import HASH_DIGITS, content_hash
 from shardctl.shared.checkpoint.gguf.file_names import check_parts, is_gguf, parts_of
 from shardctl.shared.checkpoint.repository import Repository, read_range, stream_file
 from shardctl.shared.errors import ModelError, ModelNotFoundError
 from shardctl.shared.models.references import absolute
 from shardctl.shared.models.spec import Source
+from shardctl.shared.paths import cache_folder
 
 _SAMPLES = 256  # of each file
 _SAMPLE_BYTES = 256
+_SOURCE_BYTES = 16_384  # a stored manifest begins with its source
 
 
 def pin_folder(folder: Path) -> Source:
-    """Its version is a sample of its weights, which every copy shares, and then a stamp of this copy."""
-    return Source(str(absolute(folder)), _sample_weights(folder) + _stamp(folder), is_folder=True)
+    """Its version is a sample of its weights, which is quick to check, and then a hash of all its files.
+
+    Earlier releases had a stamp of the files' times in place of that hash, and named what they cached after it. Where
+    there is such a cache, the stamp stays between the two, so that every machine finds its own again.
+    """
+    location = absolute(folder)
+    sample = _sample_weights(location)
+    stamp = _stamp(location)
+    if not _is_in_cache(sample + stamp):
+        stamp = ""
+    return Source(str(location), sample + stamp + content_hash(location, _versioned_files(location)), is_folder=True)
+
+
+def has_same_content(one: Source, other: Source) -> bool:
+    return one.location == other.location and one.version[-HASH_DIGITS:] == other.version[-HASH_DIGITS:]
+
+
+def stored_as(source: Source) -> Source:
+    """The source after which caches are named. It has no mmproj file."""
+    return replace(source, version=source.version[: 2 * HASH_DIGITS]) if source.is_folder else source
 
 
 def pin_file(file: Path) -> Source:
@@ -53,9 +77,7 @@ class FolderRepository(Repository):
     @cached_property
     def files(self) -> dict[str, int]:
         location = self._location
-        if not location.exists():
-            kind = "file" if is_one_file(location) else "folder"
-            raise ModelNotFoundError(f"The model {kind} {location} does not exist on this machine.")
+        self._check_present()
         if not self.source.version.startswith(_sample_weights(location)):
             raise ModelError(f"The weights in {location} on this machine differ from those that the broker opened.")
         return {file.name: file.stat().st_size for file in _list_files(location)}
@@ -75,8 +97,15 @@ class FolderRepository(Repository):
         yield from stream_file(self.fetch(name), start, end)
 
     def check_untouched(self) -> None:
-        if not self.source.version.endswith(_stamp(self._location)):
-            raise ModelError(f"The files in {self.source.location} have changed since the broker opened them.")
+        location = self._location
+        self._check_present()
+        if not self.source.version.endswith(content_hash(location, _versioned_files(location))):
+            raise ModelError(f"The files in {location} have changed since the model was loaded, here or elsewhere.")
+
+    def _check_present(self) -> None:
+        if not self._location.exists():
+            kind = "file" if is_one_file(self._location) else "folder"
+            raise ModelNotFoundError(f"The model {kind} {self._location} does not exist on this machine.")
 
 
 def _begins_like_gguf(file: Path) -> bool:
@@ -94,11 +123,24 @@ def _list_files(location: Path, *suffixes: str) -> list[Path]:
     return [file for file in files if file.suffix in suffixes or not suffixes]
 
 
+def _versioned_files(location: Path) -> list[Path]:
+    return _list_files(location, ".safetensors", ".json", ".jinja") + sorted(location.glob("*_Pooling/config.json"))
+
+
+def _is_in_cache(version: str) -> bool:
+    """Whether a stored manifest names a version that begins like this."""
+    for manifest in (cache_folder() / "weights").glob("*/manifest*.json"):
+        with suppress(OSError), manifest.open("rb") as file:
+            if version.encode() in file.read(_SOURCE_BYTES):
+                return True
+    return False
+
+
 def _stamp(location: Path) -> str:
-    """A hash of the files' sizes and times, which changes whenever one is saved."""
-    files = _list_files(location, ".safetensors", ".json", ".jinja") + sorted(location.glob("*_Pooling/config.json"))
+    """A hash of the files' sizes and times."""
+    files = _versioned_files(location)
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()[:HASH_DIGITS]
 
 
 def _sample_weights(location: Path) -> str:
@@ -108,4 +150,4 @@ def _sample_weights(location: Path) -> str:
         size = file.stat().st_size
         for start in range(0, size, size // _SAMPLES + 1):
             digest.update(read_range(file, start, min(start + _SAMPLE_BYTES, size)))
-    return digest.hexdigest()[:20]
+    return digest.hexdigest()[:HASH_DIGITS]

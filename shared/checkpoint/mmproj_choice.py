@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardctl.shared.checkpoint.folder import gguf_files_in, pin_file
+from shardctl.shared.checkpoint.folder import gguf_files_in, has_same_content, pin_file
 from shardctl.shared.checkpoint.gguf.file_names import is_named_by_quant, mmproj_files_for
 from shardctl.shared.checkpoint.gguf.mmproj.translation import OtherModelError
 from shardctl.shared.checkpoint.manifest import Manifest
@@ -28,7 +28,7 @@ def manifest_with_mmproj(source: Source, choice: str) -> Manifest | None:
 
 def _is_unchanged(mmproj: Source) -> bool:
     file = Path(mmproj.location)
-    return not mmproj.is_folder or (file.is_file() and pin_file(file) == mmproj)
+    return not mmproj.is_folder or (file.is_file() and has_same_content(pin_file(file), mmproj))
 
 
 def _with_named_file(model: Source, name: str) -> Manifest:

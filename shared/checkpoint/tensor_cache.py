@@ -12,12 +12,14 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.checkpoint.fallback import OriginChain
+from shardctl.shared.checkpoint.folder import stored_as
 from shardctl.shared.checkpoint.manifest import Manifest, is_in_tower
-from shardctl.shared.checkpoint.pair import without_mmproj
+from shardctl.shared.checkpoint.pair import paired, without_mmproj
 from shardctl.shared.checkpoint.repository import read_range, stream_file
 from shardctl.shared.checkpoint.tensors import find_overlap
 from shardctl.shared.errors import ModelError
@@ -48,12 +50,14 @@ class TensorCache:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        version = without_mmproj(source).version
+        stored = stored_as(without_mmproj(source))
         label = Path(source.location).name
         if source.is_adapter:  # a model may lie in the same place
             label = f"adapter-{label}"
-        self.folder = weights_folder() / _file_name(label, (source.location, version))
-        self.tower_suffix = f"-{_file_name('mmproj', source.version)}" if source.mmproj else ""
+        self.folder = weights_folder() / _file_name(label, (source.location, stored.version))
+        self.tower_suffix = ""
+        if source.mmproj:
+            self.tower_suffix = f"-{_file_name('mmproj', paired(stored, stored_as(source.mmproj)).version)}"
         self._manifest_path = self.folder / f"manifest{self.tower_suffix}.json"
 
     def manifest(
@@ -61,6 +65,8 @@ class TensorCache:
     ) -> Manifest:
         """One that is stored is read again if it may be incomplete. If that fails, it still serves for text."""
         stored = _read_manifest(self._manifest_path)
+        if stored:  # an earlier release may have stored it, under a shorter version
+            stored = replace(stored, source=self._source)
         if stored and (stored.is_complete or not container.may_be_incomplete(stored)):
             return stored
         try:

@@ -7,6 +7,7 @@ import hashlib
 import ipaddress
 import itertools
 import logging
+import secrets
 import socket
 import time
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ _HANDSHAKE_SECONDS = 1.5
 def announcing(address: Address, key: Key) -> Iterator[None]:
     """Announce a broker on the interfaces that it listens on, other than loopback."""
     hosts = _hosts_of(address)
-    name = f"{_label(key)}-{address.port}"
+    name = f"{_label(key)}-{address.port}-{secrets.token_hex(4)}"  # a standby has the same label, and maybe port
     if not hosts:
         yield
         return

@@ -134,13 +134,18 @@ class Dialer:
 class BrokerLink:
     """One DEALER connection to the broker. It is replaced, never mended, so nothing stale crosses to the next."""
 
-    def __init__(self, dialer: Dialer) -> None:
+    def __init__(self, dialer: Dialer, notices_refusal: bool = False) -> None:
+        """With `notices_refusal`, an absent broker causes several events a second, which must all be polled."""
         self._dialer = dialer
+        self.address = dialer.address
         self.socket = dialer.open(zmq.DEALER)
         watched = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+        if notices_refusal:
+            watched |= zmq.EVENT_CONNECT_RETRIED
         self.monitor = Monitor(self.socket, watched | sum(_REFUSALS))
-        self.socket.connect(dialer.address.endpoint)
+        self.socket.connect(self.address.endpoint)
         self.is_up = False  # the handshake has succeeded
+        self.is_refused = False  # an attempt to connect has failed
 
     def poll_disconnected(self) -> bool:
         """Read the monitor's events, update `is_up`, and say whether the connection was up and has ended."""
@@ -150,6 +155,8 @@ class BrokerLink:
                 return True
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.is_up = True
+            if event == zmq.EVENT_CONNECT_RETRIED:
+                self.is_refused = True
         return False
 
     def close(self) -> None:

@@ -9,12 +9,24 @@ from msgspec import Meta, Struct, field
 
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import ContextLengthError, InvalidRequestError, ProtocolError
-from shardctl.shared.protocol.messages import Body, FromClient, FromWorker, Message, Refused, ToClient, ToWorker
+from shardctl.shared.protocol.messages import (
+    Body,
+    FromClient,
+    FromWorker,
+    Hello,
+    Leadership,
+    Message,
+    PartnerReport,
+    Ping,
+    Refused,
+    ToClient,
+    ToWorker,
+)
 
 # Programs are written against the clients' protocol, so it only ever gains optional fields.
 CLIENT_VERSION = 1
-# Workers are upgraded together with their broker.
-WORKER_VERSION = 4
+# Workers and a standby are upgraded together with their broker.
+WORKER_VERSION = 5
 
 MAX_FRAME_BYTES = 64_000_000
 MAX_BODY_BYTES = 8_000_000  # without its pictures
@@ -55,8 +67,8 @@ class _Pictures(Struct):
     pictures: Annotated[tuple[memoryview, ...], Meta(max_length=65_536)] = ()
 
 
-# A refusal is always in version 1, so that a peer of any version can read why.
-_WORKER_MESSAGES = {*get_args(FromWorker), *get_args(ToWorker)} - {Refused}
+# A refusal is always in version 1, so that a peer of any version can read why. Clients get `Leadership` too.
+_WORKER_MESSAGES = {*get_args(FromWorker), *get_args(ToWorker), PartnerReport} - {Refused, Leadership}
 _WORKER_TAGS = {kind.__struct_config__.tag for kind in _WORKER_MESSAGES}
 
 
@@ -75,6 +87,8 @@ pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 _to_broker = msgspec.msgpack.Decoder(_Header[FromClient | FromWorker])
 _to_client = msgspec.msgpack.Decoder(_Header[ToClient])
 _to_worker = msgspec.msgpack.Decoder(_Header[ToWorker])
+_first_to_broker = msgspec.msgpack.Decoder(_Header[FromClient | FromWorker | PartnerReport])
+_to_partner = msgspec.msgpack.Decoder(_Header[PartnerReport | Refused])
 
 
 def encode(message: Message) -> bytes:
@@ -82,9 +96,19 @@ def encode(message: Message) -> bytes:
 
 
 def decode_for_broker(header: bytes) -> FromClient | FromWorker:
-    if len(header) > MAX_HEADER_BYTES:
-        raise ProtocolError(f"A header of {len(header):,} bytes is over the limit of {MAX_HEADER_BYTES:,}.")
+    _check_header_size(header)
     return _decode(_to_broker, header)
+
+
+def decode_greeting(header: bytes) -> Hello | Ping | PartnerReport | None:
+    """Return None for any other message that a broker takes."""
+    _check_header_size(header)
+    message = _decode(_first_to_broker, header)
+    return message if isinstance(message, Hello | Ping | PartnerReport) else None
+
+
+def decode_for_partner(header: bytes) -> PartnerReport | Refused:
+    return _decode(_to_partner, header)
 
 
 def decode_for_client(header: bytes) -> ToClient:
@@ -105,6 +129,11 @@ def _decode(decoder: "msgspec.msgpack.Decoder[_Header[_Kind]]", header: bytes) -
         raise ProtocolError(f"A malformed message: {error}.") from None
     _check_version(decoded.version, is_for_workers=type(decoded.message) in _WORKER_MESSAGES)
     return decoded.message
+
+
+def _check_header_size(header: bytes) -> None:
+    if len(header) > MAX_HEADER_BYTES:
+        raise ProtocolError(f"A header of {len(header):,} bytes is over the limit of {MAX_HEADER_BYTES:,}.")
 
 
 def _check_version(version: int, is_for_workers: bool) -> None:

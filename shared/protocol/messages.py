@@ -36,6 +36,49 @@ class Message(Struct, frozen=True, omit_defaults=True):
     """The header of a message. Its tag and the names of its fields are on the wire, so they are never renamed."""
 
 
+# A pair of brokers
+
+Term = Annotated[int, Meta(ge=0, lt=2**53)]
+_Address = Annotated[str, Meta(max_length=300)]
+
+
+class Search(Struct, frozen=True):
+    """The part of a greeting with which a worker or a client asks for `Leadership`."""
+
+    term: Term = 0  # of the broker that last served it
+    has_lost_other: bool = False  # it has just tried the other broker in vain
+
+
+class Leadership(Message, frozen=True, tag="leadership"):
+    """A broker's place in its pair. It answers a `Search`, and comes again whenever it changes."""
+
+    is_active: bool  # if not, the broker takes nothing on this connection
+    term: Term = 0
+    partner: _Address = ""  # of the other broker, if there is one
+
+
+class PartnerReport(Message, frozen=True, tag="partnerreport"):
+    """All that one broker of a pair needs to know of the other. It is answered in kind."""
+
+    boot_id: Name
+    number: Count  # it rises with each report of that process
+    address: _Address  # its own
+    term: Term
+    owns_term: bool  # it is or was the active broker of that term
+    is_active: bool
+    served: bytes = b""  # from the active one: its list of models
+    is_ready: bool = False  # from the standby: it has tried to open them all
+    problem: str = ""  # from the standby: why it could not open some
+
+
+class StandbyStatus(Struct, frozen=True):
+    """The broker that would take over."""
+
+    address: str
+    state: Literal["opening", "ready", "incomplete", "unreachable", "lost"]
+    problem: str | None = None  # why it is incomplete or unreachable
+
+
 # A worker's control socket
 
 
@@ -70,6 +113,7 @@ class Ping(Message, frozen=True, tag="ping"):
     """A probe of the link's delay and, with padding, of its bandwidth."""
 
     padding: bytes = b""
+    search: Search | None = None
 
 
 class Pong(Message, frozen=True, tag="pong"):
@@ -196,6 +240,7 @@ class Hello(Message, frozen=True, tag="hello"):
     """A client's introduction, repeated until `Welcome` arrives."""
 
     topic: Annotated[bytes, Meta(min_length=TOPIC_BYTES, max_length=TOPIC_BYTES)]  # of its token stream
+    search: Search | None = None
 
 
 class Submit(Message, frozen=True, tag="submit"):
@@ -405,6 +450,6 @@ class Forgotten(Message, frozen=True, tag="forgotten"):
 
 AdminCommand = Drain | Load | Unload | GetPlan | GetRequests | CancelRequest
 FromClient = Hello | Submit | Cancel | Ack | GetStatus | Detokenize | GetTokenizer | AdminCommand | Train
-ToClient = Welcome | RequestEvent | Acked | StatusReply | Trained | Refused | Forgotten
+ToClient = Welcome | RequestEvent | Acked | StatusReply | Trained | Refused | Forgotten | Leadership
 FromWorker = Ping | Heartbeat | Attach | StepDone | StepFailed | TaskDone | Fetch
-ToWorker = Pong | Assign | Dismissed | Step | StageTask | Fetched | Refused
+ToWorker = Pong | Assign | Dismissed | Step | StageTask | Fetched | Refused | Leadership

@@ -27,9 +27,9 @@ class Rig:
             self.add(name)
         wait_for_stages(self.client, len(names))
 
-    def add(self, name, *options):
+    def add(self, name, *options, prefix=()):
         env = {"FAULT_FILE": str(self.processes.folder / f"{name}.fault")}
-        self.workers[name] = self.processes.worker(name, *options, program=FAULTY, env=env)
+        self.workers[name] = self.processes.worker(name, *options, program=[*prefix, *FAULTY], env=env)
 
     def restart_broker(self):
         self.broker.kill()

@@ -183,5 +183,5 @@ def test_the_broker_gives_out_nothing_but_tensors_of_its_models_and_only_to_work
     assert "client key" in ask("client", source, "model.safetensors", 9000, 9100)
     assert "no tensor" in ask("cluster", source, "../home/state/keys.json", 0, 100)
     assert "does not serve" in ask("cluster", Source(TINY, source.version, True), "model.safetensors", 9000, 9100)
-    (folder / "model.safetensors").write_bytes(weights)
+    (folder / "model.safetensors").write_bytes(weights[:-1] + bytes([weights[-1] ^ 1]))
     assert "have changed" in ask("cluster", source, "model.safetensors", 9000, 9100)

@@ -45,13 +45,14 @@ class BrokerOrigin:
 
     def _fetch(self, file: str | None, start: int, end: int) -> bytes:
         """Return the first piece of that range, or the manifest if there is no `file`."""
-        if self._link is None:
+        if self._link is None or self._link.address != self._dialer.address:
+            self.close()
             self._link = BrokerLink(self._dialer)
         link = self._link
         fetch = Fetch(secrets.token_hex(8), self._source, file, start, end)
         deadline = time.monotonic() + _ANSWER_SECONDS
         send(link.socket, fetch)
-        while not link.poll_disconnected() and time.monotonic() < deadline:
+        while not link.poll_disconnected() and link.address == self._dialer.address and time.monotonic() < deadline:
             link.socket.poll(_POLL_MS, zmq.POLLIN)
             for header, *payloads in receive(link.socket):
                 match decode_for_worker(header):

@@ -34,6 +34,12 @@ def print_broker_banner(
         say("On the same network you can leave out --broker: the key finds this broker, unless it has --no-announce.")
 
 
+def print_pair_banner(partner: str, has_model: bool) -> None:
+    say(f"It is paired with the broker at {partner}, and stands by whenever that one is active.")
+    if has_model:
+        say("If it is, its models take the place of --model. Change them with `shardctl load` and `unload`.")
+
+
 def print_gateway_banner(address: Address, http: HttpOptions) -> None:
     scheme = "https" if http.tls_cert else "http"
     say(f"  Web page, HTTP: {scheme}://{address.for_remote_clients}")

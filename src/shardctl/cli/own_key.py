@@ -2,8 +2,11 @@
 
 from shardctl.broker.auth.keyring import Keyring
 from shardctl.client.blocking import Client
-from shardctl.shared.errors import AuthenticationError
+from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
+from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
+
+_PROBE_SECONDS = 1.0
 
 
 def own_key_if_needed(address: str, connect_timeout: float) -> str | None:
@@ -15,6 +18,23 @@ def own_key_if_needed(address: str, connect_timeout: float) -> str | None:
         return None
     key = Keyring(state_folder()).key("cluster").reveal()
     return key if _is_admitted(address, key, connect_timeout) else None
+
+
+def standby_needs_keys(own: Address, active: Address, uses_keys: bool) -> bool:
+    """Whether the active broker is known to ask for keys. Raise if a broker at `own` cannot stand by for it."""
+    if not active.is_loopback and own.is_loopback:
+        raise InvalidRequestError(
+            f"The workers of the broker at {active} could not reach a standby on {own.host}. Add --host 0.0.0.0."
+        )
+    if uses_keys and not Keyring.exists(state_folder()) and not active.is_loopback:
+        raise AuthenticationError(
+            "A standby needs the active broker's keys. Run `shardctl keys --export FILE` on its machine, and "
+            "`shardctl keys --import FILE` here."
+        )
+    try:
+        return uses_keys or own_key_if_needed(str(active), _PROBE_SECONDS) is not None
+    except BrokerError:  # it has not started yet
+        return False
 
 
 def _is_admitted(address: str, key: str | None, connect_timeout: float) -> bool:

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from shardctl import Client
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.core.settings import BrokerSettings
+from shardctl.broker.core.standby.model_list import ModelList, ServedModel
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.broker.persistence.served_models import ServedModel, StateFile
+from shardctl.broker.persistence.served_models import StateFile
 from shardctl.broker.server import BrokerServer
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
@@ -50,7 +51,7 @@ def test_a_model_that_cannot_be_opened_stays_in_the_file(tmp_path):
         ServedModel(ServeOptions(pinned.source.location), pinned, is_loaded=True)
         for pinned in (on_the_hub, in_a_lost_folder)
     )
-    StateFile(tmp_path, port).save(remembered)
+    StateFile(tmp_path, port).save(ModelList(remembered))
 
     with restarted_broker(tmp_path, port) as client:
         wait_until(lambda: any(served.options.name == TINY for served in StateFile(tmp_path, port).models))

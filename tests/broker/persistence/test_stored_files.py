@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from shardctl import BrokerError
 from shardctl.broker.auth.keyring import Keyring
 from shardctl.broker.core.interfaces import PinnedModel
-from shardctl.broker.persistence.served_models import ServedModel, StateFile
+from shardctl.broker.core.standby.election import Pairing
+from shardctl.broker.core.standby.model_list import ModelList, ServedModel
+from shardctl.broker.persistence.served_models import StateFile
 from shardctl.shared.models.spec import Source
 from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.options import ServeOptions
@@ -28,7 +30,7 @@ def test_each_format_of_the_state_opens_and_is_saved_as_format_2(tmp_path, forma
     path = shutil.copy(STORED / f"broker-format-{format}.json", tmp_path / "broker-7700.json")
     state = StateFile(tmp_path, 7700)
     assert state.models == (SERVED,)
-    state.save(state.models)
+    state.save(state.served)
     assert json.loads(path.read_text()) == json.loads((STORED / "broker-format-2.json").read_text())
 
 
@@ -40,8 +42,23 @@ def test_format_3_is_written_only_while_an_older_broker_would_miss_an_adapter_or
     tuned = ServedModel(options, pinned, is_loaded=True)
     assert state.models == (tuned,)
     for models, format in ((SERVED,), 2), ((tuned,), 3):
-        state.save(models)
+        state.save(ModelList(models))
         assert json.loads(path.read_text()) == json.loads((STORED / f"broker-format-{format}.json").read_text())
+
+
+def test_format_4_is_written_only_for_on_demand_models_a_chosen_default_or_a_pair(tmp_path):
+    path = shutil.copy(STORED / "broker-format-4.json", tmp_path / "broker-7700.json")
+    state = StateFile(tmp_path, 7700)
+    plain = ModelList((SERVED,))
+    on_demand = ModelList((replace(SERVED, options=replace(SERVED.options, on_demand=True, keep_alive=60.0)),))
+    pairing = Pairing(term=3, owns_term=True, partner="nas:7700", partner_name="10.0.0.2:7700", standby_for="nas:7700")
+    assert (state.served, state.pairing) == (replace(on_demand, default=NAME), pairing)
+
+    formats = []
+    for contents in (on_demand, None), (replace(plain, default=NAME), None), (plain, pairing), (plain, None):
+        state.save(*contents)
+        formats.append(json.loads(path.read_text())["format"])
+    assert formats == [4, 4, 4, 2]
 
 
 def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):
@@ -55,14 +72,14 @@ def test_format_1_of_the_keys_still_opens_and_spells_the_same_keys(tmp_path):
 
 def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
     first = (SERVED,)
-    StateFile(tmp_path, 1).save(first)
+    StateFile(tmp_path, 1).save(ModelList(first))
 
     def full_disk(_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", full_disk)
     with pytest.raises(BrokerError, match="No space left"):
-        StateFile(tmp_path, 1).save(())
+        StateFile(tmp_path, 1).save(ModelList())
     assert StateFile(tmp_path, 1).models == first
     assert [path.name for path in tmp_path.iterdir()] == ["broker-1.json"]
     assert StateFile(tmp_path, 2).models == ()
@@ -71,7 +88,7 @@ def test_state_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ('{"format": 4}', "has format 4"),
+        ('{"format": 5}', "has format 5"),
         ('{"format": 1, "bro', "damaged"),
         ("", "damaged"),
         pytest.param('{"a":' * 100_000, "damaged", id="deep nesting"),

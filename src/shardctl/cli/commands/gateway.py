@@ -2,6 +2,8 @@
 
 import contextlib
 import signal
+import threading
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -9,8 +11,10 @@ import typer
 from shardctl.cli.banner import print_gateway_banner
 from shardctl.cli.options import BrokerOptions, HttpOptions, LogLevel, Supervised
 from shardctl.cli.terminal import start_logging
+from shardctl.client.blocking import Client
 from shardctl.client.gateway.server import GatewayServer
 from shardctl.client.gateway.settings import GatewaySettings
+from shardctl.shared.errors import ShardctlError
 from shardctl.shared.net.address import DEFAULT_PORT, HTTP_PORT_OFFSET, Address
 from shardctl.supervision import StartupReport, report_startup, supervised_startup
 
@@ -43,5 +47,21 @@ def gateway(
     else:
         print_gateway_banner(server.address, http)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt), _learning_of_standby(settings):
         server.run()
+
+
+@contextlib.contextmanager
+def _learning_of_standby(settings: GatewaySettings) -> Iterator[None]:
+    """Keep a client connected from the start, so that the first request finds a standby that has taken over."""
+    if settings.needs_key and not settings.key:  # it can connect only with the key of a request
+        yield
+        return
+
+    def connect() -> None:
+        with contextlib.suppress(ShardctlError):
+            client.status()
+
+    with Client(settings.broker, settings.key, connect_timeout=None) as client:
+        threading.Thread(target=connect, name="first contact", daemon=True).start()
+        yield

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from shardctl.cli.banner import print_broker_banner
+from shardctl.cli.banner import print_broker_banner, print_pair_banner
 from shardctl.cli.options import (
     BrokerOptions,
     HttpOptions,
@@ -21,6 +21,7 @@ from shardctl.cli.options import (
     Supervised,
     WorkerOptions,
 )
+from shardctl.cli.own_key import standby_needs_keys
 from shardctl.cli.terminal import say_error, start_logging
 from shardctl.gateway_supervisor import GatewaySupervisor
 from shardctl.shared.byte_sizes import parse_bytes
@@ -46,6 +47,12 @@ def broker(
     no_require_key: Annotated[
         bool, typer.Option("--no-require-key", help="Forget an earlier --require-key on this port.")
     ] = False,
+    standby_for: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Follow that broker, and take over when it is lost.")
+    ] = None,
+    no_standby: Annotated[
+        bool, typer.Option("--no-standby", help="Forget the broker that this one was paired with on this port.")
+    ] = False,
     private_state: Annotated[Path | None, typer.Option(hidden=True)] = None,
     log_level: LogLevel = "info",
     supervised: Supervised = False,
@@ -53,6 +60,7 @@ def broker(
     """Start a broker. Without --model, it serves what it served last time on this port."""
     from shardctl.broker.auth.keyring import Keyring
     from shardctl.broker.core.settings import BrokerSettings
+    from shardctl.broker.core.standby.election import Pairing
     from shardctl.broker.persistence.json_files import write_private
     from shardctl.broker.persistence.served_models import StateFile
     from shardctl.broker.server import BrokerServer
@@ -65,16 +73,30 @@ def broker(
         address = Address(listen.host, listen.port)
         if listen.require_key and no_require_key:
             raise InvalidRequestError("Give --require-key or --no-require-key, not both.")
+        folder = private_state if supervised else state_folder()
+        state = StateFile(folder, listen.port) if folder else None
         require_key = listen.require_key
-        if not (require_key or no_require_key or supervised):
-            require_key = StateFile(state_folder(), listen.port).require_key
+        if state and not (require_key or no_require_key or supervised):
+            require_key = state.require_key
         needs_keys = require_key or export_key is not None or _is_exposed(listen, http)
+        pairing = state.pairing if state and not no_standby else Pairing()
+        if standby_for is not None:
+            if no_standby or serve_options:
+                raise InvalidRequestError(
+                    "A standby serves the active broker's models, so it takes neither --model nor --no-standby."
+                )
+            active = Address.parse(standby_for)
+            if str(active) not in (pairing.standby_for, pairing.partner, pairing.partner_name):
+                pairing = Pairing(partner=str(active), standby_for=str(active))
+            if standby_needs_keys(address, active, needs_keys) and not needs_keys:
+                require_key = needs_keys = True
         keyring = Keyring(state_folder()) if needs_keys else None
         server = BrokerServer(
             address,
             BrokerSettings(min_workers=min_workers, capacity_wait=capacity_wait, step_timeout=step_timeout),
             keyring=keyring,
-            state_folder=private_state if supervised else state_folder(),
+            state_folder=folder,
+            pairing=pairing,
         )
         server.remember_require_key(require_key)
         gateway = None
@@ -94,6 +116,8 @@ def broker(
         report_startup(StartupReport(port=server.address.port, needs_key=needs_keys))
     else:
         print_broker_banner(server.address, key, gateway.address if gateway else None, http)
+        if pairing.partner:
+            print_pair_banner(pairing.partner, has_model=serve_options is not None)
     sys.setswitchinterval(0.0002)  # or every socket call of the routing loop waits 5 ms for a thread that plans
     with contextlib.ExitStack() as stack:
         if gateway:

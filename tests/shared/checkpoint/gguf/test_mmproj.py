@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from shardctl.broker.core.interfaces import PinnedModel
+from shardctl.broker.core.standby.model_list import ModelList, ServedModel
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.broker.persistence.served_models import ServedModel, StateFile
+from shardctl.broker.persistence.served_models import StateFile
 from shardctl.cli.commands.cache import cache_entries, remove
 from shardctl.cli.commands.weights import pull
 from shardctl.shared.checkpoint.gguf.file_names import mmproj_files_for
@@ -155,7 +156,7 @@ def test_the_file_is_pinned_and_part_of_the_version(tmp_path):
     assert text.version == f"{pin(str(file)).version}/f32"
     write_mmproj(tmp_path / "mmproj-F32.gguf", "gemma3", tensors={"a.conv1d.weight": WIDE})
     first = describe(file)
-    StateFile(tmp_path, 1).save((ServedModel(ServeOptions(str(file)), PinnedModel.of(first)),))
+    StateFile(tmp_path, 1).save(ModelList((ServedModel(ServeOptions(str(file)), PinnedModel.of(first)),)))
     [served] = StateFile(tmp_path, 1).models
 
     better = write_mmproj(tmp_path / "mmproj-F16.gguf", "gemma3")
