@@ -108,8 +108,8 @@ class Dialer:
         """Follow a connection's handshakes, and raise once they show that the key is refused."""
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._was_admitted = True
-        # A broker hangs up on another cluster's key without a word, but so does a tunnel whose broker is not up yet.
-        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and self._key and not self._was_admitted:
+        # A broker may hang up on a wrong or missing key without a word, but so does a tunnel whose broker is not up.
+        if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL and not self._was_admitted:
             self._hang_ups = self._hang_ups + 1 if self._peer_is_zeromq() else 0
         if event in _REFUSALS or self._hang_ups >= _HANG_UPS_FOR_A_REFUSAL:
             self._hang_ups = 0

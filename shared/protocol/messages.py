@@ -38,7 +38,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 # A pair of brokers
 
-Term = Annotated[int, Meta(ge=0, lt=2**53)]
+Term = Annotated[int, Meta(ge=0, le=2**53)]
 _Address = Annotated[str, Meta(max_length=300)]
 
 

@@ -6,7 +6,7 @@ from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequ
 from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
 
-_PROBE_SECONDS = 1.0
+_PROBE_SECONDS = 3.0
 
 
 def own_key_if_needed(address: str, connect_timeout: float) -> str | None:

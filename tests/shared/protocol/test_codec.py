@@ -19,6 +19,7 @@ from tests.models import llama_shaped
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 
 DECODERS = {
+    m.PartnerReport: codec.decode_for_partner,
     **dict.fromkeys(typing.get_args(m.ToWorker), codec.decode_for_worker),
     **dict.fromkeys(typing.get_args(m.ToClient), codec.decode_for_client),
     **dict.fromkeys(typing.get_args(m.FromClient | m.FromWorker), codec.decode_for_broker),
@@ -107,9 +108,9 @@ def test_a_message_in_the_wrong_direction_or_version_is_refused():
 
 
 @pytest.mark.parametrize("message", [{"type": "ping"}, {"type": "heartbeat", "capabilities": {"families": ["llama"]}}])
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_an_older_worker_is_told_to_upgrade_in_words_that_it_can_read(version, message):
-    with pytest.raises(codec.VersionError, match=rf"protocols \({version} and 4\). Upgrade shardctl") as refusal:
+    with pytest.raises(codec.VersionError, match=rf"protocols \({version} and 5\). Upgrade shardctl") as refusal:
         codec.decode_for_broker(msgspec.msgpack.encode({"version": version, "message": message}))
     answer = codec.encode(m.Refused(Failure.of(refusal.value)))
     assert msgspec.msgpack.decode(answer)["version"] == 1
