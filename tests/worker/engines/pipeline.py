@@ -14,9 +14,9 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.worker.engines.ranks import Ranks
 
 
-def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None, limits=Limits()):
+def load(model, start=0, end=None, engine="cpu", threads=1, on_progress=lambda _: None, limits=Limits(), device=None):
     spec = ShardSpec(model, start, model.architecture.layer_count if end is None else end, limits=limits)
-    return create_engine(engine, None, threads).load(spec, Checkpoint(model.source, on_progress), on_progress, None)
+    return create_engine(engine, device, threads).load(spec, Checkpoint(model.source, on_progress), on_progress, None)
 
 
 def some_tokens(count, seed=0):

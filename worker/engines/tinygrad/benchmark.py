@@ -5,14 +5,16 @@ import numpy as np
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.engines.common.timing import rate
 from shardctl.worker.engines.tinygrad import backend
-from shardctl.worker.engines.tinygrad.kernels.matrices import TILE_ROWS, DeviceMatrix, multiply
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, Linear, multiply
+from shardctl.worker.engines.tinygrad.language import FLOAT, WORD, Program, Scratch
+from shardctl.worker.engines.tinygrad.memory import upload
 
 _COLUMNS = 4096
 
 
 def measure(device: str) -> Speeds:
     """A processor is so slow at this that no cache helps it, and a small matrix tells as much as a large one."""
-    outputs, rows = (2048, TILE_ROWS) if device == "CPU" else (32768, 8 * TILE_ROWS)
+    outputs, rows = (2048, 8) if device == "CPU" else (32768, 512)
     try:
         with backend.compiling():
             bandwidth = 2 * _multiply_adds_per_second(device, 1, outputs)  # one row reads two bytes for each
@@ -22,9 +24,12 @@ def measure(device: str) -> Speeds:
 
 
 def _multiply_adds_per_second(device: str, rows: int, outputs: int) -> float:
-    inputs = backend.allocate(device, "float32", rows, _COLUMNS)
-    weights = backend.allocate(device, "float16", outputs, _COLUMNS)
-    for tensor in (inputs, weights):
-        backend.write_at(tensor, 0, np.ones(tensor.shape, tensor.dtype.fmt))
-    product = backend.JitProgram(lambda: multiply(inputs, DeviceMatrix("f16", (weights,))))
-    return rate(lambda: backend.read(product()), rows * outputs * _COLUMNS)
+    inputs = upload(device, FLOAT, np.ones((rows, _COLUMNS), np.float32))
+    weights = upload(device, WORD, np.ones((outputs, _COLUMNS), np.float16).view(np.uint32))
+    product = Program(lambda: [multiply(inputs, Linear(DeviceMatrix("f16", _COLUMNS, (weights,))))], Scratch())
+
+    def run() -> None:
+        product()
+        backend.wait_for(device)
+
+    return rate(run, rows * outputs * _COLUMNS)

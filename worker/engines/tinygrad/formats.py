@@ -41,6 +41,12 @@ def planes_of(weight: Weight, dtype: str, start: int, end: int) -> list[NDArray[
     return [rows.words, _narrowed(rows.scales, format.scales), _narrowed(rows.biases, format.scales)]
 
 
+def in_words(plane: NDArray[Any]) -> NDArray[np.uint32]:
+    """Each row is filled up to a whole word."""
+    octets = np.ascontiguousarray(plane).reshape(len(plane), -1).view(np.uint8)
+    return np.pad(octets, ((0, 0), (0, -octets.shape[1] % 4))).view(np.uint32)
+
+
 def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
     """Levels run from a group's least value to its greatest, and are chosen after rounding the factors to float16."""
     top = 2**format.bits - 1

@@ -6,18 +6,18 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Tensor
 
 from shardctl.shared.models.blocks import Attention, Block, Experts, ExpertsBesideMlp, LatentAttention, Mlp
 from shardctl.shared.models.blocks.experts import SHARED
 from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
-from shardctl.worker.engines.tinygrad.backend import allocate, has_views, write_at
-from shardctl.worker.engines.tinygrad.formats import held_format, planes_of
-from shardctl.worker.engines.tinygrad.kernels.elementwise import add
-from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, multiply
-from shardctl.worker.engines.tinygrad.kernels.rowwise import normalise
+from shardctl.worker.engines.tinygrad.backend import wait_for
+from shardctl.worker.engines.tinygrad.formats import held_format, in_words, planes_of
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, Linear
+from shardctl.worker.engines.tinygrad.kernels.norms import Normalised
+from shardctl.worker.engines.tinygrad.language import FLOAT, WORD, Array
+from shardctl.worker.engines.tinygrad.memory import allocate, has_views, upload, write
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
 from shardctl.worker.weights.lora import LowRank, low_rank_weights
@@ -35,22 +35,16 @@ class DeviceWeights:
 
     norm_eps: float
     matrices: dict[str, DeviceMatrix] = field(default_factory=dict)
-    vectors: dict[str, Tensor] = field(default_factory=dict)
+    vectors: dict[str, Array] = field(default_factory=dict)
     # For each matrix that an adapter changes, the `down` and `up` of what it adds.
     low_rank: dict[str, tuple[DeviceMatrix, DeviceMatrix]] = field(default_factory=dict)
 
-    def linear(self, x: Tensor, name: str, heads: int = 1) -> Tensor:
-        """The product with that matrix, plus an adapter's and a bias if it has them. `heads` is as in `multiply`."""
-        product = multiply(x, self.matrices[name], heads)
-        if name in self.low_rank:
-            down, up = self.low_rank[name]
-            product = add(product, multiply(multiply(x, down, heads), up, heads))
-        bias = self.vectors.get(f"{name}_bias")
-        return product if bias is None else add(product, bias)
+    def __getitem__(self, name: str) -> Linear:
+        return Linear(self.matrices[name], self.vectors.get(f"{name}_bias"), self.low_rank.get(name))
 
-    def norm(self, x: Tensor, name: str, eps: float | None = None) -> Tensor:
+    def norm(self, x: Array, name: str, eps: float | None = None) -> Normalised:
         """An RMS norm with that gain."""
-        return normalise(x, self.vectors[name], self.norm_eps if eps is None else eps)
+        return Normalised(x, self.vectors[name], self.norm_eps if eps is None else eps)
 
 
 def load_weights(
@@ -77,9 +71,9 @@ def load_weights(
         for name, weight in group.items():
             planes = _upload(weight, dtype, device, report)
             if weight.is_matrix:
-                on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), planes)
+                on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), weight.columns, planes)
             else:
-                on_device.vectors[name] = planes[0]
+                on_device.vectors[name] = planes[0].viewed_as(FLOAT).reshape(-1)
     for index, layer in spec.layers.items():
         for name, product in adapter.get(index, {}).items():
             loaded[f"layer-{index}"].low_rank.update(_upload_low_rank(name, product, layer, device))
@@ -159,18 +153,17 @@ def _upload_low_rank(
 def _float_matrix(values: NDArray[np.float32], device: str) -> DeviceMatrix:
     """Matrices for each head are stacked."""
     rows = values.reshape(-1, values.shape[-1])
-    tensor = allocate(device, "float32", *rows.shape)
-    write_at(tensor, 0, rows)
-    return DeviceMatrix("f32", (tensor,))
+    return DeviceMatrix("f32", rows.shape[1], (upload(device, WORD, in_words(rows)),))
 
 
-def _upload(weight: Weight, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Tensor, ...]:
+def _upload(weight: Weight, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Array, ...]:
     first_row = planes_of(weight, dtype, 0, 1)
-    tensors = tuple(allocate(device, plane.dtype.name, weight.rows, *plane.shape[1:]) for plane in first_row)
+    arrays = tuple(allocate(device, WORD, weight.rows, in_words(plane).shape[1]) for plane in first_row)
     step = 1 + _WEIGHTS_AT_ONCE // weight.columns if has_views(device) else weight.rows
     for start in range(0, weight.rows, step):
         planes = planes_of(weight, dtype, start, min(start + step, weight.rows))
-        for tensor, plane in zip(tensors, planes, strict=True):
-            write_at(tensor, start, plane)
+        for array, plane in zip(arrays, planes, strict=True):
+            write(array, in_words(plane), start)
+        wait_for(device)  # or the host's copies would pile up
         report(sum(plane.nbytes for plane in planes))
-    return tensors
+    return arrays

@@ -42,15 +42,16 @@ def ragged_steps(pipeline):
     return np.concatenate([*logits, pipeline.step({3: [4]}), pipeline.step({2: [6, 7], 4: [9]})])
 
 
-def assert_agrees_with_cpu(model, reference=None):
-    with Pipeline(model, engine="tinygrad") as own, Pipeline(reference or model) as other:
+def assert_agrees_with_cpu(model, reference=None, device=None):
+    with Pipeline(model, engine="tinygrad", device=device) as own, Pipeline(reference or model) as other:
         np.testing.assert_allclose(ragged_steps(own), ragged_steps(other), atol=0.02)
 
 
 @exhaustive
-@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_moe_text", "gpt_oss", "deepseek_v3"])
-def test_ragged_steps_agree_with_the_cpu_engine(family):
-    assert_agrees_with_cpu(describe(REFERENCE / "tiny" / family, "f32"))
+@pytest.mark.parametrize("device", ["CPU", "CUDA"], indirect=True)
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "qwen3_5_moe_text", "gpt_oss", "deepseek_v3"])
+def test_ragged_steps_agree_with_the_cpu_engine(family, device):
+    assert_agrees_with_cpu(describe(REFERENCE / "tiny" / family, "f32"), device=device)
 
 
 @exhaustive
@@ -80,8 +81,7 @@ def test_each_tensor_of_a_stack_stays_in_its_own_type(tmp_path):
 
 
 @exhaustive
-def test_little_room_for_scores_and_weights_in_pieces_change_nothing(monkeypatch):
-    monkeypatch.setattr(ShardSpec, "scratch_bytes", 20_000)
+def test_weights_in_pieces_change_nothing(monkeypatch):
     monkeypatch.setattr("shardctl.worker.engines.tinygrad.weights._WEIGHTS_AT_ONCE", 1500)
     assert_agrees_with_cpu(describe(TINY, "f32"))
 
@@ -98,7 +98,7 @@ def test_what_lies_in_unused_cache_does_no_harm(family):
 
 def test_no_step_compiles_anything(monkeypatch):
     with Pipeline(describe(TINY, "f32"), engine="tinygrad") as pipeline:
-        monkeypatch.setattr("shardctl.worker.engines.tinygrad.kernels.loops._compiled", None)
+        monkeypatch.setattr("shardctl.worker.engines.tinygrad.language.launch.compile_trace", None)
         ragged_steps(pipeline)
 
 

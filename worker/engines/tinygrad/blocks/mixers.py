@@ -1,64 +1,77 @@
-"""The blocks that let a token see earlier ones. Each takes its layer's memory in the cache."""
+"""The blocks that let a token see earlier ones."""
 
-from tinygrad import Tensor
+from typing import NamedTuple
+
+import numpy as np
 
 from shardctl.shared.models.blocks import Attention, GatedDelta, LatentAttention
 from shardctl.shared.models.blocks.latent_attention import LATENT_NORM_EPS
-from shardctl.worker.engines.tinygrad.batch import DeviceBatch
+from shardctl.worker.engines.tinygrad.batch import Angles, DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.attention import attend, store_kv
-from shardctl.worker.engines.tinygrad.kernels.elementwise import activate, apply_gate
-from shardctl.worker.engines.tinygrad.kernels.gated_delta import convolve, decay_factors, recur
-from shardctl.worker.engines.tinygrad.kernels.rowwise import join_heads, normalise_without_gain, rotate
+from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate, apply_gate, join_heads
+from shardctl.worker.engines.tinygrad.kernels.gated_delta import Decay, convolve, recur
+from shardctl.worker.engines.tinygrad.kernels.matrices import multiply, multiply_each
+from shardctl.worker.engines.tinygrad.kernels.norms import Normalised, normalise
+from shardctl.worker.engines.tinygrad.kernels.rope import rotate
+from shardctl.worker.engines.tinygrad.language import FLOAT, Array
+from shardctl.worker.engines.tinygrad.memory import upload
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
 
 
-def attention(x: Tensor, block: Attention, weights: DeviceWeights, cache: Tensor, batch: DeviceBatch) -> Tensor:
+class MixerContext(NamedTuple):
+    """What a mixer needs beside its inputs and its weights."""
+
+    batch: DeviceBatch
+    angles: Angles
+    memory: Array  # its layer's part of the cache
+
+
+def attention(
+    x: Normalised, block: Attention, weights: DeviceWeights, context: MixerContext, residual: Residual | None
+) -> Array:
+    seen = context.batch.visibility(block)
+    names = [name for name in ("query", "key", "value", "output_gate") if name in weights.matrices]
+    products = dict(zip(names, multiply_each(x, [weights[name] for name in names]), strict=True))
+
+    def positioned(name: str) -> Array:
+        heads = normalise(weights.norm(products[name], f"{name}_norm")) if block.qk_norm else products[name]
+        return rotate(heads, context.angles[block.rope, block.head_dim], block.rope, block.head_dim)
+
     if block.kv_layer is None:
-        fill_cache(x, block, weights, cache, batch)
-    queries = _positioned(x, "query", block, weights, batch)
-    attended = attend(queries, cache, batch.visits(block), block, weights.vectors.get("sinks"))
+        values = products["value"]
+        if block.value_norm:
+            values = normalise(Normalised(values, upload(values.device, FLOAT, np.ones(block.head_dim)), x.eps))
+        store_kv(context.memory, positioned("key"), values, seen)
+    attended = attend(positioned("query"), context.memory, seen, block, weights.vectors.get("sinks"))
     if block.output_gate:
-        attended = apply_gate(attended, weights.linear(x, "output_gate"))
-    return weights.linear(attended, "output")
-
-
-def fill_cache(x: Tensor, block: Attention, weights: DeviceWeights, cache: Tensor, batch: DeviceBatch) -> None:
-    """The first half of attention, which stores the rows' keys and values."""
-    values = weights.linear(x, "value")
-    if block.value_norm:
-        values = normalise_without_gain(values, block.head_dim, weights.norm_eps)
-    store_kv(cache, _positioned(x, "key", block, weights, batch), values, batch.visits(block))
-
-
-def _positioned(x: Tensor, name: str, block: Attention, weights: DeviceWeights, batch: DeviceBatch) -> Tensor:
-    """The queries or the keys."""
-    heads = weights.linear(x, name)
-    if block.qk_norm:
-        heads = weights.norm(heads, f"{name}_norm")
-    return rotate(heads, batch.angles[block.rope, block.head_dim], block.rope, block.head_dim)
+        attended = apply_gate(attended, products["output_gate"])
+    return multiply(attended, weights["output"], residual)
 
 
 def latent_attention(
-    x: Tensor, block: LatentAttention, weights: DeviceWeights, cache: Tensor, batch: DeviceBatch
-) -> Tensor:
-    angles = batch.angles[block.rope, block.rope_dim]
-    visits = batch.visits(block)
-    latents = weights.norm(weights.linear(x, "latent"), "latent_norm", LATENT_NORM_EPS)
-    rotated_keys = rotate(weights.linear(x, "rope_key"), angles, block.rope, block.rope_dim)
-    store_kv(cache, latents, rotated_keys, visits)
+    x: Normalised, block: LatentAttention, weights: DeviceWeights, context: MixerContext, residual: Residual | None
+) -> Array:
+    angles = context.angles[block.rope, block.rope_dim]
+    seen = context.batch.visibility(block)
+    latents, keys = multiply_each(x, [weights["latent"], weights["rope_key"]])
+    latents = normalise(weights.norm(latents, "latent_norm", LATENT_NORM_EPS))
+    store_kv(context.memory, latents, rotate(keys, angles, block.rope, block.rope_dim), seen)
 
     if block.query_rank:
-        x = weights.norm(weights.linear(x, "query_down"), "query_norm", LATENT_NORM_EPS)
-    absorbed = weights.linear(weights.linear(x, "nope_query"), "key_up", block.heads)
-    rotated = rotate(weights.linear(x, "rope_query"), angles, block.rope, block.rope_dim)
-    mixed_latents = attend(join_heads(absorbed, rotated, block.heads), cache, visits, block)
-    return weights.linear(weights.linear(mixed_latents, "value_up", block.heads), "output")
+        x = weights.norm(multiply(x, weights["query_down"]), "query_norm", LATENT_NORM_EPS)
+    plain, turning = multiply_each(x, [weights["nope_query"], weights["rope_query"]])
+    absorbed = multiply(plain, weights["key_up"], heads=block.heads)
+    queries = join_heads(absorbed, rotate(turning, angles, block.rope, block.rope_dim), block.heads)
+    mixed_latents = attend(queries, context.memory, seen, block)
+    return multiply(multiply(mixed_latents, weights["value_up"], heads=block.heads), weights["output"], residual)
 
 
-def gated_delta(x: Tensor, block: GatedDelta, weights: DeviceWeights, states: Tensor, batch: DeviceBatch) -> Tensor:
-    assert batch.spans
-    vectors = weights.vectors
-    convolved = convolve(weights.linear(x, "qkv"), vectors["convolution"], states, batch.spans, block)
-    factors = decay_factors(weights.linear(x, "decay_beta"), vectors["decay_log"], vectors["decay_bias"])
-    outputs = weights.norm(recur(convolved, factors, states, batch.spans, block), "output_norm")
-    return weights.linear(activate(weights.linear(x, "output_gate"), outputs, activation="silu"), "output")
+def gated_delta(
+    x: Normalised, block: GatedDelta, weights: DeviceWeights, context: MixerContext, residual: Residual | None
+) -> Array:
+    vectors, spans = weights.vectors, context.batch.spans
+    channels, decay_beta, gates = multiply_each(x, [weights["qkv"], weights["decay_beta"], weights["output_gate"]])
+    convolved = convolve(channels, vectors["convolution"], context.memory, spans, block)
+    decay = Decay(decay_beta, vectors["decay_log"], vectors["decay_bias"])
+    outputs = normalise(weights.norm(recur(convolved, decay, context.memory, spans, block), "output_norm"))
+    return multiply(activate(gates, outputs, activation="silu"), weights["output"], residual)

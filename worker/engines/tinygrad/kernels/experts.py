@@ -2,105 +2,89 @@
 
 import math
 
-from tinygrad import Tensor, UOp, dtypes
-
 from shardctl.shared.models.blocks import Experts
-from shardctl.worker.engines.tinygrad.kernels.elementwise import add, sigmoid
-from shardctl.worker.engines.tinygrad.kernels.loops import Loops, as_index, launch, result_for, rows_in
+from shardctl.worker.engines.tinygrad import language as k
+from shardctl.worker.engines.tinygrad.language import Array, Value
+from shardctl.worker.engines.tinygrad.memory import result_for
 
 
-def route(
-    logits: Tensor, block: Experts, choice_bias: Tensor | None, expert_scales: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def route(logits: Array, block: Experts, choice_bias: Array | None, expert_scales: Array | None) -> tuple[Array, Array]:
     """Each row's choices, best first, and their shares of the result."""
-    scores = sigmoid(logits) if block.scoring == "sigmoid" else launch(_softmax, result_for(logits), logits)
-    merits = scores if choice_bias is None else add(scores, choice_bias)
+    choices, shares = result_for(logits, block.active, dtype=k.INT), result_for(logits, block.active)
+    _route(choices, shares, logits, choice_bias, expert_scales, block)
+    return choices, shares
+
+
+@k.kernel
+def _route(
+    choices: Array, shares: Array, logits: Array, choice_bias: Array | None, scales: Array | None, block: Experts
+) -> None:
+    (row,) = k.grid_of_rows(logits, threads=128)
+    scores, merits = k.shared(k.FLOAT, block.count), k.shared(k.FLOAT, block.count)
+    for expert in k.spread(block.count):
+        score = k.sigmoid(logits[row, expert]) if block.scoring == "sigmoid" else _softmax(logits.at(row), expert)
+        scores[expert] = score
+        merit = score + choice_bias[expert] if choice_bias else score
+        merits[expert] = k.where(merit.ne(merit), -math.inf, merit)  # NaN has no rank, and would leave a choice unset
+    k.barrier()
     if block.active_groups < block.groups:
-        ratings = launch(_rate_groups, result_for(merits, block.groups), merits)
-        merits = launch(_drop_groups, result_for(merits), merits, ratings, active=block.active_groups)
-    ranks = launch(_rank, result_for(merits, dtype="int32"), merits)
-    choices = launch(_choose, result_for(ranks, block.active, "int32"), ranks)
-    any_scales = [] if expert_scales is None else [expert_scales]
-    out = result_for(choices)
-    return choices, launch(_share, out, scores, choices, *any_scales, normalised=block.normalised, scale=block.scale)
+        _drop_groups(merits.reshape(block.groups, -1), block.active_groups)
+
+    chosen = k.shared(k.INT, block.active)
+    for expert in k.spread(block.count):
+        rank = _rank(merits, expert)
+        with k.when(rank < block.active):
+            chosen[rank] = expert
+    k.barrier()
+    for choice in k.spread(block.active):
+        share = scores[chosen[choice]] * block.scale
+        if block.normalised:
+            share = share / k.total_of(scores[chosen[other]] for other in range(block.active))
+        choices[row, choice] = chosen[choice]
+        shares[row, choice] = share * scales[chosen[choice]] if scales else share
 
 
-def _softmax(loops: Loops, out: UOp, logits: UOp) -> UOp:
+def _softmax(logits: Array, expert: Value) -> Value:
     """As a reciprocal, which needs no maximum: a term that overflows makes the result rightly 0."""
-    row, expert = loops.each(rows_in(out), out.shape[1])
-    others = loops.terms(out.shape[1])
-    return out[row, expert].store(1 / others.sum((logits[row, others.index] - logits[row, expert]).exp()))
+    total = k.Variable(0.0)
+    for other in k.loop(logits.size):
+        total.value += k.exp(logits[other] - logits[expert])
+    return 1 / total.value
 
 
-def _rate_groups(loops: Loops, ratings: UOp, merits: UOp) -> UOp:
-    """By the sum of their best two."""
-    size = merits.shape[1] // ratings.shape[1]
-    row, group = loops.each(rows_in(ratings), ratings.shape[1])
-    first = loops.terms(size)
-    gap = loops.terms(max(size - 1, 1))
-    second = (first.index + 1 + gap.index) % size
-    pair = merits[row, group * size + first.index] + merits[row, group * size + second]
-    return ratings[row, group].store(gap.max(pair, first))
+def _drop_groups(merits: Array, active: int) -> None:
+    """Rule out the experts of all but the best groups. A group is rated by the sum of its best two."""
+    groups, size = merits.shape
+    ratings = k.shared(k.FLOAT, groups)
+    for group in k.spread(groups):
+        best, second = k.Variable(-math.inf), k.Variable(-math.inf)
+        for member in k.loop(size):
+            second.value = k.maximum(second.value, k.minimum(best.value, merits[group, member]))
+            best.value = k.maximum(best.value, merits[group, member])
+        ratings[group] = best.value + second.value if size > 1 else best.value
+    k.barrier()
+    for expert in k.spread(merits.size):
+        with k.when(_rank(ratings, expert // size) >= active):
+            merits[expert // size, expert % size] = -math.inf
+    k.barrier()
 
 
-def _drop_groups(loops: Loops, out: UOp, merits: UOp, ratings: UOp, active: int) -> UOp:
-    row, expert = loops.each(rows_in(out), out.shape[1])
-    group = expert // (out.shape[1] // ratings.shape[1])
-    return out[row, expert].store((_rank_of(loops, ratings, row, group) < active).where(merits[row, expert], -math.inf))
+def _rank(values: Array, index: Value) -> Value:
+    """How many are ahead of that value. Ties go to the lower index."""
+    own = values[index]
+    ahead = k.Variable(0)
+    for other in k.loop(values.size):
+        ahead.value += ((values[other] > own) | (values[other].eq(own) & (other < index))).cast(k.INT)
+    return ahead.value
 
 
-def _rank(loops: Loops, ranks: UOp, merits: UOp) -> UOp:
-    row, expert = loops.each(rows_in(ranks), ranks.shape[1])
-    return ranks[row, expert].store(_rank_of(loops, merits, row, expert))
+def combine(outputs: Array, shares: Array) -> Array:
+    out = result_for(outputs, outputs.shape[1] // shares.shape[1])
+    _combine(out, outputs.reshape(*shares.shape, -1), shares)
+    return out
 
 
-def _rank_of(loops: Loops, values: UOp, row: UOp, column: UOp) -> UOp:
-    """How many in its row are ahead of that value. Ties go to the lower column."""
-    others = loops.terms(values.shape[1])
-    own = values[row, column]
-    other = values[row, others.index]
-    is_ahead = (other > own) | (other.eq(own) & (others.index < column))
-    return others.sum(is_ahead.cast(dtypes.int32))
-
-
-def _choose(loops: Loops, choices: UOp, ranks: UOp) -> UOp:
-    row, choice = loops.each(rows_in(choices), choices.shape[1])
-    experts = loops.terms(ranks.shape[1])
-    is_chosen = ranks[row, experts.index].eq(choice.cast(dtypes.int32))
-    return choices[row, choice].store(experts.max(is_chosen.where(experts.index.cast(dtypes.int32), 0)))
-
-
-def _share(
-    loops: Loops, shares: UOp, scores: UOp, choices: UOp, scales: UOp | None = None, *, normalised: bool, scale: float
-) -> UOp:
-    row, choice = loops.each(rows_in(shares), shares.shape[1])
-    expert = as_index(choices[row, choice], scores.shape[1])
-    share = scores[row, expert] * scale
-    if normalised:
-        chosen = loops.terms(choices.shape[1])
-        share = share / chosen.sum(scores[row, as_index(choices[row, chosen.index], scores.shape[1])])
-    return shares[row, choice].store(share if scales is None else share * scales[expert])
-
-
-def add_chosen_bias(x: Tensor, biases: Tensor, choices: Tensor) -> Tensor:
-    """A row of `x` has a stretch for each choice, and `biases` one for each expert."""
-    return launch(_add_chosen_bias, result_for(x), x, biases, choices)
-
-
-def _add_chosen_bias(loops: Loops, out: UOp, x: UOp, biases: UOp, choices: UOp) -> UOp:
-    size = out.shape[1] // choices.shape[1]
-    row, choice, within = loops.each(rows_in(out), choices.shape[1], size)
-    expert = as_index(choices[row, choice], biases.shape[0] // size)
-    column = choice * size + within
-    return out[row, column].store(x[row, column] + biases[expert * size + within])
-
-
-def combine(outputs: Tensor, shares: Tensor) -> Tensor:
-    return launch(_combine, result_for(outputs, outputs.shape[1] // shares.shape[1]), outputs, shares)
-
-
-def _combine(loops: Loops, out: UOp, outputs: UOp, shares: UOp) -> UOp:
-    row, column = loops.each(rows_in(out), out.shape[1])
-    choices = loops.terms(shares.shape[1])
-    value = outputs[row, choices.index * out.shape[1] + column]
-    return out[row, column].store(choices.sum(shares[row, choices.index] * value))
+@k.kernel
+def _combine(out: Array, outputs: Array, shares: Array) -> None:
+    row, column = k.each(out, out.shape[1])
+    out[row, column] = k.total_of(shares[row, each] * outputs[row, each, column] for each in range(shares.shape[1]))

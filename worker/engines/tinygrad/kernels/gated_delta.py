@@ -4,139 +4,101 @@ A sequence's slot holds the matrix of each value head, and then a ring of the co
 token's place follows from its position.
 """
 
-from tinygrad import Tensor, UOp, dtypes
-from tinygrad.dtype import AddrSpace
+from typing import NamedTuple
 
 from shardctl.shared.models.blocks import GatedDelta
 from shardctl.shared.models.blocks.gated_delta import L2_NORM_EPS
-from shardctl.worker.engines.tinygrad.batch import DeviceSpans
-from shardctl.worker.engines.tinygrad.kernels.loops import Loops, SymbolicCount, as_index, launch, result_for, rows_in
-from shardctl.worker.engines.tinygrad.kernels.rowwise import sum_squares
-
-_MAX_POSITIONS = 1 << 30
-
-
-class _Span:
-    """What a kernel knows of one span, from its row of `DeviceSpans.spans`, and where its state is."""
-
-    def __init__(self, spans: UOp, index: UOp, states: UOp, block: GatedDelta) -> None:
-        self.first_row, self.last_row = (as_index(spans[index, field], spans.shape[0]) for field in range(2))
-        self.start = as_index(spans[index, 2], _MAX_POSITIONS)  # the position of its first row
-        self._slot = as_index(spans[index, 3], states.shape[0])
-        self._states = states
-        self._block = block
-
-    def position(self, row: UOp) -> UOp:
-        """That row may lie before the first, and then stands for an earlier token of the sequence."""
-        return self.start + row - self.first_row
-
-    def matrix(self, head: UOp, key_dim: UOp, value_dim: UOp) -> UOp:
-        return self._states[self._slot, (head * self._block.key_dim + key_dim) * self._block.value_dim + value_dim]
-
-    def history(self, row: UOp, channel: UOp) -> UOp:
-        block = self._block
-        place = self.position(row).maximum(0) % (block.conv_size - 1)
-        matrices = block.value_heads * block.key_dim * block.value_dim
-        return self._states[self._slot, matrices + place * block.channels + channel]
+from shardctl.worker.engines.tinygrad import language as k
+from shardctl.worker.engines.tinygrad.kernels.spans import DeviceSpans
+from shardctl.worker.engines.tinygrad.language import Array, Value
+from shardctl.worker.engines.tinygrad.memory import result_for
 
 
-def convolve(x: Tensor, taps: Tensor, states: Tensor, table: DeviceSpans, block: GatedDelta) -> Tensor:
+class Decay(NamedTuple):
+    """What decides how much of a head's matrix a token keeps, and how strongly it writes."""
+
+    inputs: Array  # for each row, the decays of all heads and then their betas
+    log: Array
+    bias: Array
+
+    def kept(self, row: Value, head: Value) -> Value:
+        shifted = self.inputs[row, head] + self.bias[head]
+        softplus = k.maximum(shifted, 0.0) + k.log(1 + k.exp(-abs(shifted)))
+        return k.exp(-k.exp(self.log[head]) * softplus)
+
+    def strength(self, row: Value, head: Value) -> Value:
+        return k.sigmoid(self.inputs[row, self.log.size + head])
+
+
+def convolve(x: Array, taps: Array, states: Array, spans: DeviceSpans, block: GatedDelta) -> Array:
     """The causal convolution and SiLU. It brings the ring of inputs up to date too."""
-    convolved = launch(_convolve, result_for(x), x, taps, states, table.rows, table.spans, block=block)
-    if block.conv_size > 1:
-        launch(_keep_history, states, x, table.spans, block=block, total=table.total)
-    return convolved
+    out = result_for(x)
+    _convolve(out, x, taps.reshape(block.channels, block.conv_size), states, spans, block)
+    return out
 
 
-def _convolve(loops: Loops, out: UOp, x: UOp, taps: UOp, states: UOp, rows: UOp, spans: UOp, block: GatedDelta) -> UOp:
-    row, channel = loops.each(rows_in(out), block.channels)
-    span = _Span(spans, as_index(rows[row], spans.shape[0]), states, block)
-    own_tap = (channel + 1) * block.conv_size - 1
-    total = x[row, channel] * taps[own_tap]
-    for age in range(1, block.conv_size):
-        earlier = row - age
-        value = (earlier < span.first_row).where(span.history(earlier, channel), x[earlier.maximum(0), channel])
-        total = total + (span.position(earlier) < 0).where(0.0, value) * taps[own_tap - age]
-    return out[row, channel].store(total * total.sigmoid())
+@k.kernel
+def _convolve(out: Array, x: Array, taps: Array, states: Array, spans: DeviceSpans, block: GatedDelta) -> None:
+    """A thread takes one channel through all the rows of its span."""
+    number, channel = k.each(spans.table, block.channels)
+    span = spans[number]
+    remembered = block.conv_size - 1
+
+    def in_ring(position: Value) -> tuple[Value, Value]:
+        matrices = block.value_heads * block.key_dim * block.value_dim
+        return span.slot, matrices + (position + remembered) % remembered * block.channels + channel
+
+    earlier = [span.start - age for age in range(remembered, 0, -1)]
+    window = [k.Variable(k.where(position < 0, 0.0, states[in_ring(position)])) for position in earlier]
+    weights = [taps[channel, tap] for tap in range(block.conv_size)]
+    for step in k.loop(span.rows):
+        inputs = [*(each.value for each in window), x[span.first_row + step, channel]]
+        total = k.total_of(value * weight for value, weight in zip(inputs, weights, strict=True))
+        out[span.first_row + step, channel] = total * k.sigmoid(total)
+        for each, value in zip(window, inputs[1:], strict=True):
+            each.value = value
+    for each, position in zip(window, earlier, strict=True):
+        states[in_ring(position + span.rows)] = each.value
 
 
-def _keep_history(loops: Loops, states: UOp, x: UOp, spans: UOp, block: GatedDelta, total: SymbolicCount) -> UOp:
-    """A span that is shorter than the ring stores its first row several times."""
-    index, channel = loops.each(total.value, block.channels)
-    span = _Span(spans, index, states, block)
-    ages = loops.in_turn(block.conv_size - 1)
-    row = (span.last_row - ages.index).maximum(span.first_row)
-    return span.history(row, channel).store(x[row, channel]).end(*ages.ranges)
-
-
-def decay_factors(decay_beta: Tensor, decay_log: Tensor, decay_bias: Tensor) -> Tensor:
-    """For each value head how much of its matrix a token keeps, and then for each how strongly the token writes."""
-    return launch(_decay_factors, result_for(decay_beta), decay_beta, decay_log, decay_bias)
-
-
-def _decay_factors(loops: Loops, out: UOp, decay_beta: UOp, decay_log: UOp, decay_bias: UOp) -> UOp:
-    heads = decay_log.shape[0]
-    row, column = loops.each(rows_in(out), 2 * heads)
-    value = decay_beta[row, column]
-    shifted = value + decay_bias[column % heads]
-    softplus = shifted.maximum(0.0) + (1 + (-shifted.abs()).exp()).log()
-    kept = (-decay_log[column % heads].exp() * softplus).exp()
-    return out[row, column].store((column < heads).where(kept, value.sigmoid()))
-
-
-def recur(x: Tensor, factors: Tensor, states: Tensor, table: DeviceSpans, block: GatedDelta) -> Tensor:
+def recur(x: Array, decay: Decay, states: Array, spans: DeviceSpans, block: GatedDelta) -> Array:
     """Each row's outputs, from its convolved queries, keys and values. It brings the matrices up to date too."""
-    squares = sum_squares(x, 2 * block.key_heads, block.key_dim)
     out = result_for(x, block.value_heads * block.value_dim)
-    counts = {"total": table.total, "longest": table.longest}
-    return launch(_recur, out, states, x, squares, factors, table.spans, block=block, **counts)
+    _recur(out, x, decay, states, spans, block)
+    return out
 
 
-def _recur(
-    loops: Loops,
-    out: UOp,
-    states: UOp,
-    x: UOp,
-    squares: UOp,
-    factors: UOp,
-    spans: UOp,
-    block: GatedDelta,
-    total: SymbolicCount,
-    longest: SymbolicCount,
-) -> UOp:
-    """A thread takes one column of one matrix through all the rows of its span, and needs no other thread's results.
-
-    Every span counts as far as the longest. Past its end it repeats its last row, and leaves the column as it is.
-    """
+@k.kernel
+def _recur(out: Array, x: Array, decay: Decay, states: Array, spans: DeviceSpans, block: GatedDelta) -> None:
+    """A thread takes one column of one matrix through all the rows of its span, and needs no other thread's results."""
     size = block.key_dim
-    index, head, dim = loops.each(total.value, block.value_heads, block.value_dim)
-    span = _Span(spans, index, states, block)
-    column = UOp.placeholder((size,), dtypes.float32, slot=-1, addrspace=AddrSpace.REG).after(*loops.outputs)
-    at = loops.in_turn(size)
-    stored = span.start.eq(0).where(0.0, span.matrix(head, at.index, dim))
-    column = column.after(column[at.index].store(stored).end(*at.ranges))
-
-    steps = loops.in_turn(longest.value)
-    is_own = span.first_row + steps.index <= span.last_row
-    row = (span.first_row + steps.index).minimum(span.last_row)
+    number, output = k.each(spans.table, out.shape[1])
+    head, dim = output // block.value_dim, output % block.value_dim
     query_head = head % block.key_heads if block.tiled_heads else head // block.group
-    key_head = block.key_heads + query_head
-    query_scale = ((squares[row, query_head] + L2_NORM_EPS) * size).rsqrt()
-    key_scale = (squares[row, key_head] + L2_NORM_EPS).rsqrt()
-    value = x[row, 2 * block.key_heads * size + head * block.value_dim + dim]
-    kept = is_own.where(factors[row, head], 1.0)
-    strength = is_own.where(factors[row, block.value_heads + head], 0.0)
+    span = spans[number]
+    column = k.registers(k.FLOAT, size)
+    for at in k.loop(size, unroll=size):
+        column[at] = k.where(span.start.eq(0), 0.0, states[span.slot, (head * size + at) * block.value_dim + dim])
 
-    before = column.after(*steps.ranges)
-    at = loops.terms(size)
-    recalled = at.sum(before[at.index] * x[row, key_head * size + at.index]) * key_scale * kept
-    correction = (value - recalled) * strength * key_scale
-    at = loops.in_turn(size)
-    updated = before[at.index] * kept + x[row, key_head * size + at.index] * correction
-    after = column.after(before[at.index].store(updated).end(*at.ranges))
-    at = loops.terms(size)
-    output = at.sum(after[at.index] * x[row, query_head * size + at.index]) * query_scale
-    final = column.after(out[row, head * block.value_dim + dim].store(output).end(*steps.ranges))
+    for step in k.loop(span.rows):
+        row = span.first_row + step
+        heads = x.at(row).reshape(-1, size)
+        query, key = heads.at(query_head), heads.at(block.key_heads + query_head)
+        kept = decay.kept(row, head)
+        key_scale = 1 / k.sqrt(_dot(key, key) + L2_NORM_EPS)
+        recalled = _dot(column, key) * key_scale * kept
+        value = x[row, 2 * block.key_heads * size + output]
+        correction = (value - recalled) * decay.strength(row, head) * key_scale
+        for at in k.loop(size, unroll=size):
+            column[at] = column[at] * kept + key[at] * correction
+        out[row, output] = _dot(column, query) / k.sqrt((_dot(query, query) + L2_NORM_EPS) * size)
 
-    at = loops.in_turn(size)
-    return span.matrix(head, at.index, dim).store(final[at.index]).end(*at.ranges)
+    for at in k.loop(size, unroll=size):
+        states[span.slot, (head * size + at) * block.value_dim + dim] = column[at]
+
+
+def _dot(first: Array, second: Array) -> Value:
+    total = k.Variable(0.0)
+    for at in k.loop(first.size, unroll=first.size):
+        total.value += first[at] * second[at]
+    return total.value

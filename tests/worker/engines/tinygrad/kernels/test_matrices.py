@@ -10,24 +10,22 @@ from tests.exhaustive import exhaustive, matrix
 from tests.ggml import dequantised, random_blocks
 
 
-def on_device(values, device="CPU"):
-    from shardctl.worker.engines.tinygrad import backend
+def matrix_on(device, format, columns, planes):
+    from shardctl.worker.engines.tinygrad import formats, language, memory
+    from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix
 
-    tensor = backend.allocate(device, values.dtype.name, *values.shape)
-    backend.write(tensor, values)
-    return tensor
+    words = (memory.upload(device, language.WORD, formats.in_words(plane)) for plane in planes)
+    return DeviceMatrix(format, columns, tuple(words))
 
 
 def product(inputs, format, planes, device="CPU", rows=1):
     """Of the first rows of the inputs."""
-    from shardctl.worker.engines.tinygrad import backend
-    from shardctl.worker.engines.tinygrad.kernels import loops, matrices
+    from shardctl.worker.engines.tinygrad import backend, language, memory
+    from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply
 
-    matrix = matrices.DeviceMatrix(format, tuple(on_device(plane, device) for plane in planes))
-    x = on_device(inputs, device)
-    count = loops.SymbolicCount("rows", len(inputs)).of(rows)
+    x = memory.upload(device, language.FLOAT, inputs[:rows])
     with backend.compiling():
-        return backend.read(backend.JitProgram(lambda: matrices.multiply(x, matrix), count)(count))[:rows]
+        return memory.read(multiply(x, Linear(matrix_on(device, format, inputs.shape[1], planes))))
 
 
 @matrix(("device", "bits"), [("CPU", 4), ("PYTHON", 8)])
@@ -58,12 +56,11 @@ def test_a_product_with_ggml_blocks_is_that_of_the_gguf_package(name, device):
 @pytest.mark.parametrize("columns", [range(512), range(224, 288)])
 def test_rows_of_a_table_of_ggml_blocks(columns):
     """A layer's part of a table of per-layer embeddings may begin and end inside a block."""
-    from shardctl.worker.engines.tinygrad import backend
-    from shardctl.worker.engines.tinygrad.kernels import loops, matrices
+    from shardctl.worker.engines.tinygrad import backend, language, memory
+    from shardctl.worker.engines.tinygrad.kernels.matrices import embed
 
     blocks, tokens = random_blocks("Q6_K", 5, 512), np.int32([4, 0, 2])
-    table = matrices.DeviceMatrix(PackedGgml("Q6_K").for_columns(columns), (on_device(blocks),))
-    ids, count = on_device(tokens), loops.SymbolicCount("rows", 3).of(3)
+    table = matrix_on("CPU", PackedGgml("Q6_K").for_columns(columns), len(columns), [blocks])
     with backend.compiling():
-        rows = backend.read(backend.JitProgram(lambda: matrices.embed(ids, table, len(columns), 2.0), count)(count))
+        rows = memory.read(embed(memory.upload("CPU", language.INT, tokens), table, 2.0))
     np.testing.assert_allclose(rows, 2 * dequantised("Q6_K", blocks)[tokens][:, columns], rtol=1e-6)
