@@ -1,7 +1,7 @@
 # Needs only Python 3.11 or newer. Everything is installed into $(VENV).
 
 VENV ?= .venv
-# Add mlx and tinygrad to test those engines too: make test EXTRAS=dev,mlx,tinygrad
+# Add mlx and cuda to test the other engines too: make test EXTRAS=dev,mlx,cuda
 EXTRAS ?= dev
 # Each process takes a run of neighbouring tests, which share clusters and kernels, and then helps the other.
 PYTEST_ARGS ?= --numprocesses 2 --dist worksteal

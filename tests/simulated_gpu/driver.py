@@ -125,6 +125,7 @@ def plug_in():
     from tinygrad.runtime.autogen import cuda
     from tinygrad.runtime.support import compiler_cuda
 
+    from shardctl.worker.engines.tinygrad.nvidia import compiler
     from tests.simulated_gpu.compiler import ProcessorCompiler
 
     card = Card()
@@ -138,9 +139,10 @@ def plug_in():
         return function
 
     idle = "cuInit", "cuDeviceGet", "cuCtxCreate_v2", "cuCtxSetCurrent", "cuCtxSynchronize", "cuModuleUnload"
-    for name in (*idle, "cuGraphDestroy", "cuGraphExecDestroy", *(name for name in dir(card) if name.startswith("cu"))):
+    idle += "cuDeviceCanAccessPeer", "cuGraphDestroy"
+    for name in (*idle, "cuGraphExecDestroy", *(name for name in dir(card) if name.startswith("cu"))):
         setattr(cuda, name, answer(name))
-    compiler_cuda.NVRTCCompiler = ProcessorCompiler
+    compiler_cuda.NVRTCCompiler = compiler.NvrtcCompiler = ProcessorCompiler
     return card
 
 

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tinygrad import Device, helpers
+from tinygrad.runtime.support import compiler_cuda
 
 from shardctl.shared.errors import InvalidRequestError
 from shardctl.shared.paths import cache_folder
+from shardctl.worker.engines.tinygrad.nvidia import compiler
 
 _BACK_ENDS = ("CUDA", "AMD", "METAL", "NV", "HIP", "CL", "QCOM", "WEBGPU", "CPU")
-# Left to choose, these back ends go on to interfaces that unbind the GPU's kernel driver and take its place.
-_THROUGH_THE_DRIVER = {"AMD": "KFD+AMD", "NV": "NVK+NV"}
+# Left to choose, AMD and NV go on to interfaces that unbind the GPU's kernel driver and take its place.
+# And without NVRTC, NVIDIA's two go on to a renderer that cannot write the kernels.
+_TARGETS = {"AMD": "KFD+AMD", "NV": "NVK+NV:CUDA", "CUDA": "CUDA:CUDA"}
 # tinygrad ignores their numbers, so that a second would be the first again.
 _UNNUMBERED = ("METAL", "QCOM", "WEBGPU", "CPU")
 
@@ -33,7 +36,8 @@ def full_name(device: str) -> str:
 def select(device: str) -> None:
     """Must come before any other use of tinygrad, which otherwise tries every back end in turn."""
     back_end = device.partition(":")[0]
-    helpers.DEV.value = ";".join([_THROUGH_THE_DRIVER.get(back_end, back_end), *_THROUGH_THE_DRIVER.values()])
+    helpers.DEV.value = ";".join([_TARGETS.get(back_end, back_end), *_TARGETS.values()])
+    compiler_cuda.NVRTCCompiler = compiler.NvrtcCompiler
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts, and not fastest first
 
 

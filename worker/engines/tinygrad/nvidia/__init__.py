@@ -1,0 +1,1 @@
+"""What NVIDIA's cards need beyond tinygrad: a compiler, and checks of the driver."""
