@@ -2,19 +2,17 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from shardctl.shared.models.blocks import Attention, GatedDelta, LatentAttention
 from shardctl.shared.models.blocks.latent_attention import LATENT_NORM_EPS
 from shardctl.worker.engines.tinygrad.batch import Angles, DeviceBatch
-from shardctl.worker.engines.tinygrad.kernels.attention import attend, store_kv
+from shardctl.worker.engines.tinygrad.kernels.attention import attend
+from shardctl.worker.engines.tinygrad.kernels.attention.caching import RawHeads, prepare_heads
 from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate, apply_gate, join_heads
 from shardctl.worker.engines.tinygrad.kernels.gated_delta import Decay, convolve, recur
 from shardctl.worker.engines.tinygrad.kernels.matrices import multiply, multiply_each
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised, normalise
-from shardctl.worker.engines.tinygrad.kernels.rope import rotate
-from shardctl.worker.engines.tinygrad.language import FLOAT, Array
-from shardctl.worker.engines.tinygrad.memory import upload
+from shardctl.worker.engines.tinygrad.kernels.rope import Rotation
+from shardctl.worker.engines.tinygrad.language import Array
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
 
 
@@ -32,17 +30,18 @@ def attention(
     seen = context.batch.visibility(block)
     names = [name for name in ("query", "key", "value", "output_gate") if name in weights.matrices]
     products = dict(zip(names, multiply_each(x, [weights[name] for name in names]), strict=True))
+    rotation = Rotation(context.angles[block.rope, block.head_dim], block.rope.interleaved)
 
-    def positioned(name: str) -> Array:
-        heads = normalise(weights.norm(products[name], f"{name}_norm")) if block.qk_norm else products[name]
-        return rotate(heads, context.angles[block.rope, block.head_dim], block.rope, block.head_dim)
+    def positioned(name: str) -> RawHeads:
+        eps = weights.norm_eps if block.qk_norm else None
+        return RawHeads(products[name], block.head_dim, eps, weights.vectors.get(f"{name}_norm"), rotation)
 
+    cached = []
     if block.kv_layer is None:
-        values = products["value"]
-        if block.value_norm:
-            values = normalise(Normalised(values, upload(values.device, FLOAT, np.ones(block.head_dim)), x.eps))
-        store_kv(context.memory, positioned("key"), values, seen)
-    attended = attend(positioned("query"), context.memory, seen, block, weights.vectors.get("sinks"))
+        values = RawHeads(products["value"], block.head_dim, weights.norm_eps if block.value_norm else None)
+        cached = [positioned("key"), values]
+    queries = prepare_heads(positioned("query"), cached, context.memory, seen)
+    attended = attend(queries, context.memory, seen, block, weights.vectors.get("sinks"))
     if block.output_gate:
         attended = apply_gate(attended, products["output_gate"])
     return multiply(attended, weights["output"], residual)
@@ -51,17 +50,18 @@ def attention(
 def latent_attention(
     x: Normalised, block: LatentAttention, weights: DeviceWeights, context: MixerContext, residual: Residual | None
 ) -> Array:
-    angles = context.angles[block.rope, block.rope_dim]
+    rotation = Rotation(context.angles[block.rope, block.rope_dim], block.rope.interleaved)
     seen = context.batch.visibility(block)
     latents, keys = multiply_each(x, [weights["latent"], weights["rope_key"]])
-    latents = normalise(weights.norm(latents, "latent_norm", LATENT_NORM_EPS))
-    store_kv(context.memory, latents, rotate(keys, angles, block.rope, block.rope_dim), seen)
-
+    cached = [
+        RawHeads(latents, block.latent_dim, LATENT_NORM_EPS, weights.vectors["latent_norm"]),
+        RawHeads(keys, block.rope_dim, rotation=rotation),
+    ]
     if block.query_rank:
         x = weights.norm(multiply(x, weights["query_down"]), "query_norm", LATENT_NORM_EPS)
     plain, turning = multiply_each(x, [weights["nope_query"], weights["rope_query"]])
-    absorbed = multiply(plain, weights["key_up"], heads=block.heads)
-    queries = join_heads(absorbed, rotate(turning, angles, block.rope, block.rope_dim), block.heads)
+    turned = prepare_heads(RawHeads(turning, block.rope_dim, rotation=rotation), cached, context.memory, seen)
+    queries = join_heads(multiply(plain, weights["key_up"], heads=block.heads), turned, block.heads)
     mixed_latents = attend(queries, context.memory, seen, block)
     return multiply(multiply(mixed_latents, weights["value_up"], heads=block.heads), weights["output"], residual)
 

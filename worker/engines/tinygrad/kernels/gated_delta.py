@@ -4,6 +4,8 @@ A sequence's slot holds the matrix of each value head, and then a ring of the co
 token's place follows from its position.
 """
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from shardctl.shared.models.blocks import GatedDelta
@@ -12,6 +14,9 @@ from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.kernels.spans import DeviceSpans
 from shardctl.worker.engines.tinygrad.language import Array, Value
 from shardctl.worker.engines.tinygrad.memory import result_for
+
+_THREADS = 128
+_LANES_FOR_A_COLUMN = 8
 
 
 class Decay(NamedTuple):
@@ -70,35 +75,44 @@ def recur(x: Array, decay: Decay, states: Array, spans: DeviceSpans, block: Gate
 
 @k.kernel
 def _recur(out: Array, x: Array, decay: Decay, states: Array, spans: DeviceSpans, block: GatedDelta) -> None:
-    """A thread takes one column of one matrix through all the rows of its span, and needs no other thread's results."""
+    """A few lanes keep one column of one matrix in their registers, through all the rows of its span."""
     size = block.key_dim
-    number, output = k.each(spans.table, out.shape[1])
+    sharing = math.gcd(size, _LANES_FOR_A_COLUMN) if k.features().has_intrinsics else 1  # shuffles are dear elsewhere
+    columns = math.gcd(out.shape[1], _THREADS // sharing) if k.features().has_threads else 1
+    if columns * sharing % 32:  # a shuffle takes a whole warp
+        sharing = 1
+    number, stretch = k.grid_of_rows(spans.table, out.shape[1] // columns, threads=columns * sharing)
+    output, part = stretch * columns + k.thread() // sharing, k.thread() % sharing
     head, dim = output // block.value_dim, output % block.value_dim
     query_head = head % block.key_heads if block.tiled_heads else head // block.group
     span = spans[number]
-    column = k.registers(k.FLOAT, size)
-    for at in k.loop(size, unroll=size):
-        column[at] = k.where(span.start.eq(0), 0.0, states[span.slot, (head * size + at) * block.value_dim + dim])
+    matrix = states.at(span.slot).reshape(block.value_heads, size // sharing, sharing, block.value_dim).at(head)
+    column, query, key = (k.registers(k.FLOAT, size // sharing) for _ in range(3))
+    for at in _places(column):
+        column[at] = k.where(span.start.eq(0), 0.0, matrix[at, part, dim])
+
+    def dot(first: Array, second: Array) -> Value:
+        total = k.Variable(0.0)
+        for at in _places(column):
+            total.value += first[at] * second[at]
+        return k.warp_sum(total.value, sharing)
 
     for step in k.loop(span.rows):
         row = span.first_row + step
-        heads = x.at(row).reshape(-1, size)
-        query, key = heads.at(query_head), heads.at(block.key_heads + query_head)
+        heads = x.at(row).reshape(2, block.key_heads, size // sharing, sharing)
+        for at in _places(column):
+            query[at], key[at] = heads[0, query_head, at, part], heads[1, query_head, at, part]
         kept = decay.kept(row, head)
-        key_scale = 1 / k.sqrt(_dot(key, key) + L2_NORM_EPS)
-        recalled = _dot(column, key) * key_scale * kept
-        value = x[row, 2 * block.key_heads * size + output]
-        correction = (value - recalled) * decay.strength(row, head) * key_scale
-        for at in k.loop(size, unroll=size):
+        key_scale = 1 / k.sqrt(dot(key, key) + L2_NORM_EPS)
+        recalled = dot(column, key) * key_scale * kept
+        correction = (x[row, heads.size + output] - recalled) * decay.strength(row, head) * key_scale
+        for at in _places(column):
             column[at] = column[at] * kept + key[at] * correction
-        out[row, output] = _dot(column, query) / k.sqrt((_dot(query, query) + L2_NORM_EPS) * size)
+        out[row, output] = dot(column, query) / k.sqrt((dot(query, query) + L2_NORM_EPS) * size)
 
-    for at in k.loop(size, unroll=size):
-        states[span.slot, (head * size + at) * block.value_dim + dim] = column[at]
+    for at in _places(column):
+        matrix[at, part, dim] = column[at]
 
 
-def _dot(first: Array, second: Array) -> Value:
-    total = k.Variable(0.0)
-    for at in k.loop(first.size, unroll=first.size):
-        total.value += first[at] * second[at]
-    return total.value
+def _places(registers: Array) -> Iterator[Value]:
+    return k.loop(registers.size, unroll=registers.size)

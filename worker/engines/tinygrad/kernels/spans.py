@@ -51,6 +51,10 @@ class Visibility:
     def first_seen(self, row: Index) -> Value:
         return k.maximum(self.positions[row] + 1 - self.window, 0)
 
+    def page(self, cache: Array, sequence: Value, position: Value) -> Array:
+        """The one that holds that token, in a layer's cache."""
+        return cache.at(self.pages[sequence, position // PAGE_TOKENS])
+
     def token(self, cache: Array, sequence: Value, position: Value) -> Array:
-        """That token's words in a layer's cache."""
-        return cache.at(self.pages[sequence, position // PAGE_TOKENS], position % PAGE_TOKENS)
+        """That token's words."""
+        return self.page(cache, sequence, position).at(position % PAGE_TOKENS)

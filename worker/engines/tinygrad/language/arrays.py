@@ -39,7 +39,7 @@ class Array:
         return constant(self.shape[0]) if self.count is None else self.count[0]
 
     def reshape(self, *shape: int) -> "Array":
-        """One size may be -1, for what the others leave."""
+        """Its first elements in another shape. One size may be -1, for all that the others leave."""
         return replace(self, shape=tuple(self.size // -math.prod(shape) if size == -1 else size for size in shape))
 
     def viewed_as(self, dtype: DType) -> "Array":
