@@ -37,6 +37,7 @@ def models():
     yield describe(TINY, "q4"), 3
     yield describe(picture_case("gemma3").folder, "f16"), 0
     yield describe(REFERENCE / "tiny/qwen3_5_moe_text", "f16"), 2
+    yield describe(REFERENCE / "tiny/gemma4_text", "f16"), 0
     yield describe(REFERENCE / "tiny/deepseek_v3", "f32"), 3
 
 
@@ -65,26 +66,30 @@ def cheapest_cover(sources):
 
 
 @exhaustive
-@pytest.mark.parametrize("capabilities", [CAPABILITIES, (GTX_1080,)], ids=["with tensor cores", "without"])
-def test_every_kernel_compiles(card, monkeypatch, capabilities):
+def test_every_kernel_compiles_for_every_generation(card, monkeypatch):
     from shardctl.worker.engines.tinygrad import engine
     from shardctl.worker.engines.tinygrad.language import features_of
 
     need_nvrtc()
     card.computes = False
     monkeypatch.setattr(engine, "_self_test", lambda _: None)
-    sources = {}  # cards with the same features get the same
-    for capability in capabilities:
+    by_features = {}  # cards with the same features get the same sources
+    sources = {}
+    for capability in (GTX_1080, *CAPABILITIES):
         card.capability = divmod(capability, 10)
         device = f"CUDA:{capability}"
-        features = features_of(device)
-        if features not in sources:
-            sources[features] = cheapest_cover(sources_on(device))
-        assert_compiles(sources[features], [capability])
-        if features.has_tensor_cores:
-            assert Counter(set(map(kernel_name, sources[features]))) == Counter(kernels_of_the_engine()), (
-                "Each kernel needs a name of its own, and one of `models` that reaches it."
-            )
+        if features_of(device) not in by_features:
+            by_features[features_of(device)] = sources_on(device)
+        sources[capability] = by_features[features_of(device)]
+
+    assert_compiles(cheapest_cover(sources[GTX_1080]), [GTX_1080])
+    for capability in CAPABILITIES:
+        # It needs the plain kernels too, for shapes that do not fit its tiles.
+        chosen = cheapest_cover(sources[capability] + sources[GTX_1080])
+        assert Counter(set(map(kernel_name, chosen))) == Counter(kernels_of_the_engine()), (
+            "Each kernel needs a name of its own, and one of `models` that reaches it."
+        )
+        assert_compiles(chosen, [capability])
 
 
 def test_wrong_inline_assembly_is_noticed():
