@@ -43,6 +43,20 @@ inline float low_half(uint word) { return __builtin_bit_cast(__fp16, (unsigned s
 inline float high_half(uint word) { return low_half(word >> 16); }
 inline uint half_bits(float value) { __fp16 half = value; return __builtin_bit_cast(unsigned short, half); }
 inline uint pack_halves(float first, float second) { return half_bits(first) | half_bits(second) << 16; }
+inline uint multiply_add_halves(uint x, uint y, uint z) {
+  return pack_halves(low_half(x) * low_half(y) + low_half(z), high_half(x) * high_half(y) + high_half(z));
+}
+
+// A nibble's top bit asks for the sign of its byte.
+inline uint permute_bytes(uint first, uint second, uint selector) {
+  unsigned long both = (unsigned long)second << 32 | first;
+  uint word = 0;
+  for (int index = 0; index < 4; index++, selector >>= 4) {
+    signed char byte = both >> 8 * (selector & 7);
+    word |= (uint)(unsigned char)(selector & 8 ? byte >> 7 : byte) << 8 * index;
+  }
+  return word;
+}
 
 inline int dot_bytes(uint first, uint second, int total) {
   for (int shift = 0; shift < 32; shift += 8) total += (signed char)(first >> shift) * (signed char)(second >> shift);

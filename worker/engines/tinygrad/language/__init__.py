@@ -30,8 +30,11 @@ from shardctl.worker.engines.tinygrad.language.features import Features, feature
 from shardctl.worker.engines.tinygrad.language.launch import kernel
 from shardctl.worker.engines.tinygrad.language.packed import (
     dot_bytes,
+    multiply_add_halves,
     multiply_tiles,
     pack_halves,
+    pack_small_halves,
+    permute_bytes,
     unpack_bfloats,
     unpack_halves,
 )
@@ -92,11 +95,14 @@ __all__ = [
     "loop",
     "maximum",
     "minimum",
+    "multiply_add_halves",
     "multiply_tiles",
     "only_if",
     "over_group",
     "over_warp",
     "pack_halves",
+    "pack_small_halves",
+    "permute_bytes",
     "registers",
     "repeat_while",
     "shared",

@@ -39,6 +39,18 @@ INTRINSIC uint pack_halves(float first, float second) {
   return word;
 }
 
+INTRINSIC uint multiply_add_halves(uint first, uint second, uint addend) {
+  uint word;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(first), "r"(second), "r"(addend));
+  return word;
+}
+
+INTRINSIC uint permute_bytes(uint first, uint second, uint selector) {
+  uint word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(first), "r"(second), "r"(selector));
+  return word;
+}
+
 INTRINSIC int dot_bytes(uint first, uint second, int total) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(first), "r"(second));
   return total;

@@ -14,6 +14,7 @@ from shardctl.worker.engines.tinygrad.language.values import (
     FLOAT,
     INT,
     WORD,
+    Index,
     Number,
     Value,
     constant,
@@ -43,6 +44,21 @@ def pack_halves(first: Value, second: Value) -> Value:
     return _narrowed(first) | _narrowed(second) << 16
 
 
+def pack_small_halves(first: Value, second: Value) -> Value:
+    """`pack_halves` in one instruction, for numbers within the range of a float16. Others may become infinite."""
+    if features().has_intrinsics:
+        return intrinsic("pack_halves({0}, {1})", WORD, first, second)
+    return pack_halves(first, second)
+
+
+def multiply_add_halves(first: Value, second: Index, addend: Index) -> Value:
+    """`first * second + addend`, for each of the two float16s in these words."""
+    words = [constant(word, WORD) for word in (first, second, addend)]
+    if features().has_intrinsics:
+        return intrinsic("multiply_add_halves({0}, {1}, {2})", WORD, *words)
+    return pack_halves(*(x * y + z for x, y, z in zip(*map(unpack_halves, words), strict=True)))
+
+
 def unpack_bfloats(word: Value) -> tuple[Value, Value]:
     return (word << 16).bitcast(FLOAT), (word & 0xFFFF0000).bitcast(FLOAT)
 
@@ -52,6 +68,16 @@ def dot_bytes(first: Value, second: Value, total: Number = 0) -> Value:
     if features().has_intrinsics:
         return intrinsic("dot_bytes({0}, {1}, {2})", INT, first, second, constant(total, INT))
     return total_of(_signed_byte(first, index) * _signed_byte(second, index) for index in range(4)) + total
+
+
+def permute_bytes(first: Index, second: Index, selector: Index) -> Value:
+    """Four of the eight bytes of two words. Each of the selector's lowest four nibbles names one, from 0 to 7."""
+    low, high, nibbles = (constant(word, WORD) for word in (first, second, selector))
+    if features().has_intrinsics:
+        return intrinsic("permute_bytes({0}, {1}, {2})", WORD, low, high, nibbles)
+    places = [nibbles >> 4 * index & 7 for index in range(4)]
+    octets = [where(place < 4, low, high) >> place % 4 * 8 & 255 for place in places]
+    return total_of(octet << 8 * index for index, octet in enumerate(octets))
 
 
 def multiply_tiles(totals: Array, left: Sequence[Value], right: Sequence[Value]) -> None:
