@@ -13,7 +13,6 @@ from shardctl.worker.core.slots import ShardSlot
 from shardctl.worker.engines.base import Engine
 from shardctl.worker.engines.cpu.vision import load_tower
 from shardctl.worker.parallel.tcp_mesh import TcpMesh
-from shardctl.worker.sampling import host_sampler
 from shardctl.worker.training.backprop import TrainableShard
 from shardctl.worker.training.stage_trainer import StageTrainer
 from shardctl.worker.weights.broker_origin import BrokerOrigin
@@ -44,18 +43,27 @@ def load_shard(
             mesh = TcpMesh(dialer.address.own_host(), spec.rank, is_wanted=lambda: slot.epoch in assignment().shards)
             on_failure.callback(mesh.close)
             _connect_ranks(mesh, assignment, slot, lambda: on_progress(Progress("linking", 0, spec.ranks)))
-        host_sampler.warm_up()  # on every stage, so that taking over the last one is quick
         checkpoint = Checkpoint(spec.model.source, on_progress, *origins)
         tower = None
         if spec.tower:
             tower = load_tower(spec, checkpoint, threads, on_progress)
             on_failure.callback(tower.close)
         shard = engine.load(spec, checkpoint, on_progress, mesh)
+        on_failure.callback(shard.close)
+        if getattr(shard, "samples_on_host", True):
+            _warm_up_host_sampler()
         on_failure.pop_all()
     start_trainer = None
     if isinstance(shard, TrainableShard):
         start_trainer = partial(StageTrainer, shard, spec, checkpoint.manifest)
     return LoadedShard(shard, tower, start_trainer)
+
+
+def _warm_up_host_sampler() -> None:
+    """On every stage, so that taking over the last one is quick."""
+    from shardctl.worker.sampling import host_sampler  # late, since it loads Numba
+
+    host_sampler.warm_up()
 
 
 def _connect_ranks(

@@ -1,13 +1,15 @@
 """What a step needs from an engine."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.protocol.steps import PoolRequest, Sample, Sampling, Span, Tile, TileRows
 from shardctl.worker.core.trainer import StartTrainer
+
+MAX_ROUNDS_IN_A_ROW = 8
 
 
 class SampleTask(NamedTuple):
@@ -80,6 +82,18 @@ class Shard(Protocol):
 
     def close(self) -> None:
         """Give back the weights and the cache."""
+
+
+@runtime_checkable
+class RoundsShard(Protocol):
+    """A `Shard` that can go on from its own samples, without waiting for them. Any other is stepped round by round."""
+
+    def step_rounds(self, rounds: Iterable[StepInputs]) -> Sequence[Sample]:
+        """Run up to `MAX_ROUNDS_IN_A_ROW` steps on a whole model, and return their samples, round after round.
+
+        Each round after the first has one row and one task for each task of the round before, in the same order. Its
+        `tokens` are zeros that stand for the samples of that round, and its histories end where the first round's do.
+        """
 
 
 class LoadedShard(NamedTuple):

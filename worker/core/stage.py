@@ -1,7 +1,7 @@
 """One step on one shard."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,35 +21,67 @@ from shardctl.shared.protocol.steps import (
     Truncate,
 )
 from shardctl.worker.core.sequences import SequenceLog
-from shardctl.worker.core.shard import SampleTask, Shard, StepInputs, StepOutputs
+from shardctl.worker.core.shard import MAX_ROUNDS_IN_A_ROW, RoundsShard, SampleTask, Shard, StepInputs, StepOutputs
 
 
 def run_step(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payload: Frame) -> StepOutputs:
     """`payload` holds the hidden states from the stage before. Only the first rank of a stage has outputs."""
     for operation in step.operations:
         apply_operation(operation, shard)
-    outputs = _run_round(shard, spec, log, step, payload)
-    samples = list(outputs.samples)
-    for _ in range(step.rounds - 1):
-        step = _next_round(step, outputs.samples)
-        outputs = _run_round(shard, spec, log, step, b"")
-        samples += outputs.samples
-    return outputs._replace(samples=samples)
+    if step.rounds == 1 or not step.sample_requests:
+        return _run_round(shard, spec, log, step, payload)
+    samples: list[Sample] = []
+    rounds_left = step.rounds
+    while rounds_left:
+        if isinstance(shard, RoundsShard) and _can_run_in_a_row(spec, step):
+            rounds = min(rounds_left, MAX_ROUNDS_IN_A_ROW)
+            samples += _run_in_a_row(shard, spec, log, step, rounds)
+        else:
+            rounds = 1
+            samples += _run_round(shard, spec, log, step, b"").samples
+        step = _later_round(step, rounds, [sample.token for sample in samples[-len(step.sample_requests) :]])
+        rounds_left -= rounds
+    return StepOutputs(samples=samples)
 
 
-def _next_round(step: Step, samples: Sequence[Sample]) -> Step:
-    """The step that the broker would send next, in which each sequence has its sampled token."""
+def _can_run_in_a_row(spec: ShardSpec, step: Step) -> bool:
+    """The task for a given token has no history, which the rounds after it may need."""
+    is_whole = spec.is_first and spec.has_head and spec.ranks == 1
+    return is_whole and all(request.given is None for request in step.sample_requests)
+
+
+def _run_in_a_row(shard: RoundsShard, spec: ShardSpec, log: SequenceLog, step: Step, rounds: int) -> Sequence[Sample]:
+    streams = len(step.sample_requests)
+    later: list[Step] = []
+
+    def all_inputs() -> Iterator[StepInputs]:
+        """Each is prepared while the device computes the one before."""
+        yield _inputs(spec, step, b"", _sample_tasks(log, step))
+        for distance in range(1, rounds):
+            later.append(_later_round(step, distance, [0] * streams))
+            yield _inputs(spec, later[-1], b"", [log.task_for(request) for request in later[-1].sample_requests])
+
+    samples = shard.step_rounds(all_inputs())
+    spans = [span for each in later for span in each.spans]
+    log.extend(spans, array("i", [sample.token for sample in samples[: len(spans)]]).tobytes())
+    return samples
+
+
+def _later_round(step: Step, distance: int, tokens: Sequence[int]) -> Step:
+    """The step that the broker would send so many rounds later, in which each sequence has one of those tokens."""
     before = step.sample_requests
     rope_positions = b""
     if step.rope_positions:
         rows = [request.row for request in before]
-        rope_positions = (_rope_positions(step)[rows] + 1).tobytes()
+        rope_positions = (_rope_positions(step)[rows] + distance).tobytes()
     return Step(
         epoch=step.epoch,
         id=step.id,
-        spans=tuple(Span(request.handle, request.position, 1) for request in before),
-        tokens=array("i", [sample.token for sample in samples]).tobytes(),
-        sample_requests=tuple(SampleRequest(each.handle, row, each.position + 1) for row, each in enumerate(before)),
+        spans=tuple(Span(request.handle, request.position + distance - 1, 1) for request in before),
+        tokens=array("i", tokens).tobytes(),
+        sample_requests=tuple(
+            SampleRequest(each.handle, row, each.position + distance) for row, each in enumerate(before)
+        ),
         rope_positions=rope_positions,
     )
 
@@ -62,9 +94,14 @@ def _run_round(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payl
     tasks = _sample_tasks(log, step) if spec.is_last else []
     if not step.spans:
         return StepOutputs()
+    outputs = shard.step(_inputs(spec, step, payload, tasks))
+    return outputs if spec.rank == 0 else StepOutputs()
+
+
+def _inputs(spec: ShardSpec, step: Step, payload: Frame, tasks: Sequence[SampleTask]) -> StepInputs:
     tokens = np.frombuffer(step.tokens, "<i4")
     hidden = None if spec.is_first else np.frombuffer(payload, "<f4").reshape(-1, spec.model.architecture.hidden)
-    inputs = StepInputs(
+    return StepInputs(
         spans=step.spans,
         tokens=tokens,
         hidden=hidden,
@@ -73,8 +110,6 @@ def _run_round(shard: Shard, spec: ShardSpec, log: SequenceLog, step: Step, payl
         tile_rows=step.tile_rows,
         rope_positions=_rope_positions(step) if step.rope_positions else None,
     )
-    outputs = shard.step(inputs)
-    return outputs if spec.rank == 0 else StepOutputs()
 
 
 def apply_operation(operation: CacheOperation, shard: Shard) -> None:

@@ -4,9 +4,7 @@ NumPy does what is exact (comparing, selecting, single roundings). Sums, exponen
 would depend on the instruction set, are left to the kernels.
 """
 
-import hashlib
 import math
-import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,11 +13,9 @@ from numpy.typing import NDArray
 from shardctl.shared.protocol.steps import Sample, Sampling
 from shardctl.worker.core.shard import SampleTask
 from shardctl.worker.engines.cpu.kernels import sampler
+from shardctl.worker.sampling import rules
 
 Logits = NDArray[np.float32]
-
-_LARGEST = float(np.finfo(np.float32).max)
-_SMALLEST = float(np.finfo(np.float32).smallest_normal)
 
 
 def sample(logits: Logits, tasks: Sequence[SampleTask]) -> list[Sample]:
@@ -36,17 +32,14 @@ def warm_up() -> None:
 def _sample_row(logits: Logits, task: SampleTask) -> Sample:
     best = int(logits.argmax())  # the first NaN, if there is one
     peak = float(logits[best])
-    if math.isnan(peak):
-        raise ValueError(f"The logits for position {task.position} contain NaN.")
-    if math.isinf(peak):
-        fault = "are all -inf" if peak < 0 else "contain +inf"
-        raise ValueError(f"The logits for position {task.position} {fault}.")
+    rules.check_peak(task, peak)
+    rules.check_tokens(task, len(logits))
     log_total = sampler.logarithm(sampler.total(_weights(logits, peak, temperature=1.0)))
 
     def logprob(token: int) -> float:
         return float(logits[token]) - peak - log_total
 
-    token = _choose(logits, best, task) if task.given is None else _in_vocabulary(task.given, logits)
+    token = _choose(logits, best, task) if task.given is None else task.given
     if not task.top_logprobs:
         return Sample(token, logprob(token))
     top = _highest(logits, task.top_logprobs)
@@ -60,7 +53,7 @@ def _choose(logits: Logits, best: int, task: SampleTask) -> int:
         logits = _adjusted(logits, task)
         best = int(logits.argmax())
         if logits[best] == -math.inf:
-            raise ValueError(f"Every token is ruled out at position {task.position}.")
+            raise rules.all_ruled_out(task)
     if sampling.temperature == 0:
         return best
     if 0 < sampling.top_k < len(logits):
@@ -73,19 +66,15 @@ def _choose(logits: Logits, best: int, task: SampleTask) -> int:
     if sampling.min_p > 0:
         is_likely = weights >= min(sampling.min_p, 1)
         np.multiply(weights, is_likely, out=weights)  # a mask; several times faster than assigning through it
-    return _sample_nucleus(weights, nucleus, _noise_keys(sampling.seed, task.position))
+    return _sample_nucleus(weights, nucleus, rules.noise_keys(task))
 
 
 def _weights(logits: Logits, peak: float, temperature: float) -> NDArray[np.float32]:
     """Probabilities, scaled so that the best token weighs 1."""
     padded = sampler.in_whole_vectors(logits)
     weights = np.empty_like(padded)
-    sampler.weigh(padded, peak, min(max(1 / temperature, _SMALLEST), _LARGEST), weights)
+    sampler.weigh(padded, peak, rules.as_factor(1 / temperature), weights)
     return weights
-
-
-def _noise_keys(seed: int, position: int) -> tuple[int, ...]:
-    return struct.unpack("<ii", hashlib.blake2b(struct.pack("<qq", seed, position), digest_size=8).digest())
 
 
 def _sample_nucleus(weights: NDArray[np.float32], nucleus: float, keys: tuple[int, ...]) -> int:
@@ -113,17 +102,16 @@ def _adjusted(logits: Logits, task: SampleTask) -> Logits:
         adjusted[allowed == 0] = -math.inf
 
     def store(tokens: NDArray[np.int32], values: NDArray[np.floating]) -> None:
-        """Saturate, so that only what was ruled out is infinite."""
-        adjusted[tokens] = np.where(values == -math.inf, values, values.clip(-_LARGEST, _LARGEST))
+        adjusted[tokens] = rules.saturated(values)
 
     if sampling.logit_bias:
         biases = dict(sampling.logit_bias)
-        biased = np.array([_in_vocabulary(token, logits) for token in biases], np.int32)
+        biased = np.array(list(biases), np.int32)
         store(biased, adjusted[biased] + np.array(list(biases.values()), np.float64))
     history = np.frombuffer(task.history, "<i4")
-    counted = history[task.prompt_length :]
-    if sampling.penalty_window is not None:
-        history = counted = history[max(len(history) - sampling.penalty_window, 0) :]
+    first_seen, first_counted = rules.penalty_starts(task, len(history))
+    counted = history[first_counted:]
+    history = history[first_seen:]
     if sampling.repetition_penalty != 1:
         seen = adjusted[history].astype(np.float64)
         store(history, np.where(seen < 0, seen * sampling.repetition_penalty, seen / sampling.repetition_penalty))
@@ -142,9 +130,3 @@ def _highest(logits: Logits, count: int) -> NDArray[np.int32]:
     ties = np.flatnonzero(logits == threshold)
     chosen[ties[: count - np.count_nonzero(chosen)]] = True
     return np.flatnonzero(chosen).astype(np.int32)
-
-
-def _in_vocabulary(token: int, logits: Logits) -> int:
-    if not 0 <= token < len(logits):
-        raise ValueError(f"The token id {token} is outside the vocabulary of {len(logits)}.")
-    return token

@@ -54,7 +54,9 @@ _Loaded = TypeVar("_Loaded", bound=ShardMemory)
 
 
 class HostSampledShard(ABC):
-    """A `Shard` that computes logits, and leaves the sampling to the host. To sample on a device, override `step`."""
+    """A `Shard` that computes logits, and leaves the sampling to the host."""
+
+    samples_on_host = True  # a subclass that overrides `step` may spare its worker the loading of the host's sampler
 
     def __init__(self, spec: ShardSpec) -> None:
         self.spec = spec
@@ -125,14 +127,26 @@ class BaseShard(HostSampledShard, Generic[_Loaded]):
     ) -> NDArray[np.float32]:
         loaded = self._open()
         logit_rows = logit_rows if self.spec.is_last else ()
+        tokens = self._admit(spans, inputs, logit_rows, tokens, pictures)
+        if pictures.is_empty:
+            return self._compute(loaded, spans, inputs, logit_rows, tokens)
+        return self._compute(loaded, spans, inputs, logit_rows, tokens, pictures)
+
+    def _admit(
+        self,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: Tokens | None,
+        pictures: PictureInputs,
+    ) -> Tokens | None:
+        """Check a step and make room for it in the cache. Return the ids to look up, if the shard embeds."""
         tokens = inputs if self.spec.is_first else tokens
         check_step(self.spec, spans, inputs, logit_rows)
         check_pictures(self.spec, spans, pictures)
         tokens = checked_tokens(self.spec, tokens, len(inputs), pictures) if self.spec.embeds else None
-        loaded.cache.extend(spans)
-        if pictures.is_empty:
-            return self._compute(loaded, spans, inputs, logit_rows, tokens)
-        return self._compute(loaded, spans, inputs, logit_rows, tokens, pictures)
+        self._open().cache.extend(spans)
+        return tokens
 
     @abstractmethod
     def _compute(

@@ -39,7 +39,7 @@ class TinygradEngine:
     name = "tinygrad"
     support = SUPPORT
     has_unencrypted_ranks = False
-    numerics = 3
+    numerics = 4
 
     def __init__(self, device: str) -> None:
         self.device = backend.full_name(device)

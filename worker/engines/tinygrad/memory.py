@@ -16,7 +16,7 @@ from shardctl.worker.engines.tinygrad.language import FLOAT, WORD, Array
 WORD_BYTES = 4
 _MOST_WORDS = 2**31 - 1  # kernels index in 32 bits
 _ALIGNED_WORDS = 4  # as many as one access loads
-_PACKET_WORDS = 1 << 15  # room for a step of 2,048 rows; only what is reserved is copied
+_PACKET_WORDS = 1 << 15  # room for a step of 2,048 rows; only what is set is copied
 
 
 def allocate(device: str, dtype: DType, *shape: int, count: Array | None = None) -> Array:
@@ -84,6 +84,7 @@ class Packet:
         self._whole = allocate(device, WORD, _PACKET_WORDS)
         self._words = np.zeros(_PACKET_WORDS, np.uint32)
         self._used = 0
+        self._filled = 0  # the end of the last word that has been set since it was sent
 
     def reserve(self, dtype: DType, *shape: int, count: Array | None = None) -> Array:
         start = -(-self._used // _ALIGNED_WORDS) * _ALIGNED_WORDS
@@ -96,6 +97,9 @@ class Packet:
         assert isinstance(array.offset, int)
         content = np.asarray(values, array.dtype.fmt).reshape(-1)
         self._words[array.offset : array.offset + array.size][: len(content)] = content.view(np.uint32)
+        self._filled = max(self._filled, array.offset + len(content))
 
     def send(self) -> None:
-        write(self._whole, self._words[: self._used])
+        """As far as it has been set."""
+        write(self._whole, self._words[: self._filled])
+        self._filled = 0
