@@ -14,8 +14,8 @@ from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
 from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
-from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, Linear, multiply
-from shardctl.worker.engines.tinygrad.language import FLOAT, WORD
+from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply, upload_matrix
+from shardctl.worker.engines.tinygrad.language import FLOAT
 from shardctl.worker.engines.tinygrad.memory import read, upload
 from shardctl.worker.engines.tinygrad.shard import TinygradShard, load_shard
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -89,7 +89,7 @@ def _self_test(device: str) -> None:
     weights = np.arange(256).reshape(4, 64) % 7
     inputs = np.arange(64).reshape(1, 64)
     with backend.compiling():
-        matrix = DeviceMatrix("f16", 64, (upload(device, WORD, weights.astype(np.float16).view(np.uint32)),))
+        matrix = upload_matrix(device, "f16", 64, [weights])
         product = read(multiply(upload(device, FLOAT, inputs), Linear(matrix)))
     if not np.array_equal(product, inputs @ weights.T):
         raise ArithmeticError("a test product gave the wrong result")

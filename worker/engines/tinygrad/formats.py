@@ -1,19 +1,22 @@
-"""Turns rows of a checkpoint into the arrays that the device holds."""
+"""Turns the weights of a checkpoint into the bytes that the device holds."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
 from shardctl.shared.checkpoint.encodings.mlx_affine import Affine, AffineRows
-from shardctl.shared.models.dtypes import Dtype
+from shardctl.worker.engines.tinygrad.kernels.products.layouts import DeviceFormat, HostRows
+from shardctl.worker.engines.tinygrad.kernels.products.matrix import ROWS_FOR_WHOLE_BYTES, MatrixShape
+from shardctl.worker.engines.tinygrad.memory import WORD_BYTES
 from shardctl.worker.weights.stacked import Weight
 
-_BITS = {"q4": 4, "q8": 8}
+# Goes up with any change to the bytes that `convert` gives, or to the order of a group's weights.
+FORMAT_VERSION = 1
 
-# The formats that the kernels read.
-DeviceFormat = Dtype | Affine | PackedGgml
+_BITS = {"q4": 4, "q8": 8}
+_WEIGHTS_AT_ONCE = 1 << 20
 
 
 def held_format(weight: Weight, dtype: str) -> DeviceFormat:
@@ -27,24 +30,17 @@ def held_format(weight: Weight, dtype: str) -> DeviceFormat:
     raise NotImplementedError(format.name)
 
 
-def planes_of(weight: Weight, dtype: str, start: int, end: int) -> list[NDArray[Any]]:
-    """Those rows, as `DeviceMatrix.planes` has them."""
-    format = held_format(weight, dtype)
-    if isinstance(format, PackedGgml):
-        return list(weight.packed(start, end))
-    if not isinstance(format, Affine):
-        return [_narrowed(weight.floats(start, end, fitting=format), format)]
-    if isinstance(weight.format(dtype), Affine):
-        rows = AffineRows(*weight.packed(start, end))
-    else:
-        rows = quantise(weight.floats(start, end, fitting=format.scales), format)
-    return [rows.words, _narrowed(rows.scales, format.scales), _narrowed(rows.biases, format.scales)]
+def converted_bytes(weight: Weight, dtype: str) -> int:
+    return _shape(weight, dtype).bytes if weight.is_matrix else weight.rows * WORD_BYTES
 
 
-def in_words(plane: NDArray[Any]) -> NDArray[np.uint32]:
-    """Each row is filled up to a whole word."""
-    octets = np.ascontiguousarray(plane).reshape(len(plane), -1).view(np.uint8)
-    return np.pad(octets, ((0, 0), (0, -octets.shape[1] % 4))).view(np.uint32)
+def convert(weight: Weight, dtype: str) -> Iterator[NDArray[np.uint8]]:
+    """In pieces, from a few rows at a time."""
+    if not weight.is_matrix:
+        return iter([weight.floats(0, weight.rows).view(np.uint8)])
+    step = ROWS_FOR_WHOLE_BYTES * (1 + _WEIGHTS_AT_ONCE // (ROWS_FOR_WHOLE_BYTES * weight.columns))
+    starts = range(0, weight.rows, step)
+    return _shape(weight, dtype).packed(_rows(weight, dtype, start, min(start + step, weight.rows)) for start in starts)
 
 
 def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
@@ -60,10 +56,14 @@ def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
     return AffineRows(octets.view(np.uint32), scales, biases)
 
 
-def _narrowed(values: NDArray[np.float32], dtype: Dtype) -> NDArray[Any]:
-    if dtype == "f16":
-        return values.astype(np.float16)
-    if dtype != "bf16":
-        return values
-    bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # to the nearest, and ties to even
+def _shape(weight: Weight, dtype: str) -> MatrixShape:
+    return MatrixShape(held_format(weight, dtype), weight.rows, weight.columns)
+
+
+def _rows(weight: Weight, dtype: str, start: int, end: int) -> HostRows:
+    format = held_format(weight, dtype)
+    if isinstance(format, str):
+        return [weight.floats(start, end, fitting=format)]
+    if isinstance(format, Affine) and not isinstance(weight.format(dtype), Affine):
+        return quantise(weight.floats(start, end, fitting=format.scales), format)
+    return weight.packed(start, end)

@@ -1,8 +1,9 @@
-"""The way of a shard's weights from a checkpoint to the device, a few rows at a time."""
+"""The way of a shard's weights from a checkpoint into converted files, and from there to the device."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +14,18 @@ from shardctl.shared.models.layers import Layer
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.tinygrad.backend import wait_for
-from shardctl.worker.engines.tinygrad.formats import held_format, in_words, planes_of
-from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, Linear
+from shardctl.worker.engines.tinygrad.formats import FORMAT_VERSION, convert, converted_bytes, held_format
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, Linear, upload_matrix
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised
 from shardctl.worker.engines.tinygrad.language import FLOAT, WORD, Array
-from shardctl.worker.engines.tinygrad.memory import allocate, has_views, upload, write
+from shardctl.worker.engines.tinygrad.memory import allocate, has_views, write
 from shardctl.worker.weights.checkpoint import Checkpoint
+from shardctl.worker.weights.converted import ConvertedWeights
 from shardctl.worker.weights.layout import WeightGroup, shard_weights, tensors_of
 from shardctl.worker.weights.lora import LowRank, low_rank_weights
 from shardctl.worker.weights.stacked import Weight
 
-_WEIGHTS_AT_ONCE = 1 << 22
+_WORDS_AT_ONCE = 1 << 22
 
 # The parts of a stack in order, with the rows of each. They repeat for each expert or head.
 _Parts = dict[str, int]
@@ -54,34 +56,69 @@ def load_weights(
     groups = shard_weights(spec, checkpoint)
     for index, layer in spec.layers.items():
         groups[f"layer-{index}"] = dict(_unstacked(groups[f"layer-{index}"], layer))
-    checkpoint.fetch(tensors_of(groups))
+    variant = f"tinygrad-{dtype}" if spec.ranks == 1 else f"tinygrad-{dtype}-rank-{spec.rank}-of-{spec.ranks}"
+    converted = ConvertedWeights(spec.model.source, variant, FORMAT_VERSION)
+    sizes = {name: sum(converted_bytes(weight, dtype) for weight in group.values()) for name, group in groups.items()}
+    missing = {name: groups[name] for name in _missing(converted, sizes, on_progress)}
+    checkpoint.fetch(tensors_of(missing))
     adapter = low_rank_weights(spec, checkpoint, on_progress)
-    total = sum(weight.rows * _row_bytes(weight, dtype) for group in groups.values() for weight in group.values())
-    done = 0
+    loaded: dict[str, DeviceWeights] = {}
 
-    def report(written: int) -> None:
-        nonlocal done
-        done += written
-        on_progress(Progress("loading", done, total))
+    def report(converted_of_group: int) -> None:
+        done = sum(sizes[name] for name in loaded) + converted_of_group
+        on_progress(Progress("loading", done, sum(sizes.values())))
 
     report(0)
-    loaded = {}
-    for group_name, group in groups.items():
-        on_device = loaded[group_name] = DeviceWeights(spec.model.architecture.norm_eps)
-        for name, weight in group.items():
-            planes = _upload(weight, dtype, device, report)
-            if weight.is_matrix:
-                on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), weight.columns, planes)
-            else:
-                on_device.vectors[name] = planes[0].viewed_as(FLOAT).reshape(-1)
+    for name, group in groups.items():
+        # Another worker may have converted it in the meantime.
+        if name in missing and not converted.has(name, sizes[name]):
+            converted.write(name, sizes[name], _convert_group(group, dtype, report))
+        loaded[name] = _upload_group(group, converted.map(name, sizes[name]), spec, device)
+        report(0)
     for index, layer in spec.layers.items():
         for name, product in adapter.get(index, {}).items():
             loaded[f"layer-{index}"].low_rank.update(_upload_low_rank(name, product, layer, device))
     return loaded
 
 
-def _row_bytes(weight: Weight, dtype: str) -> int:
-    return sum(plane.nbytes for plane in planes_of(weight, dtype, 0, 1))
+def _missing(converted: ConvertedWeights, sizes: dict[str, int], on_progress: OnProgress) -> Iterator[str]:
+    """The groups whose files are absent or damaged."""
+    for (name, size), checked in zip(sizes.items(), accumulate(sizes.values()), strict=True):
+        if not converted.has(name, size):
+            yield name
+        on_progress(Progress("checking", checked, sum(sizes.values())))
+
+
+def _convert_group(group: WeightGroup, dtype: str, report: Callable[[int], None]) -> Iterator[NDArray[np.uint8]]:
+    written = 0
+    for weight in group.values():
+        for piece in convert(weight, dtype):
+            yield piece
+            written += piece.size
+            report(written)
+
+
+def _upload_group(group: WeightGroup, contents: NDArray[np.uint8], spec: ShardSpec, device: str) -> DeviceWeights:
+    """`contents` are those of its converted file."""
+    dtype = spec.model.dtype
+    on_device = DeviceWeights(spec.model.architecture.norm_eps)
+    for name, weight in group.items():
+        own, contents = np.split(contents, [converted_bytes(weight, dtype)])
+        words = _upload(own.view(np.uint32), device)
+        if weight.is_matrix:
+            on_device.matrices[name] = DeviceMatrix(held_format(weight, dtype), weight.rows, weight.columns, words)
+        else:
+            on_device.vectors[name] = words.viewed_as(FLOAT)
+    return on_device
+
+
+def _upload(words: NDArray[np.uint32], device: str) -> Array:
+    array = allocate(device, WORD, len(words))
+    step = _WORDS_AT_ONCE if has_views(device) else len(words)
+    for start in range(0, len(words), step):
+        write(array, words[start : start + step], start)
+        wait_for(device)  # or the host's copies would pile up
+    return array
 
 
 def _stacks(block: Block) -> dict[str, _Parts]:
@@ -153,17 +190,4 @@ def _upload_low_rank(
 def _float_matrix(values: NDArray[np.float32], device: str) -> DeviceMatrix:
     """Matrices for each head are stacked."""
     rows = values.reshape(-1, values.shape[-1])
-    return DeviceMatrix("f32", rows.shape[1], (upload(device, WORD, in_words(rows)),))
-
-
-def _upload(weight: Weight, dtype: str, device: str, report: Callable[[int], None]) -> tuple[Array, ...]:
-    first_row = planes_of(weight, dtype, 0, 1)
-    arrays = tuple(allocate(device, WORD, weight.rows, in_words(plane).shape[1]) for plane in first_row)
-    step = 1 + _WEIGHTS_AT_ONCE // weight.columns if has_views(device) else weight.rows
-    for start in range(0, weight.rows, step):
-        planes = planes_of(weight, dtype, start, min(start + step, weight.rows))
-        for array, plane in zip(arrays, planes, strict=True):
-            write(array, in_words(plane), start)
-        wait_for(device)  # or the host's copies would pile up
-        report(sum(plane.nbytes for plane in planes))
-    return arrays
+    return upload_matrix(device, "f32", rows.shape[1], [rows])

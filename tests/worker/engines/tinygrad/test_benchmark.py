@@ -5,11 +5,22 @@ def test_the_speeds_are_those_of_the_products_that_it_computes(monkeypatch):
     engine, multiply_adds = create_engine("tinygrad", "CPU", 1), []
     from tinygrad import GlobalCounters
 
+    from shardctl.worker.engines.tinygrad import benchmark, language, memory
+
+    programs = []
+
+    def recorded(*arguments):
+        programs.append(language.Program(*arguments))
+        return programs[-1]
+
     def in_two_seconds(work, amount):
-        multiply_adds.append(work().astype(float).sum())  # every factor is 1, so an output counts its own
+        work()
+        (product,) = programs.pop().results
+        multiply_adds.append(memory.read(product).astype(float).sum())  # every factor is 1, so an output counts its own
         return amount / 2
 
-    monkeypatch.setattr("shardctl.worker.engines.tinygrad.benchmark.rate", in_two_seconds)
+    monkeypatch.setattr(benchmark, "Program", recorded)
+    monkeypatch.setattr(benchmark, "rate", in_two_seconds)
     before, speeds = GlobalCounters.mem_used, engine.measure()
     one_row, several_rows = multiply_adds
     assert several_rows > one_row >= 1 << 23

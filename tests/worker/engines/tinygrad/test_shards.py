@@ -1,6 +1,8 @@
 """What the contract suite cannot see: memory, threads, compilation, and the cutting of steps and weights."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
@@ -13,6 +15,7 @@ from shardctl.shared.models.rope import Rope
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.paths import cache_folder
 from shardctl.shared.protocol.steps import Span
+from shardctl.worker.weights.converted import ConvertedWeights
 from tests.checkpoints import with_random_layers
 from tests.exhaustive import exhaustive, matrix
 from tests.gguf_files import write_gguf
@@ -81,9 +84,30 @@ def test_each_tensor_of_a_stack_stays_in_its_own_type(tmp_path):
 
 
 @exhaustive
-def test_weights_in_pieces_change_nothing(monkeypatch):
-    monkeypatch.setattr("shardctl.worker.engines.tinygrad.weights._WEIGHTS_AT_ONCE", 1500)
-    assert_agrees_with_cpu(describe(TINY, "f32"))
+def test_weights_in_pieces_change_nothing(monkeypatch, tmp_path):
+    monkeypatch.setattr("shardctl.worker.engines.tinygrad.formats._WEIGHTS_AT_ONCE", 1500)
+    monkeypatch.setattr("shardctl.worker.engines.tinygrad.weights._WORDS_AT_ONCE", 1500)
+    assert_agrees_with_cpu(describe(shutil.copytree(TINY, tmp_path / "unconverted"), "f32"))
+
+
+def test_weights_are_converted_once_and_again_if_damaged(monkeypatch, tmp_path):
+    from shardctl.worker.engines.tinygrad import formats
+
+    model = describe(shutil.copytree(TINY, tmp_path / "unconverted"), "q4")
+    quantise = Mock(wraps=formats.quantise)
+    monkeypatch.setattr(formats, "quantise", quantise)
+
+    def logits_and_conversions():
+        quantise.reset_mock()
+        with Pipeline(model, engine="tinygrad") as pipeline:
+            return pipeline.step({0: [1, 2]}).tolist(), quantise.call_count
+
+    logits, conversions = logits_and_conversions()
+    assert conversions > 7
+    assert logits_and_conversions() == (logits, 0)
+    file = ConvertedWeights(model.source, "tinygrad-q4", formats.FORMAT_VERSION).folder / "layer-1.bin"
+    file.write_bytes(file.read_bytes()[:-100] + bytes(100))
+    assert logits_and_conversions() == (logits, 7)
 
 
 @matrix("family", ["llama", "qwen3_5_text"])

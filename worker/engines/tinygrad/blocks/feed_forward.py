@@ -2,9 +2,15 @@
 
 from shardctl.shared.models.blocks import Experts, ExpertsBesideMlp, LayerEmbedding, Mlp
 from shardctl.shared.models.blocks.experts import SHARED
-from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate, add, add_residual, apply_gate
-from shardctl.worker.engines.tinygrad.kernels.experts import combine, route
-from shardctl.worker.engines.tinygrad.kernels.matrices import embed, multiply, multiply_chosen, multiply_gated
+from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate, add_residual
+from shardctl.worker.engines.tinygrad.kernels.experts import SharedExpert, combine, route
+from shardctl.worker.engines.tinygrad.kernels.matrices import (
+    embed,
+    multiply,
+    multiply_chosen,
+    multiply_each,
+    multiply_gated,
+)
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised, normalise
 from shardctl.worker.engines.tinygrad.language import Array
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
@@ -16,12 +22,14 @@ def mlp(x: Normalised, block: Mlp, weights: DeviceWeights, residual: Residual | 
 
 
 def experts(x: Normalised, block: Experts, weights: DeviceWeights, residual: Residual | None) -> Array:
-    outputs = _chosen_experts(x, multiply(x, weights["router"]), block, weights)
+    logits, *gates = multiply_each(
+        x, [weights[name] for name in ("router", "shared_router") if name in weights.matrices]
+    )
+    outputs, shares = _chosen_experts(x, logits, block, weights)
+    shared = None
     if block.shared:
-        shared = mlp(x, block.shared, weights, None, SHARED)
-        gated = apply_gate(shared, multiply(x, weights["shared_router"])) if block.shared_router else shared
-        outputs = add(outputs, gated)
-    return add_residual(outputs, residual)
+        shared = SharedExpert(mlp(x, block.shared, weights, None, SHARED), gates[0] if gates else None)
+    return combine(outputs, shares, shared, residual)
 
 
 def experts_beside_mlp(
@@ -30,17 +38,15 @@ def experts_beside_mlp(
     """The router and the experts each have a norm of their own."""
     dense = normalise(weights.norm(mlp(x, block.mlp, weights, None, SHARED), "shared_output_norm"))
     logits = multiply(weights.norm(x.values, "router_norm"), weights["router"])
-    sparse = _chosen_experts(weights.norm(x.values, "experts_norm"), logits, block.experts, weights)
+    sparse = combine(*_chosen_experts(weights.norm(x.values, "experts_norm"), logits, block.experts, weights))
     return add_residual(normalise(weights.norm(sparse, "experts_output_norm"), Residual(dense)), residual)
 
 
-def _chosen_experts(x: Normalised, logits: Array, block: Experts, weights: DeviceWeights) -> Array:
-    """Between routing and combining, a row has a stretch for each of its choices."""
+def _chosen_experts(x: Normalised, logits: Array, block: Experts, weights: DeviceWeights) -> tuple[Array, Array]:
+    """Their outputs, with a stretch of a row for each choice, and their shares."""
     choices, shares = route(logits, block, weights.vectors.get("choice_bias"), weights.vectors.get("expert_scales"))
-    inputs = normalise(x)
-    gates, ups = (multiply_chosen(inputs, weights[name], choices, block.count) for name in ("gate", "up"))
-    activated = activate(gates, ups, activation=block.clamped or block.activation)
-    return combine(multiply_chosen(activated, weights["down"], choices, block.count), shares)
+    activation = block.clamped or block.activation
+    return multiply_chosen(x, weights["gate"], weights["up"], weights["down"], activation, choices), shares
 
 
 def layer_embedding(

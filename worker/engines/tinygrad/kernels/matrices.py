@@ -1,42 +1,56 @@
-"""Kernels that read weights. They unpack each as they use it, so a matrix is never on the device as float32."""
+"""Products with matrices of weights. The batch, the format and the device decide on a kernel from `products/`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
-from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.models.blocks import Activation, ClampedSwiglu
 from shardctl.worker.engines.tinygrad import language as k
-from shardctl.worker.engines.tinygrad.formats import DeviceFormat
-from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate, add, add_residual
-from shardctl.worker.engines.tinygrad.kernels.ggml import ggml_weight
+from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised, normalise
-from shardctl.worker.engines.tinygrad.language import Array, Value
+from shardctl.worker.engines.tinygrad.kernels.products import streaming, tiled
+from shardctl.worker.engines.tinygrad.kernels.products.inputs import Source
+from shardctl.worker.engines.tinygrad.kernels.products.matrix import DeviceMatrix, Linear, upload_matrix
+from shardctl.worker.engines.tinygrad.kernels.products.product import Product, Term
+from shardctl.worker.engines.tinygrad.kernels.products.rows import AllRows, ChosenRows, GroupedRows, group_by_expert
+from shardctl.worker.engines.tinygrad.language import Array
 from shardctl.worker.engines.tinygrad.memory import result_for
+
+__all__ = [
+    "DeviceMatrix",
+    "Inputs",
+    "Linear",
+    "embed",
+    "multiply",
+    "multiply_chosen",
+    "multiply_each",
+    "multiply_gated",
+    "upload_matrix",
+]
 
 Inputs = Array | Normalised
 
 
-@dataclass(frozen=True)
-class DeviceMatrix:
-    """A matrix of weights on the device, with a row for each output."""
+class _Wanted(NamedTuple):
+    """One result, before it is known which kernel computes it."""
 
-    format: DeviceFormat
-    columns: int
-    planes: tuple[Array, ...]  # the values or ggml's blocks, or if it is `Affine` the words, the scales and the biases
-
-    @property
-    def rows(self) -> int:
-        return self.planes[0].shape[0]
+    linears: tuple[Linear, ...]  # one, or a gate and an up
+    activation: Activation | ClampedSwiglu | None = None
+    residual: Residual | None = None
 
 
-@dataclass(frozen=True)
-class Linear:
-    """A matrix, with what is added to its products."""
+class _Kind(NamedTuple):
+    """What the matrices of one launch must have in common."""
 
-    matrix: DeviceMatrix
-    bias: Array | None = None
-    low_rank: tuple[DeviceMatrix, DeviceMatrix] | None = None  # an adapter's `down` and `up`
+    is_tiled: bool
+    is_integer: bool
+    run_columns: int
+
+
+class _Chosen(NamedTuple):
+    """The experts that each row chose."""
+
+    rows: ChosenRows | GroupedRows
+    active: int
 
 
 def embed(tokens: Array, table: DeviceMatrix, scale: float) -> Array:
@@ -47,82 +61,108 @@ def embed(tokens: Array, table: DeviceMatrix, scale: float) -> Array:
 
 @k.kernel
 def _embed(out: Array, tokens: Array, table: DeviceMatrix, scale: float) -> None:
-    row, column = k.each(out, out.shape[1])
-    out[row, column] = _weight(table, tokens[row].clip(0, table.rows - 1), column) * scale
+    row, run = k.each(out, table.runs)
+    token = tokens[row].clip(0, table.rows - 1)
+    values = [each * scale for each in table.unpack(iter(table.fetch(token, run)), token, run).floats()]
+    width = 1 if table.columns % 4 else 4
+    for first in range(0, len(values), width):
+        column = run * len(values) + first
+        with k.when(column < table.columns):
+            out.store((row, column), values[first : first + width])
 
 
 def multiply(x: Inputs, linear: Linear, residual: Residual | None = None, heads: int = 1) -> Array:
     """With `heads`, each has its own stretch of a row of `x`, and its own matrix in the stack."""
-    x = _computed(x)
-    out = result_for(x, linear.matrix.rows)
-    _multiply(out, x, linear.matrix, linear.bias, heads)
-    if linear.low_rank:
-        down, up = map(Linear, linear.low_rank)
-        out = add(out, multiply(multiply(x, down, heads=heads), up, heads=heads))
-    return add_residual(out, residual)
+    return _compute(x, [_Wanted((linear,), residual=residual)], heads)[0]
 
 
 def multiply_each(x: Inputs, linears: Sequence[Linear]) -> list[Array]:
     """The products of the same inputs with several matrices, whose formats may differ."""
-    x = _computed(x)
-    return [multiply(x, linear) for linear in linears]
+    return _compute(x, [_Wanted((linear,)) for linear in linears])
 
 
 def multiply_gated(x: Inputs, gate: Linear, up: Linear, activation: Activation | ClampedSwiglu) -> Array:
-    return activate(*multiply_each(x, [gate, up]), activation=activation)
+    return _gated(x, gate, up, activation)
 
 
-def _computed(x: Inputs) -> Array:
-    return normalise(x) if isinstance(x, Normalised) else x
+def multiply_chosen(
+    x: Inputs, gate: Linear, up: Linear, down: Linear, activation: Activation | ClampedSwiglu, choices: Array
+) -> Array:
+    """Each row through the MLPs of the experts that it chose, whose matrices are stacked. It reads no others.
 
-
-@k.kernel
-def _multiply(out: Array, x: Array, matrix: DeviceMatrix, bias: Array | None, heads: int) -> None:
-    row, output = k.grid_of_rows(out, out.shape[1], threads=32)
-    total = _dot(x.at(row).reshape(heads, -1).at(output // (out.shape[1] // heads)), matrix, output)
-    out[row, output] = total + bias[output] if bias else total
-
-
-def multiply_chosen(x: Array, linear: Linear, choices: Array, experts: int) -> Array:
-    """By each of the experts that a row chose, whose matrices are stacked. It reads no others.
-
-    A row of `x` has inputs for each choice, or for all of them in common.
+    A row of the result has a stretch for each choice.
     """
-    out = result_for(x, choices.shape[1] * linear.matrix.rows // experts)
-    _multiply_chosen(out.reshape(*choices.shape, -1), x.reshape(x.shape[0], -1, linear.matrix.columns), linear, choices)
-    return out
+    experts = down.matrix.rows // gate.matrix.columns
+    rows: ChosenRows | GroupedRows
+    if choices.shape[0] <= streaming.MOST_ROWS:
+        rows = ChosenRows(choices, experts)
+    elif all(_kind(linear.matrix, choices.shape[0]).is_tiled for linear in (gate, up, down)):
+        # One block should take all the rows of most experts.
+        size = next((size for size in tiled.BLOCK_SIZES if size * experts >= 2 * choices.size), tiled.BLOCK_SIZES[-1])
+        rows = group_by_expert(choices, experts, size)
+    else:
+        rows = group_by_expert(choices, experts, streaming.MOST_ROWS)
+    chosen = _Chosen(rows, choices.shape[1])
+    return _compute(_gated(x, gate, up, activation, chosen), [_Wanted((down,))], chosen=chosen)[0]
 
 
-@k.kernel
-def _multiply_chosen(out: Array, x: Array, linear: Linear, choices: Array) -> None:
-    row, choice, output = k.grid_of_rows(out, *out.shape[1:], threads=32)
-    stacked = choices[row, choice] * out.shape[2] + output
-    total = _dot(x.at(row, choice % x.shape[1]), linear.matrix, stacked)
-    out[row, choice, output] = total + linear.bias[stacked] if linear.bias else total
+def _gated(
+    x: Inputs, gate: Linear, up: Linear, activation: Activation | ClampedSwiglu, chosen: _Chosen | None = None
+) -> Array:
+    rows = chosen.rows.size if chosen else _values(x).shape[0]
+    if _kind(gate.matrix, rows) == _kind(up.matrix, rows):
+        return _compute(x, [_Wanted((gate, up), activation)], chosen=chosen)[0]
+    return activate(*_compute(x, [_Wanted((gate,)), _Wanted((up,))], chosen=chosen), activation=activation)
 
 
-def _dot(x: Array, matrix: DeviceMatrix, output: Value) -> Value:
-    total = k.Variable(0.0)
-    for column in k.spread(matrix.columns):
-        total.value += x[column] * _weight(matrix, output, column)
-    return k.warp_sum(total.value)
+def _compute(x: Inputs, wanted: Sequence[_Wanted], heads: int = 1, chosen: _Chosen | None = None) -> list[Array]:
+    """One launch for each kind of matrix among them."""
+    columns = wanted[0].linears[0].matrix.columns
+    if isinstance(x, Normalised) and not x.gain.size == x.values.shape[1] == columns:
+        x = normalise(x)
+    values = _values(x)
+    batch = values.shape[0]
+    stretches = values.reshape(batch, -1, columns)
+    source = Source(stretches, x.gain, x.eps) if isinstance(x, Normalised) else Source(stretches)
+    matrices, slots = (chosen.rows.matrices, chosen.active) if chosen else (heads, heads)
+
+    results = []
+    launches: dict[_Kind, list[Product]] = {}
+    for linears, activation, residual in wanted:
+        shape = batch * slots, linears[0].matrix.rows // matrices
+        results.append(result_for(values, slots * shape[1]))
+        terms = []
+        for linear in linears:
+            addend = _adapted(x, linear.low_rank, heads).reshape(*shape) if linear.low_rank else None
+            terms.append(Term(linear.matrix, linear.bias, addend))
+        by_slot = Residual(residual.hidden.reshape(*shape), residual.scale) if residual else None
+        kind = _kind(linears[0].matrix, chosen.rows.size if chosen else batch)
+        launches.setdefault(kind, []).append(Product(results[-1].reshape(*shape), tuple(terms), activation, by_slot))
+    for kind, products in launches.items():
+        rows = chosen.rows if chosen else AllRows(values, _block_size(batch, kind), heads)
+        (tiled if kind.is_tiled else streaming).launch(products, source, rows)
+    return results
 
 
-def _weight(matrix: DeviceMatrix, row: Value, column: Value) -> Value:
-    format = matrix.format
-    if isinstance(format, PackedGgml):
-        return ggml_weight(format, matrix.planes[0], row, column)
-    if not isinstance(format, Affine):
-        return _float(format, matrix.planes[0], row, column)
-    words, *factors = matrix.planes
-    scale, bias = (_float(format.scales, plane, row, column // format.group) for plane in factors)
-    in_a_word = 32 // format.bits
-    level = words[row, column // in_a_word] >> column % in_a_word * format.bits & 2**format.bits - 1
-    return level.cast(k.FLOAT) * scale + bias
+def _adapted(x: Inputs, low_rank: tuple[DeviceMatrix, DeviceMatrix], heads: int) -> Array:
+    down, up = map(Linear, low_rank)
+    return multiply(multiply(x, down, heads=heads), up, heads=heads)
 
 
-def _float(dtype: str, plane: Array, row: Value, column: Value) -> Value:
-    if dtype == "f32":
-        return plane[row, column].bitcast(k.FLOAT)
-    unpack = k.unpack_halves if dtype == "f16" else k.unpack_bfloats
-    return unpack(plane[row, column // 2] >> column % 2 * 16)[0]
+def _kind(matrix: DeviceMatrix, rows: int) -> _Kind:
+    """Float32 weights are for exact results, which tensor cores do not give."""
+    features = k.features_of(matrix.words.device)
+    is_tiled = features.has_tensor_cores and rows > streaming.MOST_ROWS and matrix.format != "f32"
+    return _Kind(is_tiled, not is_tiled and streaming.is_integer(matrix.layout, features), matrix.layout.run_columns)
+
+
+def _block_size(batch: int, kind: _Kind) -> int:
+    """A batch of streams has smaller blocks than a prompt, since it is often less than half full."""
+    if kind.is_tiled:
+        _, for_streams, for_prompts = tiled.BLOCK_SIZES
+        return for_streams if batch <= for_prompts else for_prompts
+    return min(1 << (batch - 1).bit_length(), streaming.MOST_ROWS)
+
+
+def _values(x: Inputs) -> Array:
+    return x.values if isinstance(x, Normalised) else x
