@@ -7,6 +7,8 @@ EXTRAS ?= dev
 PYTEST_ARGS ?= --numprocesses 2 --dist worksteal
 # Narrows test-all. To run only what `make test` leaves out: make test-all MARKERS=exhaustive
 MARKERS ?=
+# Such as: make gpu-check GPU_CHECK_ARGS='--device CUDA:1 --parts q4_k_m'
+GPU_CHECK_ARGS ?=
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 IS_RECENT := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
@@ -15,7 +17,7 @@ PYTHON ?= $(or $(shell for name in python3 python3.14 python3.13 python3.12 pyth
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/shardctl run "$(PROMPT)" --workers 2 --max-tokens 128
@@ -31,6 +33,14 @@ lint: $(VENV)/.installed-$(EXTRAS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: gpu-bundle
+	$(PYTHON) -m benchmarks.gpu $(GPU_CHECK_ARGS)
+
+# The only step that needs a network. It has no prerequisite, so that a copy of the folder serves where there is none.
+gpu-bundle:
+	$(MAKE) $(VENV)/.installed
+	$(BIN)/python -m benchmarks.gpu --prepare --complete
 
 $(VENV)/.created:
 	@$(PYTHON) $(IS_RECENT) 2>/dev/null || { \

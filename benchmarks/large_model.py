@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 
 from benchmarks.memory import peak_bytes
-from benchmarks.models import made, tokenizer_donor
+from benchmarks.models import tokenizer_donor
 from benchmarks.ours import tokens_per_second
+from benchmarks.programs import made
 from benchmarks.random_checkpoint import LLAMA_3_8B_4BIT, write_random_checkpoint
 from benchmarks.rows import Decode, Prefill
 from shardctl import Client, LocalCluster

@@ -1,10 +1,9 @@
 """The checkpoints that both sides run, and the peer's conversions of them. Each is made once, when first needed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.programs import note, run
+from benchmarks.programs import made, run
 from benchmarks.random_checkpoint import LLAMA_3_2_1B, QWEN3_30B_A3B, write_random_checkpoint
 from shardctl.shared.checkpoint.sources import load_manifest, open_repository, pin
 from shardctl.shared.models.dtypes import Dtype
@@ -15,7 +14,7 @@ TITLES = {"360m": "SmolLM2-360M", "1b": "1B shape", "moe": "MoE shape"}
 PUBLISHED = {"135m": "HuggingFaceTB/SmolLM2-135M-Instruct", "360m": SMOL, "1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 _RANDOM = {"1b": LLAMA_3_2_1B, "moe": QWEN3_30B_A3B}
 GGUF_TYPES: dict[Dtype, str] = {"q4": "Q4_0", "q8": "Q8_0", "bf16": "BF16"}
-_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Models:
 
     def folder(self, model: str) -> Path:
         if model in PUBLISHED:
-            return _fetched(PUBLISHED[model], "model.safetensors", *_TOKENIZER_FILES)
+            return _fetched(PUBLISHED[model], "model.safetensors", *TOKENIZER_FILES)
         shape = _RANDOM[model]
         return made(self.work / model, lambda folder: write_random_checkpoint(folder, shape, tokenizer_donor()))
 
@@ -57,21 +56,10 @@ def streamed_bytes(location: str, dtype: Dtype) -> int:
 
 
 def tokenizer_donor() -> Path:
-    return _fetched(SMOL, *_TOKENIZER_FILES)
+    return _fetched(SMOL, *TOKENIZER_FILES)
 
 
 def _fetched(name: str, *files: str) -> Path:
     repository = open_repository(pin(name))
     first, *_ = [repository.fetch(file) for file in files]
     return first.parent
-
-
-def made(path: Path, make: Callable[[Path], None]) -> Path:
-    """An interrupted run leaves nothing that the next would take for finished."""
-    if not path.exists():
-        note(f"Making {path}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
-        make(partial)
-        partial.rename(path)
-    return path

@@ -35,7 +35,13 @@ class Served:
 
 @contextmanager
 def serve(
-    location: str, dtype: Dtype | Literal["auto"], layout: Layout, context: int = _CONTEXT, kv_tokens: int = _KV_TOKENS
+    location: str,
+    dtype: Dtype | Literal["auto"],
+    layout: Layout,
+    context: int = _CONTEXT,
+    kv_tokens: int = _KV_TOKENS,
+    engine: str = "auto",
+    device: str | None = None,
 ) -> Iterator[Served]:
     """A cluster that has answered once."""
     cluster = LocalCluster(
@@ -47,6 +53,8 @@ def serve(
         dtype=dtype,
         context=context,
         kv_tokens=kv_tokens,
+        engine=engine,
+        device=device,
         draft="off",  # random models and repeated tokens are too easy to guess
     )
     with cluster, Client(cluster.address) as client:
@@ -77,11 +85,11 @@ def _decode_speed(client: Client, workload: Decode) -> float:
     keep_context = workload.depth == LONG_CONTEXT
 
     def follow(stream: int) -> list[float]:
-        return _token_times(client, _prompt(workload.depth, stream), DECODED_TOKENS + 1, keep_context)
+        return _token_times(client, _prompt(workload.depth, stream), workload.tokens + 1, keep_context)
 
     with ThreadPoolExecutor(workload.streams) as pool:
         times = [moment for stream in pool.map(follow, range(workload.streams)) for moment in stream]
-    return workload.streams * DECODED_TOKENS / (max(times) - min(times))
+    return workload.streams * workload.tokens / (max(times) - min(times))
 
 
 def _prompt(length: int, seed: int = 0) -> list[int]:

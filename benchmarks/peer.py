@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.programs import Argument, BenchmarkError, failure
-from benchmarks.rows import DECODED_TOKENS, Decode, Layout, Prefill, Workload
+from benchmarks.rows import Decode, Layout, Prefill, Workload
 
 _HOST = "127.0.0.1"
 _LISTEN_TIMEOUT_SECONDS = 30
@@ -30,6 +30,7 @@ class Peer:
     programs: Path  # its bin folder
     gguf: Path
     layout: Layout
+    is_on_gpu: bool = False
 
     def better_flash_attention(self, workload: Workload) -> str:
         """Try "on" and "off", and return the faster."""
@@ -54,7 +55,9 @@ class Peer:
             arguments += ["-m", self.gguf, "-fa", flash_attention, "-t", self.layout.threads]
             if self.layout.workers > 1:
                 servers = [stack.enter_context(self._rpc_server()) for _ in range(self.layout.workers)]
-                arguments += ["--rpc", ",".join(servers), "-ngl", 99]
+                arguments += ["--rpc", ",".join(servers)]
+            if self.layout.workers > 1 or self.is_on_gpu:
+                arguments += ["-ngl", 99]
             command = [str(argument) for argument in arguments]
             log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
             process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True))
@@ -79,13 +82,14 @@ class Peer:
 
         bench: list[Argument] = [self.programs / "llama-bench", "-o", "jsonl", "-r", 1]
         if isinstance(workload, Prefill):
-            # Its warm-up would be the whole prompt again. Loading has already touched the weights.
-            return [*bench, "-p", repeated(workload.tokens), "-n", 0, "--no-warmup"], "avg_ts"
+            # Its warm-up is the whole prompt again. On a processor, loading has already touched the weights.
+            warm_up = [] if self.is_on_gpu else ["--no-warmup"]
+            return [*bench, "-p", repeated(workload.tokens), "-n", 0, *warm_up], "avg_ts"
         if workload.streams == 1:
-            return [*bench, "-p", 0, "-n", repeated(DECODED_TOKENS), "-d", workload.depth], "avg_ts"
-        context = workload.streams * (workload.depth + DECODED_TOKENS)
+            return [*bench, "-p", 0, "-n", repeated(workload.tokens), "-d", workload.depth], "avg_ts"
+        context = workload.streams * (workload.depth + workload.tokens)
         batched: list[Argument] = [self.programs / "llama-batched-bench", "--output-format", "jsonl", "-c", context]
-        batched += ["-npp", workload.depth, "-ntg", DECODED_TOKENS, "-npl", repeated(workload.streams)]
+        batched += ["-npp", workload.depth, "-ntg", workload.tokens, "-npl", repeated(workload.streams)]
         return batched, "speed_tg"
 
     @contextmanager

@@ -1,8 +1,9 @@
-"""Running other programs, so that a failure says which one and why."""
+"""Running other programs, so that a failure says which one and why, and making files only once."""
 
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 Argument = str | int | Path
@@ -30,3 +31,14 @@ def run(*arguments: Argument) -> str:
     if ended.returncode:
         raise failure(command, ended.stdout)
     return ended.stdout
+
+
+def made(path: Path, make: Callable[[Path], None]) -> Path:
+    """An interrupted run leaves nothing that the next would take for finished."""
+    if not path.exists():
+        note(f"Making {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.partial")
+        make(partial)
+        partial.rename(path)
+    return path

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-_HEADS = 32
 _ACTIVE_EXPERTS = 8
 _DEVIATION = 0.02
 _WEIGHTS_AT_ONCE = 1 << 24
@@ -26,6 +25,7 @@ class Shape:
     mlp: int  # the width of the one MLP, or of each expert
     head_dim: int
     is_tied: bool
+    heads: int = 32
     kv_heads: int = 8
     vocabulary: int = 128_256
     experts: int = 0
@@ -36,6 +36,10 @@ LLAMA_3_2_1B = Shape(layers=16, hidden=2048, mlp=8192, head_dim=64, is_tied=True
 LLAMA_3_8B_4BIT = Shape(layers=32, hidden=4096, mlp=14336, head_dim=128, is_tied=False, is_mlx_4bit=True)
 # Cut to 4 layers and SmolLM2's vocabulary.
 QWEN3_30B_A3B = Shape(4, hidden=2048, mlp=768, head_dim=128, is_tied=False, kv_heads=4, vocabulary=49_152, experts=128)
+
+
+def checkpoint_bytes(shape: Shape) -> int:
+    return sum(_ITEM_BYTES[dtype] * math.prod(sizes) for _, dtype, sizes in _tensors(shape))
 
 
 def write_random_checkpoint(folder: Path, shape: Shape, tokenizer_donor: Path) -> None:
@@ -53,7 +57,7 @@ def _write_config(folder: Path, shape: Shape, donor: Path) -> None:
         "hidden_act": "silu",
         "num_hidden_layers": shape.layers,
         "hidden_size": shape.hidden,
-        "num_attention_heads": _HEADS,
+        "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,
         "head_dim": shape.head_dim,
         "intermediate_size": shape.mlp,
@@ -80,18 +84,21 @@ def _write_config(folder: Path, shape: Shape, donor: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
+def padded(words: dict[str, int], vocabulary: int) -> dict[str, int]:
+    """A real tokenizer's words, and more that no merge reaches, so llama.cpp's converter still recognises it."""
+    return words | {f"Ġword{token}": token for token in range(len(words), vocabulary)}
+
+
 def _write_tokenizer(folder: Path, shape: Shape, donor: Path) -> None:
-    """Pad a real tokenizer with words that no merge reaches, so llama.cpp's converter still recognises it."""
     tokenizer = json.loads((donor / "tokenizer.json").read_bytes())
-    words = tokenizer["model"]["vocab"]
-    words |= {f"Ġword{token}": token for token in range(len(words), shape.vocabulary)}
+    tokenizer["model"]["vocab"] = padded(tokenizer["model"]["vocab"], shape.vocabulary)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     shutil.copyfile(donor / "tokenizer_config.json", folder / "tokenizer_config.json")
 
 
 def _modules(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
     hidden = shape.hidden
-    queries = shape.head_dim * _HEADS
+    queries = shape.head_dim * shape.heads
     keys = shape.head_dim * shape.kv_heads
     in_each_layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (hidden,),

@@ -1,4 +1,4 @@
-"""Seeded random GGUF files in the shapes of two models with experts, cut to 4 layers and SmolLM2's vocabulary.
+"""Seeded random GGUF files. As a command, it writes two models with experts, cut to 4 layers and SmolLM2's vocabulary.
 
 The blocks are drawn as they are stored, in the types of the published files, since quantising billions of random
 weights would take longer than the benchmark.
@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from benchmarks.models import tokenizer_donor
+from benchmarks.random_checkpoint import Shape, padded
 
-_LAYERS = 4
-_VOCABULARY = 49_152
 _DEVIATION = 0.02
+# A tensor repeats so many blocks. It is a prime, so that its rows still differ.
+_DRAWN_BLOCKS = 131_071
 
 # By name: the type, and the shape in weights.
 Tensors = dict[str, tuple[Type, tuple[int, ...]]]
@@ -37,6 +39,52 @@ class GgufShape:
     embedding_type: Type
     head_type: Type
     layer_tensors: Callable[[int], Tensors]
+    layers: int = 4
+    vocabulary: int = 49_152
+    second_norm: str = "post_attention_norm"
+
+
+def llama_gguf(shape: Shape, is_quantised: bool) -> GgufShape:
+    """A Llama in the types of Q4_K_M, or in BF16."""
+    usual, finer = (Type.Q4_K, Type.Q6_K) if is_quantised else (Type.BF16, Type.BF16)
+    queries = shape.heads * shape.head_dim
+    keys = shape.kv_heads * shape.head_dim
+
+    def layer_tensors(layer: int) -> Tensors:
+        # Q4_K_M spends more on the first and the last eighth of the layers, and on every third between them.
+        eighth = shape.layers // 8
+        is_finer = layer < eighth or layer >= 7 * shape.layers // 8 or (layer - eighth) % 3 == 2
+        return {
+            "attn_q.weight": (usual, (queries, shape.hidden)),
+            "attn_k.weight": (usual, (keys, shape.hidden)),
+            "attn_v.weight": (finer if is_finer else usual, (keys, shape.hidden)),
+            "attn_output.weight": (usual, (shape.hidden, queries)),
+            "ffn_gate.weight": (usual, (shape.mlp, shape.hidden)),
+            "ffn_up.weight": (usual, (shape.mlp, shape.hidden)),
+            "ffn_down.weight": (finer if is_finer else usual, (shape.hidden, shape.mlp)),
+        }
+
+    return GgufShape(
+        architecture="llama",
+        hidden=shape.hidden,
+        metadata={
+            "attention.head_count": shape.heads,
+            "attention.head_count_kv": shape.kv_heads,
+            "attention.key_length": shape.head_dim,
+            "attention.value_length": shape.head_dim,
+            "attention.layer_norm_rms_epsilon": 1e-5,
+            "rope.freq_base": 500_000.0,
+            "rope.dimension_count": shape.head_dim,
+            "feed_forward_length": shape.mlp,
+            "vocab_size": shape.vocabulary,
+        },
+        embedding_type=usual,
+        head_type=finer,
+        layer_tensors=layer_tensors,
+        layers=shape.layers,
+        vocabulary=shape.vocabulary,
+        second_norm="ffn_norm",
+    )
 
 
 def _hybrid_layer(layer: int) -> Tensors:
@@ -147,29 +195,40 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where to write both files, of about 2 GB each")
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "qwen3.5-shape-Q4_K_M.gguf", QWEN3_5_35B_A3B)
-    _write(folder / "gpt-oss-shape-MXFP4.gguf", GPT_OSS_20B)
+    write_random_gguf(folder / "qwen3.5-shape-Q4_K_M.gguf", QWEN3_5_35B_A3B, tokenizer_donor())
+    write_random_gguf(folder / "gpt-oss-shape-MXFP4.gguf", GPT_OSS_20B, tokenizer_donor())
 
 
-def _write(path: Path, shape: GgufShape) -> None:
-    writer = gguf.GGUFWriter(path, shape.architecture, use_temp_file=True)
-    sizes = {"block_count": _LAYERS, "embedding_length": shape.hidden, "context_length": 131_072}
+def tensor_bytes(shape: GgufShape) -> int:
+    return sum(_stored_bytes(stored_type, size) for stored_type, size in _tensors(shape).values())
+
+
+def write_random_gguf(path: Path, shape: GgufShape, tokenizer_donor: Path) -> None:
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    sizes = {"block_count": shape.layers, "embedding_length": shape.hidden, "context_length": 131_072}
     for key, value in {**sizes, **shape.metadata}.items():
         value_type = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{shape.architecture}.{key}", value, value_type)
-    _add_tokenizer(writer, tokenizer_donor())
-    random = np.random.default_rng(0)
+    _add_tokenizer(writer, tokenizer_donor, shape.vocabulary)
     for name, (stored_type, size) in _tensors(shape).items():
-        writer.add_tensor(name, _values(random, name, stored_type, size), raw_dtype=stored_type)
+        # Any type but uint8 tells the writer that the size counts weights, and not bytes.
+        writer.add_tensor_info(name, size, np.dtype(np.float32), _stored_bytes(stored_type, size), stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for name, (stored_type, size) in _tensors(shape).items():
+        writer.write_tensor_data(_values(random, name, stored_type, size))
     writer.close()
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, donor: Path) -> None:
+def _stored_bytes(stored_type: Type, size: tuple[int, ...]) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(size, stored_type))
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, donor: Path, vocabulary: int) -> None:
     tokenizer = json.loads((donor / "tokenizer.json").read_bytes())
-    words = tokenizer["model"]["vocab"]
+    words = padded(tokenizer["model"]["vocab"], vocabulary)
     controls = {token["id"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
@@ -183,12 +242,12 @@ def _add_tokenizer(writer: gguf.GGUFWriter, donor: Path) -> None:
 def _tensors(shape: GgufShape) -> Tensors:
     norm = Type.F32, (shape.hidden,)
     tensors: Tensors = {
-        "token_embd.weight": (shape.embedding_type, (_VOCABULARY, shape.hidden)),
+        "token_embd.weight": (shape.embedding_type, (shape.vocabulary, shape.hidden)),
         "output_norm.weight": norm,
-        "output.weight": (shape.head_type, (_VOCABULARY, shape.hidden)),
+        "output.weight": (shape.head_type, (shape.vocabulary, shape.hidden)),
     }
-    for layer in range(_LAYERS):
-        own = {"attn_norm.weight": norm, "post_attention_norm.weight": norm} | shape.layer_tensors(layer)
+    for layer in range(shape.layers):
+        own = {"attn_norm.weight": norm, f"{shape.second_norm}.weight": norm} | shape.layer_tensors(layer)
         tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in own.items()}
     return tensors
 
@@ -202,12 +261,21 @@ def _values(random: np.random.Generator, name: str, stored_type: Type, shape: tu
         return random.standard_normal(shape, np.float32) * _DEVIATION
     # An embedding that outweighs the layers keeps tokens apart, so that they pick many experts as real ones do.
     deviation = 10.0 if name == "token_embd.weight" else _DEVIATION
-    block_weights, block_bytes = gguf.GGML_QUANT_SIZES[stored_type]
-    count = math.prod(shape) // block_weights
-    blocks = random.integers(256, size=(count, block_bytes), dtype=np.uint8)
+    blocks = np.roll(_drawn_blocks(stored_type, deviation), random.integers(_DRAWN_BLOCKS), axis=0)
+    return np.resize(blocks, _stored_bytes(stored_type, shape))
+
+
+@cache
+def _drawn_blocks(stored_type: Type, deviation: float) -> NDArray[np.uint8]:
+    """A row of bytes for each."""
+    random = np.random.default_rng(0)
+    if stored_type == Type.BF16:
+        return gguf.quantize(random.standard_normal((_DRAWN_BLOCKS, 1), np.float32) * deviation, stored_type)
+    _, block_bytes = gguf.GGML_QUANT_SIZES[stored_type]
+    blocks = random.integers(256, size=(_DRAWN_BLOCKS, block_bytes), dtype=np.uint8)
     offset, scales = _scales(stored_type, deviation)
     blocks[:, offset : offset + scales.nbytes] = scales.view(np.uint8)
-    return blocks.reshape(*shape[:-1], -1)
+    return blocks
 
 
 def _scales(stored_type: Type, deviation: float) -> tuple[int, NDArray[Any]]:

@@ -21,10 +21,11 @@ class Layout:
 
 @dataclass(frozen=True)
 class Decode:
-    """The workload of generating DECODED_TOKENS for each stream."""
+    """The workload of generating tokens for each stream."""
 
     streams: int = 1
     depth: int = 1  # tokens of context before those, which are not timed
+    tokens: int = DECODED_TOKENS  # for each stream
 
 
 @dataclass(frozen=True)

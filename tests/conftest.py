@@ -9,6 +9,22 @@ from tests.models import SMOL, TINY, TINY_EMBEDDER, TINY_RERANKER
 from tests.processes import READY_SECONDS, Processes
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run only the tests of the simulated card, on this device of tinygrad's instead")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if not config.getoption("--device"):
+            return not item.get_closest_marker("needs_device")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_on_a_card = parameters.get("device") == "CUDA" and "card" not in item.fixturenames
+        return is_on_a_card or item.get_closest_marker("needs_device")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
 def pytest_configure(config):
     """Compiled kernels and converted weights are kept between runs, but apart from the user's own."""
     os.environ["SHARDCTL_HOME"] = str(config.cache.mkdir("shardctl-home"))

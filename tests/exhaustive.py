@@ -3,6 +3,8 @@
 import pytest
 
 exhaustive = pytest.mark.exhaustive
+# Left out even of `make test-all`.
+needs_device = pytest.mark.needs_device
 
 
 def quick_among(values, quick):

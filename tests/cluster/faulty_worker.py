@@ -33,6 +33,8 @@ class FaultyShard:
         if fault() == "raise":
             raise RuntimeError("the device fell off the bus")
         wait_while("hang")
+        if inputs.spans:
+            wait_while(f"hang from {inputs.spans[0].start}")
         with contextlib.suppress(FileNotFoundError):
             seconds = float(Path(os.environ["FAULT_FILE"]).with_name("linger").read_text() or 0.2)
             time.sleep(seconds * (inputs.spans[0].start >= PAST_THE_TENTH_TOKEN))
