@@ -16,7 +16,8 @@ def main() -> None:
     options = parse_options(sys.argv[1:], __doc__)
     try:
         if options.prepare:
-            bundle.prepare(options.bundle, options.python_version, options.complete)
+            left_out = [*options.without, *(() if options.complete else bundle.LARGE)]
+            bundle.prepare(options.bundle, options.python_version, left_out)
             return
         folders = [bundle.ROOT / "src", bundle.ROOT, bundle.unpack(options.bundle, options.work)]
         _hide_other_cards(options)

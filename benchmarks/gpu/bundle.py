@@ -19,12 +19,12 @@ TOKENIZER = "tokenizer"
 _VERSION = 1
 _MANIFEST = "bundle.json"
 _TEST_TOOLS = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
-# Together they are twice the size of all the rest, and a machine for GPU work usually has them. By their modules.
-_LARGE = {"numpy": "numpy", "numba": "numba", "llvmlite": "llvmlite", "pillow": "PIL"}
+# Together they are larger than all the rest, and a machine for GPU work usually has them. By their modules.
+LARGE = {"numpy": "numpy", "numba": "numba", "llvmlite": "llvmlite", "pillow": "PIL"}
 _ONLY_FOR_DOWNLOADS = "hf_xet"
 
 
-def prepare(folder: Path, python_version: str, is_complete: bool) -> None:
+def prepare(folder: Path, python_version: str, left_out: list[str]) -> None:
     """Make it anew. The wheels are for this machine's system and processor."""
     try:
         from benchmarks.models import TOKENIZER_FILES, tokenizer_donor
@@ -38,7 +38,7 @@ def prepare(folder: Path, python_version: str, is_complete: bool) -> None:
         donor = tokenizer_donor()
         for name in TOKENIZER_FILES:
             shutil.copyfile(donor / name, target / TOKENIZER / name)
-        _download_wheels(target / "wheels", python_version, is_complete)
+        _download_wheels(target / "wheels", python_version, left_out)
         pack_source(target / LLAMA_CPP)
         (target / _MANIFEST).write_text(json.dumps({"version": _VERSION, "python": python_version}))
 
@@ -49,14 +49,14 @@ def prepare(folder: Path, python_version: str, is_complete: bool) -> None:
     note(f"{folder} has {size / 1e6:.0f} MB, for Python {python_version}.")
 
 
-def _download_wheels(folder: Path, python_version: str, is_complete: bool) -> None:
+def _download_wheels(folder: Path, python_version: str, left_out: list[str]) -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], *project["optional-dependencies"]["tinygrad"], *_TEST_TOOLS]
     options = ["--only-binary=:all:", "--python-version", python_version, "--constraint", ROOT / "constraints.txt"]
     shutil.rmtree(folder, ignore_errors=True)
     run(sys.executable, "-m", "pip", "download", "--dest", folder, *options, *wanted)
-    for name in [_ONLY_FOR_DOWNLOADS, *(() if is_complete else _LARGE)]:
-        for wheel in folder.glob(f"{name}-*"):
+    for name in [_ONLY_FOR_DOWNLOADS, *left_out]:
+        for wheel in folder.glob(f"{name.lower().replace('-', '_')}-*"):
             wheel.unlink()
 
 
@@ -65,7 +65,7 @@ def unpack(folder: Path, work: Path) -> Path:
     _check_manifest(folder)
     wheels = sorted((folder / "wheels").glob("*.whl"))
     bundled = {wheel.name.partition("-")[0] for wheel in wheels}
-    for name, module in _LARGE.items():
+    for name, module in LARGE.items():
         if name not in bundled and not importlib.util.find_spec(module):
             raise BenchmarkError(f"Neither {sys.executable} nor the bundle has {name}. Prepare it with --complete.")
 

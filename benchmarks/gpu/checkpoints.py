@@ -12,7 +12,9 @@ TITLES = {"q4_k_m": "Q4_K_M", "mlx4": "MLX 4-bit", "bf16": "bf16"}
 PEER_WEIGHTS = {"q4_k_m": "q4_k_m", "mlx4": "q4_k_m", "bf16": "bf16"}
 _SHAPES = {
     "8b": LLAMA_3_8B_4BIT,
-    "tiny": replace(LLAMA_3_8B_4BIT, layers=2, hidden=256, mlp=512, head_dim=64, heads=4, kv_heads=2, vocabulary=49_152),
+    "tiny": replace(
+        LLAMA_3_8B_4BIT, layers=2, hidden=256, mlp=512, head_dim=64, heads=4, kv_heads=2, vocabulary=49_152
+    ),
 }
 
 

@@ -55,4 +55,6 @@ def _architecture(device: str) -> str | None:
     if not device.startswith("CUDA"):
         raise BenchmarkError(f"llama.cpp is built only for NVIDIA's cards, and not for {device}.")
     card = os.environ["CUDA_VISIBLE_DEVICES"]
-    return run("nvidia-smi", f"--id={card}", "--query-gpu=compute_cap", "--format=csv,noheader").strip().replace(".", "")
+    return (
+        run("nvidia-smi", f"--id={card}", "--query-gpu=compute_cap", "--format=csv,noheader").strip().replace(".", "")
+    )

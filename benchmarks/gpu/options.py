@@ -23,6 +23,7 @@ class Options:
     prepare: bool
     python_version: str
     complete: bool
+    without: list[str]
     bundle: Path
     work: Path
     device: str  # once the other cards are hidden
@@ -55,6 +56,7 @@ def parse_options(arguments: Sequence[str], description: str | None = None) -> O
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
     add("--python-version", default=version, metavar="X.Y", help="that of the GPU's machine (default: %(default)s)")
     add("--complete", action="store_true", help="also take NumPy, Numba and Pillow, for a Python that lacks them")
+    add("--without", nargs="+", default=[], metavar="PACKAGE", help="leave out more, which that Python has")
     given = parser.parse_args(arguments)
     if given.tokens > MOST_TOKENS:
         parser.error(f"--tokens must be at most {MOST_TOKENS}")
