@@ -44,7 +44,7 @@ class OnTheHost(HostSampledShard):
         return self._shard.forward(*arguments)
 
 
-@pytest.fixture(scope="module", params=["tinygrad"])
+@pytest.fixture(scope="module", params=["mlx", "tinygrad"])
 def engine(request):
     return need(request.param)
 

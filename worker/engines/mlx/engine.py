@@ -19,7 +19,7 @@ class MlxEngine:
     name = "mlx"
     support = SUPPORT
     has_unencrypted_ranks = True
-    numerics = 2
+    numerics = 3
 
     def __init__(self, device: MlxDevice) -> None:
         self.device = device.name

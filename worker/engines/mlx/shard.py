@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.training import TrainingSpec, check_trainable
 from shardctl.shared.protocol.progress import OnProgress
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import Sample, Sampling, Span
+from shardctl.worker.core.shard import SampleTask, StepInputs
+from shardctl.worker.engines.common.device_sampling import DeviceSampledShard
 from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
-from shardctl.worker.engines.common.shard import BaseShard, Tokens, output_width
+from shardctl.worker.engines.common.shard import Tokens, output_width
 from shardctl.worker.engines.mlx.batch import RaggedBatch
 from shardctl.worker.engines.mlx.delegated.model import DelegatedModel
 from shardctl.worker.engines.mlx.delegated.weights import load_parameters
@@ -20,6 +22,7 @@ from shardctl.worker.engines.mlx.hardware import MlxDevice
 from shardctl.worker.engines.mlx.kv_cache import KvCache
 from shardctl.worker.engines.mlx.model import MlxModel
 from shardctl.worker.engines.mlx.precision import Precision, choose_precision
+from shardctl.worker.engines.mlx.sampling.sampler import Picks
 from shardctl.worker.engines.mlx.training.backprop import MlxBackprop
 from shardctl.worker.engines.mlx.weights import load_weights
 from shardctl.worker.training.backprop import LoraPair
@@ -77,7 +80,14 @@ class _Loaded(NamedTuple):
     cache: KvCache
 
 
-class MlxShard(BaseShard[_Loaded]):
+class _Round(NamedTuple):
+    """A step that the device has been given."""
+
+    hidden: mx.array  # after the last layer
+    picks: Picks
+
+
+class MlxShard(DeviceSampledShard[_Loaded, _Round]):
     """A shard whose step runs in this process."""
 
     def __init__(self, spec: ShardSpec, loaded: _Loaded, device: MlxDevice) -> None:
@@ -112,6 +122,24 @@ class MlxShard(BaseShard[_Loaded]):
             output = model.logits(output)
         return np.array(output.astype(mx.float32))
 
+    def _start_round(self, loaded: _Loaded, inputs: StepInputs, earlier: Sequence[_Round]) -> _Round:
+        model = loaded.model
+        batch = RaggedBatch(inputs.spans, loaded.cache, PictureInputs(inputs.tile_rows, inputs.rope_positions))
+        tokens: mx.array | None
+        if earlier:
+            # MLX would copy a cache that is still being read. The head and the sampler keep the device busy meanwhile.
+            mx.eval(earlier[-1].hidden)
+            tokens = earlier[-1].picks.tokens
+        else:
+            tokens = _upload(inputs.tokens) if self.spec.embeds else None
+        hidden = model.run_layers(None if inputs.hidden is None else _upload(inputs.hidden), tokens, batch)
+        rows = mx.array([task.row for task in inputs.sample_tasks])
+        logits = model.logits(model.final_norm(hidden[rows])).astype(mx.float32)
+        return _Round(hidden, Picks(logits, inputs.sample_tasks, [each.picks for each in earlier]))
+
+    def _read_samples(self, loaded: _Loaded, rounds: Sequence[_Round]) -> list[Sample]:
+        return [sample for each in rounds for sample in each.picks.read()]
+
     def backprop(
         self, training: TrainingSpec, adapter: Mapping[int, Sequence[LoraPair]], pause: Callable[[], None]
     ) -> MlxBackprop:
@@ -129,6 +157,9 @@ class MlxShard(BaseShard[_Loaded]):
         token = np.zeros(1, np.int32)
         self.forward([Span(0, 0, 1)], token if self.spec.is_first else np.zeros((1, hidden), np.float32), [0], token)
         self.free(0)
+        if self.spec.has_head and self.spec.rank == 0:
+            logits = mx.zeros((1, self.spec.model.architecture.vocabulary))
+            Picks(logits, [SampleTask(0, 0, Sampling(top_p=0.5))]).read()
 
 
 def _upload(values: NDArray[Any]) -> mx.array:

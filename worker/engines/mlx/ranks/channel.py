@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from shardctl.shared.errors import Failure
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import Progress
-from shardctl.shared.protocol.steps import CacheOperation, Span, TileRows
+from shardctl.shared.protocol.steps import CacheOperation, Sample, Span, TileRows
+from shardctl.worker.core.shard import SampleTask
+from shardctl.worker.engines.common.pictures import PictureInputs
 
 _SIZE = struct.Struct("<Q")
 
@@ -60,12 +62,38 @@ class ForwardCall(_Message, frozen=True):
     tile_rows: list[TileRows]
     rope_positions: WireArray | None
 
+    @classmethod
+    def of(
+        cls,
+        spans: Sequence[Span],
+        inputs: NDArray[Any],
+        logit_rows: Sequence[int],
+        tokens: NDArray[np.int32] | None,
+        pictures: PictureInputs,
+    ) -> "ForwardCall":
+        return cls(
+            spans=list(spans),
+            inputs=WireArray.of(inputs),
+            logit_rows=list(logit_rows),
+            tokens=None if tokens is None else WireArray.of(tokens),
+            tile_rows=list(pictures.tile_rows),
+            rope_positions=None if pictures.rope_positions is None else WireArray.of(pictures.rope_positions),
+        )
+
+
+class SampleCall(_Message, frozen=True):
+    """A call of the shard's `step`, on the stage that samples."""
+
+    forward: ForwardCall
+    tasks: list[SampleTask]
+
 
 class CallDone(_Message, frozen=True):
     """The reply to a call that succeeded."""
 
     lengths: dict[int, int] = {}  # of the shard's sequences afterwards
     output: WireArray | None = None  # of a `ForwardCall`
+    samples: list[Sample] = []  # of a `SampleCall`, on the first rank
 
 
 class CallProgress(_Message, frozen=True):
@@ -86,7 +114,7 @@ class CallFailed(_Message, frozen=True):
     failure: Failure
 
 
-Call = JoinCall | LoadCall | ForwardCall | CacheOperation
+Call = JoinCall | LoadCall | ForwardCall | SampleCall | CacheOperation
 Reply = CallDone | CallProgress | CallRefused | CallFailed
 
 _Incoming = TypeVar("_Incoming", bound=Struct)

@@ -19,6 +19,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.shared.protocol.steps import DropSnapshot, Fork, Free, Snapshot, Span, Truncate
 from shardctl.worker.core.communicator import Communicator
+from shardctl.worker.core.shard import StepInputs, StepOutputs
 from shardctl.worker.engines.common.pictures import NO_PICTURES, PictureInputs
 from shardctl.worker.engines.common.shard import HostSampledShard, Tokens
 from shardctl.worker.engines.mlx import SUPPORT
@@ -34,7 +35,7 @@ from shardctl.worker.engines.mlx.ranks.channel import (
     JoinCall,
     LoadCall,
     Reply,
-    WireArray,
+    SampleCall,
 )
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.layout import shard_weights, tensors_of
@@ -72,7 +73,9 @@ def _check_sliceable(spec: ShardSpec) -> None:
 
 
 class RankProxy(HostSampledShard):
-    """A `Shard` that passes every call on to its process."""
+    """A `Shard` that passes every call on to its process, which also samples."""
+
+    samples_on_host = False
 
     def __init__(self, spec: ShardSpec, device: str, communicator: Communicator, on_progress: OnProgress) -> None:
         super().__init__(spec)
@@ -109,6 +112,14 @@ class RankProxy(HostSampledShard):
         self._communicator.exchange(b"")  # waiting for a slow download on the ring would keep a core spinning
         self._call(LoadCall(self.spec))
 
+    def step(self, inputs: StepInputs) -> StepOutputs:
+        if not (self.spec.has_head and inputs.sample_tasks) or inputs.pool_requests:
+            return super().step(inputs)
+        rows = inputs.tokens if inputs.hidden is None else inputs.hidden
+        pictures = PictureInputs(inputs.tile_rows, inputs.rope_positions)
+        forward = ForwardCall.of(inputs.spans, rows, (), inputs.tokens, pictures)
+        return StepOutputs(samples=self._call(SampleCall(forward, list(inputs.sample_tasks))).samples)
+
     def forward(
         self,
         spans: Sequence[Span],
@@ -117,15 +128,7 @@ class RankProxy(HostSampledShard):
         tokens: Tokens | None = None,
         pictures: PictureInputs = NO_PICTURES,
     ) -> NDArray[np.float32]:
-        call = ForwardCall(
-            spans=list(spans),
-            inputs=WireArray.of(inputs),
-            logit_rows=list(logit_rows),
-            tokens=None if tokens is None else WireArray.of(tokens),
-            tile_rows=list(pictures.tile_rows),
-            rope_positions=None if pictures.rope_positions is None else WireArray.of(pictures.rope_positions),
-        )
-        output = self._call(call).output
+        output = self._call(ForwardCall.of(spans, inputs, logit_rows, tokens, pictures)).output
         assert output
         return output.values()
 

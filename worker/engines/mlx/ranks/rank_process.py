@@ -12,8 +12,10 @@ from contextlib import suppress
 import mlx.core as mx
 
 from shardctl.shared.errors import Failure, LinkError, ShardctlError
+from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import Progress
 from shardctl.shared.protocol.steps import DropSnapshot, Fork, Free, Snapshot, Truncate
+from shardctl.worker.core.shard import StepInputs
 from shardctl.worker.core.stage import apply_operation
 from shardctl.worker.engines.common.pictures import PictureInputs
 from shardctl.worker.engines.mlx.hardware import MlxDevice
@@ -27,6 +29,7 @@ from shardctl.worker.engines.mlx.ranks.channel import (
     ForwardCall,
     JoinCall,
     LoadCall,
+    SampleCall,
     WireArray,
 )
 from shardctl.worker.engines.mlx.shard import MlxShard, load_shard
@@ -86,17 +89,33 @@ def _join(join: JoinCall) -> mx.distributed.Group:
 
 def _perform(call: Call, shard: MlxShard) -> CallDone | CallRefused:
     output = None
+    samples = []
     try:
         match call:
             case ForwardCall(spans, inputs, logit_rows, tokens, tile_rows, rope_positions):
                 ids = tokens.values() if tokens else None
                 pictures = PictureInputs(tile_rows, rope_positions.values() if rope_positions else None)
                 output = WireArray.of(shard.forward(spans, inputs.values(), logit_rows, ids, pictures))
+            case SampleCall():
+                samples = list(shard.step(_step_inputs(call, shard.spec)).samples)
             case Fork() | Truncate() | Free() | Snapshot() | DropSnapshot():
                 apply_operation(call, shard)
     except ValueError as error:
         return CallRefused(str(error))
-    return CallDone(shard.lengths(), output)
+    return CallDone(shard.lengths(), output, samples)
+
+
+def _step_inputs(call: SampleCall, spec: ShardSpec) -> StepInputs:
+    forward = call.forward
+    assert forward.tokens
+    return StepInputs(
+        spans=forward.spans,
+        tokens=forward.tokens.values(),
+        hidden=None if spec.is_first else forward.inputs.values(),
+        sample_tasks=call.tasks,
+        tile_rows=forward.tile_rows,
+        rope_positions=forward.rope_positions.values() if forward.rope_positions else None,
+    )
 
 
 def _exit_with_worker() -> None:

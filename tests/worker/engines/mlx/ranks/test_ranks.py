@@ -10,8 +10,10 @@ import pytest
 
 from shardctl.shared.errors import LinkError, ModelError
 from shardctl.shared.models.spec import ShardSpec
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import Sampling, Span
+from shardctl.worker.core.shard import SampleTask, StepInputs, StepOutputs
 from shardctl.worker.engines import create_engine
+from shardctl.worker.sampling import host_sampler
 from shardctl.worker.weights.checkpoint import Checkpoint
 from tests.exhaustive import exhaustive, matrix
 from tests.models import REFERENCE, TINY, TOLERANCE, describe, tiny_case
@@ -45,11 +47,24 @@ def load_ranks(model, meshes, on_progress=lambda _: None):
     return at_once(load, range(len(meshes)))
 
 
+def assert_samples_as_the_host(pipeline):
+    sampling = Sampling(seed=-5, top_p=0.9, repetition_penalty=1.5, logit_bias=((3, 2.0),))
+    tasks = [SampleTask(row, row + 1, sampling, history=bytes(8), top_logprobs=2, mask=b"\x0f" * 9) for row in range(3)]
+    expected = host_sampler.sample(pipeline.step({1: [4, 5, 6]}), tasks)
+    outputs = StepOutputs()
+    for shard in pipeline.shards:
+        outputs = shard.step(StepInputs([Span(2, 0, 3)], np.int32([4, 5, 6]), outputs.hidden, tasks))
+    for found, own in zip(outputs.samples, expected, strict=True):
+        assert (found.token, found.logprob) == (own.token, pytest.approx(own.logprob, abs=1e-5))
+        assert dict(found.top) == pytest.approx(dict(own.top), abs=1e-5)
+
+
 @matrix("family", SLICED)
 def test_two_ranks_of_each_kind_of_block(family):
     cuts = (1,) if family == "qwen2" else ()
     with Pipeline(describe(REFERENCE / "tiny" / family, "f32"), cuts, ranks=2, engine="mlx") as pipeline:
         assert np.max(follow(pipeline, tiny_case(family))) < TOLERANCE
+        assert_samples_as_the_host(pipeline)
 
 
 @exhaustive
