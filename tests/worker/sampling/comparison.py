@@ -16,22 +16,26 @@ _ROUNDING = 1e-6  # eight units in the last place of a float32
 _ROUNDING_OF_SUMS = 1e-5
 
 
+def one_of(rng, *values):
+    return values[int(rng.random() * len(values))]
+
+
 def random_logits(rng, vocabulary):
     normal = rng.standard_normal(vocabulary)
-    logits = normal * rng.choice([0.1, 1, 3, 8]) + rng.choice([0, 0, -40, 25])
+    logits = normal * one_of(rng, 0.1, 1, 3, 8) + one_of(rng, 0, 0, -40, 25)
     match rng.integers(12):
         case 0:  # ties everywhere, also of 0.0 and -0.0
-            logits = np.round(normal * rng.choice([0.3, 2]))
+            logits = np.round(normal * one_of(rng, 0.3, 2))
         case 1:
             logits = np.full(vocabulary, logits[0])
         case 2:  # as a language model's
             logits[rng.integers(vocabulary, size=5)] += 12
         case 3:
-            logits[1:][rng.random(vocabulary - 1) < rng.choice([0.5, 0.99])] = -np.inf
+            logits[1:][rng.random(vocabulary - 1) < one_of(rng, 0.5, 0.99)] = -np.inf
         case 4:
-            logits = np.clip(normal * rng.choice([1e4, 1e30, 2e38]), -3.4e38, 3.4e38)
+            logits = np.clip(normal * one_of(rng, 1e4, 1e30, 2e38), -3.4e38, 3.4e38)
         case 5:
-            logits = np.sort(logits)[:: rng.choice([1, -1])]
+            logits = np.sort(logits)[:: one_of(rng, 1, -1)]
     return logits.astype(np.float32)
 
 
@@ -40,10 +44,11 @@ def random_task(rng, logits, row):
     likely = np.argsort(-logits)[:12]
 
     def sometimes(chance, *values, otherwise=None):
-        return values[rng.integers(len(values))] if rng.random() < chance else otherwise
+        return one_of(rng, *values) if rng.random() < chance else otherwise
 
     def tokens(count):
-        return np.where(rng.random(count) < 0.5, rng.choice(likely, count), rng.integers(vocabulary, size=count))
+        anywhere = rng.integers(vocabulary, size=count)
+        return np.where(rng.random(count) < 0.5, likely[anywhere % len(likely)], anywhere)
 
     biases = [(int(token), sometimes(0.2, -100.0, 100.0, otherwise=rng.normal() * 3)) for token in tokens(9)]
     sampling = Sampling(
@@ -58,10 +63,10 @@ def random_task(rng, logits, row):
         penalty_window=sometimes(0.4, 0, 1, 5, 64, 2**31 - 1),
         logit_bias=sometimes(0.25, tuple(biases), otherwise=()),
     )
-    allowed = rng.random(vocabulary) < rng.choice([0.001, 0.1, 0.9])
-    allowed[rng.choice(likely[logits[likely] > -np.inf])] = True
+    allowed = rng.random(vocabulary) < one_of(rng, 0.001, 0.1, 0.9)
+    allowed[one_of(rng, *likely[logits[likely] > -np.inf])] = True
     mask = np.packbits(allowed, bitorder="little").tobytes()
-    length = int(rng.integers(rng.choice([8, LONGEST_HISTORY])))
+    length = int(rng.integers(one_of(rng, 8, LONGEST_HISTORY)))
     return SampleTask(
         row=row,
         position=int(rng.integers(2**17)),

@@ -92,3 +92,12 @@ def test_one_worker_decodes_several_tokens_without_the_broker():
     cluster = ready(1, step_seconds=0.004, draft="off")
     complete(cluster, generate(cluster.start_client(), 100))
     assert len(cluster.stages[0].steps) < 25
+
+
+@pytest.mark.parametrize("streams", [1, 4])
+def test_look_up_leaves_most_tokens_to_rounds_at_a_gpus_speed(streams):
+    cluster = ready(1, step_seconds=0.005, token_seconds=0.00003)
+    client = cluster.start_client()
+    complete(cluster, *(generate(client, 100, prompt(4, number), seed=number) for number in range(streams)))
+    steps = [step for _, _, step in cluster.stages[0].steps]
+    assert sum(step.rounds * len(step.sample_requests) for step in steps if step.rounds > 1) > 80 * streams

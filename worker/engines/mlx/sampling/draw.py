@@ -58,7 +58,9 @@ def _top_k_and_p(weights: mx.array, samplings: Sequence[Sampling]) -> mx.array:
 
 
 @partial(mx.compile, shapeless=True)
-def _speeds(tokens: mx.array, weights: mx.array, min_p: mx.array, first_key: mx.array, second_key: mx.array) -> mx.array:
+def _speeds(
+    tokens: mx.array, weights: mx.array, min_p: mx.array, first_key: mx.array, second_key: mx.array
+) -> mx.array:
     """Each weight over an exponential variate. The highest of these has the highest log(weight) + Gumbel noise."""
     bits = _scramble(_scramble(tokens + first_key) ^ second_key)
     uniform = mx.minimum(((bits >> 1).astype(mx.float32) + 0.5) * 2.0**-31, _JUST_BELOW_ONE)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.language import FLOAT, INT, Array, Number, Value
 from shardctl.worker.engines.tinygrad.sampling.race import NO_TOKEN, Leader
-from shardctl.worker.engines.tinygrad.sampling.summary import BLOCK
+from shardctl.worker.engines.tinygrad.sampling.summary import BLOCK, logit_of
 from shardctl.worker.sampling.rules import LARGEST
 
 OfToken = Callable[[Value, Value], Value]  # a function of a token and its logit
@@ -83,10 +83,10 @@ class BlockList:
 
 
 def _tokens(logits: Array, first: Value) -> Iterator[tuple[Value, Value]]:
-    """This lane's part of a block. Beyond the row's end, each logit is -inf."""
+    """This lane's part of a block."""
     for place in k.spread_over_warp(BLOCK, unroll=4):
         token = first + place
-        yield token, k.where(token < logits.size, logits[k.minimum(token, logits.size - 1)], -math.inf)
+        yield token, logit_of(logits, token)
 
 
 def floor_of_highest(peaks: Array, peak: Value, wanted: Value) -> Value:

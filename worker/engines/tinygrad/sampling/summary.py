@@ -44,6 +44,11 @@ def padded(vocabulary: int) -> int:
     return -(-vocabulary // size) * size
 
 
+def logit_of(logits: Array, token: Value) -> Value:
+    """Beyond the row's end it is -inf. The load has no condition, so that several can be in flight at once."""
+    return k.minimum(logits[k.minimum(token, logits.size - 1)], k.where(token < logits.size, math.inf, -math.inf))
+
+
 def summarise(logits: Array, tasks: DeviceTasks) -> Summaries:
     tokens = padded(logits.shape[1])
     blocks = result_for(tasks.settings, len(Summary._fields) - 1, tokens // BLOCK)
@@ -67,8 +72,7 @@ def _summarise_logits(summaries: Summaries, logits: Array, tasks: DeviceTasks) -
     raw = k.shared(FLOAT, size)
     adjusted = k.shared(FLOAT, size)
     for place in k.spread(size, unroll=4):
-        token = first_token + place
-        logit = k.where(token < vocabulary, logits[row, k.minimum(token, vocabulary - 1)], -math.inf)
+        logit = logit_of(logits.at(row), first_token + place)
         raw[place] = logit
         adjusted[place] = logit
     k.barrier()
