@@ -82,7 +82,8 @@ def random_task(rng, logits, row):
 def is_near_tie(logits, task, expected, token):
     """Whether the host's sampler itself gives `token`, once a single number is changed by a rounding error.
 
-    That number is top-p, min-p, or the logit of one of the two tokens.
+    That number is top-p, min-p, or the logit of one of the two tokens. Equal logits move together, so an exact tie
+    that is broken the wrong way is no near tie.
     """
     sampling = task.sampling
     variants = []
@@ -93,7 +94,9 @@ def is_near_tie(logits, task, expected, token):
     for moved in (token, expected):
         for sign in (1, -1):
             nudged = logits.copy()
-            nudged[moved] += sign * _ROUNDING * max(abs(float(logits[moved])), sampling.temperature, 1)
+            nudged[logits == logits[moved]] += (
+                sign * _ROUNDING * max(abs(float(logits[moved])), sampling.temperature, 1)
+            )
             variants.append((nudged, sampling))
     return any(
         host_sampler.sample(row[None], [task._replace(sampling=each)])[0].token == token for row, each in variants

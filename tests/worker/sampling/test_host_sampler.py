@@ -10,6 +10,7 @@ from shardctl.shared.protocol.steps import Sampling
 from shardctl.worker.core.shard import SampleTask
 from shardctl.worker.sampling.host_sampler import sample, warm_up
 from tests.exhaustive import exhaustive, matrix
+from tests.worker.sampling.comparison import is_near_tie
 
 FILTERS = [
     {},
@@ -224,6 +225,12 @@ def test_impossible_draws_are_refused():
     for options in ({"given": 2}, {"given": -1}, {"logit_bias": ((2, 1.0),)}):
         with pytest.raises(ValueError, match="outside the vocabulary of 2"):
             answer([0, 0], **options)
+
+
+@pytest.mark.parametrize(("rival", "is_near"), [(3 - 5e-7, True), (3 - 1e-4, False), (3, False)])
+def test_only_rounding_excuses_another_samplers_token(rival, is_near):
+    task = SampleTask(0, 0, Sampling(temperature=0))
+    assert is_near_tie(np.float32([3, rival, 0]), task, expected=0, token=1) == is_near
 
 
 def test_no_draws_give_no_samples():
