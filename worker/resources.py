@@ -11,6 +11,8 @@ from shardctl.worker.engines.base import Engine
 
 # For the interpreter, the compiler and the rest of the system.
 _RESERVED_BYTES = 300_000_000
+# By which a GPU's worker grows in main memory after its start: the compiler, the sampler, and weights on their way.
+_GPU_WORKER_BYTES = 1_500_000_000
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -43,6 +45,16 @@ def usable_memory(root: Path = Path("/")) -> int:
 def memory_of(engine: Engine) -> int:
     """What the engine's device can hold, or the machine if it computes in main memory."""
     return usable_memory() if engine.memory_bytes is None else engine.memory_bytes
+
+
+def cores_beside(gpus: int) -> int:
+    """A GPU's worker keeps a core busy while it waits for a step."""
+    return max(usable_cores() - gpus, 1)
+
+
+def memory_beside(gpus: int) -> int:
+    """The main memory that is left once their workers, which have started already, are at work."""
+    return max(usable_memory() - gpus * _GPU_WORKER_BYTES, 0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -37,7 +37,7 @@ from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.link_meter import LinkMeter
 from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlot
-from shardctl.worker.engines.base import Engine
+from shardctl.worker.engines.base import Engine, RemovableEngine
 from shardctl.worker.loader import load_shard
 from shardctl.worker.step_loop import StepLoop
 
@@ -57,6 +57,7 @@ class WorkerSettings:
     threads: int
     memory_bytes: int  # what the broker may fill with shards
     is_unencrypted_allowed: bool = False  # whether it may be a rank on an engine whose ranks talk in the clear
+    is_overflow: bool = False  # see `Capabilities`
 
 
 class WorkerServer:
@@ -67,7 +68,7 @@ class WorkerServer:
 
     def __init__(self, broker: Address | None, key: Key | None, engine: Engine, settings: WorkerSettings) -> None:
         """Without `broker`, it looks for the one that the key belongs to."""
-        name = f"{socket.gethostname()[:64]}-{os.getpid()}" if settings.name is None else settings.name
+        name = default_name() if settings.name is None else settings.name
         if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
             raise InvalidRequestError(f"A worker's name has 1 to {MAX_NAME_LENGTH} printable characters.")
         support = engine.support
@@ -83,6 +84,7 @@ class WorkerServer:
             numerics=engine.numerics,
             memory_bytes=settings.memory_bytes,
             speeds=engine.measure(),
+            is_overflow=settings.is_overflow,
         )
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
@@ -93,9 +95,9 @@ class WorkerServer:
         self._has_warned_of_keys = False
         self._has_ever_joined = False
         self._wakeup = Wakeup()
-        self._step_loop = StepLoop(self._dialer, self._load, on_change=self._wakeup.set)
+        self._step_loop = StepLoop(self._dialer, self._load, self._wakeup.set, self._check_device)
         self._exit_deadline = math.inf  # on the monotonic clock
-        self._crash: BaseException | None = None  # what ended the compute thread
+        self._crash: WorkerError | None = None  # what ended the compute thread
 
     def run(self) -> None:
         """Serve until drained or stopped. A broker that is not there is waited for."""
@@ -108,7 +110,7 @@ class WorkerServer:
             elif self._is_draining:  # there is nobody to hand over to
                 self.stop()
         if self._crash:
-            raise WorkerError(f"The {self._engine.name} engine crashed: {self._crash!r}")
+            raise self._crash
 
     def drain(self) -> None:
         """Hand the shards over, then stop. Like `stop`, safe from any thread and from a signal handler."""
@@ -254,8 +256,23 @@ class WorkerServer:
             self._step_loop.run()
         except BaseException as error:
             log.debug("the compute thread ended", exc_info=True)
-            self._crash = error
+            self._crash = self._explain_crash(error)
             self.stop()
+
+    def _explain_crash(self, error: BaseException) -> WorkerError:
+        try:
+            self._check_device()
+        except WorkerError as loss:
+            return loss
+        return WorkerError(f"The {self._engine.name} engine crashed: {error!r}")
+
+    def _check_device(self) -> None:
+        if isinstance(self._engine, RemovableEngine):
+            self._engine.check_device()
+
+
+def default_name() -> str:
+    return f"{socket.gethostname()[:64]}-{os.getpid()}"
 
 
 def _heartbeat_interval(shards: Sequence[ShardReport], has_news: bool) -> float:

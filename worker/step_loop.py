@@ -9,7 +9,7 @@ import zmq
 from shardctl.shared.errors import ProtocolError
 from shardctl.shared.net.transport import Dialer, Socket, Wakeup, receive, send
 from shardctl.shared.protocol.codec import Frame, decode_for_worker
-from shardctl.shared.protocol.messages import Assign, Attach, StageTask, Step
+from shardctl.shared.protocol.messages import Assign, Attach, StageTask, Step, StepFailed
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.worker.core.shard import LoadedShard
 from shardctl.worker.core.slots import ShardSlot, ShardSlots
@@ -25,10 +25,12 @@ class StepLoop:
         dialer: Dialer,
         load: Callable[[ShardSlot, OnProgress], LoadedShard],
         on_change: Callable[[], None],
+        check_device: Callable[[], None],
     ) -> None:
         self.slots = ShardSlots(load, time.perf_counter)
         self._dialer = dialer
         self._on_change = on_change  # tells the broker of the slots, without waiting for a heartbeat
+        self._check_device = check_device  # raises if it is lost, which ends the loop
         self._assignment = Assign("", {})  # the latest, which the control thread sets
         self._applied = self._assignment
         self._wakeup = Wakeup()
@@ -53,6 +55,7 @@ class StepLoop:
         while True:
             self._apply_assignment()
             if self.slots.load_next(self._while_loading):
+                self._check_device()
                 self._on_change()
                 continue
             if self._tasks:
@@ -110,6 +113,8 @@ class StepLoop:
                 self._tasks.append((step, payloads[0]))
             elif isinstance(step, Step) and payloads:
                 if reply := self.slots.run(step, payloads[0]):
+                    if isinstance(reply.message, StepFailed):
+                        self._check_device()
                     send(self._data, reply.message, reply.payload)
                 return True
         return False

@@ -26,6 +26,9 @@ class Limits(Struct, frozen=True, omit_defaults=True):
             return self
         return replace(self, step_tokens=max(self.step_tokens, rows + self.sampled_rows))
 
+    def with_at_most(self, step_tokens: int) -> Self:
+        return replace(self, step_tokens=min(self.step_tokens, step_tokens))
+
     @classmethod
     def within(cls, several: Iterable["Limits"]) -> Self:
         """The limits that all of these allow."""

@@ -95,6 +95,7 @@ class Capabilities(Struct, frozen=True):
     memory_bytes: Count
     speeds: Speeds = Speeds()
     host: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)] = ""  # its own address on the way to the broker
+    is_overflow: bool = False  # it is a processor beside a GPU, for the layers that find no room on that
 
 
 class ShardReport(Struct, frozen=True, omit_defaults=True):

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 
@@ -14,6 +14,10 @@ from shardctl.shared.net.address import Address
 from shardctl.shared.paths import state_folder
 from shardctl.shared.protocol.options import Objective, ServeOptions
 from shardctl.supervision import ChildProcess
+from shardctl.worker_group import WorkerGroup, gpus_with_own_memory
+
+if TYPE_CHECKING:
+    from shardctl.worker.engines.base import Device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -28,6 +32,9 @@ class LocalCluster:
     memory equally, unless `threads` and `memory` (such as "8GB") say what each has. They are dealt out over its GPUs,
     unless `device` names one. `http` is True, or the HTTP options of `shardctl up` by name. The processes end with
     `close`, or when this process does.
+
+    With `with_cpu`, a machine whose GPUs have memory of their own gets a worker for each and one for the processor,
+    in place of `workers`. The planner then divides the model.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class LocalCluster:
         threads: int | None = None,
         memory: int | str | None = None,
         mlx_distributed: bool = False,
+        with_cpu: bool = False,
         host: str = "127.0.0.1",
         port: int = 0,
         require_key: bool = False,
@@ -76,7 +84,8 @@ class LocalCluster:
             adapter=None if adapter is None else os.fspath(adapter),
         )
         options.check()
-        model_flags = msgspec.structs.asdict(_split_over(options, workers))
+        gpus = gpus_with_own_memory(engine, device) if with_cpu else []
+        model_flags = msgspec.structs.asdict(options if gpus else _split_over(options, workers))
         model_flags["model"] = model_flags.pop("name")
         del model_flags["names"]  # only `load` gives any
         http_flags = {} if isinstance(http, bool) else http
@@ -84,6 +93,8 @@ class LocalCluster:
         """The cluster key, if the broker asks for one."""
         self.url: str | None = None
         """The gateway's URL, if `http` asks for one."""
+        self.notes: list[str] = []
+        """A sentence on each GPU that cannot be used, with the remedy."""
         self._children: list[ChildProcess] = []  # the broker, and then the workers
         self._gateway: GatewaySupervisor | None = None  # not the broker's child, so that its streams outlive that
         self._state = tempfile.TemporaryDirectory(prefix="shardctl-")  # what a restarted broker is to serve
@@ -93,7 +104,7 @@ class LocalCluster:
                 **model_flags,
                 "host": host,
                 "port": port,
-                "min_workers": workers,
+                "min_workers": len(gpus) + 1 if gpus else workers,
                 "capacity_wait": None if port else _PRIVATE_CAPACITY_WAIT,
                 "require_key": require_key or is_http_exposed,
                 "no_announce": not announce,
@@ -117,14 +128,13 @@ class LocalCluster:
                 "threads": threads,
                 "memory": memory,
                 "mlx_distributed": mlx_distributed,
-                "shared_by": workers,
                 "log_level": log_level,
             }
-            for slot in range(workers):
-                name = f"worker-{slot + 1}"
-                flags = worker_flags | {"name": name, "slot": slot}
-                worker = ChildProcess(name=f"process of {name}", command="worker", options=flags, key=self.key)
-                self._children.append(worker)
+            starting = []
+            if gpus:
+                self._start_group(gpus, worker_flags)
+            else:
+                starting = [self._spawn_worker(slot, worker_flags | {"shared_by": workers}) for slot in range(workers)]
             if http:
                 self._gateway = GatewaySupervisor(
                     Address(host, report.port),
@@ -135,11 +145,28 @@ class LocalCluster:
                 )
                 scheme = "https" if http_flags.get("tls_cert") else "http"
                 self.url = f"{scheme}://{self._gateway.address.for_local_clients}"
-            for child in self._children[1:]:
-                child.wait_until_started(WorkerError)
+            notes = [note for child in starting for note in child.wait_until_started(WorkerError).notes]
+            self.notes += dict.fromkeys(notes)
         except BaseException:
             self.close()
             raise
+
+    def _spawn_worker(self, slot: int, flags: Mapping[str, object]) -> ChildProcess:
+        name = f"worker-{slot + 1}"
+        flags = {**flags, "name": name, "slot": slot}
+        self._children.append(ChildProcess(name=f"process of {name}", command="worker", options=flags, key=self.key))
+        return self._children[-1]
+
+    def _start_group(self, gpus: list["Device"], flags: Mapping[str, object]) -> None:
+        group = WorkerGroup(flags, self.key)
+        try:
+            group.start(gpus, [f"worker-{number + 1}" for number in range(len(gpus))], cpu_name="worker-cpu")
+        finally:
+            self._children += group.children
+        self.notes += group.notes
+        if len(group.children) < len(gpus) + 1:  # the broker would wait for the others for ever
+            self._broker_flags["min_workers"] = len(group.children)
+            self.restart_broker()
 
     @property
     def broker_pid(self) -> int:
@@ -147,7 +174,7 @@ class LocalCluster:
 
     @property
     def worker_pids(self) -> list[int]:
-        """The process ids of worker-1, worker-2 and so on."""
+        """The process ids of worker-1, worker-2 and so on, and last that of any worker-cpu."""
         return [child.pid for child in self._children[1:]]
 
     def check(self) -> None:

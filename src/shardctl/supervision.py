@@ -29,6 +29,7 @@ class StartupReport(Struct, frozen=True):
     port: int = 0  # where a broker or a gateway listens
     needs_key: bool = False
     failure: Failure | None = None
+    notes: tuple[str, ...] = ()  # what a worker's user should know, whatever the log level
 
 
 class ChildProcess:
@@ -72,6 +73,19 @@ class ChildProcess:
         if code < 0:
             return f"The {self.name} was killed by signal {-code}."
         return f"The {self.name} exited with status {code}."
+
+    def failure_message(self) -> str | None:
+        """Once it has exited: any failure that it reported after its start, or how it ended. None for status 0."""
+        if self._process.returncode == 0:
+            return None
+        rest = self._process.stdout.read() if self._process.stdout else b""
+        with contextlib.suppress(msgspec.DecodeError):
+            if failure := msgspec.json.decode(rest, type=StartupReport).failure:
+                return failure.message
+        return self.exit_message
+
+    def terminate(self) -> None:
+        self._process.terminate()
 
     def kill(self) -> None:
         """End it at once. Nothing is lost: what a child stores, it replaces atomically."""

@@ -4,7 +4,7 @@ import json
 import re
 
 _PROGRESS = re.compile(
-    r"worker-\d+: \w+|The broker is listening on .*|  (Add a worker|Ask something|Web page, HTTP): .*"
+    r"worker-\w+: \w+|The broker is listening on .*|  (Add a worker|Ask something|Web page, HTTP): .*"
 )
 
 

@@ -1,11 +1,13 @@
 import sys
 
 from shardctl import Client
+from shardctl.broker.core.planning.plan import Machine
+from shardctl.shared.models.spec import Model, Source
 from shardctl.shared.protocol.codec import MAX_FRAME_BYTES
 from shardctl.worker.engines import ENGINES, support_of
 from tests.cluster.in_process import broker_thread
 from tests.exhaustive import exhaustive
-from tests.models import TINY
+from tests.models import TINY, llama_shaped
 from tests.processes import READY_SECONDS
 
 PROMPT = [(index * 37) % 256 for index in range(200)]
@@ -52,4 +54,7 @@ def test_a_prompt_whose_activations_pass_the_frame_limit_goes_in_chunks(processe
 
 
 def test_the_largest_step_of_the_widest_model_fits_a_frame():
-    assert max(support_of(engine).limits.step_tokens for engine in ENGINES) * 32_768 * 4 <= MAX_FRAME_BYTES
+    model = Model(Source("m", "v"), llama_shaped(2, 32_768, 256, 8, 128, 65_536, 1000, 4096), "bf16", 4096, 8192)
+    for engine in ENGINES:
+        shard = Machine("a", 0, limits=support_of(engine).limits).shard(model, 0, 1)
+        assert shard.limits.step_tokens * 32_768 * 4 <= MAX_FRAME_BYTES

@@ -21,9 +21,11 @@ class Card:
 
     def __init__(self):
         self.capability = 8, 6
+        self.cuda_version = 12_040  # the driver's
         self.memory_bytes = 24 << 30
         self.computes = True  # if not, launches are only counted
         self.failure = 0  # once set, every call fails with it, as after a fault
+        self.fails = lambda function: 0  # the status with which this one call fails
         self.counts = Counter()  # of graphs, kernels, uploads, downloads, bytes_up and bytes_down
         self._mappings = {}  # by address, with the size of each on the card
         self._handles = {}
@@ -35,6 +37,9 @@ class Card:
 
     def cuGetErrorString(self, status, text):
         ctypes.cast(text, ctypes.POINTER(ctypes.c_char_p))[0] = _ERRORS.get(status, b"unknown error")
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.cuda_version
 
     def cuDeviceComputeCapability(self, major, minor, _):
         major._obj.value, minor._obj.value = self.capability
@@ -132,8 +137,8 @@ def plug_in():
 
     def answer(name):
         def function(*arguments):
-            if card.failure and name != "cuGetErrorString":
-                return card.failure
+            if name not in ("cuGetErrorString", "cuDriverGetVersion") and (status := card.failure or card.fails(name)):
+                return status
             return (getattr(card, name)(*arguments) if hasattr(card, name) else 0) or 0
 
         return function

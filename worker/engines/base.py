@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from shardctl.shared.errors import WorkerError
 from shardctl.shared.models.spec import ShardSpec
@@ -23,6 +23,7 @@ class Device:
     name: str  # as `--device` takes it
     description: str
     is_accelerator: bool = False
+    has_own_memory: bool = False  # beside the machine's, so that the processor can hold what it cannot
 
 
 class Engine(Protocol):
@@ -48,6 +49,14 @@ class Engine(Protocol):
 
         A spec with several ranks comes with their communicator, which the shard closes. Only rank 0's results are used.
         """
+
+
+@runtime_checkable
+class RemovableEngine(Protocol):
+    """An engine whose device can be lost for good. A worker asks it after each failure, and leaves if so."""
+
+    def check_device(self) -> None:
+        """Raise WorkerError if the device no longer works."""
 
 
 @contextmanager

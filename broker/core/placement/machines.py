@@ -47,6 +47,7 @@ def describe(workers: list[Worker], model: Model, taken: Mapping[Worker, int]) -
             is_private=_is_loopback(worker.capabilities.host),
             held=worker.held_shard(model),
             encoding_sizes=worker.capabilities.support.encoding_sizes,
+            is_overflow=worker.capabilities.is_overflow,
         )
         for worker in workers
     ]

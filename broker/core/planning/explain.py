@@ -207,6 +207,8 @@ def _why_out(model: Model, options: ServeOptions, machine: Machine, placement: P
         return "the model does not fit"
     if options.stages or options.replicas or options.tensor_parallel:
         return "the stages, ranks and replicas that were asked for are filled without it"
+    if machine.is_overflow and options.optimize == "latency":
+        return "it stands beside a GPU, for layers that find no room on faster workers"
     layer = own.layer_seconds(ONE_STREAM)
     hop = own.fixed_seconds(is_first=False, is_last=False, workload=ONE_STREAM)
     slowest = max(GroupCosts(model, stage.group).layer_seconds(ONE_STREAM) for stage in placement[0])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shardctl.broker.core.planning import costs, partition, replicas
-from shardctl.broker.core.planning.plan import Machine, Placement, RankGroup, Replica, unused
+from shardctl.broker.core.planning.plan import Machine, Placement, RankGroup, Replica, is_all_overflow, unused
 from shardctl.broker.core.planning.rank_groups import fastest_first, groupings
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
@@ -26,6 +26,7 @@ class _Shape(NamedTuple):
     ranks: int
     stages: int
     replicas: int
+    spares_overflow: bool  # no replica is on processors alone that are there to help a GPU
 
 
 def place(model: Model, machines: Sequence[Machine], options: ServeOptions) -> Placement:
@@ -78,7 +79,10 @@ def _best_of(model: Model, options: ServeOptions, choices: list[Placement]) -> P
 def _shape(options: ServeOptions, placement: Placement) -> _Shape:
     ranks, stages = max((len(replica[0].group), len(replica)) for replica in placement)
     return _Shape(
-        ranks=ranks, stages=stages if options.stages else 0, replicas=min(len(placement), options.replicas or 0)
+        ranks=ranks,
+        stages=stages if options.stages else 0,
+        replicas=min(len(placement), options.replicas or 0),
+        spares_overflow=options.optimize != "latency" or not any(map(is_all_overflow, placement)),
     )
 
 

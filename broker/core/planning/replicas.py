@@ -6,7 +6,7 @@ from functools import cache
 
 from shardctl.broker.core.planning import costs, partition
 from shardctl.broker.core.planning.costs import GroupCosts
-from shardctl.broker.core.planning.plan import Placement, PlannedStage, RankGroup, Replica, unused
+from shardctl.broker.core.planning.plan import Placement, PlannedStage, RankGroup, Replica, is_all_overflow, unused
 from shardctl.broker.core.planning.rank_groups import fastest_first
 from shardctl.shared.models.spec import Model
 from shardctl.shared.protocol.options import ServeOptions
@@ -51,13 +51,17 @@ def _small_replicas(model: Model, groups: list[RankGroup], options: ServeOptions
     """First those that are in place, and then each time the next groups that suffice."""
     held = partition.already_held(model, [group[0] for group in groups if len(group) == 1])
     in_place = tuple(itertools.takewhile(lambda replica: options.stages in (None, len(replica)), held))
+    # A copy on the processor alone would fill the main memory of a machine whose GPU does the work.
+    spares_overflow = options.optimize == "latency" and not options.replicas
+    if spares_overflow:
+        in_place = tuple(itertools.filterfalse(is_all_overflow, in_place))
     yield from in_place
     layers = model.architecture.layer_count
     members: list[RankGroup] = []  # of the replica that is being gathered
     room: dict[str, int] = {}  # in layers, by the name of each group's first machine
     for group in unused(groups, in_place):
         own = GroupCosts(model, group)
-        if not options.stages and own.fits(0, layers):
+        if not options.stages and own.fits(0, layers) and not (spares_overflow and group[0].is_overflow):
             yield (PlannedStage(group, 0, layers),)
             continue
         room[group[0].name] = own.max_layers()
@@ -68,6 +72,8 @@ def _small_replicas(model: Model, groups: list[RankGroup], options: ServeOptions
         may_fit = sum(room[member[0].name] for member in members) >= layers
         has_enough_stages = len(members) >= min(options.stages or 1, layers)
         if may_fit and has_enough_stages and (replica := partition.best_replica(model, options, members)):
+            if spares_overflow and is_all_overflow(replica):
+                continue
             members = unused(members, (replica,))
             yield replica
 

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from msgspec.structs import replace
@@ -22,6 +22,10 @@ from shardctl.shared.models.aliases import model_name
 from shardctl.shared.net.address import DEFAULT_ADDRESS, DEFAULT_PORT
 from shardctl.shared.net.keys import Key
 from shardctl.shared.protocol.options import ServeOptions
+from shardctl.worker_group import gpus_with_own_memory
+
+if TYPE_CHECKING:
+    from shardctl.worker.engines.base import Device
 
 LogLevel = Annotated[Literal["debug", "info", "warning", "off"], typer.Option(help="What to log to standard error.")]
 MODEL_HELP = "A Hugging Face id (REPO:QUANT for GGUF) or URL, an alias from `shardctl models`, a folder or a GGUF file."
@@ -206,6 +210,20 @@ class WorkerOptions:
     mlx_distributed: Annotated[
         bool, _worker("Let mlx workers be tensor-parallel, over MLX's own unencrypted links.", "--mlx-distributed")
     ] = False
+    with_cpu: Annotated[
+        bool | None,
+        _worker(
+            "Put the layers that a GPU cannot hold on the processor. On by default, unless other options say how the "
+            "machine is divided.",
+            "--with-cpu/--no-cpu",
+        ),
+    ] = None
+
+    def gpus_to_combine(self, is_divided_by_hand: bool) -> list["Device"]:
+        """The GPUs that are to work together with the processor. Without any, a worker is one process on one device."""
+        has_chosen = is_divided_by_hand or self.engine != "auto" or self.device is not None or self.memory is not None
+        is_wanted = not has_chosen if self.with_cpu is None else self.with_cpu
+        return gpus_with_own_memory(self.engine, self.device) if is_wanted else []
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import shutil
 from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.shared.errors import WorkerError
 from shardctl.shared.models.adapter import ADAPTER
-from shardctl.shared.models.support import Support
+from shardctl.shared.models.support import Limits, Support
 from shardctl.worker.engines.base import Device, Engine, importing
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 
@@ -14,12 +14,16 @@ _FEED_FORWARDS = {"mlp", "experts", "experts_beside_mlp"}
 SUPPORT = Support(
     blocks=frozenset({*_MIXERS, *_FEED_FORWARDS, "layer_embedding", "picture_rows", "pooling", ADAPTER}),
     encodings=frozenset({"f32", "f16", "bf16", "q8", "q4", "mlx-affine", *BLOCK_TYPES}),
+    limits=Limits(step_tokens=512),  # tensor cores need that many rows for each reading of the weights
 )
 
 
 def devices() -> list[Device]:
     """Found without tinygrad, whose own search can take a GPU away from its driver."""
-    found = [Device("tinygrad", gpu.name, gpu.description, is_accelerator=True) for gpu in find_gpus()]
+    found = [
+        Device("tinygrad", gpu.name, gpu.description, is_accelerator=True, has_own_memory=gpu.free_bytes is not None)
+        for gpu in find_gpus()
+    ]
     if shutil.which("clang"):
         found.append(Device("tinygrad", "CPU", "this processor, on one thread"))
     if not found:

@@ -2,17 +2,20 @@
 
 import shutil
 import traceback
+from contextlib import suppress
 from functools import cache, cached_property
 
 import numpy as np
+from msgspec.structs import replace
 
 from shardctl.shared.errors import ModelError, WorkerError
 from shardctl.shared.models.spec import ShardSpec
+from shardctl.shared.models.support import Limits
 from shardctl.shared.protocol.progress import OnProgress
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
-from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark
+from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark, faults
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply, upload_matrix
 from shardctl.worker.engines.tinygrad.language import FLOAT
@@ -23,21 +26,12 @@ from shardctl.worker.weights.checkpoint import Checkpoint
 # For kernels, graphs, the rounding up of allocations, and a desktop on the same card.
 _RESERVED_BYTES = 500_000_000
 _IN_MAIN_MEMORY = ("CPU", "METAL", "QCOM")
-_NVIDIA_NEEDS = "NVIDIA's driver, and NVRTC with its headers from the CUDA toolkit"
-_NEEDS = {
-    "CPU": "clang",
-    "CUDA": _NVIDIA_NEEDS,
-    "NV": _NVIDIA_NEEDS,
-    "AMD": "the amdgpu driver, access to /dev/kfd (the `render` group), and ROCm's comgr or LLVM",
-    "CL": "an OpenCL driver",
-}
 
 
 class TinygradEngine:
     """The engine for GPUs: kernels of our own, which tinygrad compiles for the device."""
 
     name = "tinygrad"
-    support = SUPPORT
     has_unencrypted_ranks = False
     numerics = 4
 
@@ -45,27 +39,34 @@ class TinygradEngine:
         self.device = backend.full_name(device)
         if self.device == "CPU" and not shutil.which("clang"):
             raise WorkerError("The tinygrad engine needs clang to compile for the processor. Install it.")
+        # A processor gains nothing from long steps, and streams would wait for them.
+        self.support = replace(SUPPORT, limits=Limits()) if self.device == "CPU" else SUPPORT
         backend.select(self.device)
         try:
             _self_test(self.device)
         except Exception as error:  # each back end fails in its own ways
-            needs = _NEEDS.get(self.device.partition(":")[0], "its driver")
-            raise WorkerError(
-                f"tinygrad cannot compute on {self.device}: {_causes(error)}. It needs {needs}."
-            ) from None
+            raise faults.at_start(self.device, error) from None
+        _check_room(self.device)
 
     @cached_property
     def memory_bytes(self) -> int | None:
         """Raises if it cannot be known, which matters only to a worker that is not told."""
         if self.device in _IN_MAIN_MEMORY:
             return None
-        free = {gpu.name: gpu.free_bytes for gpu in find_gpus()}.get(self.device)
+        free = _free_bytes(self.device)
         if free is None:
             raise WorkerError(f"The free memory of {self.device} is unknown. State it, as in --memory 8GB.")
         return max(free - _RESERVED_BYTES, 0)
 
     def measure(self) -> Speeds:
-        return benchmark.measure(self.device)
+        try:
+            return benchmark.measure(self.device)
+        except (MemoryError, RuntimeError) as error:
+            self.check_device()
+            raise faults.at_start(self.device, error) from None
+
+    def check_device(self) -> None:
+        faults.check_not_lost(self.device)
 
     def load(
         self, spec: ShardSpec, checkpoint: Checkpoint, on_progress: OnProgress, communicator: Communicator | None
@@ -76,11 +77,14 @@ class TinygradEngine:
                 return load_shard(spec, checkpoint, self.device, on_progress)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold what was loaded so far
-            if isinstance(error, MemoryError):
-                raise ModelError(f"{self.device} is out of memory. Lower the worker's --memory. {error}") from None
+            self.check_device()  # on a lost device, memory seems to run out
+            if faults.is_out_of_memory(error):
+                remedy = "Close other programs on it, or lower the worker's --memory."
+                raise ModelError(f"{self.device} is out of memory ({error}). {remedy}") from None
             raise
         finally:
-            backend.empty_cache(self.device)
+            with suppress(RuntimeError):  # a lost device has been reported, or will be at the first step
+                backend.empty_cache(self.device)
 
 
 @cache
@@ -95,6 +99,13 @@ def _self_test(device: str) -> None:
         raise ArithmeticError("a test product gave the wrong result")
 
 
-def _causes(error: BaseException) -> str:
-    """tinygrad groups the failures of all the compilers or interfaces that it tried."""
-    return "; ".join(map(_causes, error.exceptions)) if isinstance(error, BaseExceptionGroup) else str(error)
+@cache
+def _check_room(device: str) -> None:
+    """Only before the first work, since what fills the device later may be this process's own."""
+    free = _free_bytes(device) if device.startswith("CUDA") else None  # others may borrow main memory
+    if free is not None and free <= _RESERVED_BYTES:
+        raise faults.full(device)
+
+
+def _free_bytes(device: str) -> int | None:
+    return next((gpu.free_bytes for gpu in find_gpus() if gpu.name == device), None)

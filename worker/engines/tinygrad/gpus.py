@@ -10,6 +10,9 @@ from pathlib import Path
 
 _NVIDIA_QUERY = ("nvidia-smi", "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits")
 _NVIDIA_SECONDS = 20
+# On the PCI bus.
+_NVIDIA_ID = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,37 @@ def find_gpus(root: Path = Path("/")) -> list[Gpu]:
     return [*_nvidia(), *_amd(root), *_apple()]
 
 
+def nvidia_driver_problem(root: Path = Path("/")) -> str | None:
+    """Why `find_gpus` lists no NVIDIA card, if the machine has one all the same."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # it is hidden on purpose
+        return None
+    slots = [vendor.parent for vendor in root.glob("sys/bus/pci/devices/*/vendor") if _text_of(vendor) == _NVIDIA_ID]
+    is_on_the_bus = any(_text_of(slot / "class").startswith(_DISPLAY_CLASS) for slot in slots)
+    if not is_on_the_bus and platform.system() == "Linux":
+        return None
+    try:
+        _ask_nvidia()
+    except subprocess.CalledProcessError as error:
+        said = " ".join(f"{error.stdout} {error.stderr}".split())
+        return f"NVIDIA's driver does not work. Restart the machine, or install the driver again. nvidia-smi: {said}"
+    except subprocess.TimeoutExpired:
+        return "NVIDIA's driver does not answer. Restart the machine."
+    except OSError:
+        if is_on_the_bus:
+            return "NVIDIA's driver is not installed. Install it, or start the container with --gpus all."
+    return None
+
+
+def _ask_nvidia() -> str:
+    return subprocess.run(_NVIDIA_QUERY, capture_output=True, text=True, timeout=_NVIDIA_SECONDS, check=True).stdout
+
+
 def _nvidia() -> Iterator[Gpu]:
     try:
-        answer = subprocess.run(_NVIDIA_QUERY, capture_output=True, text=True, timeout=_NVIDIA_SECONDS, check=True)
+        answer = _ask_nvidia()
     except (OSError, subprocess.SubprocessError):
         return
-    lines = [line.split(", ", 3) for line in answer.stdout.splitlines()]
+    lines = [line.split(", ", 3) for line in answer.splitlines()]
     cards = [fields for fields in lines if len(fields) == 4]
     for number, (_, _, mebibytes, model) in enumerate(_visible(cards)):
         yield Gpu(f"CUDA:{number}", model, int(mebibytes) << 20 if mebibytes.isdigit() else None)

@@ -73,14 +73,14 @@ class PageLists:
     def update(self, number: int, run: PageRun) -> None:
         if run == self._latest[number]:
             return
-        self._latest[number] = PageRun(run.first, [*run.pages])
         listed = self._on_host[number, run.first : run.first + len(run.pages)]
         changed = np.flatnonzero(listed != run.pages)
-        listed[:] = run.pages
+        if has_views(self.array.device) and len(changed):
+            write(self.array.at(number), [*run.pages][changed[0] :], run.first + int(changed[0]))
+        listed[:] = run.pages  # only now, since a copy that failed must not count as done
         if not has_views(self.array.device):
             write(self.array, self._on_host)
-        elif len(changed):
-            write(self.array.at(number), listed[changed[0] :], run.first + int(changed[0]))
+        self._latest[number] = PageRun(run.first, [*run.pages])
 
 
 class _RowCopier:

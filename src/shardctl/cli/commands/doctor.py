@@ -44,7 +44,8 @@ def doctor(as_json: JsonFlag = False) -> None:
 def _probe_devices(name: str) -> list[dict[str, Any]]:
     """Try an engine on each of its devices. Making an engine computes something, so no problem means that it works."""
     from shardctl.worker import resources
-    from shardctl.worker.engines import create_engine, devices_of
+    from shardctl.worker.engines import create_engine, devices_of, unreachable_cards
+    from shardctl.worker.engines.base import Device
 
     blank: dict[str, Any] = {
         "engine": name,
@@ -53,18 +54,22 @@ def _probe_devices(name: str) -> list[dict[str, Any]]:
         "is_accelerator": False,
         "memory_bytes": None,
     }
-    try:
-        devices = devices_of(name)
-    except ShardctlError as error:
-        return [blank | {"problem": str(error)}]
-    findings = []
-    for device in devices:
-        finding = blank | {
+
+    def about(device: Device, problem: str | None) -> dict[str, Any]:
+        return blank | {
             "device": device.name,
             "description": device.description,
             "is_accelerator": device.is_accelerator,
-            "problem": None,
+            "problem": problem,
         }
+
+    findings = [about(card, problem) for card, problem in unreachable_cards() if card.engine == name]
+    try:
+        devices = devices_of(name)
+    except ShardctlError as error:
+        return findings or [blank | {"problem": str(error)}]
+    for device in devices:
+        finding = about(device, None)
         try:
             finding["memory_bytes"] = resources.memory_of(create_engine(name, device.name, 1))
         except ShardctlError as error:
@@ -74,6 +79,8 @@ def _probe_devices(name: str) -> list[dict[str, Any]]:
 
 
 def _print_report(report: dict[str, Any]) -> None:
+    from shardctl.worker.engines import accelerators_of
+
     console = Console(highlight=False, markup=False)
     console.print(
         f"shardctl {report['version']} on Python {report['python']}, {report['system']}: {report['cores']} cores, "
@@ -87,7 +94,10 @@ def _print_report(report: dict[str, Any]) -> None:
     console.print(f"\n`shardctl worker` uses the {auto['engine']} engine on {auto['device']}.")
     usable = [finding for finding in report["devices"] if not finding["problem"]]
     gpus = [finding for finding in usable if finding["engine"] == auto["engine"] and finding["is_accelerator"]]
-    if len(gpus) > 1:
+    if any(gpu.has_own_memory for gpu in accelerators_of(auto["engine"])):
+        each = "its other GPUs, and " if len(gpus) > 1 else ""
+        console.print(f"It adds {each}the processor for the layers that find no room, unless it is given --no-cpu.")
+    elif len(gpus) > 1:
         console.print("A worker drives one GPU. To use them all, start one for each:")
         for gpu in gpus:
             console.print(f"  shardctl worker --engine {gpu['engine']} --device {gpu['device']}")

@@ -32,7 +32,15 @@ from shardctl.shared.models.aliases import is_alias
 from shardctl.shared.models.references import is_surely_a_model
 from shardctl.shared.net.address import Address
 
-Workers = Annotated[int, typer.Option(min=1, max=64, help="How many worker processes.", rich_help_panel="Workers")]
+Workers = Annotated[
+    int,
+    typer.Option(
+        min=1,
+        max=64,
+        help="How many worker processes. Left out, a machine with a GPU gets one for each device.",
+        rich_help_panel="Workers",
+    ),
+]
 OptionalWorkers = Annotated[
     int | None,
     typer.Option(
@@ -60,6 +68,9 @@ def run(
     elif model.model is None and (is_alias(prompt) or is_surely_a_model(prompt)):
         raise InvalidRequestError(f"{prompt} is a model's name, not a prompt. Use `shardctl run --model {prompt}`.")
     text = None if prompt is None else read_prompt(prompt, with_input=dash is not None)
+    worker = _settle_with_cpu(model, worker, is_count_given=workers is not None)
+    if worker.with_cpu:
+        model = dataclasses.replace(model, replicas=model.replicas or 1)  # one stream has no use for more
     with (
         _start_cluster(
             model, worker, workers=workers or _fewest_workers(model, worker), log_level=log_level
@@ -78,6 +89,7 @@ def run(
 
 
 def up(
+    invocation: typer.Context,
     model: ModelOptions,
     worker: WorkerOptions,
     listen: ListenOptions,
@@ -87,6 +99,8 @@ def up(
 ) -> None:
     """Start a cluster on this machine, and serve until interrupted."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    source = invocation.get_parameter_source("workers")
+    worker = _settle_with_cpu(model, worker, is_count_given=source is not None and source.name != "DEFAULT")
     listening = dataclasses.asdict(listen)
     if listen.http:
         listening["http"] = dataclasses.asdict(http)
@@ -101,11 +115,12 @@ def up(
         if cluster.url:
             gateway = Address(http.http_host or listen.host, urlsplit(cluster.url).port or 0)
         print_broker_banner(broker, cluster.key, gateway, http, task)
-        say(
-            "The split is fixed: workers that you add wait as spares, or form replicas with the same split. "
-            "To let the planner choose the split, use `shardctl broker`.",
-            "dim",
-        )
+        if not worker.with_cpu:
+            say(
+                "The split is fixed: workers that you add wait as spares, or form replicas with the same split. "
+                "To let the planner choose the split, use `shardctl broker`.",
+                "dim",
+            )
         say("Ctrl-C stops the cluster.", "dim")
         while True:
             time.sleep(_CHECK_SECONDS)
@@ -122,12 +137,20 @@ def _check_can_answer(cluster: LocalCluster, client: Client) -> None:
             )
 
 
+def _settle_with_cpu(model: ModelOptions, worker: WorkerOptions, is_count_given: bool) -> WorkerOptions:
+    """The options, with `with_cpu` saying whether GPUs and the processor are to work together here."""
+    if worker.with_cpu and is_count_given:
+        raise InvalidRequestError("--with-cpu starts a worker for each device, so it does not go with --workers.")
+    is_divided_by_hand = bool(is_count_given or model.stages or model.tensor_parallel or model.replicas)
+    return dataclasses.replace(worker, with_cpu=bool(worker.gpus_to_combine(is_divided_by_hand)))
+
+
 def _fewest_workers(model: ModelOptions, worker: WorkerOptions) -> int:
     """One for each device, or as many as the model's options need."""
-    from shardctl.worker.engines import count_devices
+    from shardctl.worker.engines import accelerators_of
 
     needed = (model.stages or 1) * (model.tensor_parallel or 1) * (model.replicas or 1)
-    return max(needed, 1 if worker.device else count_devices(worker.engine))
+    return max(needed, 1 if worker.device else len(accelerators_of(worker.engine)))
 
 
 def _keep_broker_running(cluster: LocalCluster) -> None:
@@ -144,4 +167,7 @@ def _start_cluster(model: ModelOptions, worker: WorkerOptions, **others: Any) ->
     if model.model is None:
         model = dataclasses.replace(model, model=DEFAULT_MODEL)
     with stderr.status("Starting the broker and the workers", spinner_style="none"):
-        return LocalCluster(**dataclasses.asdict(model), **dataclasses.asdict(worker), **others)
+        cluster = LocalCluster(**dataclasses.asdict(model), **dataclasses.asdict(worker), **others)
+    for note in cluster.notes:
+        say(note)
+    return cluster

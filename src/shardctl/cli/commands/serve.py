@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -22,14 +22,19 @@ from shardctl.cli.options import (
     WorkerOptions,
 )
 from shardctl.cli.own_key import standby_needs_keys
-from shardctl.cli.terminal import say_error, start_logging
+from shardctl.cli.terminal import say, say_error, start_logging
 from shardctl.gateway_supervisor import GatewaySupervisor
 from shardctl.shared.byte_sizes import parse_bytes
-from shardctl.shared.errors import InvalidRequestError, ShardctlError
+from shardctl.shared.errors import Failure, InvalidRequestError, ShardctlError, WorkerError
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.paths import state_folder
+from shardctl.shared.protocol.messages import MAX_NAME_LENGTH
 from shardctl.supervision import StartupReport, report_startup, supervised_startup
+from shardctl.worker_group import WorkerGroup
+
+if TYPE_CHECKING:
+    from shardctl.worker.engines.base import Device
 
 
 def broker(
@@ -135,6 +140,8 @@ def worker(
     name: Annotated[str | None, typer.Option(help="Its name in the cluster; by default host and process id.")] = None,
     shared_by: Annotated[int, typer.Option(min=1, help="How many workers share this machine's cores and memory.")] = 1,
     slot: Annotated[int, typer.Option(hidden=True)] = 0,
+    beside_gpus: Annotated[int, typer.Option(hidden=True)] = 0,
+    report_failure: Annotated[bool, typer.Option("--report-failure", hidden=True)] = False,
     log_level: LogLevel = "info",
     supervised: Supervised = False,
 ) -> None:
@@ -144,16 +151,24 @@ def worker(
         address = Address.parse(broker.broker) if broker.broker else None
         key = broker.read_key()
         memory = None if options.memory is None else parse_bytes(options.memory)
+        if options.with_cpu and shared_by > 1:
+            raise InvalidRequestError("--with-cpu lends the whole machine, so it does not go with --shared-by.")
+        if not supervised and (gpus := options.gpus_to_combine(is_divided_by_hand=shared_by > 1)):
+            flags = dataclasses.asdict(options) | {"with_cpu": None, "broker": broker.broker, "log_level": log_level}
+            _run_worker_group(gpus, flags, key, name)
 
         from shardctl.worker import resources
         from shardctl.worker.engines import create_engine, workers_per_device
         from shardctl.worker.server import WorkerServer, WorkerSettings
 
-        threads = options.threads or max(resources.usable_cores() // shared_by, 1)
-        engine = create_engine(options.engine, options.device, threads, slot)
-        if memory is None:
+        threads = options.threads or max(resources.cores_beside(beside_gpus) // shared_by, 1)
+        notes: list[str] = []
+        engine = create_engine(options.engine, options.device, threads, slot, notes.append if supervised else say)
+        if memory is None and beside_gpus:
+            memory = resources.memory_beside(beside_gpus)
+        elif memory is None:
             memory = resources.memory_of(engine) // workers_per_device(engine, shared_by, options.device is not None)
-        settings = WorkerSettings(name, threads, memory, options.mlx_distributed)
+        settings = WorkerSettings(name, threads, memory, options.mlx_distributed, is_overflow=beside_gpus > 0)
         server = WorkerServer(address, Key.parse(key) if key else None, engine, settings)
 
     def drain() -> None:
@@ -162,15 +177,34 @@ def worker(
 
     _on_termination(drain)
     if supervised:
-        report_startup(StartupReport())
+        report_startup(StartupReport(notes=tuple(notes)))
     exit_status = 0
     try:
         server.run()
     except ShardctlError as error:
-        say_error(error)
+        if report_failure:
+            report_startup(StartupReport(failure=Failure.of(error)))
+        else:
+            say_error(error)
         exit_status = 1
     sys.stderr.flush()
     os._exit(exit_status)  # the interpreter cannot shut down around a thread that is inside compiled code
+
+
+def _run_worker_group(gpus: list["Device"], flags: dict[str, object], key: str | None, name: str | None) -> NoReturn:
+    """The first GPU's worker has the name. The others go on when one fails, and this process ends with the last."""
+    from shardctl.worker.server import default_name
+
+    name = default_name() if name is None else name
+    stem = name[: MAX_NAME_LENGTH - len("-cpu")]
+    names = [name, *(f"{stem}-{number}" for number in range(2, len(gpus) + 1))]
+    group = WorkerGroup(flags | {"report_failure": True}, key)
+    group.start(gpus, names, cpu_name=f"{stem}-cpu")
+    _on_termination(group.pass_signal_on)
+    for note in group.notes:
+        say(note)
+    has_ended_well = group.wait(on_failure=lambda message: say_error(WorkerError(message)))
+    raise typer.Exit(0 if has_ended_well else 1)
 
 
 def _is_exposed(listen: ListenOptions, http: HttpOptions) -> bool:

@@ -2,7 +2,10 @@
 
 from tinygrad.device import Compiler
 
+from shardctl.shared.errors import WorkerError
 from shardctl.worker.engines.tinygrad.nvidia import nvrtc
+
+_OLDEST_FOR_THE_WHEEL = 50
 
 
 class NvrtcCompiler(Compiler):  # type: ignore[misc]
@@ -12,6 +15,13 @@ class NvrtcCompiler(Compiler):  # type: ignore[misc]
         self._nvrtc = nvrtc.load()
         self._capability = int(architecture.removeprefix("sm_"))
         major, minor = self._nvrtc.version
+        oldest = self._nvrtc.capabilities[0]
+        if self._capability < oldest:
+            remedy = nvrtc.INSTALL if self._capability >= _OLDEST_FOR_THE_WHEEL else "Use --engine cpu."
+            raise WorkerError(
+                f"The card is too old: it has compute capability {self._capability / 10}, and NVRTC {major}.{minor} "
+                f"compiles for {oldest / 10} and later. {remedy}"
+            )
         super().__init__(f"nvrtc_{major}_{minor}_{architecture}")
 
     def compile(self, source: str) -> bytes:

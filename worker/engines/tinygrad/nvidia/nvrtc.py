@@ -1,4 +1,4 @@
-"""NVRTC, NVIDIA's library that compiles CUDA C. It needs neither a card nor a driver, and the kernels need no header."""
+"""NVRTC, the library with which NVIDIA compiles CUDA C. It needs no card and no driver, and the kernels no header."""
 
 import ctypes
 import ctypes.util
