@@ -1,5 +1,6 @@
 """Finding and choosing devices, with stand-ins for the drivers. No test here opens a GPU."""
 
+import json
 import os
 import platform
 import shutil
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 from shardctl import InvalidRequestError, WorkerError
+from shardctl.cli.commands.doctor import doctor
 from shardctl.worker import resources
 from shardctl.worker.engines import create_engine, devices_of
 from shardctl.worker.engines.tinygrad import gpus
@@ -23,7 +25,8 @@ def programs(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(platform, "system", lambda: "Linux")
-    monkeypatch.setattr(gpus.find_gpus, "__defaults__", (tmp_path,))
+    for function in (gpus.find_gpus, gpus.nvidia_driver_problem):
+        monkeypatch.setattr(function, "__defaults__", (tmp_path,))
 
     def install(name, *lines, status=0):
         (tmp_path / name).write_text("\n".join(["#!/bin/sh", *(f"echo '{line}'" for line in lines), f"exit {status}"]))
@@ -123,3 +126,42 @@ def test_a_compiler_that_fails_is_reported_with_the_remedy(tmp_path):
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert "WorkerError: tinygrad cannot compute on CPU" in result.stderr
     assert "It needs clang" in result.stderr
+
+
+def notes_of_auto():
+    notes = []
+    assert create_engine("auto", None, 1, warn=notes.append).name == "cpu"
+    return notes
+
+
+def put_on_the_bus(root, vendor="0x10de", kind="0x030000"):
+    write_files(root / "sys/bus/pci/devices/0000:01:00.0", {"vendor": vendor, "class": kind})
+
+
+def test_a_card_without_its_engine_is_not_passed_over_in_silence(programs, monkeypatch):
+    programs("nvidia-smi", CARDS[0])
+    monkeypatch.setitem(sys.modules, "tinygrad", None)
+    (note,) = notes_of_auto()
+    assert note.startswith("CUDA:0 (NVIDIA GeForce RTX 3060) is not used.")
+    assert note.endswith("pip install '.[cuda]'")
+    for engine, device in (("tinygrad", None), ("auto", "CUDA:0")):
+        with pytest.raises(WorkerError, match=r"'\.\[cuda\]'"):
+            create_engine(engine, device, 1)
+
+
+def test_a_card_without_a_working_driver_is_not_either(programs, tmp_path, monkeypatch, capsys):
+    put_on_the_bus(tmp_path)
+    assert "driver is not installed" in notes_of_auto()[0]
+    programs("nvidia-smi", "Failed to initialize NVML: Driver/library version mismatch", status=18)
+    assert "version mismatch" in notes_of_auto()[0]
+    doctor(as_json=True)
+    (card,) = [device for device in json.loads(capsys.readouterr().out)["devices"] if device["is_accelerator"]]
+    assert "driver does not work" in card["problem"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert notes_of_auto() == []
+
+
+@pytest.mark.parametrize(("vendor", "kind"), [("0x8086", "0x030000"), ("0x10de", "0x040300")], ids=["Intel", "audio"])
+def test_other_devices_on_the_bus_need_no_word(programs, tmp_path, vendor, kind):
+    put_on_the_bus(tmp_path, vendor, kind)
+    assert notes_of_auto() == []
