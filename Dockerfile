@@ -1,7 +1,9 @@
 FROM python:3.11-slim
 
+# Of pyproject.toml, as in `--build-arg EXTRAS=cuda`.
+ARG EXTRAS=
 COPY . /source
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source && rm -r /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source${EXTRAS:+[$EXTRAS]}" && rm -r /source
 
 ENV SHARDCTL_HOME=/data
 ENV HF_HOME=/data/cache/huggingface

@@ -5,18 +5,23 @@ import os
 import re
 import signal
 import stat
+import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.engines import need
 from tests.exhaustive import exhaustive
 from tests.models import TINY
 from tests.processes import READY_SECONDS, Processes, wait_until
+from tests.simulated_gpu.machine import GpuMachine
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+GPU_OVERRIDES = yaml.safe_load((ROOT / "docker-compose.gpu.yml").read_text())["services"]
 WORKERS = ("worker-1", "worker-2")
 HOST_ENVIRONMENT = {"SHARDCTL_MODEL": TINY}
 
@@ -24,8 +29,9 @@ HOST_ENVIRONMENT = {"SHARDCTL_MODEL": TINY}
 class Container:
     """A service with a folder for its file system, in which each volume is a link."""
 
-    def __init__(self, name, processes):
-        self._service, self._processes = SERVICES[name], processes
+    def __init__(self, name, processes, override=None, devices=None):
+        """`devices` is the environment in which it finds those that it is given."""
+        self._service, self._processes = SERVICES[name] | (override or {}), processes
         self.root = processes.folder / name
         for mount in self._service["volumes"]:
             volume, target, *_ = mount.split(":")
@@ -36,6 +42,7 @@ class Container:
             link.symlink_to(folder)
         declared = dict(re.findall(r"^ENV (\w+)=(\S+)$", DOCKERFILE, re.M)) | self._service["environment"]
         self.env = {variable: self._localise(value) for variable, value in declared.items() if value is not None}
+        self.env |= devices or {}
         self.process = processes.start(*map(self._localise, self._service["command"]), env=self.env)
 
     def exec(self, program, *arguments, **env):
@@ -118,3 +125,32 @@ def test_publishes_on_loopback_only_and_does_not_run_as_root():
     assert ports == [f"127.0.0.1:{port}:{port}" for port in (7700, 7701, 7702)]
     assert re.findall(r"^USER (\S+)$", DOCKERFILE, re.M)[-1] not in ("0", "root")
     assert 'ENTRYPOINT ["shardctl"]' in DOCKERFILE
+
+
+@exhaustive
+def test_with_the_gpu_override_the_card_holds_the_model(processes, tmp_path):
+    need("tinygrad")
+    machine = GpuMachine(tmp_path / "machine")
+    broker = Container("broker", processes, GPU_OVERRIDES["broker"])
+    wait_until(broker.is_healthy, READY_SECONDS)
+    for name in WORKERS:
+        Container(name, processes, GPU_OVERRIDES[name], machine.env)
+
+    def shards():
+        models = json.loads(broker.exec("shardctl", "status", "--json").stdout)["models"]
+        return models and models[0]["shards"]
+
+    assert [shard["worker"] for shard in wait_until(shards, READY_SECONDS)] == ["worker-1"]
+
+
+def test_the_gpu_override_keeps_the_brokers_options_and_installs_an_extra_that_exists():
+    assert set(SERVICES["broker"]["command"]) - set(GPU_OVERRIDES["broker"]["command"]) == {"--stages=2"}
+    extra = GPU_OVERRIDES["worker-1"]["build"]["args"]["EXTRAS"]
+    assert extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert "ARG EXTRAS=\n" in DOCKERFILE
+    target = re.search(r"constraints.txt (\S+) &&", DOCKERFILE)[1]
+    for extras, installed in (("", "/source"), (extra, "/source[cuda]")):
+        assert (
+            subprocess.check_output(["/bin/sh", "-c", f"echo {target}"], env={"EXTRAS": extras})
+            == f"{installed}\n".encode()
+        )

@@ -102,3 +102,15 @@ def test_a_machine_with_two_cards_is_drained_by_its_name(processes, client, tmp_
     assert devices == {"pc": "CUDA:0", "pc-2": "CUDA:1", "pc-cpu": "cpu"}
     client.drain("pc")
     assert worker.wait(READY_SECONDS) == 0
+
+
+def test_up_leaves_the_processor_empty_when_the_card_holds_it_all(processes, client, tmp_path):
+    need("tinygrad")
+    machine = GpuMachine(tmp_path / "machine")
+    up = processes.start("up", *MODEL, "--port", processes.port, "--no-http", env=machine.env)
+    wait_until(lambda: len(workers(client)) == 2 and stages(client), READY_SECONDS)
+    assert (sorted(workers(client)), stages(client)) == (["worker-1", "worker-cpu"], ["worker-1"])
+    children = psutil.Process(up.pid).children()
+    up.send_signal(signal.SIGINT)
+    assert up.wait(READY_SECONDS) == 0
+    assert not any(child.is_running() for child in children)

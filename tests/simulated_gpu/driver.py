@@ -147,6 +147,7 @@ def plug_in():
     idle += "cuDeviceCanAccessPeer", "cuGraphDestroy"
     for name in (*idle, "cuGraphExecDestroy", *(name for name in dir(card) if name.startswith("cu"))):
         setattr(cuda, name, answer(name))
+    card.real_compiler = compiler.NvrtcCompiler
     compiler_cuda.NVRTCCompiler = compiler.NvrtcCompiler = ProcessorCompiler
     return card
 

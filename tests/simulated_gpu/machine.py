@@ -48,8 +48,9 @@ class GpuMachine:
 
 
 def boot():
-    """In a process of that machine. The card claims an RTX 3060's speed, since its own says nothing."""
+    """In a process of that machine. It states its speeds, so that a tiny model takes as long as a real one would."""
     from shardctl.shared.protocol.speeds import Speeds
+    from shardctl.worker.engines.cpu.engine import CpuEngine
     from shardctl.worker.engines.tinygrad import benchmark
     from tests.simulated_gpu import plug_in
 
@@ -61,4 +62,5 @@ def boot():
         return json.loads((folder / "failure").read_text()) if (folder / "failure").exists() else 0
 
     plug_in().fails = fails
-    benchmark.measure = lambda _: Speeds(330e9, 20e12)
+    benchmark.measure = lambda _: Speeds(33e6, 2e9)
+    CpuEngine.measure = lambda _: Speeds(6e6, 4e7)

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 
 from tinygrad import Device, helpers
 from tinygrad.runtime.support import compiler_cuda
@@ -39,6 +40,23 @@ def select(device: str) -> None:
     helpers.DEV.value = ";".join([_TARGETS.get(back_end, back_end), *_TARGETS.values()])
     compiler_cuda.NVRTCCompiler = compiler.NvrtcCompiler
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as nvidia-smi counts, and not fastest first
+    if back_end == "CUDA":
+        _quieten_destructors()
+
+
+@cache
+def _quieten_destructors() -> None:
+    """They raise after a kernel failed to load or the card is lost, which would print tracebacks beside the message."""
+    from tinygrad.runtime.graph.cuda import CUDAGraph
+    from tinygrad.runtime.ops_cuda import CUDAProgram
+
+    for kind in (CUDAProgram, CUDAGraph):
+
+        def destroy(instance: object, release: Callable[[object], None] = kind.__del__) -> None:
+            with suppress(AttributeError, RuntimeError, TypeError):
+                release(instance)
+
+        kind.__del__ = destroy
 
 
 @contextmanager

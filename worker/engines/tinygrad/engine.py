@@ -79,6 +79,7 @@ class TinygradEngine:
             traceback.clear_frames(error.__traceback__)  # they hold what was loaded so far
             self.check_device()  # on a lost device, memory seems to run out
             if faults.is_out_of_memory(error):
+                error.__traceback__ = None  # even cleared frames keep their functions' closures
                 remedy = "Close other programs on it, or lower the worker's --memory."
                 raise ModelError(f"{self.device} is out of memory ({error}). {remedy}") from None
             raise
