@@ -37,7 +37,7 @@ def test_a_gpu_in_main_memory_gets_no_processor_beside_it(monkeypatch):
     assert WorkerOptions(with_cpu=True).gpus_to_combine(is_divided_by_hand=False) == []
 
 
-@pytest.mark.parametrize("command", ["run Hi --workers", "up --workers", "worker --shared-by"])
+@pytest.mark.parametrize("command", ["run --workers", "up --workers", "worker --shared-by"])
 def test_a_count_of_workers_is_refused_with_it(monkeypatch, command):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     error = CliRunner().invoke(app, [*command.split(), "2", "--with-cpu"]).exception
