@@ -1,7 +1,9 @@
 """llama.cpp for a machine with no network: its source cut down to a few MB, and a build of its two benchmarks."""
 
 import os
+import shlex
 import shutil
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -32,13 +34,37 @@ def build(archive: Path, folder: Path, device: str) -> Path:
     source = made(folder / "source", lambda path: shutil.unpack_archive(archive, path))
     target = folder / (f"sm_{architecture}" if architecture else "cpu")
     if not all((target / "bin" / name).exists() for name in _PROGRAMS):
-        run("cmake", "-S", source, "-B", target, *cmake_options(architecture))
+        configure(source, target, architecture)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0))
         run("cmake", "--build", target, "--parallel", jobs, "--target", *_PROGRAMS)
     return target / "bin"
 
 
-def cmake_options(architecture: str | None) -> list[str]:
+def configure(source: Path, target: Path, architecture: str | None) -> None:
+    command = ["cmake", "-S", source, "-B", target, *_options(architecture)]
+    try:
+        run(*command)
+    except BenchmarkError:
+        fallback = _cublas_of_python() if architecture else []
+        if not fallback:
+            raise
+        run(*command, *fallback)
+
+
+def _cublas_of_python() -> list[str]:
+    """For a toolkit that has only the compiler: the options to take the cuBLAS that comes with PyTorch, if any."""
+    for folder in sys.path:
+        for library in Path(folder).glob("nvidia/*/lib/libcublas.so.*"):
+            return [
+                f"-DCUDA_cublas_LIBRARY={library}",
+                f"-DCUDA_cublasLt_LIBRARY={library.with_name(library.name.replace('cublas', 'cublasLt'))}",
+                f"-DCMAKE_CUDA_FLAGS=-isystem {shlex.quote(str(library.parents[1] / 'include'))}",
+                "-DGGML_CUDA_NO_VMM=ON",  # such a toolkit has no libcuda.so to link with either
+            ]
+    return []
+
+
+def _options(architecture: str | None) -> list[str]:
     options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DLLAMA_{name}=OFF" for name in _OFF)]
     if shutil.which("ninja"):  # unlike make, it compiles the rest while the CUDA library is still being built
         options.append("-GNinja")
