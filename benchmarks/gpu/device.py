@@ -13,10 +13,11 @@ from tinygrad.uop.ops import Ops
 from benchmarks.gpu.figures import Card, KernelTime
 from benchmarks.rows import Prefill
 from shardctl.shared.models.spec import Model, ShardSpec
-from shardctl.shared.protocol.steps import Span
+from shardctl.shared.protocol.steps import Sampling, Span
+from shardctl.worker.core.shard import SampleTask, StepInputs
 from shardctl.worker.engines import create_engine, devices_of
 from shardctl.worker.engines.common.timing import rate
-from shardctl.worker.engines.tinygrad.language import WORD, Program, Scratch
+from shardctl.worker.engines.tinygrad.language import WORD, Array, Program, Scratch
 from shardctl.worker.engines.tinygrad.language.program import Launch, enqueue
 from shardctl.worker.engines.tinygrad.memory import WORD_BYTES, upload
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -31,7 +32,8 @@ def measure_card(device: str) -> Card:
     engine = create_engine("tinygrad", device, 1)
     free_bytes = engine.memory_bytes
     names = {each.name: each.description for each in devices_of("tinygrad")}
-    words = np.resize(np.random.default_rng(0).integers(1 << 32, size=1 << 20), _COPIED_BYTES // WORD_BYTES)
+    drawn = np.random.default_rng(0).integers(1 << 32, size=1 << 20, dtype=np.uint32)  # a card may compress zeros
+    words = np.resize(drawn, _COPIED_BYTES // WORD_BYTES)
     source, target = (upload(engine.device, WORD, words).buffer for _ in range(2))
     copies = UOp(Ops.LINEAR, src=(source.copy_to_device(source.device).call(target, source),) * _COPIES)
     seconds = _seconds(lambda: run_linear(copies, jit=True), engine.device)
@@ -48,8 +50,9 @@ def profile(model: Model, device: str) -> Iterator[tuple[str, list[KernelTime]]]
     try:
         for title, span in (f"A step of {length} tokens", Span(0, 0, length)), ("A decode step", Span(0, length, 1)):
             tokens = np.arange(100, 100 + span.count, dtype=np.int32)
+            task = SampleTask(span.count - 1, span.start + span.count, Sampling(temperature=0))
             with mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as calls:
-                shard.forward([span], tokens, [span.count - 1], tokens)
+                shard.step(StepInputs([span], tokens, sample_tasks=[task]))
             launches = [launch for call in calls.call_args_list for launch in call.args[0].launches]
             yield title, sorted(_time_kernels(launches, engine.device), key=lambda kernel: -kernel.seconds)
     finally:
@@ -78,7 +81,7 @@ def _weights(step: Sequence[Launch]) -> set[UOp]:
 def _time_together(launches: list[Launch], device: str) -> float:
     repeats = 1 if device == "CPU" else -(-_LEAST_LAUNCHES // len(launches))
 
-    def record() -> list:
+    def record() -> list[Array]:
         for launch in launches * repeats:
             enqueue(launch)
         return []

@@ -32,11 +32,12 @@ WEIGHTS = {name: name for name in TITLES} | {"llama-q4_k_m": "q4_k_m", "llama-bf
 
 _ENGINE_TESTS = "tests/worker/engines/tinygrad"
 _REFERENCES = f"{_ENGINE_TESTS}/test_accuracy.py"
+_SAMPLER = f"{_ENGINE_TESTS}/test_sampling.py"
 _TESTS = {
     "references": [_REFERENCES],
-    "sampler": [_ENGINE_TESTS, "-k", "sampl"],
+    "sampler": [_SAMPLER],
     "failover": ["tests/cluster/test_engines.py::test_a_device_and_a_processor_survive_the_loss_of_either"],
-    "kernels": [_ENGINE_TESTS, "--ignore", _REFERENCES, "-k", "not sampl"],
+    "kernels": [_ENGINE_TESTS, "--ignore", _REFERENCES, "--ignore", _SAMPLER],
 }
 # Each takes a few hundred MB of the card.
 _MOST_TEST_PROCESSES = 8

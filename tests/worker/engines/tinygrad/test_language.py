@@ -118,7 +118,7 @@ def test_tensor_cores_and_shuffles(device):
 
 
 @pytest.mark.parametrize("device", ["CUDA"], indirect=True)
-def test_the_simulated_card_refuses_what_a_card_would(device):
+def test_the_simulated_card_refuses_what_a_card_would(device, card):
     @k.kernel
     def _misaligned(x):
         k.grid(1, threads=1)

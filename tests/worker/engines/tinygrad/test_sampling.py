@@ -10,7 +10,7 @@ from shardctl.shared.protocol.steps import Sampling, Span
 from shardctl.worker.core.sequences import SequenceLog
 from shardctl.worker.core.shard import SampleTask, StepInputs
 from shardctl.worker.core.stage import run_step
-from tests.exhaustive import exhaustive, matrix
+from tests.exhaustive import exhaustive, matrix, needs_device
 from tests.models import TINY, describe
 from tests.worker.engines.pipeline import load
 from tests.worker.engines.test_rounds import assert_rounds_change_nothing, first_step
@@ -57,6 +57,13 @@ def sampler_on(device, vocabulary):
 )
 def test_it_picks_the_hosts_tokens(device, vocabulary, cases):
     assert count_near_ties(sampler_on(device, vocabulary), vocabulary, cases, ROWS) <= 1 + cases // 1000
+
+
+@needs_device
+@pytest.mark.parametrize("device", ["CUDA"], indirect=True)
+@pytest.mark.parametrize(("vocabulary", "cases"), [(1003, 9000), (128_256, 1000)])
+def test_it_picks_the_hosts_tokens_in_more_cases_than_can_be_simulated(device, vocabulary, cases):
+    test_it_picks_the_hosts_tokens(device, vocabulary, cases)
 
 
 @pytest.mark.parametrize(("device", "vocabulary"), [("CPU", 1003), ("CUDA", 300)], indirect=["device"])
