@@ -60,15 +60,22 @@ def profile(model: Model, device: str) -> Iterator[tuple[str, list[KernelTime]]]
 
 
 def _time_kernels(step: Sequence[Launch], device: str) -> Iterator[KernelTime]:
-    """A kernel's launches are timed together. Each layer has other weights, so no cache helps more than in a step."""
+    """A kernel's launches are timed together. Each has its layer's weights, so the card's cache cannot hold them."""
     weights = _weights(step)
     last_places = {launch.kernel: place for place, launch in enumerate(step)}
     for place, launch in enumerate(step):
         enqueue(launch)  # the step goes along, so that each kernel finds its own inputs in the scratch memory
         if last_places[launch.kernel] == place:
-            own = [each for each in step if each.kernel is launch.kernel]
+            own = [_with_weights_of(each, launch, weights) for each in step if each.kernel is launch.kernel]
+            name = launch.kernel.arg.name.removeprefix("shard").lstrip("_")
             words = sum(buffer.max_numel() for each in own for buffer in each.buffers if buffer in weights)
-            yield KernelTime(launch.kernel.arg.name, len(own), _time_together(own, device), words * WORD_BYTES)
+            yield KernelTime(name, len(own), _time_together(own, device), words * WORD_BYTES)
+
+
+def _with_weights_of(earlier: Launch, last: Launch, weights: set[UOp]) -> Launch:
+    """The earlier launch's own inputs have been overwritten since, and might send it out of bounds."""
+    pairs = zip(earlier.buffers, last.buffers, strict=True)
+    return Launch(last.kernel, [own if own in weights else other for own, other in pairs])
 
 
 def _weights(step: Sequence[Launch]) -> set[UOp]:

@@ -1,9 +1,9 @@
 """The parts of a run. Each has a process of its own, which gives the card back however it ends."""
 
 import os
+import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -181,10 +181,14 @@ class Part:
     @contextmanager
     def _empty_cache(self) -> Iterator[None]:
         """No kernel is compiled and no weight converted, and the user's own cache stays as it is."""
-        with tempfile.TemporaryDirectory(prefix="home-", dir=self._options.work) as home:
-            os.environ["SHARDCTL_HOME"] = home
-            os.environ["CUDA_CACHE_PATH"] = str(Path(home, "driver"))
+        home = self._options.work / "shardctl-home"
+        shutil.rmtree(home, ignore_errors=True)  # a part that was killed leaves it
+        os.environ["SHARDCTL_HOME"] = str(home)
+        os.environ["CUDA_CACHE_PATH"] = str(home / "driver")
+        try:
             yield
+        finally:
+            shutil.rmtree(home, ignore_errors=True)
 
     def _save(self) -> None:
         self._results.save(self._options.work / RESULTS)
