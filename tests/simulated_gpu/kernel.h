@@ -22,8 +22,10 @@ long shared_bytes() { return __stop_shared - __start_shared - sizeof never_empty
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline float exp2(float x) { return __builtin_exp2f(x); }
 inline float log2(float x) { return __builtin_log2f(x); }
+inline float reciprocal(float x) { return 1 / x; }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 
+inline void __syncwarp() { exchange(&threadIdx.x, 1); }
 template <class T> T __shfl_sync(uint, T value, int lane) {
   uint word = __builtin_bit_cast(uint, value);
   return __builtin_bit_cast(T, (*exchange(&word, 1))[lane % 32][0]);

@@ -97,9 +97,7 @@ def multiply_chosen(
     if choices.shape[0] <= streaming.MOST_ROWS:
         rows = ChosenRows(choices, experts)
     elif all(_kind(linear.matrix, choices.shape[0]).is_tiled for linear in (gate, up, down)):
-        # One block should take all the rows of most experts.
-        size = next((size for size in tiled.BLOCK_SIZES if size * experts >= 2 * choices.size), tiled.BLOCK_SIZES[-1])
-        rows = group_by_expert(choices, experts, size)
+        rows = group_by_expert(choices, experts, tiled.block_size(choices.size // experts))
     else:
         rows = group_by_expert(choices, experts, streaming.MOST_ROWS)
     chosen = _Chosen(rows, choices.shape[1])
@@ -157,10 +155,8 @@ def _kind(matrix: DeviceMatrix, rows: int) -> _Kind:
 
 
 def _block_size(batch: int, kind: _Kind) -> int:
-    """A batch of streams has smaller blocks than a prompt, since it is often less than half full."""
     if kind.is_tiled:
-        _, for_streams, for_prompts = tiled.BLOCK_SIZES
-        return for_streams if batch <= for_prompts else for_prompts
+        return tiled.block_size(batch)
     return min(1 << (batch - 1).bit_length(), streaming.MOST_ROWS)
 
 

@@ -12,6 +12,7 @@ from shardctl.worker.engines.tinygrad.language.control import (
     each,
     grid,
     grid_of_rows,
+    keep_order,
     lane,
     lanes,
     loop,
@@ -25,7 +26,7 @@ from shardctl.worker.engines.tinygrad.language.control import (
     warps,
     when,
 )
-from shardctl.worker.engines.tinygrad.language.elementary import cosine_and_sine, exp, exp2, log, sigmoid, sqrt, tanh
+from shardctl.worker.engines.tinygrad.language.elementary import cosine_and_sine, exp, exp2, log, reciprocal, sigmoid, sqrt, tanh
 from shardctl.worker.engines.tinygrad.language.features import Features, features_of
 from shardctl.worker.engines.tinygrad.language.launch import kernel
 from shardctl.worker.engines.tinygrad.language.packed import (
@@ -88,6 +89,7 @@ __all__ = [
     "grid_of_rows",
     "group_max",
     "group_sum",
+    "keep_order",
     "kernel",
     "lane",
     "lanes",
@@ -103,6 +105,7 @@ __all__ = [
     "pack_halves",
     "pack_small_halves",
     "permute_bytes",
+    "reciprocal",
     "registers",
     "repeat_while",
     "shared",

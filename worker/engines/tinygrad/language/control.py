@@ -144,6 +144,12 @@ def barrier() -> None:
         current().emit(Ops.BARRIER)
 
 
+def keep_order() -> None:
+    """Keep NVIDIA's assembler from moving accesses to memory past this place. A whole warp must come here."""
+    if current().features.has_intrinsics:
+        statement("__syncwarp();")
+
+
 def _in_turns(count: Index, own: Value, takers: int, unroll: int | None) -> Iterator[Value]:
     for turn in loop((count + takers - 1) // takers, unroll):
         index = turn * takers + own

@@ -28,6 +28,11 @@ def sqrt(x: Value) -> Value:
     return Value(current().compute(Ops.SQRT, x.uop))
 
 
+def reciprocal(x: Value) -> Value:
+    """`1 / x` for a normal float. With CUDA it may be off in its last bit, and has no branch."""
+    return intrinsic("reciprocal({0})", FLOAT, x) if current().features.has_intrinsics else 1 / x
+
+
 def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 

@@ -16,6 +16,11 @@ INTRINSIC void store2(uint* to, uint x, uint y) { *(uint2*)to = make_uint2(x, y)
 
 INTRINSIC void store4(uint* to, uint x, uint y, uint z, uint w) { *(uint4*)to = make_uint4(x, y, z, w); }
 
+INTRINSIC float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INTRINSIC float low_half(uint word) {
   float value;
   asm("{.reg .f16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low;}" : "=f"(value) : "r"(word));

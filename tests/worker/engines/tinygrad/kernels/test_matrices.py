@@ -256,7 +256,7 @@ def test_heads_of_odd_sizes_with_an_adapter(rows, tolerance, device):
 
 
 @on("CUDA")
-@matrix(("rows", "room", "tolerance"), [(140, 150, IN_HALVES), (12, 16, IN_HALVES), (3, 8, IN_BYTES)])
+@matrix(("rows", "room", "tolerance"), [(140, 200, IN_HALVES), (12, 16, IN_HALVES), (3, 8, IN_BYTES)])
 def test_each_row_goes_through_the_experts_that_it_chose(rows, room, tolerance, device):
     """All rows choose the first expert, and none the last."""
     experts, random = 6, np.random.default_rng(0)

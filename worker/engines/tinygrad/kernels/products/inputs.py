@@ -100,20 +100,18 @@ class Bytes:
         count = QUANTISED_RUN // sharing
         squares = k.Variable(0.0)
         for index, end in _turns(runs * sharing):
-            values, own_squares = source.read(source_row, index * count, count, end * count)
-            squares.value += own_squares
+            # Spare lanes do the last run again. A branch would keep the loads of later turns from starting early.
+            run, share = capped(index // sharing, end // sharing, runs), index % sharing
+            column = run * QUANTISED_RUN + share * count
+            values, own_squares = source.read(source_row, column, count, runs * QUANTISED_RUN)
+            squares.value += k.where(index < runs * sharing, own_squares, 0.0)
             scale = _as_scale(k.warp_max(_largest_bits(values), sharing), _LARGEST_BYTE)
-            octets = [(x * (1 / scale) + _ROUNDER).bitcast(k.WORD) & 255 for x in values]
-            quads = [k.total_of(octets[at + byte] << 8 * byte for byte in range(4)) for at in range(0, count, 4)]
-            total = k.warp_sum(
-                k.total_of(k.dot_bytes(quad, k.constant(0x0101_0101, k.WORD)) for quad in quads), sharing
-            )
-            run = index // sharing
-            with k.when(run < runs):
-                for first in range(0, len(quads), 2):
-                    quad = index % sharing * len(quads) + first
-                    self.quads.store((row, quad // 4, run, quad % 4), quads[first : first + 2])
-                self.scales.store((row, run, 0), [scale, scale * total.cast(k.FLOAT)])
+            quads = [_rounded(values[first : first + 4], scale) for first in range(0, count, 4)]
+            total = k.total_of(k.dot_bytes(quad, k.constant(0x0101_0101, k.WORD)) for quad in quads)
+            for first in range(0, len(quads), 2):
+                quad = share * len(quads) + first
+                self.quads.store((row, quad // 4, run, quad % 4), quads[first : first + 2])
+            self.scales.store((row, run, 0), [scale, scale * k.warp_sum(total, sharing).cast(k.FLOAT)])
         if source.gain:
             self.factors[row] = source.factor(k.group_sum(squares.value))
 
@@ -159,7 +157,7 @@ def _to_halves(rounded: Halves, source: Source, in_a_run: int) -> None:
     scale = _as_scale(k.group_max(largest.value), _LARGEST_SCALED)
     rounded.factors[row] = scale * source.factor(k.group_sum(squares.value)) if source.gain else scale
     for piece in k.spread(pieces, unroll=4):
-        values = [x * (1 / scale) for x in source.read(row, piece * PIECE, PIECE, pieces * PIECE)[0]]
+        values = [x * k.reciprocal(scale) for x in source.read(row, piece * PIECE, PIECE, pieces * PIECE)[0]]
         run = piece // in_a_run
         place = (run // 4 * in_a_run + piece % in_a_run) * 4 + run % 4
         rounded.pieces.store((row, place, 0), [k.pack_small_halves(*values[at : at + 2]) for at in range(0, PIECE, 2)])
@@ -168,8 +166,14 @@ def _to_halves(rounded: Halves, source: Source, in_a_run: int) -> None:
 def _turns(count: int) -> Iterator[tuple[Value, int]]:
     """Like `k.spread`, but all threads take every turn, so their indices go up to the second number."""
     turns = -(-count // k.threads())
-    for turn in k.loop(turns, unroll=min(turns, 4)):
+    for turn in k.loop(turns, unroll=min(turns, 8)):
         yield turn * k.threads() + k.thread(), turns * k.threads()
+
+
+def _rounded(values: list[Value], scale: Value) -> Value:
+    """Four of them as a word of signed bytes."""
+    words = [(x * k.reciprocal(scale) + _ROUNDER).bitcast(k.WORD) for x in values]
+    return k.permute_bytes(k.permute_bytes(words[0], words[1], 0x40), k.permute_bytes(words[2], words[3], 0x40), 0x5410)
 
 
 def _largest_bits(values: list[Value]) -> Value:

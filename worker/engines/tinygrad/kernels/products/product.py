@@ -93,10 +93,14 @@ class Prefetch:
         return [self._held[index] for index in range(self._held.size)]
 
     def advance(self, step: Value) -> None:
-        """Ask for the words that follow those of this step."""
+        """Ask for the words that follow those of this step.
+
+        Without both the branch and `keep_order`, the loads end up at the end of the step, where nothing hides them.
+        """
         if self._steps > 1:
             with k.when(step < self._steps - 1):
                 self._hold(self._fetch(step + 1))
+            k.keep_order()
 
     def _hold(self, words: list[Value]) -> None:
         for index, word in enumerate(words):

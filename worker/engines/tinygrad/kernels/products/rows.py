@@ -38,6 +38,8 @@ class AllRows:
     def begin(self, index: Value) -> Block:
         """That block. The kernel ends here if it is empty."""
         first, matrix = index // self.matrices * self.size, index % self.matrices if self.matrices > 1 else 0
+        if self.x.shape[0] == 1:  # no load of weights then waits for that of the count
+            return Block(k.constant(1), matrix, lambda _: index)
         count = k.minimum(self.x.rows_in_use() - first, self.size)
         k.only_if(count > 0)
         return Block(count, matrix, lambda place: (first + _within(place, count)) * self.matrices + matrix)

@@ -74,7 +74,7 @@ def _plan(products: Sequence[Product], rows: Rows, features: k.Features) -> _Pla
     # More reads make more of each input that is loaded. A quantised run takes too many registers as floats.
     is_quantised = matrix.layout.run_columns == QUANTISED_RUN
     reads = 2 if is_quantised and (rows.size == 1 or not integer) else 4
-    if likely_groups(products, rows, _THREADS // 32 * reads) < ENOUGH_GROUPS:
+    if likely_groups(products, rows, _THREADS // 32 * reads) < ENOUGH_GROUPS * (2 if rows.size == 1 else 1):
         reads = 2
 
     def groups(threads: int, team: int) -> int:

@@ -9,6 +9,7 @@ card, they split the columns instead, and each reads its own inputs.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from shardctl.worker.engines.tinygrad import language as k
@@ -26,7 +27,7 @@ from shardctl.worker.engines.tinygrad.kernels.products.product import (
 from shardctl.worker.engines.tinygrad.kernels.products.rows import Block, Rows
 from shardctl.worker.engines.tinygrad.language import Array, Value
 
-BLOCK_SIZES = 16, 32, 64
+_LARGEST_BLOCK = 64
 _TILE_ROWS = 8  # of inputs, in one `k.multiply_tiles`
 _MOST_WARPS = 8
 _MOST_STAGED_ROWS = 64  # times the splits; two tiles of them take 32 kB
@@ -54,6 +55,13 @@ class _Plan:
         return self.across * self.reads * 8
 
 
+def block_size(rows: int) -> int:
+    """For a matrix that meets about so many at most. A batch of streams is often less than half full."""
+    if rows <= _TILE_ROWS:
+        return 2 * _TILE_ROWS
+    return _LARGEST_BLOCK // 2 if rows <= _LARGEST_BLOCK else _LARGEST_BLOCK
+
+
 def launch(products: Sequence[Product], source: Source, rows: Rows) -> None:
     """The matrices must agree in the length of their runs."""
     run_columns = products[0].terms[0].matrix.layout.run_columns
@@ -68,7 +76,7 @@ def _plan(products: Sequence[Product], rows: Rows, columns: int, run_columns: in
     parts = 4 if run_columns == QUANTISED_RUN else 2
     all_steps = -(-columns // (32 * parts))
     across = 4
-    while across > 1 and rows.size < _MOST_STAGED_ROWS and groups(across) < ENOUGH_GROUPS:
+    while across > 1 and rows.size < _LARGEST_BLOCK and groups(across) < ENOUGH_GROUPS:
         across //= 2
     reads = 2 if across == 1 and groups(1) < ENOUGH_GROUPS else 4
     splits = _MOST_WARPS if across == 1 else min(_MOST_WARPS // across, _MOST_STAGED_ROWS // rows.size)
@@ -93,15 +101,21 @@ class _DirectInputs:
         self._pieces = pieces
         self._plan = plan
         self._rows = k.registers(k.INT, plan.size // _TILE_ROWS)
+        self._words = k.registers(k.WORD, self._rows.size, plan.parts, 4)
         for tile in k.loop(self._rows.size, unroll=self._rows.size):
             self._rows[tile] = row_of(tile * _TILE_ROWS + k.lane() // 4)
 
     def begin(self, step: Value) -> None:
-        pass
+        """All are asked for at once, and ahead of the next weights, which take longer to arrive."""
+        plan = self._plan
+        for part in k.loop(plan.parts, unroll=plan.parts):
+            piece = step * plan.step_pieces + (k.warp() * plan.parts + part) * 4 + k.lane() % 4
+            for tile in k.loop(self._rows.size, unroll=self._rows.size):
+                for index, word in enumerate(self._pieces.load((self._rows[tile], piece, 0), 4)):
+                    self._words[tile, part, index] = word
 
     def read(self, step: Value, tile: Value, part: int) -> list[Value]:
-        piece = step * self._plan.step_pieces + (k.warp() * self._plan.parts + part) * 4 + k.lane() % 4
-        return self._pieces.load((self._rows[tile], piece, 0), 4)
+        return [self._words[tile, part, index] for index in range(4)]
 
 
 class _StagedInputs:
@@ -181,7 +195,10 @@ class _Warp:
             for part in range(plan.parts):
                 for index in k.loop(self._tiles, unroll=self._tiles):
                     right = inputs.read(step, index, part)
-                    self._multiply([each[4 * part : 4 * part + 4] for each in halves], right, index)
+                    # This becomes predicates, with no branch. The largest blocks have no registers to spare for it.
+                    is_used = index * _TILE_ROWS < self._block.used
+                    with k.when(is_used) if plan.size < _LARGEST_BLOCK else nullcontext():
+                        self._multiply([each[4 * part : 4 * part + 4] for each in halves], right, index)
         self._finish()
 
     def _runs(self, step: Value) -> list[Value]:
