@@ -26,7 +26,16 @@ from shardctl.worker.engines.tinygrad.language.control import (
     warps,
     when,
 )
-from shardctl.worker.engines.tinygrad.language.elementary import cosine_and_sine, exp, exp2, log, reciprocal, sigmoid, sqrt, tanh
+from shardctl.worker.engines.tinygrad.language.elementary import (
+    cosine_and_sine,
+    exp,
+    exp2,
+    log,
+    reciprocal,
+    sigmoid,
+    sqrt,
+    tanh,
+)
 from shardctl.worker.engines.tinygrad.language.features import Features, features_of
 from shardctl.worker.engines.tinygrad.language.launch import kernel
 from shardctl.worker.engines.tinygrad.language.packed import (
