@@ -2,7 +2,7 @@
 
 from shardctl.shared.models.blocks import Experts, ExpertsBesideMlp, LayerEmbedding, Mlp
 from shardctl.shared.models.blocks.experts import SHARED
-from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate, add_residual
+from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate
 from shardctl.worker.engines.tinygrad.kernels.experts import SharedExpert, combine, route
 from shardctl.worker.engines.tinygrad.kernels.matrices import (
     embed,
@@ -36,10 +36,10 @@ def experts_beside_mlp(
     x: Normalised, block: ExpertsBesideMlp, weights: DeviceWeights, residual: Residual | None
 ) -> Array:
     """The router and the experts each have a norm of their own."""
-    dense = normalise(weights.norm(mlp(x, block.mlp, weights, None, SHARED), "shared_output_norm"))
+    dense = normalise(weights.norm(mlp(x, block.mlp, weights, None, SHARED), "shared_output_norm"), residual)
     logits = multiply(weights.norm(x.values, "router_norm"), weights["router"])
     sparse = combine(*_chosen_experts(weights.norm(x.values, "experts_norm"), logits, block.experts, weights))
-    return add_residual(normalise(weights.norm(sparse, "experts_output_norm"), Residual(dense)), residual)
+    return normalise(weights.norm(sparse, "experts_output_norm"), Residual(dense, residual.scale if residual else 1.0))
 
 
 def _chosen_experts(x: Normalised, logits: Array, block: Experts, weights: DeviceWeights) -> tuple[Array, Array]:

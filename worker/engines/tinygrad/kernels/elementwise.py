@@ -45,16 +45,6 @@ def _elementwise(formula: Callable[..., Value]) -> Callable[..., Array]:
 
 
 @_elementwise
-def add(x: Value, y: Value, *, scale: float = 1.0) -> Value:
-    return x + y * scale
-
-
-def add_residual(output: Array, residual: Residual | None) -> Array:
-    """For an output whose own kernel cannot."""
-    return add(residual.hidden, output, scale=residual.scale) if residual else output
-
-
-@_elementwise
 def scale_by(x: Value, factor: Value) -> Value:
     return x * factor
 
