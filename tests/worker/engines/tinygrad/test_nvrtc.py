@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import itertools
 import pkgutil
 import re
 from collections import Counter
@@ -10,11 +11,14 @@ from types import FunctionType
 import pytest
 
 from shardctl import WorkerError
+from shardctl.shared.checkpoint.encodings.ggml import PackedGgml
+from shardctl.shared.checkpoint.encodings.ggml_blocks import BLOCK_TYPES
 from shardctl.worker.engines import tinygrad
 from shardctl.worker.engines.tinygrad.nvidia import nvrtc
 from tests.exhaustive import exhaustive
+from tests.ggml import random_blocks
 from tests.models import REFERENCE, TINY, describe
-from tests.nvrtc import CAPABILITIES, assert_compiles, kernel_name, need_nvrtc
+from tests.nvrtc import CAPABILITIES, assert_compiles, kernel_name, need_nvrtc, sources_of
 from tests.pictures import picture_case
 from tests.worker.engines.pipeline import load
 
@@ -38,6 +42,7 @@ def models():
     yield describe(picture_case("gemma3").folder, "f16"), 0
     yield describe(REFERENCE / "tiny/qwen3_5_moe_text", "f16"), 2
     yield describe(REFERENCE / "tiny/gemma4_text", "f16"), 0
+    yield describe(REFERENCE / "tiny/gemma4_experts", "f16"), 3
     yield describe(REFERENCE / "tiny/deepseek_v3", "f32"), 3
 
 
@@ -90,6 +95,28 @@ def test_every_kernel_compiles_for_every_generation(card, monkeypatch):
             "Each kernel needs a name of its own, and one of `models` that reaches it."
         )
         assert_compiles(chosen, [capability])
+
+
+@exhaustive
+def test_the_products_of_every_packed_encoding_compile(card, monkeypatch):
+    """For one row and for a batch. The generations take turns, since all get the same source."""
+    from tinygrad import Device
+
+    from shardctl.worker.engines.tinygrad import language as k
+    from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply, upload_matrix
+    from shardctl.worker.engines.tinygrad.memory import allocate
+
+    need_nvrtc()
+    card.computes = False
+    device = "CUDA:86"
+    monkeypatch.setattr(Device[device].compiler, "compile_cached", lambda _: b"unused")
+    for name, capability in zip(BLOCK_TYPES, itertools.cycle(CAPABILITIES)):
+        linear = Linear(upload_matrix(device, PackedGgml(name), 1024, [random_blocks(name, 128, 1024, 0)]))
+
+        def products(linear=linear):
+            return [multiply(allocate(device, k.FLOAT, rows, 1024), linear) for rows in (1, 64)]
+
+        assert_compiles(sources_of(k.Program(products, k.Scratch())), [capability])
 
 
 def test_wrong_inline_assembly_is_noticed():
