@@ -39,7 +39,7 @@ def test_a_part_that_fails_hangs_or_does_not_fit_stops_no_other_and_the_next_run
     assert not is_finished
     unfinished = {"sampler": "failed", "mlx4": "out of time", "llama-bf16": "does not fit", "bf16": "does not fit"}
     assert {part: state for part, state in states.items() if state != "done"} == unfinished
-    assert started[-1] == "two-workers"
+    assert started[-2:] == ["two-workers", "kernels"]
     assert "2 failed" in (tmp_path / "results.md").read_text("utf-8")
     is_finished, _, started = run(tmp_path)
     assert (is_finished, started) == (True, ["card", "checkpoints", "sampler", "mlx4"])

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from benchmarks.gpu.bundle import ROOT
 
-CHECKS = ("references", "sampler", "failover", "kernels")
-# In the order in which they run, so that a run that is short of time has the figures that matter most.
-MEASUREMENTS = ("llama-q4_k_m", "q4_k_m", "mlx4", "llama-bf16", "bf16", "two-workers")
-PARTS = (*CHECKS, *MEASUREMENTS, "profile")
+BESIDE_THE_BUILD = ("references", "sampler", "failover")
+CHECKS = (*BESIDE_THE_BUILD, "kernels")
+# In the order in which they run, so that a run that is short of time has what matters most.
+PARTS = (*BESIDE_THE_BUILD, "llama-q4_k_m", "q4_k_m", "mlx4", "llama-bf16", "bf16", "two-workers", "profile", "kernels")
 MOST_TOKENS = 128
 
 

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from benchmarks.gpu.bundle import ROOT
 from benchmarks.gpu.checkpoints import PEER_WEIGHTS
 from benchmarks.gpu.figures import GpuResults, Outcome, load_results
-from benchmarks.gpu.options import CHECKS, PARTS, Options, parse_options
+from benchmarks.gpu.options import BESIDE_THE_BUILD, CHECKS, PARTS, Options, parse_options
 from benchmarks.gpu.parts import RESULTS, WEIGHTS, command_for, misfit
 from benchmarks.gpu.tables import markdown
 from benchmarks.machine import describe_machine
@@ -64,7 +65,7 @@ class Job:
 
 
 class Schedule:
-    """The checks run beside the build and the making of checkpoints. Whatever is timed runs alone."""
+    """The main checks run beside the build and the making of checkpoints. Whatever is timed runs alone."""
 
     def __init__(self, options: Options, command_for: Callable[[str], list[str]]) -> None:
         self._options = options
@@ -78,19 +79,22 @@ class Schedule:
     def run(self) -> bool:
         """Return whether every part that was asked for is finished."""
         self.results.save(self._path)
-        with self._jobs:
+        with ThreadPoolExecutor() as waiters, self._jobs:
             if not self._measure_card():
                 return False
             parts = self._chosen_parts()
             timed = [part for part in parts if part not in CHECKS]
-            background = {name: self._start(name) for name in self._preparations(timed)}
+            background = {
+                name: waiters.submit(self._start(name).finish, self._deadline) for name in self._preparations(timed)
+            }
             for part in parts:
-                if part in CHECKS:
+                if part in BESIDE_THE_BUILD:
                     self._run(part)
-            for name, job in background.items():
-                self._record(name, job.finish(self._deadline))
-            for part in timed:
-                self._run(part)
+            for name, outcome in background.items():
+                self._record(name, outcome.result())
+            for part in parts:
+                if part not in BESIDE_THE_BUILD:
+                    self._run(part)
         return all(self.results.outcomes[part].is_final for part in parts)
 
     def _earlier_results(self) -> GpuResults:
