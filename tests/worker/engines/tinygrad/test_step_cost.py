@@ -1,4 +1,4 @@
-"""What a decode step of Llama-3-8B's shape asks of CUDA's driver. The simulated card counts it, and computes nothing."""
+"""What a decode step of Llama-3-8B's shape asks of CUDA's driver. The simulated card only counts it."""
 
 import os
 from dataclasses import replace

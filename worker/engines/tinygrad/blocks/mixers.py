@@ -28,7 +28,7 @@ def attention(
     x: Normalised, block: Attention, weights: DeviceWeights, context: MixerContext, residual: Residual | None
 ) -> Array:
     seen = context.batch.visibility(block)
-    names = [name for name in ("query", "key", "value", "output_gate") if name in weights.matrices]
+    names: list[str] = [name for name in ("query", "key", "value", "output_gate") if name in weights.matrices]
     products = dict(zip(names, multiply_each(x, [weights[name] for name in names]), strict=True))
     rotation = Rotation(context.angles[block.rope, block.head_dim], block.rope.interleaved)
 

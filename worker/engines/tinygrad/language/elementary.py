@@ -57,7 +57,7 @@ def cosine_and_sine(radians: Value) -> tuple[Value, Value]:
 def _taylor(square: Value, first_power: int) -> Value:
     """The alternating series of the cosine, or that of the sine divided by its argument."""
     first, *others = ((-1) ** term / math.factorial(2 * term + first_power) for term in reversed(range(_TAYLOR_TERMS)))
-    result = square * first + others[0]
+    result: Value = square * first + others[0]
     for coefficient in others[1:]:
         result = result * square + coefficient
     return result

@@ -60,5 +60,5 @@ def _form_of(argument: object, buffers: list[UOp]) -> Hashable:
         return type(argument), *(_form_of(each, buffers) for each in argument)
     if dataclasses.is_dataclass(argument):
         fields = dataclasses.fields(argument)
-        return type(argument), *(_form_of(getattr(argument, each.name), buffers) for each in fields)
+        return argument.__class__.__qualname__, _form_of([getattr(argument, each.name) for each in fields], buffers)
     return argument

@@ -20,7 +20,7 @@ _TILE = 16
 _TILE_WORDS = _TILE // 2
 _LINES = 8
 _PLACES = 4
-# What a lane's registers have room for. Longer queries wait in shared memory, and longer values are divided among warps.
+# What a warp's registers have room for. Longer queries wait in shared memory, and several warps divide longer values.
 _MOST_QUERY_WORDS = 64
 _MOST_VALUE_WORDS = 64
 
@@ -56,9 +56,9 @@ def attend_tiles(
 
     first_head = bundle * together
     own = []
-    for index in _line(), _line() + _LINES:
-        own_row = row + index // together
-        own.append(_Query(k.minimum(own_row, last_row), first_head + index % together, own_row <= last_row))
+    for line in _line(), _line() + _LINES:
+        own_row = row + line // together
+        own.append(_Query(k.minimum(own_row, last_row), first_head + line % together, own_row <= last_row))
     tile = _query_tile(queries, own, heads)
     bounds = [(seen.first_seen(query.row), seen.last_seen[query.row]) for query in own]
     softmaxes = [Softmax(sinks, query.head, number, _place().eq(0)) for query in own]
