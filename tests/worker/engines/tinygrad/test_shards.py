@@ -170,3 +170,22 @@ def test_a_context_of_less_than_a_page():
     model, tokens = describe(TINY, "f32", context=8), some_tokens(8)
     with Pipeline(model, engine="tinygrad") as own, Pipeline(model) as other:
         np.testing.assert_allclose(own.feed(0, tokens, 7), other.feed(0, tokens), atol=0.02)
+
+
+@exhaustive
+@pytest.mark.parametrize("device", ["CUDA"], indirect=True)
+def test_a_gpu_of_another_maker(device, card, monkeypatch):
+    """It has groups of threads, but none of NVIDIA's instructions."""
+    from shardctl.worker.engines.tinygrad.language import device_features
+
+    other = "CUDA:7"
+    monkeypatch.setattr(device_features, "CUDARenderer", type(None))
+    monkeypatch.setattr("shardctl.worker.engines.tinygrad.step_program._SMALL_BATCHES", (1,))  # fewer to compile
+    assert not device_features.features_of(other).has_intrinsics
+
+    def logits(**options):
+        with Pipeline(describe(REFERENCE / "tiny/qwen3_moe", "f16"), **options) as pipeline:
+            steps = [{0: some_tokens(35)}, {0: [1]}, {0: [2], 1: [3, 4]}]
+            return np.concatenate([pipeline.step(tokens) for tokens in steps])
+
+    np.testing.assert_allclose(logits(engine="tinygrad", device=other), logits(), atol=0.02)

@@ -69,13 +69,12 @@ def test_a_decode_step_is_one_graph_and_two_small_copies(shard, card):
         extend(shard, {handle: 256 - handle % 2}, is_sampled=False)
 
     for streams in 1, 8, 32:
-        for turn in range(3):  # many of the sequences begin a page in the first two
+        for _ in range(3):  # many of the sequences begin a page in the first two
             card.counts.clear()
             assert len(extend(shard, dict.fromkeys(range(streams), 1)).samples) == streams
             counts = card.counts
-            print(streams, turn, dict(counts))
             assert (counts["graphs"], counts["downloads"]) == (1, 1)
             assert 0 < counts["bytes_up"] < 4000
             assert 0 < counts["bytes_down"] < 4000
-            assert LAYERS < counts["kernels"] <= 10 * LAYERS  # with the embedding, the head and the sampler
+            assert 1 < counts["kernels"] // LAYERS <= 10  # the remainder is for the embedding, the head and the sampler
         assert counts["uploads"] == 1

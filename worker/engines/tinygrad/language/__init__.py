@@ -36,7 +36,7 @@ from shardctl.worker.engines.tinygrad.language.elementary import (
     sqrt,
     tanh,
 )
-from shardctl.worker.engines.tinygrad.language.features import Features, features_of
+from shardctl.worker.engines.tinygrad.language.device_features import Features, features_of
 from shardctl.worker.engines.tinygrad.language.launch import kernel
 from shardctl.worker.engines.tinygrad.language.packed import (
     dot_bytes,

@@ -9,7 +9,7 @@ from tinygrad import Device, UOp
 
 from shardctl.worker.engines.tinygrad.language.arrays import Array
 from shardctl.worker.engines.tinygrad.language.compiler import compile_trace
-from shardctl.worker.engines.tinygrad.language.features import features_of
+from shardctl.worker.engines.tinygrad.language.device_features import features_of
 from shardctl.worker.engines.tinygrad.language.program import Launch, enqueue
 from shardctl.worker.engines.tinygrad.language.trace import Trace
 

@@ -9,7 +9,7 @@ from tinygrad.dtype import AddrSpace, DType
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import Ops
 
-from shardctl.worker.engines.tinygrad.language.features import Features
+from shardctl.worker.engines.tinygrad.language.device_features import Features
 
 _current: ContextVar["Trace"] = ContextVar("trace")
 
@@ -28,13 +28,13 @@ class Trace:
         self.conditions: list[UOp] = []  # of the `when` blocks that are open
         self.exchange: UOp | None = None  # shared memory through which lanes swap values, on a device with no shuffle
         self.until_the_end = ExitStack()  # of the blocks that only the kernel's end closes
-        self._shared: list[UOp] = []
+        self._arrays: list[UOp] = []  # shared or in registers; OpenCL and LLVM want them declared first
         self._body: list[UOp] = []
         self._scopes: list[dict[Hashable, UOp]] = [{}]  # what each open block has computed already
 
     @property
     def uops(self) -> list[UOp]:
-        uops = [*self.parameters.values(), *self._shared, *self._body]
+        uops = [*self.parameters.values(), *self._arrays, *self._body]
         sizes = dict.fromkeys(uop.src[0] for uop in uops if uop.op in (Ops.PARAM, Ops.BUFFER))
         return [*sizes, *uops]
 
@@ -80,12 +80,14 @@ class Trace:
         return self.parameters[buffer]
 
     def shared(self, words: int) -> UOp:
-        self._shared.append(UOp.placeholder((words,), dtypes.uint32, len(self._shared), AddrSpace.LOCAL))
-        return self._shared[-1]
+        return self._declare(dtypes.uint32, words, AddrSpace.LOCAL)
 
     def registers(self, dtype: DType, size: int) -> UOp:
-        self._body.append(UOp.placeholder((size,), dtype, self.length, AddrSpace.REG))
-        return self._body[-1]
+        return self._declare(dtype, size, AddrSpace.REG)
+
+    def _declare(self, dtype: DType, size: int, space: AddrSpace) -> UOp:
+        self._arrays.append(UOp.placeholder((size,), dtype, len(self._arrays), space))
+        return self._arrays[-1]
 
 
 def current() -> Trace:

@@ -87,10 +87,10 @@ def test_on_a_processor(device, name):
     check(device, BLOCKS[name], SPANS, 16, tolerance=1e-5)
 
 
-@matrix(("name", "capacity"), [*((name, 128) for name in BLOCKS), ("sliding", 512)])
+@matrix(("name", "capacity"), [*((name, 128) for name in BLOCKS), ("sliding", 512), ("llama", 16)])
 @pytest.mark.parametrize("device", ["CUDA"], indirect=True)
 def test_on_tensor_cores(device, name, capacity):
-    """The largest batch is not split into stretches."""
+    """The largest batch is not split into stretches, and those of the smallest are merged by a second kernel."""
     check(device, BLOCKS[name], SPANS, capacity, tolerance=3e-3)
 
 

@@ -2,7 +2,7 @@
 
 A token has the keys of all heads and then their values or, in latent attention, its latent and then its rotated key.
 The query heads that share a key are computed together, so that it is read once. A small batch cannot fill a GPU that
-way, so there each row's tokens are split into stretches, whose results a second kernel merges.
+way, so there each row's tokens are split into stretches, whose results are merged.
 """
 
 from shardctl.shared.models.blocks import Attention, LatentAttention
@@ -20,7 +20,7 @@ def attend(
     heads = Heads.of(block)
     queries = queries.reshape(queries.shape[0], heads.queries, -1)
     results = Results.for_batch(queries, 2 * heads.value_words, seen.window)
-    uses_tensor_cores = features_of(queries.device).has_tensor_cores and tensor_cores.fit(heads)
-    kernel = tensor_cores.attend_tiles if uses_tensor_cores else plain.attend_rows
-    kernel(results, queries, cache, seen, sinks, heads)
+    if features_of(queries.device).has_tensor_cores and tensor_cores.fit(heads):
+        return tensor_cores.attend(results, queries, cache, seen, sinks, heads)
+    plain.attend_rows(results, queries, cache, seen, sinks, heads)
     return merge(results)

@@ -23,6 +23,7 @@ def attend_rows(
     first, last = seen.first_seen(row), seen.last_seen[row]
     sequence = seen.spans.of_row(row).sequence
     stretch = Stretch.of(number, results.stretches, first, last)
+    k.only_if(number < stretch.used)
     own_queries = queries.at(row).reshape(-1, together, heads.key_words, 2).at(bundle)
     softmaxes = [Softmax(sinks, first_head + head, number, k.thread().eq(0)) for head in range(together)]
     turns = -(-heads.value_words // k.threads())

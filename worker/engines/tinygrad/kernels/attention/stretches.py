@@ -1,6 +1,7 @@
 """Splitting the tokens that a row sees among several groups of threads, and merging what those find."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple, Self
 
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS
@@ -23,19 +24,17 @@ class Stretch(NamedTuple):
 
     @classmethod
     def of(cls, number: Value, stretches: int, first: Value, last: Value) -> Self:
-        """One of so many that cover the positions from `first` to `last`. The kernel ends if it is empty."""
+        """One of so many that cover the positions from `first` to `last`."""
         first_page = first // PAGE_TOKENS
         pages = last // PAGE_TOKENS + 1 - first_page
         pages_each = (pages + stretches - 1) // stretches
         used = (pages + pages_each - 1) // pages_each
-        if stretches > 1:
-            k.only_if(number < used)
         start = (first_page + number * pages_each) * PAGE_TOKENS
         return cls(start, k.minimum(start + pages_each * PAGE_TOKENS, last + 1), used)
 
     def blocks(self, tokens: int) -> Value:
         """How many of that length cover it."""
-        return (self.end - self.start + tokens - 1) // tokens
+        return (k.maximum(self.end - self.start, 0) + tokens - 1) // tokens
 
 
 class Results(NamedTuple):
@@ -69,6 +68,14 @@ class Results(NamedTuple):
     def store_values(self, place: tuple[Value, Value, Value], dim: Index, sums: Sequence[Value], total: Value) -> None:
         """Consecutive sums of weighted values."""
         self.values.store((*place, dim), sums if self.stretches > 1 else [each / total for each in sums])
+
+    def merged(self, row: Value, head: Value, dim: Value) -> Value:
+        """One final value, by one thread. Every stretch must have results, as suits a few."""
+        softmaxes = [self.softmaxes.load((row, head, stretch, 0), 2) for stretch in range(self.stretches)]
+        highest = reduce(k.maximum, (peak for peak, _ in softmaxes))
+        factors = [k.exp2(peak - highest) for peak, _ in softmaxes]
+        weighted = k.total_of(factor * self.values[row, head, stretch, dim] for stretch, factor in enumerate(factors))
+        return weighted / k.total_of(factor * total for factor, (_, total) in zip(factors, softmaxes, strict=True))
 
 
 def merge(results: Results) -> Array:

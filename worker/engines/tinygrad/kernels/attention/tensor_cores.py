@@ -12,14 +12,16 @@ from typing import NamedTuple
 from shardctl.worker.engines.common.page_table import PAGE_TOKENS
 from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.kernels.attention.heads import Heads, Softmax
-from shardctl.worker.engines.tinygrad.kernels.attention.stretches import Results, Stretch
+from shardctl.worker.engines.tinygrad.kernels.attention.stretches import Results, Stretch, merge
 from shardctl.worker.engines.tinygrad.kernels.spans import Visibility
 from shardctl.worker.engines.tinygrad.language import Array, Index, Value
+from shardctl.worker.engines.tinygrad.memory import result_for
 
 _TILE = 16
 _TILE_WORDS = _TILE // 2
 _LINES = 8
 _PLACES = 4
+_MOST_WARPS = 8
 # What a warp's registers have room for. Longer queries wait in shared memory, and several warps divide longer values.
 _MOST_QUERY_WORDS = 64
 _MOST_VALUE_WORDS = 64
@@ -37,22 +39,45 @@ def fit(heads: Heads) -> bool:
     return heads.key_words % _TILE_WORDS == 0 and heads.value_words % _TILE_WORDS == 0
 
 
-@k.kernel
-def attend_tiles(
+def attend(
     results: Results, queries: Array, cache: Array, seen: Visibility, sinks: Array | None, heads: Heads
+) -> Array:
+    """A few stretches go to the warps of one group, which merges them itself and so spares a launch."""
+    # The emulator cannot give each warp a loop of its own length.
+    is_possible = heads.key_words <= _MOST_QUERY_WORDS and not k.features_of(queries.device).is_emulated
+    is_merged_inside = is_possible and 1 < results.stretches <= _MOST_WARPS
+    out = result_for(queries, heads.queries, 2 * heads.value_words) if is_merged_inside else None
+    _attend_tiles(out, results, queries, cache, seen, sinks, heads)
+    return out.reshape(out.shape[0], -1) if out else merge(results)
+
+
+@k.kernel
+def _attend_tiles(
+    out: Array | None,
+    results: Results,
+    queries: Array,
+    cache: Array,
+    seen: Visibility,
+    sinks: Array | None,
+    heads: Heads,
 ) -> None:
     together = heads.together(_TILE)
     tile_rows = _TILE // together
     words = max(
         size for size in range(_TILE_WORDS, _MOST_VALUE_WORDS + 1, _TILE_WORDS) if heads.value_words % size == 0
     )
-    sizes = heads.queries // together, heads.value_words // words, results.stretches
-    row, bundle, part, number = k.grid_of_rows(queries, *sizes, threads=32)
+    warps = results.stretches if out else 1
+    sizes = heads.queries // together, heads.value_words // words, results.stretches // warps
+    row, bundle, part, number = k.grid_of_rows(queries, *sizes, threads=32 * warps)
+    if out:
+        number = k.warp()
     span = seen.spans.of_row(row)
     k.only_if(((row - span.first_row) % tile_rows).eq(0))
     last_row = k.minimum(row + tile_rows, span.first_row + span.rows) - 1
     first, last = seen.first_seen(row), seen.last_seen[last_row]
     stretch = Stretch.of(number, results.stretches, first, last)
+    if not out:
+        k.only_if(number < stretch.used)
 
     first_head = bundle * together
     own = []
@@ -94,6 +119,12 @@ def attend_tiles(
             place = query.row, query.head, number
             results.store_softmax(place, softmax.peak.value, total, stretch.used)
             _store(results, place, sums, which, part * words, total)
+    if out:
+        k.barrier()
+        for index in k.spread((last_row + 1 - row) * together * 2 * words):
+            line, dim = index // (2 * words), part * 2 * words + index % (2 * words)
+            own_row, head = row + line // together, first_head + line % together
+            out[own_row, head, dim] = results.merged(own_row, head, dim)
 
 
 def _line() -> Value:
