@@ -161,13 +161,16 @@ ENCODER_BUGS = {
 }
 
 
-def assert_caught(bug, monkeypatch, **scenario):
+def plant(bug, monkeypatch):
     function, right, wrong = bug
     source, edited = inspect.getsource(function), {}
     assert source.count(right) == 1, "the code has changed: plant this bug anew"
     exec(textwrap.dedent(source.replace(right, wrong).replace("@property", "")), function.__globals__, edited)
     monkeypatch.setattr(function, "__code__", edited[function.__name__].__code__)
 
+
+def assert_caught(bug, monkeypatch, **scenario):
+    plant(bug, monkeypatch)
     with pytest.raises(SeedError) as caught:
         for seed in range(SEEDS):
             run_seed(seed, **scenario)

@@ -118,7 +118,8 @@ class Deployment:
     def sources(self) -> list[Source]:
         """The checkpoints and the adapter that its workers need."""
         own = [self.pinned.source, self.pinned.adapter] if self.pinned else []
-        return list(filter(None, [*own, self.draft and self.draft.model.source]))
+        draft = self.draft.model.source if self.draft else None
+        return list(filter(None, [*own, draft]))
 
     def demand(self, now: float) -> Demand | None:
         model = self.served_model
@@ -256,6 +257,8 @@ class Deployment:
 
     def remove(self, request: Request) -> None:
         self._router.remove(request)
+        if self.options.on_demand and not self._router.has_unheld_requests:  # its memory may be due to another model
+            self._cluster.request_review()
 
     def fail(self, request: Request, error: ShardctlError) -> None:
         self._router.fail(request, error)

@@ -34,8 +34,7 @@ class Usage:
 
     def is_busy(self, now: float) -> bool:
         """Whether it owes an answer in this turn. Requests that are held for its next do not count."""
-        router = self._router
-        return len(router.routes) > len(router.held) or now < self._reserved_until
+        return self._router.has_unheld_requests or now < self._reserved_until
 
     def record(self, is_in_use: bool, now: float) -> None:
         """To be called at each review."""

@@ -30,6 +30,10 @@ class RequestRouter:
         begun = (request for request in self.routes if request.has_begun)
         return max((min(request.max_length, len(request.tokens) + _ROOM_TO_FINISH) for request in begun), default=0)
 
+    @property
+    def has_unheld_requests(self) -> bool:
+        return len(self.routes) > len(self.held)
+
     def too_long_for(self, context: int) -> list[Request]:
         return [request for request in self.routes if not request.fits(context)]
 

@@ -52,3 +52,12 @@ def held(cluster):
 
 def loads(cluster):
     return sum(len(worker.loaded) for worker in cluster.workers.values())
+
+
+def restart_broker(cluster):
+    served = [(each.options, each.pinned) for each in cluster.broker.core.models]
+    cluster.broker.kill()
+    cluster.start_broker()
+    cluster.broker.core.models.unload("toy")
+    for options, pinned in served:
+        cluster.broker.core.models.load(options, pinned)

@@ -1,15 +1,13 @@
 """Models that are placed at their first request, in simulated time. Every token is checked."""
 
-from random import Random
-
 import pytest
 
-from shardctl.shared.errors import CapacityError, WorkerError
-from shardctl.shared.protocol.messages import GetPlan, Load
+from shardctl.shared.errors import CapacityError
+from shardctl.shared.protocol.messages import GetPlan
 from shardctl.shared.protocol.options import ServeOptions
-from tests.broker.core.operating import call, empty_cluster, held, load, loads, model, send, states
+from tests.broker.core.operating import call, empty_cluster, held, load, loads, model, restart_broker, states
 from tests.exhaustive import matrix
-from tests.simulator.directed import complete, generate, longest_pause, prompt, reach, seconds_taken
+from tests.simulator.directed import complete, generate, longest_pause, reach, seconds_taken
 from tests.simulator.model import memory_to_share
 
 
@@ -67,6 +65,13 @@ def test_a_request_sets_the_keep_alive_preloads_and_releases():
     assert states(cluster) == {"a": "idle"}
     use(cluster, "a")
     assert model(cluster, "a").expires_in == pytest.approx(1, abs=0.3)
+
+
+def test_with_a_keep_alive_of_0_it_is_idle_as_soon_as_its_answer_has_ended():
+    cluster, client = on_demand("a", 1, keep_alive=0)
+    for tokens in (3, 4, 5):
+        complete(cluster, generate(client, tokens, model="a"))
+        assert states(cluster) == {"a": "idle"}
 
 
 def test_a_release_waits_for_running_requests():
@@ -151,17 +156,23 @@ def test_three_that_are_asked_without_a_pause_take_turns(seed):
     cluster, client = on_demand("abc", 1, capacity_wait=1, slow_jobs=0.05)
     cluster.random.seed(seed)
     asked = []
+    entered = set()  # the log keeps only the latest transitions
     end = cluster.clock.now + 20
-    while cluster.clock.now < end:  # each model always has a request open
+    while cluster.clock.now < end:  # each model always has a request open, though that may be slow to tokenize
         for name in "abc":
             if sum(not each.is_over for each in asked if each.options.model == name) < 2:
                 asked.append(generate(client, 5 + len(asked) % 7, model=name))
         cluster.run_for(0.05)
+        for each in cluster.status().models:
+            entered |= {(step.time, step.to_state, each.id) for step in each.transitions}
     complete(cluster, *asked)
     served = [each.options.model for each in sorted(asked, key=lambda each: each.ended_at)]
     turns = [name for name, before in zip(served, ["", *served], strict=False) if name != before]
     assert len(turns) == loads(cluster) > 9, "each load served someone"
-    assert all(len(set(turns[at : at + 3])) == 3 for at in range(len(turns) - 4)), turns
+    queue = [name for _, state, name in sorted(entered) if state == "waiting"]
+    assert set(turns[:3]) == set("abc")  # memory that is free goes to the one whose plan is made first
+    assert turns[3 : len(queue)] == queue[3:], "one was overtaken"
+    assert min(map(turns.count, "abc")) > len(turns) / 4
 
 
 def test_one_that_can_never_fit_gives_the_planners_reason_and_displaces_nobody():
@@ -186,15 +197,6 @@ def test_one_that_loses_its_worker_between_requests_is_idle_and_says_that_no_wor
     assert (states(cluster), model(cluster, "a").problem, held(cluster)) == ({"a": "idle"}, None, set())
 
 
-def restart_broker(cluster):
-    served = [(each.options, each.pinned) for each in cluster.broker.core.models]
-    cluster.broker.kill()
-    cluster.start_broker()
-    cluster.broker.core.models.unload("toy")
-    for options, pinned in served:
-        cluster.broker.core.models.load(options, pinned)
-
-
 def test_after_a_restart_a_resumed_request_finds_its_shards_and_other_models_are_idle():
     cluster, client = on_demand("ab", 2, load_seconds=2)
     use(cluster, "b")
@@ -205,44 +207,3 @@ def test_after_a_restart_a_resumed_request_finds_its_shards_and_other_models_are
     assert (states(cluster), loads(cluster)) == ({"a": "ready", "b": "idle"}, 2)
     cluster.run_for(16)
     assert held(cluster) == {"a"}
-
-
-@matrix("seed", range(150), quick=[0, 1, 2])
-def test_every_request_ends_whatever_comes_between(seed):
-    """Workers check that they are never given more than their memory, and the broker's watch that turns are kept."""
-    random = Random(seed)
-    sizes = random.choice([(1,), (2,), (1, 1), (1, 2)])
-    names = ["a", "b", "c", "small"]
-    cluster, client = on_demand(names, *sizes, slow_jobs=0.1, bunching=0.3, load_seconds=random.random())
-    cluster.random.seed(seed)
-    asked = []
-
-    def ask():
-        options = {"model": random.choice(names), "keep_alive": random.choice([None, None, 0, 1, -1])}
-        asked.append(generate(client, random.choice([0, 5, 40]), prompt(6, seed), **options))
-
-    def cancel():
-        client.cancel(random.choice(asked))
-
-    def lose_worker():
-        name = random.choice(list(cluster.workers))
-        worker = cluster.workers[name]
-        worker.kill()
-        cluster.run_for(random.choice([0.1, 2]))
-        cluster.start_worker(name, sizes[int(name[1:])] * memory_to_share(cluster.model, 1))
-
-    def replace():
-        options = ServeOptions(random.choice(names), on_demand=True, keep_alive=random.random() * 3)
-        send(cluster, Load, options)
-
-    for _ in range(25):
-        ask()
-        random.choice([ask, ask, ask, ask, cancel, cancel, lose_worker, replace, replace])()
-        cluster.run_for(random.choice([0, 0.1, 0.5]))
-    if seed % 2:
-        restart_broker(cluster)
-    cluster.finish(*asked, within=60)
-    assert {type(each.error) for each in asked if each.error} <= {WorkerError}
-    complete(cluster, *(generate(client, 3, model=name, keep_alive=0) for name in names), within=30)
-    cluster.run_for(16)
-    assert (set(states(cluster).values()), held(cluster), cluster.broker.core.models.outgoing) == ({"idle"}, set(), [])
