@@ -63,6 +63,11 @@ def test_a_line_that_cannot_be_read_spoils_no_other(read):
     assert (lines[3].problem, lines[3].record) == (None, {"prompt": "b", "id": None})
 
 
+def test_infinity_is_not_taken_for_a_missing_value(read):
+    (line,) = read(b'{"prompt": "a", "temperature": Infinity}')
+    assert "has Infinity" in line.problem
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -59,7 +59,7 @@ class LineAnswerer:
         self._display = display
 
     async def result_of(self, line: PromptLine) -> Json:
-        """Return the answer, or the `error` of a line that is bad or was cancelled. A failure of the cluster is raised."""
+        """Return the answer, or the `error` of a line that is bad or was cancelled. Raise if the cluster fails."""
         while True:
             try:
                 return await self._answer(line)

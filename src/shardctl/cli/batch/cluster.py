@@ -6,7 +6,7 @@ from typing import Any
 
 from shardctl.client.asynchronous import wait_for
 from shardctl.client.core.generation import Generation
-from shardctl.client.gateway.client_pool import GatewayClient
+from shardctl.client.gateway.client import GatewayClient
 from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.waiting import POLL_SECONDS, check_task, find_model, is_opened
@@ -48,7 +48,7 @@ class BatchClient(GatewayClient):
                 self._first_status = status
         return self._first_status
 
-    async def ready_model(self, name: str | None, task: Task = "generate") -> ModelStatus:
+    async def ready_model(self, name: str | None, task: Task | None = "generate") -> ModelStatus:
         """Return the model in whatever state, since the broker holds a request until it is ready."""
         try:
             return await self.model(name, task)

@@ -82,7 +82,7 @@ class PromptFile:
         if not self._is_json:
             return {"prompt": text}
         try:
-            value = json.loads(text, parse_constant=lambda _: None)  # data frames write NaN for a missing value
+            value = json.loads(text, parse_constant=_parse_constant)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
             raise InvalidRequestError(f"The line is not one JSON value ({reason}).") from None
@@ -112,6 +112,12 @@ def open_prompts(file: str, format: FileFormat) -> Iterator[PromptFile]:
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _parse_constant(name: str) -> None:
+    """Data frames write NaN for a missing value."""
+    if name != "NaN":
+        raise InvalidRequestError(f"The line has {name}, which is no number in JSON.")
 
 
 def _is_one_json_document(first_lines: list[str], is_json: bool) -> bool:
