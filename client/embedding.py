@@ -35,6 +35,7 @@ class EmbeddingInput:
     truncate: bool = True  # cut a text that is longer than the context, which is otherwise refused
     dimensions: int | None = None  # keep so many numbers of each vector, and scale them to a length of 1
     timeout: float = math.inf  # for all the texts together
+    keep_alive: float | None = None  # the seconds for which an on-demand model stays placed afterwards
 
     @property
     def task(self) -> Task:
@@ -69,7 +70,9 @@ class EmbeddingBatch:
         self.tokens = 0  # of the texts that have ended
         self.on_change: Callable[[], None] = lambda: None  # called on the connection's thread
         self._request = request
-        self._options = Options(model=model.id, embed=True, truncate=bool(request.truncate))
+        self._options = Options(
+            model=model.id, embed=True, truncate=bool(request.truncate), keep_alive=request.keep_alive
+        )
         self._connection = connection
         self._user = user
         self._id = secrets.token_hex(8)

@@ -4,11 +4,9 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-
-import msgspec
 
 from shardctl.client.asynchronous import AsyncClient, wait_for
 from shardctl.client.core.generation import Generation
@@ -18,7 +16,7 @@ from shardctl.client.gateway.response_store import ResponseStore
 from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.waiting import POLL_SECONDS, check_task, find_model, is_opened, why_not_ready
-from shardctl.shared.errors import AuthenticationError, BrokerError, RequestTimeoutError
+from shardctl.shared.errors import AuthenticationError, BrokerError, ModelNotFoundError, RequestTimeoutError
 from shardctl.shared.protocol.messages import AdminCommand, Unload
 from shardctl.shared.protocol.options import Options
 from shardctl.shared.protocol.status import ModelStatus, Status, Task
@@ -27,18 +25,6 @@ _STATUS_MAX_AGE_SECONDS = 0.2
 _STATUS_TIMEOUT_SECONDS = 3.0
 # Long enough for a failover to pass unnoticed.
 _READY_WAIT_SECONDS = 3.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class KeptEmbeddingInput(EmbeddingInput):
-    """Texts to embed, after which an on-demand model is to stay placed for `keep_alive` seconds."""
-
-    keep_alive: float | None
-
-
-class _KeptEmbeddingBatch(EmbeddingBatch):
-    def keep_model(self, keep_alive: float | None) -> None:
-        self._options = msgspec.structs.replace(self._options, keep_alive=keep_alive)
 
 
 class GatewayClient(AsyncClient):
@@ -66,10 +52,14 @@ class GatewayClient(AsyncClient):
         return await self.recent_status()
 
     async def model(self, name: str | None, task: Task | None = None) -> ModelStatus:
-        """Look a model up. "default" is for tools that insist on a name, and Ollama's clients add ":latest"."""
-        name = (name or "default").removesuffix(":latest")
+        """Look a model up. "default" is for tools that insist on a name, unless a model has that name."""
         status = await self.recent_status()
-        model = self.default_model(status, task) if name == "default" else find_model(status, name)
+        try:
+            model = _find_named(status, name) if name else self.default_model(status, task)
+        except ModelNotFoundError:
+            if name not in ("default", "default:latest"):
+                raise
+            model = self.default_model(status, task)
         if task and is_opened(model):
             check_task(model, task)
         return model
@@ -104,16 +94,19 @@ class GatewayClient(AsyncClient):
         """Have an on-demand model placed for so many seconds from now. With 0, it gives its memory back."""
         if not model.on_demand:
             return
-        if keep_alive == 0 and find_model(await self.fresh_status(), model.id).state == "idle":
-            return
-        await self.place(model, keep_alive, self.settings.response_timeout)
+        if keep_alive == 0:  # a request that computes nothing neither places the model nor waits for its turn
+            await self._ask(Options(model=model.id, max_tokens=0, keep_alive=0), self.settings.response_timeout)
+        else:
+            await self.place(model, keep_alive, self.settings.response_timeout)
 
     async def place(self, model: ModelStatus, keep_alive: float | None, timeout: float) -> None:
         """Return once a model has answered the smallest request that it takes."""
         options = Options(
             model=model.id, max_tokens=1, prefix_cache=False, embed=model.task != "generate", keep_alive=keep_alive
         )
-        query = "a" if model.task == "rerank" else None
+        await self._ask(options, timeout, query="a" if model.task == "rerank" else None)
+
+    async def _ask(self, options: Options, timeout: float, query: str | None = None) -> None:
         generation = Generation(f"place#{next(self._request_numbers)}", "a", options, query=query)
         self._connection.submit(generation, timeout)
         try:
@@ -131,7 +124,7 @@ class GatewayClient(AsyncClient):
 
     async def unload_named(self, name: str) -> str:
         """Unload a model, and return its id. Unlike in a request, "default" is just a name."""
-        model = find_model(await self.fresh_status(), name.removesuffix(":latest"))
+        model = _find_named(await self.fresh_status(), name)
         await self.command(partial(Unload, model=model.id))
         return model.id
 
@@ -166,12 +159,6 @@ class GatewayClient(AsyncClient):
                 return chosen
         return find_model(status, None, task or "generate")
 
-    def _batch(self, request: EmbeddingInput, model: ModelStatus, user: str | None = None) -> "closing[EmbeddingBatch]":
-        batch = _KeptEmbeddingBatch(request, model, self._connection, self._batches, user)
-        if isinstance(request, KeptEmbeddingInput):
-            batch.keep_model(request.keep_alive)
-        return closing(batch)
-
     async def _fetch_status(self) -> Status:
         try:
             return (await wait_for(self._call(timeout=_STATUS_TIMEOUT_SECONDS))).result()
@@ -179,6 +166,13 @@ class GatewayClient(AsyncClient):
             raise BrokerError(f"The broker at {self.settings.broker} does not answer.") from None
         except AuthenticationError:
             raise AuthenticationError(self._why_refused) from None
+
+
+def _find_named(status: Status, name: str) -> ModelStatus:
+    """Ollama's clients add ":latest" to a name, though it may also be a part of the model's own."""
+    with suppress(ModelNotFoundError):
+        return find_model(status, name)
+    return find_model(status, name.removesuffix(":latest"))
 
 
 def why_unavailable(model: ModelStatus, status: Status) -> str | None:

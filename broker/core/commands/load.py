@@ -98,6 +98,7 @@ class Loader:
         id = load.order.id
         if self._replacing.get(id) is call:
             del self._replacing[id]
+        self._models.claim_names(load.order)  # even with the same options, since one may have gone to another model
         if load.other_name:
             self._models.add_name(id, load.other_name)
         if load.is_default:

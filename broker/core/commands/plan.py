@@ -75,7 +75,8 @@ class PlanReporter:
     def _prepare_as_served(self, options: ServeOptions, described: Described) -> Callable[[], PlanReport]:
         """A model that is served is planned under that name, so that the memory which it holds counts as free."""
         weights = weights_of(described.model)
-        served = next((other for other in self._models if other.model and weights_of(other.model) == weights), None)
+        alike = [other for other in self._models if other.model and weights_of(other.model) == weights]
+        served = min(alike, key=lambda other: other.name != options.id, default=None)
         if not (served and served.model):
             return self.prepare(options, described)
         given = served.options

@@ -70,7 +70,7 @@ class Catalogue:
 
     def load(self, options: ServeOptions, remembered: PinnedModel | None = None) -> None:
         """Start to serve a model under a new name. One that is remembered from before a restart is not looked up."""
-        self.check(options)
+        options.check()
         earlier = self._by_name.get(options.id)
         if earlier and not earlier.is_closed:
             if earlier.options == options:
@@ -111,6 +111,7 @@ class Catalogue:
                     self.current(deployment.name).lifecycle.capacity_wait.restart(self._clock())
 
     def check(self, options: ServeOptions) -> None:
+        """Refuse an operator's options if one of their further names is another model's id."""
         options.check()
         for name in options.names[1:]:
             if name != options.id and name in self._by_name:
@@ -138,6 +139,12 @@ class Catalogue:
             deployment.remove_name(other_name)
         self.find(name).add_name(other_name)
 
+    def claim_names(self, options: ServeOptions) -> None:
+        """Give a served model its further names, but for any that has since become another model's id."""
+        for name in options.names[1:]:
+            if name not in self._by_name:
+                self.add_name(options.id, name)
+
     def unload(self, name: str) -> None:
         deployment = self.find(name)
         del self._by_name[deployment.name]
@@ -150,8 +157,9 @@ class Catalogue:
         deployment = self._by_name[options.id] = Deployment(options, remembered, self._cluster, self._clock())
         if options.id == self._default_name:
             self._by_name = {options.id: deployment} | self._by_name
-        for name in options.names[1:]:
-            self.add_name(options.id, name)
+        for other in self:
+            other.remove_name(options.id)
+        self.claim_names(options)
         return deployment
 
     def _on_described(self, deployment: Deployment, described: Described) -> None:

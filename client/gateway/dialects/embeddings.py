@@ -11,7 +11,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from shardctl.client.embedding import EmbeddingBatch, EmbeddingInput, normalised, parse_texts
-from shardctl.client.gateway.client import KeptEmbeddingInput
 from shardctl.client.gateway.completion import RequestContext, check_text_count
 from shardctl.client.gateway.dialects.fields import parse_fields
 from shardctl.client.gateway.dialects.ollama import keep_alive_seconds
@@ -96,7 +95,7 @@ async def _embed_for_ollama(
     keep_alive = keep_alive_seconds(request.keep_alive, model, context)
     if not texts:
         await context.client.keep(model, keep_alive)
-    return await context.embed(model.id, KeptEmbeddingInput(texts=texts, truncate=truncate, keep_alive=keep_alive))
+    return await context.embed(model.id, EmbeddingInput(texts=texts, truncate=truncate, keep_alive=keep_alive))
 
 
 async def _encode_vectors(

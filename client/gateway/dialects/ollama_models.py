@@ -34,7 +34,7 @@ class _DeleteRequest(Struct):
     name: str = ""  # the older field
 
     def model_name(self) -> str:
-        if name := (self.model or self.name).strip().removesuffix(":latest"):
+        if name := (self.model or self.name).strip():
             return name
         raise InvalidRequestError("The request must name a model.")
 
@@ -90,7 +90,7 @@ async def delete(body: Json, context: RequestContext) -> Json:
 async def pull(body: Json, context: RequestContext) -> Json | StreamedBody:
     operator = await context.operator()
     request = parse_fields(_PullRequest, body, context, {})
-    name = request.model_name()
+    name = request.model_name().removesuffix(":latest")
     progress = _pull(operator, replace(hub_options(name, name), on_demand=True))
     if request.stream:
         return streamed(progress)
@@ -131,7 +131,8 @@ async def _fetch_weights(operator: GatewayClient, model: ModelStatus) -> AsyncIt
     total = model.weight_bytes or 0
     line = {"status": f"pulling {_digest(model)[:12]}", "digest": f"sha256:{_digest(model)}", "total": total}
     if model.state != "ready":
-        placing = asyncio.create_task(operator.place(model, keep_alive=0, timeout=math.inf))
+        keep_alive = 0 if model.state == "idle" else None  # otherwise it is being placed for someone else
+        placing = asyncio.create_task(operator.place(model, keep_alive, timeout=math.inf))
         completed = 0
         try:
             while not placing.done():

@@ -180,7 +180,10 @@ def stream(
 async def models(body: Json, context: RequestContext) -> Json:
     """List the models, with Anthropic's fields too, since its clients ask at the same path."""
     status = await context.client.recent_status()
-    entries = [_model_entry(served) for served in status.models if served.state != "failed"]
+    entries = []
+    for served in status.models:
+        if served.state != "failed":
+            entries += [_model_entry(served) | {"id": name} for name in (served.id, *_further_names(served))]
     return {
         "object": "list",
         "data": entries,
@@ -196,6 +199,11 @@ async def model(body: Json, context: RequestContext) -> Json:
 
 def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _further_names(served: ModelStatus) -> list[str]:
+    """Those from `load --name`, and not the ways in which its path was typed."""
+    return [name for name in served.other_names if served.options and name in served.options.names]
 
 
 def _model_entry(served: ModelStatus) -> Json:

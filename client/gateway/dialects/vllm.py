@@ -1,7 +1,7 @@
 """vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
-import os
 from contextlib import closing
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -118,7 +118,8 @@ async def _special_tokens(model: ModelStatus, context: RequestContext) -> _Speci
     alone = await _encode("", model, context)
     if not alone:
         return _SpecialTokens()
-    before = tuple(os.path.commonprefix([alone, await _encode("a", model, context)]))
+    pairs = zip(alone, await _encode("a", model, context), strict=False)
+    before = tuple(token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     return _SpecialTokens(before, after=alone[len(before) :])
 
 

@@ -72,10 +72,15 @@ def shard_map(model: Json) -> RenderableType:
         Text.assemble(
             (strip_controls(model["id"]), "bold"), f"  {_describe_task(model)}{details}{_describe_state(model)}"
         ),
-        plain_text(model["problem"]["message"]) if model["problem"] else _shard_rows(model),
     ]
     if origin := _describe_origin(model):
-        parts.insert(1, plain_text(f"  {origin}"))
+        parts.append(plain_text(f"  {origin}"))
+    if names := _further_names(model):
+        parts.append(plain_text(f"  also called {', '.join(names)}"))
+    if model["problem"]:
+        parts.append(plain_text(model["problem"]["message"]))
+    elif model["shards"]:
+        parts.append(_shard_rows(model))
     if draft := model["draft_shard"]:
         state = describe_progress(draft["progress"]) if draft["progress"] else format_bytes(draft["weight_bytes"])
         parts.append(plain_text(f"  {draft['worker']}  drafts with {model['draft']}  {state}"))
@@ -93,7 +98,7 @@ def _describe_state(model: Json) -> str:
     if not model["on_demand"]:
         return state
     if state == "ready" and model["expires_in"] is not None:
-        return f"on demand, ready for {_describe_seconds(model['expires_in'])}"
+        return f"on demand, ready for another {_describe_seconds(model['expires_in'])}"
     return f"on demand, {state}"
 
 
@@ -117,6 +122,12 @@ def _describe_origin(model: Json) -> str | None:
     if not model["adapter"]:
         return model["base"] and f"from {model['base']}"
     return f"{model['base'] or 'served'} with the adapter {model['adapter']}"
+
+
+def _further_names(model: Json) -> list[str]:
+    """Those from `load --name`, and not the ways in which its path was typed."""
+    given = (model["options"] or {}).get("names", ())
+    return [name for name in model["other_names"] if name in given]
 
 
 def _describe_training(progress: Json) -> str:

@@ -122,7 +122,7 @@ def test_models_are_loaded_remembered_and_unloaded(processes):
     with Client(processes.address) as client:
         client.wait_ready(READY_SECONDS)
         assert run("load", OTHER, "--dtype=f32").returncode == 0
-        assert_fails(run("load", OTHER, "--dtype=q8"), 2, "Unload it first")
+        assert_fails(run("load", OTHER, "--kv-tokens=100000000"), 1, "still served as it was")
         assert_fails(run("load", REFERENCE / "tiny" / "granite", "--kv-tokens=100000000"), 1, "shardctl unload")
         assert served() == {TINY: "ready", OTHER: "ready"}
         assert run("generate", "Hi", "--raw", "--max-tokens=1", "--model", os.path.relpath(OTHER)).returncode == 0

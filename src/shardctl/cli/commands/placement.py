@@ -40,7 +40,8 @@ def load(
     """Have a running cluster serve one more model, or replace one, from now on and after a restart."""
     typed = _one_model(name, options)
     keywords = options.keywords() | LoadKwargs(name=names, default=default, on_demand=on_demand, keep_alive=keep_alive)
-    id = parse_serve_options(typed, keywords).id
+    serve_options = parse_serve_options(typed, keywords)
+    id = serve_options.id
     with broker.connect() as client:
         is_new = all(model["id"] != id for model in client.status()["models"])
         client.load(typed, wait=False, **keywords)
@@ -52,6 +53,8 @@ def load(
             if is_new:  # leave the cluster as it was
                 client.unload(id)
             raise
+        if serve_options.on_demand and client.status()["workers"] and (problem := client.plan(serve_options).problem):
+            say(f"Its requests will fail as the cluster is now. {problem}", "yellow")
 
 
 def unload(

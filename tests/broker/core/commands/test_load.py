@@ -5,7 +5,7 @@ import pytest
 from shardctl.shared.errors import CapacityError, InvalidRequestError, ModelError, ModelNotFoundError
 from shardctl.shared.protocol.messages import Load, Unload
 from shardctl.shared.protocol.options import ServeOptions
-from tests.broker.core.operating import call, empty_cluster, held, load, loads, model, send, states
+from tests.broker.core.operating import call, empty_cluster, held, load, loads, model, restart_broker, send, states
 from tests.simulator.directed import complete, generate, longest_pause, reach
 
 
@@ -111,3 +111,26 @@ def test_the_default_is_chosen_at_loading_or_later_and_outlasts_a_replacement():
     assert models.find(None).name == "b"
     load(cluster, "a", is_default=True)
     assert (models.find(None).name, models.chosen_default, loads(cluster)) == ("a", "a", 2)
+
+
+def test_a_further_name_moves_to_the_model_that_was_last_loaded_with_it():
+    cluster = empty_cluster(2)
+    for name in "aba":
+        load(cluster, name, names=(name, "live"))
+        assert [each.id for each in cluster.status().models if "live" in each.other_names] == [name]
+    assert loads(cluster) == 2
+
+
+@pytest.mark.parametrize("is_default", [False, True], ids=["listed last", "listed first"])
+def test_a_further_name_can_become_another_models_id_also_for_a_restart(is_default):
+    def names():
+        return {each.id: each.other_names for each in cluster.status().models}
+
+    cluster = empty_cluster(2)
+    load(cluster, "a", names=("chat", "live"))
+    load(cluster, "b", names=("live",), is_default=is_default)
+    assert names() == {"chat": (), "live": ()}
+    with pytest.raises(InvalidRequestError, match="Another model is served as live"):
+        load(cluster, "c", names=("other", "live"))
+    restart_broker(cluster)
+    assert names() == {"chat": (), "live": ()}

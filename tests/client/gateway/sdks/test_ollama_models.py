@@ -82,6 +82,19 @@ def test_keep_alive_places_keeps_and_releases(sdk, admin):
         sdk.generate("m", "Hi", keep_alive="soon")
 
 
+def test_every_name_is_listed_and_means_its_own_model(sdk, admin, empty):
+    admin.load(TINY, name=["first", "gpt-4o"], on_demand=True)
+    admin.load(TINY, name="mine:latest", context=100, on_demand=True)
+    admin.load(TINY, name="default", context=200, on_demand=True)
+    contexts = {"first": 256, "gpt-4o": 256, "mine:latest": 100, "default": 200}
+    wait_until(lambda: listed(sdk) == list(contexts))
+    assert [model["id"] for model in empty.http.get("/v1/models").json()["data"]] == list(contexts)
+    for name, context in (contexts | {"gpt-4o:latest": 256}).items():
+        assert sdk.show(name).modelinfo["llama.context_length"] == context
+    sdk.delete("mine:latest")
+    assert listed(sdk) == ["first", "gpt-4o", "default"]
+
+
 def test_keep_alive_of_an_embedding_model(sdk, admin):
     admin.load(TINY_EMBEDDER, name="e", on_demand=True)
     assert len(sdk.embed("e", ["a", "b"], keep_alive="2h").embeddings) == 2
