@@ -80,8 +80,8 @@ class PartnerLink:
             self._hang_up()
         elif link.is_up and (report := self._broker.take_report()):
             send(link.socket, report)
-        elif link.is_refused and not link.is_up and election.latest is None:
-            election.lose_partner()
+        elif link.is_refused and not link.is_up:
+            election.find_port_closed(now)
 
     def _dial(self, now: float) -> BrokerLink:
         partner, key = self._target

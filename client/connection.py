@@ -15,9 +15,10 @@ from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlE
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.broker_choice import BrokerChoice, KnownBrokers
 from shardctl.shared.net.keys import Key
+from shardctl.shared.net.remembered_pairs import PairFile
 from shardctl.shared.net.transport import BrokerLink, Dialer, Socket, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_client
-from shardctl.shared.protocol.messages import TOPIC_BYTES, Leadership
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Leadership, Welcome
 
 _POLL_MS = 100
 _HELLO_POLL_MS = 10
@@ -35,7 +36,9 @@ class Connection:
 
     def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
         self._dialer = Dialer(address, key)
-        self._choice = BrokerChoice(_known_brokers.setdefault(address, KnownBrokers(address)), has_key=key is not None)
+        self._pair_file = PairFile(address, key)
+        known = _known_brokers.setdefault(address, KnownBrokers(address, recalled=self._pair_file.others))
+        self._choice = BrokerChoice(known, has_key=key is not None)
         self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
         self._lock = threading.Lock()
         self._abandoned: SimpleQueue[Generation] = SimpleQueue()
@@ -161,4 +164,7 @@ class Connection:
             return  # from a newer broker; if it was an event, the gap has it replayed
         if isinstance(message, Leadership):
             self._choice.hear(message)
+            self._pair_file.save(self._choice.known)
+        if isinstance(message, Welcome) and not self._choice.may_stay:
+            return
         self._session.receive(message, now)

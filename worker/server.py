@@ -20,6 +20,7 @@ from shardctl.shared.net.awake_clock import AwakeClock
 from shardctl.shared.net.broker_choice import BrokerChoice, KnownBrokers
 from shardctl.shared.net.heartbeat import HEARTBEAT_SECONDS, HeartbeatTimer
 from shardctl.shared.net.keys import Key
+from shardctl.shared.net.remembered_pairs import PairFile
 from shardctl.shared.net.transport import BrokerLink, Dialer, MechanismMismatchError, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_worker
 from shardctl.shared.protocol.messages import (
@@ -86,7 +87,9 @@ class WorkerServer:
         )
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
-        self._choice = BrokerChoice(KnownBrokers(self._dialer.address), has_key=key is not None)
+        self._pair_file = PairFile(self._dialer.address, key)
+        known = KnownBrokers(self._dialer.address, recalled=self._pair_file.others)
+        self._choice = BrokerChoice(known, has_key=key is not None)
         self._discovery_key = None if broker else key  # set if the broker is to be found on the network
         self._last_found: Address | None = None
         self._has_warned = False  # that the broker cannot be reached
@@ -167,7 +170,7 @@ class WorkerServer:
             for header, *_ in receive(link.socket):
                 heartbeats.heard(now)
                 self._handle_message(header, meter)
-                if meter.is_done and not has_joined:
+                if meter.is_done and choice.may_stay and not has_joined:
                     self._join(meter)
                     has_joined = True
                     has_news = True
@@ -216,6 +219,7 @@ class WorkerServer:
                 meter.answered(time.perf_counter())
             case Leadership():
                 self._choice.hear(message)
+                self._pair_file.save(self._choice.known)
             case Assign():
                 self._step_loop.assign(message)
             case Refused(failure) | Dismissed(failure) if failure:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import get_args
 
@@ -35,7 +35,7 @@ from shardctl.shared.models.spec import Source
 from shardctl.shared.net.keys import Role
 from shardctl.shared.protocol import messages as m
 from shardctl.shared.protocol.codec import Frame, VersionError, decode_for_broker
-from shardctl.shared.protocol.status import PlanReport, Status, Totals
+from shardctl.shared.protocol.status import PlanReport, StandbyStatus, Status, Totals
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ class Broker:
         def new_id() -> str:
             return f"{boot_id}.{next(counter)}"
 
+        self.describe_standby: Callable[[], StandbyStatus | None] = lambda: None  # for a `PairedBroker` to set
         self.totals = Totals()
         self.registry = WorkerRegistry(self._outbox, new_id)
         self.clients = ClientRegistry(boot_id, settings, self._outbox, clock=lambda: self._now)
@@ -139,6 +140,7 @@ class Broker:
             requests=status.count_requests([*self.models, *self.models.outgoing], self.clients),
             totals=self.totals,
             tokens_per_second=self._token_rate.rate,
+            standby=self.describe_standby(),
         )
 
     def _handle(self, peer: Peer, message: m.FromClient | m.FromWorker, payload: Frame) -> None:

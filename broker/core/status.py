@@ -103,7 +103,7 @@ def describe_model(deployment: Deployment, now: float) -> ModelStatus:
     ends = model.architecture.encoder_ends
     status = replace(
         status,
-        version=model.source.version,
+        version=model.source.shown_version,
         dtype=model.dtype,
         layers=model.architecture.layer_count,
         context=model.context,

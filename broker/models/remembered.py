@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from shardctl.broker.core.interfaces import PinnedModel
 from shardctl.broker.core.standby.model_list import ModelList, ModelsToOpen
 from shardctl.broker.models.resolver import CheckpointResolver
-from shardctl.shared.checkpoint.folder import has_same_content, stored_as
+from shardctl.shared.checkpoint.folder import has_same_content, with_content_hash
 from shardctl.shared.checkpoint.pair import without_mmproj
 from shardctl.shared.checkpoint.sources import open_repository, pin
 from shardctl.shared.errors import ShardctlError
@@ -46,5 +46,7 @@ def _still_valid(pinned: PinnedModel | None, typed: ServeOptions | None) -> Pinn
         return None
     if has_same_content(earlier, present):
         return pinned
-    is_of_earlier_release = stored_as(present) == earlier
-    return replace(pinned, source=present) if is_of_earlier_release else None
+    # Workers have caches under an earlier release's version, even if this machine's has been deleted.
+    if earlier.location == present.location and (upgraded := with_content_hash(earlier)):
+        return replace(pinned, source=upgraded)
+    return None

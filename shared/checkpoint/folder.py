@@ -35,13 +35,21 @@ def pin_folder(folder: Path) -> Source:
     return Source(str(location), sample + stamp + content_hash(location, _versioned_files(location)), is_folder=True)
 
 
+def with_content_hash(source: Source) -> Source | None:
+    """Today's version for one that an earlier release pinned. None if it is no such, or its files have changed."""
+    location = Path(source.location)
+    if source.version != _sample_weights(location) + _stamp(location):
+        return None
+    return replace(source, version=source.version + content_hash(location, _versioned_files(location)))
+
+
 def has_same_content(one: Source, other: Source) -> bool:
     return one.location == other.location and one.version[-HASH_DIGITS:] == other.version[-HASH_DIGITS:]
 
 
 def stored_as(source: Source) -> Source:
     """The source after which caches are named. It has no mmproj file."""
-    return replace(source, version=source.version[: 2 * HASH_DIGITS]) if source.is_folder else source
+    return replace(source, version=source.shown_version)
 
 
 def pin_file(file: Path) -> Source:

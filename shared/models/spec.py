@@ -23,6 +23,8 @@ CONTEXTS_IN_CACHE = 2
 # An encoder's step has room for so many tokens at least: whole texts then fill it well, and threads share it evenly.
 _ENCODER_STEP_TOKENS = 1024
 
+_FOLDER_VERSION_DIGITS = 40
+
 
 class Source(Struct, frozen=True):
     """A checkpoint, pinned to one version."""
@@ -33,6 +35,11 @@ class Source(Struct, frozen=True):
     # For a GGUF model, the file that holds its vision tower. Unset, it is left out of what is stored.
     mmproj: "Source | UnsetType" = UNSET
     is_adapter: bool | UnsetType = UNSET  # it stands for the LoRA adapter in that place
+
+    @property
+    def shown_version(self) -> str:
+        """What clients are told. A folder that an earlier release pinned keeps the version that it had there."""
+        return self.version[:_FOLDER_VERSION_DIGITS] if self.is_folder and not self.mmproj else self.version
 
 
 class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -74,7 +81,7 @@ class Model(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     @property
     def version(self) -> str:
         """An answer can be resumed only on a model of the same version."""
-        version = f"{self.source.version}/{self.dtype}"
+        version = f"{self.source.shown_version}/{self.dtype}"
         if self.adapter:
             version += f"/{self.adapter.version}"
         return f"{version}/long" if self.context > self.architecture.short_context else version

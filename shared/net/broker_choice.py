@@ -19,10 +19,11 @@ class KnownBrokers:
     given: Address  # by the user, or by discovery
     learnt: tuple[Address, ...] = ()  # the broker that last served or answered, and then its partner
     term: int = 0  # of the broker that last served
+    recalled: tuple[Address, ...] = ()  # from an earlier process, until a broker has said how things are now
 
     @property
     def addresses(self) -> list[Address]:
-        return list(dict.fromkeys([*self.learnt, self.given]))
+        return list(dict.fromkeys([*self.learnt, self.given, *self.recalled]))
 
 
 class BrokerChoice:
@@ -45,6 +46,11 @@ class BrokerChoice:
         return self.known.addresses != [self.address]
 
     @property
+    def may_stay(self) -> bool:
+        """Whether to let this broker serve. At a recalled address, it must first say that it is one of a pair."""
+        return not self._is_turned_away and self.address not in self.known.recalled
+
+    @property
     def search(self) -> Search:
         return Search(self.known.term, has_lost_other=self.misses > 0)
 
@@ -59,6 +65,11 @@ class BrokerChoice:
     def hear(self, leadership: Leadership) -> None:
         """A broker in an earlier term is obeyed only once the one in the later term has been tried."""
         known = self.known
+        is_stranger = self.address in known.recalled and not leadership.partner
+        known.recalled = ()
+        if is_stranger:  # the pair is no more, and its port has gone to some other broker
+            self._is_turned_away = True
+            return
         is_outdated = leadership.term < known.term and self.has_alternative and not self.misses
         self._is_turned_away = is_outdated or not leadership.is_active
         self.misses = 0

@@ -71,14 +71,6 @@ class PartnerReport(Message, frozen=True, tag="partnerreport"):
     problem: str = ""  # from the standby: why it could not open some
 
 
-class StandbyStatus(Struct, frozen=True):
-    """The broker that would take over."""
-
-    address: str
-    state: Literal["opening", "ready", "incomplete", "unreachable", "lost"]
-    problem: str | None = None  # why it is incomplete or unreachable
-
-
 # A worker's control socket
 
 

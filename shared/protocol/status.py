@@ -182,6 +182,14 @@ class Totals(Struct):
         self.dropped_messages += count
 
 
+class StandbyStatus(Struct, frozen=True):
+    """The broker that would take over."""
+
+    address: str
+    state: Literal["opening", "ready", "incomplete", "unreachable", "lost"]
+    problem: str | None = None  # why it is incomplete or unreachable
+
+
 class Status(Struct, frozen=True):
     """The whole cluster at one moment."""
 
@@ -190,6 +198,7 @@ class Status(Struct, frozen=True):
     requests: RequestCounts
     totals: Totals
     tokens_per_second: float  # of all streams, over the last few seconds
+    standby: StandbyStatus | None = None  # if this broker is one of a pair
 
 
 class PlannedShard(Struct, frozen=True):

@@ -1,11 +1,16 @@
 """Today's processes start on the keys, the broker's state and the weight cache that a release wrote."""
 
+import hashlib
+import shutil
+
 import pytest
 
 from tests.compatibility.machine import converted_digests, new_machine
 from tests.compatibility.recordings import changes
 from tests.exhaustive import exhaustive
 from tests.hub import GATED, OPEN
+from tests.compatibility.wire import COMMIT
+from tests.models import TINY
 from tests.processes import wait_until
 
 
@@ -60,6 +65,37 @@ def test_another_dtype_is_converted_from_the_cached_tensors(release, tmp_path):
         machine.start_workers("a")
         assert machine.answer(OPEN) == release.read("unconverted")
         assert machine.hub.sent == []
+
+
+def released_version(folder):
+    """A folder's version as 14f6e21 made it: a sample of the weights, and a stamp of the files' times."""
+    weights = (folder / "model.safetensors").read_bytes()
+    sample = b"".join(weights[start : start + 256] for start in range(0, len(weights), len(weights) // 256 + 1))
+    files = sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".json", ".jinja"))
+    stamps = repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]).encode()
+    return hashlib.sha256(sample).hexdigest()[:20] + hashlib.sha256(stamps).hexdigest()[:20]
+
+
+def test_what_was_cached_of_a_model_folder_is_used_as_it_is(release, tmp_path):
+    """A cache is named after its folder's path, so the recorded cache of the same checkpoint is renamed to fit."""
+    with new_machine(tmp_path) as machine:
+        machine.restore(release)
+        machine.state_file.unlink()
+        (mistral,) = (model for model in release.read("served")["models"] if model["name"] == "mistral")
+        assert released_version(machine.models / "mistral") == mistral["version"]
+        folder = str(shutil.copytree(TINY, machine.models / "open"))
+        version = released_version(machine.models / "open")
+        name = f"open-{hashlib.sha256(ascii((folder, version)).encode()).hexdigest()[:16]}"
+        manifest = next(machine.weights.glob("open-*")).rename(machine.weights / name) / "manifest.json"
+        moved = manifest.read_text().replace(OPEN, folder).replace(COMMIT, version)
+        manifest.write_text(moved.replace('"is_folder":false', '"is_folder":true'))
+        cached = identities(machine.weights.rglob("*.bin"))
+
+        machine.start_broker("--model", folder, "--dtype", "q8", "--context", 128, "--min-workers", 1)
+        machine.start_workers("a")
+        assert machine.answer(folder) == release.read("converted")[OPEN]["answer"]
+        assert machine.served()[0]["version"] == version
+        assert identities(machine.weights.rglob("*.bin")) == cached
 
 
 @exhaustive

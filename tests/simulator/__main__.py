@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 from tests.simulator.model import KINDS
+from tests.simulator.pair.run import run_pair_seed
 from tests.simulator.run import SeedError, run_seed
 
 
@@ -18,6 +19,7 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--bounded-state", action="store_true", help="use models with recurrent and sliding layers")
     parser.add_argument("--draft-model", action="store_true", help="serve a draft model too")
+    parser.add_argument("--pair", action="store_true", help="use two brokers, and let the faults strike those")
     parser.add_argument("--kind", choices=KINDS, default="text", help="what the model takes and gives")
     parser.add_argument("--jobs", type=int, default=1, help="processes to use")
     parser.add_argument("--lines", type=int, default=80, help="lines of trace to show; 0 for all")
@@ -26,6 +28,8 @@ def main():
     run = partial(
         run_seed, has_bounded_state=arguments.bounded_state, has_draft_model=arguments.draft_model, kind=arguments.kind
     )
+    if arguments.pair:
+        run = run_pair_seed
     seeds, started = range(arguments.start, arguments.start + arguments.seeds), time.monotonic()
     if arguments.jobs > 1:
         with ProcessPoolExecutor(arguments.jobs) as pool:

@@ -68,9 +68,13 @@ class PinnedReader(PromptReader):
         )
 
 
+def toy_options(setup):
+    return ServeOptions("toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize, draft=setup.draft)
+
+
 class BrokerNode(Process):
-    def __init__(self, cluster, boot_id, remembered):
-        super().__init__(cluster.clock, "broker")
+    def __init__(self, cluster, boot_id, remembered, name="broker"):
+        super().__init__(cluster.clock, name)
         self._cluster = cluster
         self._random = cluster.random
         self.booted = self.clock.now
@@ -78,17 +82,13 @@ class BrokerNode(Process):
         self._peers = {}
         self._subscribers = {}
         self._is_due = False
-        self.core = Broker(
-            boot_id=boot_id,
-            secret=b"secret",
-            resolver=ToyResolver(cluster.model, cluster.draft),
-            settings=cluster.settings,
-        )
-        setup = cluster.setup
-        options = ServeOptions(
-            "toy", stages=setup.stages, replicas=setup.replicas, optimize=setup.optimize, draft=setup.draft
-        )
-        self.core.models.load(options, remembered)
+        self._boot(boot_id, remembered)
+
+    def _boot(self, boot_id, remembered):
+        cluster = self._cluster
+        resolver = ToyResolver(cluster.model, cluster.draft)
+        self.core = Broker(boot_id=boot_id, secret=b"secret", resolver=resolver, settings=cluster.settings)
+        self.core.models.load(toy_options(cluster.setup), remembered)
         self.deployment = self.core.models.find("toy")
         self.watch = BrokerWatch(self.core, self.deployment, cluster.settings)
         cluster.network.listen(self)
@@ -117,10 +117,16 @@ class BrokerNode(Process):
         if self._peers.pop(wire.peer, None):
             self._handle(self.core.disconnected, wire.peer)
 
+    def _read_clock(self):
+        return self.clock.now - self.booted
+
+    def _is_watched(self):
+        return self._cluster.setup.is_watched
+
     def _handle(self, event, *arguments):
-        self.core.set_time(self.clock.now - self.booted)
+        self.core.set_time(self._read_clock())
         event(*arguments)
-        if self._cluster.setup.is_watched:
+        if self._is_watched():
             self.watch.check_requests()
             self.watch.check_states()
         if self._is_due:
@@ -134,7 +140,7 @@ class BrokerNode(Process):
     def _perform(self):
         self._is_due = False
         outbox = self.core.settle()
-        if self._cluster.setup.is_watched:
+        if self._is_watched():
             self.watch.check_settled(outbox, self.clock.now)
             self.watch.check_states()
         for peer, message, payload in outbox.sends:

@@ -158,7 +158,7 @@ class ClientNode(Process):
                 self._withheld.append((self.line, message))
                 message = Ack({})
             self.line.send(message, payload)
-        could_be_heard = self._cluster.network.broker and not self._cluster.network.is_cut_off(self.name)
+        could_be_heard = self._cluster.network.listener(self.line)
         if not session.is_established and not self._is_greeting and could_be_heard and not self.line.is_dead:
             self._is_greeting = True
             self.after(_GREETING_POLL_SECONDS, self._greet)

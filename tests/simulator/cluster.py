@@ -52,6 +52,8 @@ class Setup:
 
 
 class Cluster:
+    Network, Worker, Client = Network, WorkerNode, ClientNode
+
     def __init__(self, setup, seed=0, trace=None):
         self.setup = setup
         self.settings = setup.settings
@@ -59,7 +61,7 @@ class Cluster:
         self.draft = toy_draft(self.model, setup.draft_mixers)
         self.random = Random(seed)
         self.clock = Clock(trace)
-        self.network = Network(self.clock, self.random, setup.latency)
+        self.network = self.Network(self.clock, self.random, setup.latency)
         self.on_broker_event = lambda: None
         self.generations = []
         self.encoded_tiles = []
@@ -101,11 +103,11 @@ class Cluster:
         memory_bytes = memory_bytes or memory_to_share(self.model, self.setup.needed) + self.setup.spare_bytes
         if self.setup.draft == "draft" and name != "w1":  # some have room for it
             memory_bytes += ShardSpec(self.draft, 0, LAYERS).memory_bytes
-        worker = self.workers[name] = WorkerNode(self, name, f"i{next(self._instances)}", memory_bytes, slowness)
+        worker = self.workers[name] = self.Worker(self, name, f"i{next(self._instances)}", memory_bytes, slowness)
         return worker
 
     def start_client(self):
-        self.clients.append(ClientNode(self, f"c{len(self.clients)}"))
+        self.clients.append(self.Client(self, f"c{len(self.clients)}"))
         return self.clients[-1]
 
     def status(self):

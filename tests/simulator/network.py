@@ -34,6 +34,13 @@ class Network:
         self.broker = broker
         self._retry()
 
+    def listener(self, wire):
+        """The broker that would accept this connection now."""
+        return None if self.is_cut_off(wire.owner.name) else self.broker
+
+    def blocks(self, wire):
+        return self.is_cut_off(wire.owner.name)
+
     def is_cut_off(self, name):
         return name in self._partitions
 
@@ -74,7 +81,7 @@ class Wire:
 
     @property
     def is_blocked(self):
-        return self.broker is None or self._network.is_cut_off(self.owner.name)
+        return self.broker is None or self._network.blocks(self)
 
     def send(self, message, payload=None):
         self._network.clock.note(self.owner.name, "sends", message)
@@ -105,9 +112,8 @@ class Wire:
             self._down.put(_CLOSE)
 
     def resume(self):
-        network = self._network
-        if not self.is_up and not self._is_closed and not network.is_cut_off(self.owner.name):
-            self.broker = network.broker
+        if not self.is_up and not self._is_closed:
+            self.broker = self._network.listener(self)
         self._up.flush()
         self._down.flush()
 

@@ -63,8 +63,8 @@ def _run(setup, asks, random, fault_count, trace):
         trace[:] = [str(setup), *map(str, asks)]
     cluster = Cluster(setup, random.getrandbits(64), trace)
     faults = Faults(cluster, random, fault_count)
-    judge, users = Judge(cluster, faults), _Users(cluster, asks)
-    with _logging_to(cluster.clock):
+    judge, users = Judge(cluster, faults), Users(cluster, asks)
+    with logging_to(cluster.clock):
         cluster.run_until(lambda: users.are_done, within=600, what="every request to end")
         faults.stop()
         cluster.run_until(lambda: not faults.unhealed)
@@ -89,7 +89,7 @@ def _run(setup, asks, random, fault_count, trace):
     return answers, counts
 
 
-class _Users:
+class Users:
     """Makes each ask when its time has come."""
 
     def __init__(self, cluster, asks):
@@ -119,7 +119,7 @@ class _Users:
 
 
 @contextmanager
-def _logging_to(clock):
+def logging_to(clock):
     """The cores' logs go into the trace, or else nowhere."""
     logger, handler = logging.getLogger("shardctl"), logging.Handler()
     handler.emit = lambda record: clock.note("LOG", record.getMessage())

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 # Less than the silence after which workers and clients give a broker up, so that the standby is ready when they come.
 PARTNER_SILENCE_SECONDS = 3.0
+REPORT_SECONDS = 0.25
 
 
 class Pairing(Struct, frozen=True, omit_defaults=True):
@@ -45,6 +46,11 @@ class Election:
     def lose_partner(self) -> None:
         """Its process is known to be gone, so there is no silence to wait for."""
         self._heard_at = -math.inf
+
+    def find_port_closed(self, now: float) -> None:
+        """The partner is gone, unless its own reports go on, as through a firewall that lets one way pass."""
+        if self.latest is None or now - self._heard_at > 3 * REPORT_SECONDS:
+            self.lose_partner()
 
     def hear_partner(self, report: PartnerReport, is_answer: bool, now: float) -> bool:
         """Return whether this broker is to follow that report. Raise if it comes from a third broker.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from shardctl.broker.core.broker import Broker
 from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.outbox import Outbox, Peer
-from shardctl.broker.core.standby.election import PARTNER_SILENCE_SECONDS, Election, Pairing
+from shardctl.broker.core.standby.election import PARTNER_SILENCE_SECONDS, REPORT_SECONDS, Election, Pairing
 from shardctl.broker.core.standby.model_list import ModelList, ModelsToOpen
 from shardctl.broker.core.standby.tokenizer_cache import TokenizerCache
 from shardctl.shared.errors import BrokerError, Failure, ProtocolError
@@ -19,10 +19,10 @@ from shardctl.shared.net.keys import Role
 from shardctl.shared.protocol import messages as m
 from shardctl.shared.protocol.codec import Frame, decode_greeting, pack
 from shardctl.shared.protocol.options import ServeOptions
+from shardctl.shared.protocol.status import StandbyStatus
 
 log = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.25
 # How often a standby tries again to open a model that it could not.
 _REOPEN_SECONDS = 10.0
 _MAX_PROBLEM_LENGTH = 1000
@@ -52,7 +52,7 @@ class PairedBroker:
         self._tokenizers = TokenizerCache(resolver)
         self._new_core = new_core
         self._own_address = own_address
-        self.core = new_core(self._tokenizers)
+        self.core = self._make_core()
         self._to_open: ModelsToOpen = ()
         self._own_model: ServeOptions | None = None  # from --model, here or on the partner
         self._followed = b""  # the partner's list as it was last taken up
@@ -116,7 +116,7 @@ class PairedBroker:
 
     def take_report(self) -> m.PartnerReport | None:
         """What to send to the partner, if it is time to."""
-        if not self.election.pairing.partner or self._now - self._reported_at < _REPORT_SECONDS:
+        if not self.election.pairing.partner or self._now - self._reported_at < REPORT_SECONDS:
             return None
         self._reported_at = self._now
         return self._report()
@@ -222,8 +222,13 @@ class PairedBroker:
 
     # The models
 
+    def _make_core(self) -> Broker:
+        core = self._new_core(self._tokenizers)
+        core.describe_standby = self._describe_standby
+        return core
+
     def _reopen(self) -> None:
-        self.core = self._new_core(self._tokenizers)
+        self.core = self._make_core()
         self._core_started_at = self._now
         self._load_models()
 
@@ -247,19 +252,19 @@ class PairedBroker:
         if problem and self._now - self._opened_at > _REOPEN_SECONDS:
             self._reopen()
 
-    def standby_status(self) -> m.StandbyStatus | None:
+    def _describe_standby(self) -> StandbyStatus | None:
         election = self.election
         address = election.pairing.partner
         report = election.latest
         if not address:
             return None
         if report is None or election.has_lost_partner(self._now):
-            return m.StandbyStatus(address, "lost")
+            return StandbyStatus(address, "lost")
         if report.problem:
-            return m.StandbyStatus(address, "incomplete", f"It cannot serve {report.problem}")
+            return StandbyStatus(address, "incomplete", f"It cannot serve {report.problem}")
         if not report.is_ready:
-            return m.StandbyStatus(address, "opening")
+            return StandbyStatus(address, "opening")
         if self._now - self._answered_at > PARTNER_SILENCE_SECONDS:
             problem = "The active broker cannot connect to it, so workers and clients may not either. Open its ports."
-            return m.StandbyStatus(address, "unreachable", problem)
-        return m.StandbyStatus(address, "ready")
+            return StandbyStatus(address, "unreachable", problem)
+        return StandbyStatus(address, "ready")

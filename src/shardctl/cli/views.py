@@ -162,6 +162,9 @@ def _shard_rows(model: Json) -> Table:
 def _overview(status: Json, workers: Table, summary: str, requests: Sequence[RequestStatus]) -> RenderableType:
     models = [shard_map(model) for model in status["models"]] or [Text("No model is served.")]
     parts = [*models, "", workers if status["workers"] else Text("No workers have joined."), "", Text(summary)]
+    if standby := status["standby"]:
+        line = f"The standby at {standby['address']} is {standby['state']}. {standby['problem'] or ''}".rstrip()
+        parts.append(plain_text(line, "" if standby["state"] == "ready" else "yellow"))
     if requests:
         parts += ["", _request_rows(requests[:_REQUESTS_SHOWN])]
         if (more := sum(status["requests"].values()) - _REQUESTS_SHOWN) > 0:

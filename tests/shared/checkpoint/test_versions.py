@@ -64,14 +64,15 @@ def test_what_was_cached_and_remembered_under_a_version_made_of_times_is_still_u
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     stamp = hashlib.sha256(repr(stamps).encode()).hexdigest()[:20]
     earlier = Source(str(folder), pin(str(folder)).version[:20] + stamp, is_folder=True)
+    options = ServeOptions(str(folder))
+    remembered = ModelList((ServedModel(options, PinnedModel(earlier, "q8", 64, 128)),))
+    without_a_cache_here = models_to_open(remembered, None)
     load_manifest(earlier)
 
     source = pin(str(folder))
     assert TensorCache(source).folder == TensorCache(earlier).folder
     assert load_manifest(source).source == source != earlier
-    options = ServeOptions(str(folder))
-    remembered = ModelList((ServedModel(options, PinnedModel(earlier, "q8", 64, 128)),))
-    assert models_to_open(remembered, None) == [(options, PinnedModel(source, "q8", 64, 128))]
+    assert models_to_open(remembered, None) == without_a_cache_here == [(options, PinnedModel(source, "q8", 64, 128))]
 
     os.utime(folder / "model.safetensors", (0, 0))  # as on a standby's machine
     assert VerifyingResolver().describe(options, PinnedModel(source, "q8", 64, 128)).source == source

@@ -1,0 +1,1 @@
+"""The simulator with two brokers, of which one stands by."""
