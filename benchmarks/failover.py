@@ -1,6 +1,7 @@
 """How long streams pause when a process is lost, and whether their tokens change.
 
 Run as `python -m benchmarks.failover` for four short streams, or with `--context 4000` for one after a long prompt.
+With `--standby`, the broker is one of a pair, and the active one is lost.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.models import SMOL
@@ -64,6 +66,35 @@ class Cluster:
         return self._processes.broker("--model", self._model, "--min-workers", WORKERS, "--stages", WORKERS)
 
 
+class Pair:
+    """A standby beside a cluster's broker. The two take turns, since the one that was lost comes back to stand by."""
+
+    def __init__(self, cluster: Cluster, processes: Processes, other: Processes, client: Client) -> None:
+        self._cluster = cluster
+        self._client = client
+        self._machines = {machine.address: machine for machine in (processes, other)}
+        standby = other.broker("--standby-for", processes.address)
+        self._brokers = {processes.address: cluster.broker, other.address: standby}
+        self._active = processes.address
+
+    def signal_active(self, number: signal.Signals) -> None:
+        self._brokers[self._active].send_signal(number)
+
+    def wait_until_whole(self) -> None:
+        for address, broker in self._brokers.items():
+            if broker.poll() is None:
+                broker.send_signal(signal.SIGCONT)
+            else:
+                self._brokers[address] = self._machines[address].broker()
+        self._cluster.wait_until_whole()
+        deadline = time.monotonic() + 300
+        while not (standby := self._client.status()["standby"]) or standby["state"] != "ready":
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The standby is not ready: {standby}")
+            time.sleep(0.1)
+        (self._active,) = self._brokers.keys() - {standby["address"]}
+
+
 def main() -> None:
     options = _parse_arguments()
     prompts: list[Prompt]
@@ -71,7 +102,7 @@ def main() -> None:
         prompts = [random.Random(0).choices(_PROMPT_IDS, k=options.context)]
     else:
         prompts = [[{"role": "user", "content": f"Tell me a story about the number {n}."}] for n in range(_STREAMS)]
-    with Processes() as processes, Client(processes.address) as client:
+    with Processes() as processes, ExitStack() as stack, Client(processes.address, connect_timeout=300) as client:
         cluster = Cluster(processes, client, SMOL if options.context else MODEL)
         faults: dict[str, Callable[[], None]] = {
             "None": lambda: None,
@@ -85,12 +116,20 @@ def main() -> None:
             for name in ("SIGKILL of the first worker", "SIGKILL of the last worker", "SIGSTOP of the middle worker"):
                 del faults[name]
         cluster.wait_until_whole()
+        whole: Cluster | Pair = cluster
+        if options.standby:
+            whole = pair = Pair(cluster, processes, stack.enter_context(Processes()), client)
+            faults = {
+                "None": lambda: None,
+                "SIGKILL of the broker, with a standby": partial(pair.signal_active, signal.SIGKILL),
+                "SIGSTOP of the broker, with a standby": partial(pair.signal_active, signal.SIGSTOP),
+            }
         expected, _ = _answer(client, prompts, faults["None"])
         print("| Fault | Longest pause, s | Same tokens |\n|---|---|---|")
         for name, fault in faults.items():
             runs = []
             for _ in range(options.repeats):
-                cluster.wait_until_whole()
+                whole.wait_until_whole()
                 runs.append(_answer(client, prompts, fault))
             pauses = [pause for _, pause in runs]
             same = [tokens for tokens, _ in runs].count(expected)
@@ -100,6 +139,7 @@ def main() -> None:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.failover", description=__doc__)
     parser.add_argument("--context", type=int, metavar="TOKENS", help="run one stream of SmolLM2-360M after so many")
+    parser.add_argument("--standby", action="store_true", help="lose the active broker of a pair")
     parser.add_argument("--repeats", type=int, default=5, help="of each fault (default: %(default)s)")
     options = parser.parse_args()
     if options.repeats < 1 or (options.context is not None and options.context < 1):

@@ -1,5 +1,6 @@
 """Two real brokers, of which one is lost at a time."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -9,7 +10,11 @@ import sys
 import httpx
 import pytest
 
-from shardctl import Client, ModelError
+from shardctl import AsyncClient, BrokerError, Client, ModelError
+from shardctl.shared.net.address import Address
+from shardctl.shared.net.broker_choice import KnownBrokers
+from shardctl.shared.net.remembered_pairs import PairFile
+from tests.adapters import write_adapter
 from tests.cli.outcomes import reply_of
 from tests.cluster.streams import answer, wait_for_stages
 from tests.exhaustive import exhaustive
@@ -50,6 +55,82 @@ def test_streams_outlive_a_broker_that_is_killed_for_good(rig, other):
     assert rig.answer_despite(rig.broker.kill) == undisturbed
     assert "active in term 2" in standby.log.read_text()
     assert shards_loaded(rig) == 2
+
+    # A process that starts now has only the lost broker's address, and what this machine has noted of the pair.
+    status = reply_of(rig.processes.run("status", "--json", "--broker", rig.processes.address))
+    assert status["standby"] == {"address": rig.processes.address, "state": "lost", "problem": None}
+
+
+@exhaustive
+def test_a_standby_inherits_every_kind_of_model_from_a_frozen_broker_and_gives_them_back(rig, other, tmp_path):
+    processes, client = rig.processes, rig.client
+    standby = other.broker("--standby-for", processes.address)
+    rig.start("ab")
+    plain = answer(client)
+    client.load(TINY, name=["tuned", "mine"], adapter=write_adapter(tmp_path / "adapter"), on_demand=True, default=True)
+    tuned = answer(client)
+    assert tuned != plain
+
+    def stored(machine):
+        state = json.loads((machine.home / "state" / f"broker-{machine.port}.json").read_text())
+        return {field: state.get(field) for field in ("models", "other_names", "default")}
+
+    wait_until(lambda: stored(other)["default"] == "tuned" and stored(other) == stored(processes))
+    wait_until(lambda: client.status()["standby"]["state"] == "ready")
+    assert rig.answer_despite(lambda: rig.broker.send_signal(signal.SIGSTOP)) == tuned
+    assert (answer(client, model="mine"), answer(client, model=TINY)) == (tuned, plain)
+    rig.broker.send_signal(signal.SIGCONT)
+    wait_for_log(rig.broker, "ready to take over")
+    shown = processes.run("status", "--broker", processes.address, env={"COLUMNS": "400"}).stdout
+    assert f"The standby at {processes.address} is " in shown
+
+    async def stream_despite(fault):
+        async with AsyncClient(processes.address) as asynchronous:
+            tokens = []
+            async for event in asynchronous.stream("Hi", seed=1, max_tokens=100, ignore_eos=True):
+                tokens.append(event.token)
+                if len(tokens) == 10:
+                    fault()
+            return tokens
+
+    undisturbed = asyncio.run(stream_despite(lambda: None))
+    linger = processes.folder / "linger"
+    linger.touch()
+    assert asyncio.run(stream_despite(lambda: (standby.kill(), linger.unlink()))) == undisturbed
+    assert "active in term 3" in rig.broker.log.read_text()
+    assert answer(client) == tuned
+
+
+@exhaustive
+def test_a_batch_outlives_a_takeover(rig, other, tmp_path):
+    processes = rig.processes
+    standby = other.broker("--standby-for", processes.address)
+    rig.start("a")
+    wait_for_log(standby, "ready to take over")
+    prompts, calm, disturbed = (tmp_path / name for name in ("prompts", "calm", "disturbed"))
+    prompts.write_text("".join(f"Tell me a story about the number {number}.\n" for number in range(24)))
+    command = ("batch", prompts, "--broker", processes.address, "--seed", 7, "--max-tokens", 16, "--concurrency", 4)
+    assert processes.run(*command, "--output", calm).returncode == 0
+
+    linger = processes.folder / "linger"
+    linger.touch()
+    batch = processes.start(*command, "--output", disturbed)
+    wait_until(lambda: disturbed.exists() and b"\n" in disturbed.read_bytes(), READY_SECONDS)
+    rig.broker.kill()
+    assert disturbed.read_bytes() != calm.read_bytes()
+    linger.unlink()
+    assert batch.wait(READY_SECONDS) == 0
+    assert disturbed.read_bytes() == calm.read_bytes()
+
+
+def test_a_broker_that_has_only_taken_the_port_of_a_former_standby_is_not_used(processes, other, monkeypatch):
+    monkeypatch.setenv("SHARDCTL_HOME", str(processes.home))
+    given = Address.parse(processes.address)
+    PairFile(given, None).save(KnownBrokers(given, learnt=(Address.parse(other.address),)))
+    wait_for_log(other.broker(), "is listening")
+    with Client(processes.address, connect_timeout=3) as client, pytest.raises(BrokerError, match=processes.address):
+        client.status()
+    assert PairFile(given, None).others == ()
 
 
 @exhaustive

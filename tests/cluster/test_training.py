@@ -160,6 +160,20 @@ def test_a_job_outlives_a_worker_and_then_the_broker(own_trainer, undisturbed, t
         assert_ends_alike(steps_in(log), undisturbed)
 
 
+@exhaustive
+def test_a_job_outlives_a_takeover(own_trainer, undisturbed, tmp_path):
+    trainer = own_trainer()
+    (tmp_path / "other").mkdir()
+    with Processes(tmp_path / "other") as other:
+        standby = other.broker("--standby-for", trainer.processes.address)
+        wait_until(lambda: "ready to take over" in standby.log.read_text(), READY_SECONDS)
+        job = trainer.paused(tmp_path / "out")
+        trainer.broker.kill()
+        log = finish(job)
+    assert "Going on from step 10." in log
+    assert_ends_alike(steps_in(log), undisturbed)
+
+
 def restart_broker(trainer):
     trainer.broker.kill()
     trainer.broker.wait()
