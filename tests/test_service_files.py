@@ -2,6 +2,7 @@
 
 import configparser
 import plistlib
+import re
 import shlex
 import shutil
 import subprocess
@@ -45,6 +46,15 @@ def test_the_command_line_takes_the_command_and_it_holds_no_key(command_of, role
         assert Path(options["key_file"]).name == "cluster.key"
     else:
         assert options["host"] == "0.0.0.0"
+
+
+def test_the_docs_install_what_the_files_expect():
+    docs = (EXAMPLES.parent / "docs" / "operations.md").read_text()
+    installed = re.findall(r"^install .* examples/(\S+) ", docs, re.MULTILINE)
+    assert {file.parent.name for pattern in installed for file in EXAMPLES.glob(pattern)} == {"systemd", "launchd"}
+    for file in (*map(unit_of, ROLES), *EXAMPLES.glob("launchd/*")):
+        paths = re.findall(r"/(?:opt|etc|var|usr)/[\w/.]+", file.read_text())
+        assert [path for path in paths if path not in docs and not path.endswith((".log", "huggingface"))] == []
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")

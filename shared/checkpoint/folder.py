@@ -47,11 +47,6 @@ def has_same_content(one: Source, other: Source) -> bool:
     return one.location == other.location and one.version[-HASH_DIGITS:] == other.version[-HASH_DIGITS:]
 
 
-def stored_as(source: Source) -> Source:
-    """The source after which caches are named. It has no mmproj file."""
-    return replace(source, version=source.shown_version)
-
-
 def pin_file(file: Path) -> Source:
     """Like `pin_folder`. Any part of a split set stands for the first."""
     parts = parts_of(file.name)

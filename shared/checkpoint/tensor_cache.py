@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from shardctl.shared.atomic_write import atomic_write
 from shardctl.shared.checkpoint.container import Container
 from shardctl.shared.checkpoint.fallback import OriginChain
-from shardctl.shared.checkpoint.folder import stored_as
 from shardctl.shared.checkpoint.manifest import Manifest, is_in_tower
 from shardctl.shared.checkpoint.pair import paired, without_mmproj
 from shardctl.shared.checkpoint.repository import read_range, stream_file
@@ -50,14 +49,14 @@ class TensorCache:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        stored = stored_as(without_mmproj(source))
+        stored = _stored_as(without_mmproj(source))
         label = Path(source.location).name
         if source.is_adapter:  # a model may lie in the same place
             label = f"adapter-{label}"
         self.folder = weights_folder() / _file_name(label, (source.location, stored.version))
         self.tower_suffix = ""
         if source.mmproj:
-            self.tower_suffix = f"-{_file_name('mmproj', paired(stored, stored_as(source.mmproj)).version)}"
+            self.tower_suffix = f"-{_file_name('mmproj', paired(stored, _stored_as(source.mmproj)).version)}"
         self._manifest_path = self.folder / f"manifest{self.tower_suffix}.json"
 
     def manifest(
@@ -158,6 +157,11 @@ def checksum(path: Path, size: int) -> int:
 
 def trailer(crc: int) -> bytes:
     return _TRAILER.pack(b"shardctl", FORMAT, crc)
+
+
+def _stored_as(source: Source) -> Source:
+    """The source after which a cache is named, be it by an earlier release."""
+    return replace(source, version=source.shown_version)
 
 
 def _file_name(label: str, identity: object) -> str:

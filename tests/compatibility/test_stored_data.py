@@ -7,9 +7,9 @@ import pytest
 
 from tests.compatibility.machine import converted_digests, new_machine
 from tests.compatibility.recordings import changes
+from tests.compatibility.wire import COMMIT
 from tests.exhaustive import exhaustive
 from tests.hub import GATED, OPEN
-from tests.compatibility.wire import COMMIT
 from tests.models import TINY
 from tests.processes import wait_until
 

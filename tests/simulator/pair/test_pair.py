@@ -42,7 +42,9 @@ def test_many_seeds_break_no_invariant_and_bring_every_event_about():
 
 @exhaustive
 @pytest.mark.parametrize(
-    "yields", [lambda election, _: not election.is_active, lambda election, active: active.term <= election.pairing.term]
+    "yields",
+    [lambda own, _: not own.is_active, lambda own, other: not own.is_active or other.term < own.pairing.term],
+    ids=["never", "to the lower"],
 )
 def test_the_seeds_notice_a_broker_that_does_not_yield_to_the_higher_term(monkeypatch, yields):
     monkeypatch.setattr(Election, "_yields_to", yields)
