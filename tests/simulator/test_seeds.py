@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -54,7 +55,9 @@ def test_embeddings_break_no_invariant(kind):
 def test_a_seed_gives_one_trace_whatever_the_hash_order(pytestconfig):
     program = "from tests.simulator.run import run_seed\nfor s in range(5): run_seed(s, t := []); print(*t)"
     first, second = (
-        subprocess.check_output([sys.executable, "-c", program], cwd=pytestconfig.rootpath, env={"PYTHONHASHSEED": n})
+        subprocess.check_output(
+            [sys.executable, "-c", program], cwd=pytestconfig.rootpath, env=os.environ | {"PYTHONHASHSEED": n}
+        )
         for n in "12"
     )
     assert b"FAULT" in first
