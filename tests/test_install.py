@@ -1,6 +1,7 @@
 """shardctl as a user installs it, away from the checkout. Its dependencies are those of the tests' environment."""
 
 import json
+import hashlib
 import os
 import shutil
 import subprocess
@@ -67,9 +68,18 @@ def test_the_wheel_is_pure_python_and_holds_the_four_folders(wheel, source):
     assert all(name.startswith("shardctl/") for name in packed)
     web = source / "client/gateway/web"
     page = {f"shardctl/{file.relative_to(source)}" for file in web.rglob("*") if file.is_file()}
-    needed = ("index.html", "vendor/markdown-it.js", "vendor/LICENSES.txt")
-    assert {f"shardctl/client/gateway/web/{name}" for name in needed} <= page
+    assert "shardctl/client/gateway/web/index.html" in page
     assert {name for name in packed if not name.endswith(".py")} == {"shardctl/py.typed", *page}
+
+
+def test_the_wheel_holds_the_markdown_library_as_published_with_its_licence(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        library = archive.read("shardctl/client/gateway/web/vendor/markdown-it.js")
+        notice = archive.read("shardctl/client/gateway/web/vendor/LICENSES.txt").decode()
+    assert f"SHA-256 is {hashlib.sha256(library).hexdigest()}" in notice
+    version = library.split()[2].decode()  # from its first comment
+    assert f"markdown-it {version}" in notice
+    assert "Permission is hereby granted" in notice
 
 
 def test_the_source_distribution_holds_the_four_folders(wheel, source):

@@ -61,6 +61,11 @@ export function withCommands(message) {
   return message.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part));
 }
 
+/** A line of `facts` that wraps between them, and not inside one. */
+export function unbroken(line) {
+  return line.split(/(?<=·) /).map((fact, index) => [index > 0 && " ", element("span", { class: "fact" }, fact)]);
+}
+
 /** Give `parent` these children, keeping the nodes that it can: selections, focus and animations live in them. */
 export function update(parent, ...children) {
   updateChildren(parent, element("div", {}, children));

@@ -1,7 +1,7 @@
 // The answer to one question, with its figures and its buttons.
 
 import { copy } from "../clipboard.js";
-import { element, iconButton, onActions, showMessage, update } from "../dom.js";
+import { element, iconButton, onActions, showMessage, unbroken, update } from "../dom.js";
 import { count, facts, shortName } from "../format.js";
 import { answerOf } from "./conversation.js";
 import { markdown, rawText } from "./markdown.js";
@@ -57,7 +57,7 @@ export class AnswerView {
     this.#drawText(answer);
     showMessage(this.#note, answer.dropped > 0 && droppedNote(answer.dropped));
     showMessage(this.#problem, answer.problem);
-    update(this.#figures, isWriting && holdUp ? waitOf(answer, holdUp) : figuresOf(answer, isWriting));
+    update(this.#figures, unbroken(isWriting && holdUp ? waitOf(answer, holdUp) : figuresOf(answer, isWriting)));
     update(this.#buttons, !isWriting && this.#drawButtons(answer, isLast));
   }
 

@@ -6,6 +6,7 @@ export function startHistory(library, { onOpen, onRemove }) {
   onActions(byId("history"), {
     open: (button) => {
       byId("chats").hidePopover();
+      byId("chat-view").checked = true; // a narrow screen may be showing the cluster
       onOpen(button.parentNode.dataset.id);
     },
     remove: (button) => {

@@ -29,11 +29,19 @@ function drawOption({ id, state }, offered) {
   return element("option", { value: id, title: id, disabled: isUnusable && "" }, label);
 }
 
-function adviceOn({ state, on_demand: isOnDemand }, name) {
+function adviceOn({ state, shards, on_demand: isOnDemand }, name) {
   if (state === "ready") return null;
   if (state === "unloaded") return `${name} is no longer served. Pick another model.`;
   if (state === "failed") return `${name} has failed to load.`;
   if (state === "idle") return `${name} loads on demand, so its first answer waits for that.`;
   if (state === "waiting") return `${name} is waiting for ${isOnDemand ? "room on the " : ""}workers.`;
-  return `${name} is still loading.`;
+  return `${name} is still loading${downloaded(shards)}.`;
+}
+
+/** How far the slowest download has come, if there is one. */
+function downloaded(shards) {
+  const downloads = shards.map(({ progress }) => progress).filter((progress) => progress?.phase === "downloading");
+  if (downloads.length === 0) return "";
+  const shares = downloads.map(({ done, total }) => done / total || 0);
+  return `: ${Math.floor(100 * Math.min(...shares))}% downloaded`;
 }

@@ -54,7 +54,7 @@ function drawTotals(watch) {
     total("tokens/s", speed.toFixed(1), drawSpeedHistory(watch.readings)),
     total("running", number(requests.running)),
     total("queued", number(requests.queued)),
-    total("drafts right", totals.drafted_tokens ? `${Math.round(100 * acceptance)}%` : "–"),
+    total("drafts accepted", totals.drafted_tokens ? `${Math.round(100 * acceptance)}%` : "–"),
     total("failovers", number(totals.failovers)),
   );
 }

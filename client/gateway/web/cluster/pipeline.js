@@ -1,6 +1,6 @@
 // A model as its replicas, a replica as a chain of stages, and a stage as the workers that hold its layers.
 
-import { element, withCommands } from "../dom.js";
+import { element, unbroken, withCommands } from "../dom.js";
 import { bytes, count, duration, facts, layers, nameAmong, number, shortName } from "../format.js";
 import { drawTraining } from "./training.js";
 import { toneOf } from "./watch.js";
@@ -16,17 +16,18 @@ export function drawModel(model, watch, isOperator) {
   const unload = { type: "button", class: "small", "data-action": "unload", "data-model": model.id };
   const replicas = groups(model.shards, (shard) => shard.replica);
   const cache = model.kv_tokens_running + model.kv_tokens_cached;
+  const isRenamed = model.base && shortName(model.base) !== shortName(model.id);
   const details = facts(
     { embed: "embeds", rerank: "reranks" }[model.task],
     model.can_see && "sees pictures",
-    model.base && `from ${shortName(model.base)}`,
+    isRenamed && `from ${shortName(model.base)}`,
     model.adapter && `adapter ${shortName(model.adapter)}`,
     model.on_demand && "on demand",
     model.dtype,
     model.layers && count(model.layers, "layer"),
     model.context && `context ${number(model.context)}`,
     cache > 0 && `${count(cache, "token")} in cache`,
-    model.expires_in > 0 && `idle in ${duration(model.expires_in)}`,
+    state === "ready" && model.expires_in > 0 && `idle in ${duration(model.expires_in)}`,
   );
   return element(
     "article",
@@ -38,7 +39,7 @@ export function drawModel(model, watch, isOperator) {
       element("span", { class: `state ${toneOf(state)}` }, state),
       isOperator && element("button", { ...unload, "aria-label": `Unload ${name}` }, "Unload"),
     ),
-    element("p", { class: "details" }, details),
+    element("p", { class: "details" }, unbroken(details)),
     replicas.length === 0 && model.layers && drawLayers(model, []),
     replicas.map((shards) => [
       replicas.length > 1 && element("h3", { class: "caption" }, `Replica ${shards[0].replica}`),
@@ -87,7 +88,8 @@ function drawShard(model, shard, ranks, watch) {
   if (!worker) return null; // it has just left, and the next status has the new plan
   const held = facts(layers(shard.layers), ranks > 1 && `rank ${shard.rank}`);
   const activity = shard.state === "ready" ? drawPace(watch.paceOf(model, shard)) : drawProgress(shard.progress);
-  return card(worker, colourOf(worker.name), held, element("div", { class: "gauges" }, drawMemory(worker), activity));
+  const gauges = element("div", { class: `gauges ${shard.state}` }, drawMemory(worker), activity);
+  return card(worker, colourOf(worker.name), held, gauges);
 }
 
 function drawIdleWorker(worker) {

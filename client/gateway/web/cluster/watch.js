@@ -8,6 +8,9 @@ export const HISTORY_SECONDS = 60;
 /** The CSS class that colours a model's state. */
 export const toneOf = (state) => ({ ready: "good", idle: "plain", failed: "bad" })[state] ?? "warn";
 
+/** What a model that is waiting lacks. An on-demand one may only be waiting for another to give way. */
+const lackOf = (model, workers) => (model.on_demand && workers.length > 0 ? "room on the workers" : "workers");
+
 export class Watch {
   /** The last minute's `{ time, status }`, oldest first. */
   readings = [];
@@ -60,9 +63,9 @@ export class Watch {
   /** What an answer of this model has to wait for, if anything. */
   holdUpOf(id) {
     if (this.#isLost) return "the cluster";
-    const state = this.readings.at(-1)?.status.models.find((model) => model.id === id)?.state;
-    if (state === "waiting") return "workers";
-    return ["idle", "opening", "loading"].includes(state) ? "the model to load" : null;
+    const model = this.readings.at(-1)?.status.models.find((served) => served.id === id);
+    if (model?.state === "waiting") return lackOf(model, this.status.workers);
+    return ["idle", "opening", "loading"].includes(model?.state) ? "the model to load" : null;
   }
 
   #compareWorkers(before, after) {

@@ -12,7 +12,7 @@ BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
 
 # Not for the session: while Playwright runs, no other test can start an event loop.
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     program = next(filter(None, map(shutil.which, BROWSERS)), None)
     if not program or not importlib.util.find_spec("playwright"):
@@ -25,7 +25,7 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def empty_gateway(tmp_path_factory):
     """The URL of a real gateway with no model and no workers."""
     with Processes(tmp_path_factory.mktemp("gateway")) as processes:

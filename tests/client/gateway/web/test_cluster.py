@@ -106,7 +106,7 @@ def test_the_key_is_asked_for_once_and_stays_out_of_urls(processes, visit):
 def test_a_gateway_that_was_started_without_a_key_gives_its_own_reason(processes, visit):
     processes.broker("--require-key")
     elsewhere = {"SHARDCTL_HOME": str(processes.folder / "elsewhere")}
-    processes.start("gateway", "--broker", processes.address, "--port", processes.port + 2, env=elsewhere)
+    processes.start("gateway", "--broker", processes.address, "--http-port", processes.port + 2, env=elsewhere)
     wait_for_gateway(processes.url)
     visit.open(processes.url)
     field = visit.page.get_by_label("Client key")
@@ -115,20 +115,6 @@ def test_a_gateway_that_was_started_without_a_key_gives_its_own_reason(processes
     field.fill(processes.keys()["client"])
     field.press("Enter")
     expect(visit.page.get_by_role("alert")).to_have_text(reason.replace("`", ""))
-
-
-@exhaustive
-def test_an_operator_cancels_a_request_and_unloads_the_model(rig, visit):
-    visit.ask("Tell me a story.")
-    requests = visit.page.get_by_role("region", name="Open requests")
-    expect(requests).to_contain_text(re.compile(r"llama.*running for \d+ s"))
-    requests.get_by_role("button", name="Cancel").click()
-    expect(visit.answer.get_by_role("alert")).to_contain_text("cancel")
-    expect(requests).to_be_hidden()
-    visit.page.once("dialog", lambda dialog: dialog.accept())
-    visit.button("Unload llama").click()
-    expect(visit.health).to_have_text("no model")
-    expect(visit.picker).to_have_text("llama (unloaded)")
 
 
 def test_a_chat_past_the_context_loses_its_oldest_turns_and_says_so(visit, tiny_cluster):

@@ -11,6 +11,9 @@ from tests.client.gateway.web.visit import expect
 from tests.exhaustive import exhaustive
 from tests.processes import wait_until
 
+CUT_LABELS = """() => [...document.querySelectorAll("#health, .totals dt, .gauge, .gauge span")]
+    .filter((label) => label.scrollWidth > label.clientWidth).map((label) => label.textContent)"""
+
 
 def test_hostile_names_stay_text(visit, empty_gateway):
     name = MARKUP.replace("/", "")
@@ -75,6 +78,8 @@ def test_an_on_demand_model_says_that_its_first_answer_waits(visit, chat):
     visit.hold_answers()
     visit.ask("Hello")
     expect(visit.figures).to_have_text("small · waiting for the model to load")
+    visit.pretend_status(status([worker("a")], [model(state="waiting", on_demand=True)]))
+    expect(visit.figures).to_have_text("small · waiting for room on the workers")
 
 
 def test_a_double_click_on_send_gives_one_whole_answer(visit, chat):
@@ -117,6 +122,12 @@ def test_replicas_ranks_downloads_and_idle_workers(visit, empty_gateway):
     expect(first.get_by_role("listitem")).to_have_text([re.compile("rank 0.*rank 1"), re.compile("layers 2.3")])
     expect(second).to_contain_text(re.compile("downloading.*250 MB of 1 GB"))
     expect(visit.page.locator(".idle strong")).to_have_text(["e"])
+    visit.page.set_viewport_size({"width": 1600, "height": 900})
+    assert visit.page.evaluate(CUT_LABELS) == []
+
+    shards = shard("a", 0, 2, download), shard("b", 2, 4, Progress("downloading", 9, 10))
+    visit.pretend_status(status(map(worker, "ab"), [model(*shards, state="loading")]))
+    expect(visit.page.get_by_role("note")).to_have_text("small is still loading: 25% downloaded.")
 
 
 def test_a_training_job_shows_its_curves_and_an_adapter_its_base(visit, empty_gateway):
@@ -173,8 +184,6 @@ def test_a_phone_is_readable_and_has_room_for_a_finger(visit, chat):
     small = """() => [...document.querySelectorAll("button, select, #views label")]
         .filter((control) => control.checkVisibility() && Math.min(control.offsetWidth, control.offsetHeight) < 44)
         .map((control) => control.outerHTML)"""
-    cut = """() => [...document.querySelectorAll("#health, .totals dt, .gauge span")]
-        .filter((label) => label.scrollWidth > label.clientWidth).map((label) => label.textContent)"""
     visit.page.set_viewport_size({"width": 360, "height": 640})
     visit.pretend_status(status([worker("a")], [model(shard("a", 0, 4), id="SmolLM2-135M-Instruct", can_see=True)]))
     expect(visit.picker).to_have_value("SmolLM2-135M-Instruct")
@@ -185,6 +194,9 @@ def test_a_phone_is_readable_and_has_room_for_a_finger(visit, chat):
     width = visit.picker.bounding_box()["width"]
     visit.page.get_by_text("Cluster", exact=True).click()
     expect(visit.workers).to_be_visible()
-    assert visit.page.evaluate(small) == visit.page.evaluate(cut) == []
+    assert visit.page.evaluate(small) == visit.page.evaluate(CUT_LABELS) == []
+    visit.button("Chats").click()
+    visit.button("Question 0").click()
+    expect(visit.field).to_be_visible()
     visit.page.set_viewport_size({"width": 1600, "height": 640})
     assert visit.picker.bounding_box()["width"] == width  # it was not squeezed

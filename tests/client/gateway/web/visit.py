@@ -60,6 +60,9 @@ class Visit:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
+    def model(self, name):
+        return self.page.locator(".model", has=self.page.get_by_role("heading", name=name, exact=True))
+
     def ask(self, message):
         self.field.fill(message)
         self.field.press("Enter")
