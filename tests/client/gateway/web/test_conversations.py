@@ -138,6 +138,8 @@ def test_a_full_store_is_named_and_catches_up_when_there_is_room(visit, empty_ga
     )
     expect(visit.page.get_by_role("alert")).to_contain_text("storage is full")
     assert visit.warns_of_leaving()
+    # A shorter draft is not enough: Chromium may go on counting the bytes of the write that it refused.
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": empty_gateway, "quotaSize": 50_000_000})
     visit.chat("Two.")
     expect(visit.page.get_by_role("alert")).to_be_hidden()
     visit.reload()
