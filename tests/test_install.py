@@ -1,7 +1,7 @@
 """shardctl as a user installs it, away from the checkout. Its dependencies are those of the tests' environment."""
 
-import json
 import hashlib
+import json
 import os
 import shutil
 import subprocess
