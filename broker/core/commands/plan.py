@@ -87,7 +87,7 @@ class PlanReporter:
         make_report = self.prepare(options, described._replace(model=model))
         if given == options:
             return make_report
-        flags = replace(given, on_demand=False, keep_alive=None).flags
+        flags = replace(given, names=(), on_demand=False, keep_alive=None).flags
 
         def make_report_with_note() -> PlanReport:
             report = make_report()

@@ -65,6 +65,7 @@ def test_a_named_model_is_placed_on_demand_and_replaced_when_its_weights_change(
 def test_a_request_is_listed_without_its_text_and_cancelled(run, admin):
     loaded = run("load", TINY, "--name=big", "--on-demand", f"--kv-tokens={TOO_MANY_TOKENS}")
     assert "Its requests will fail as the cluster is now. big needs" in shown(loaded)
+    assert_fails(run("plan", "big"), 1, "big needs")
     submitted = admin.submit("secret", model="big")
     (request,) = wait_until(lambda: [each for each in admin.requests() if each.prompt_tokens])
     for command in ("status", "top"):

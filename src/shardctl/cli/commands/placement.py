@@ -11,11 +11,12 @@ from rich.console import Console
 from shardctl.cli.loading import show_loading
 from shardctl.cli.options import MODEL_HELP, BrokerOptions, JsonFlag, ModelOptions
 from shardctl.cli.terminal import plain_table, plain_text, say, start_logging, stderr
+from shardctl.client.admin import AdminClient
 from shardctl.client.loading import LOAD_FAILURES, LoadKwargs, parse_serve_options
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError
 from shardctl.shared.protocol.options import ServeOptions
-from shardctl.shared.protocol.status import PlanReport
+from shardctl.shared.protocol.status import PlanReport, Status
 
 ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
@@ -81,7 +82,7 @@ def plan(
         report = _plan_for_file(serve_options, machines)
     else:
         with broker.connect() as client, stderr.status("Planning", spinner_style="none"):
-            report = client.plan(serve_options)
+            report = client.plan(_as_served(client, _one_model(name, options), serve_options))
     if as_json:
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     elif not report.problem:
@@ -94,6 +95,17 @@ def _one_model(name: str | None, options: ModelOptions) -> str:
     if (name is None) == (options.model is None):
         raise InvalidRequestError("Name one model, as MODEL or with --model.")
     return name or options.model or ""
+
+
+def _as_served(client: AdminClient, typed: str, options: ServeOptions) -> ServeOptions:
+    """A name from `load --name` stands for that model and, unless others are given, for its options."""
+    for model in msgspec.convert(client.status(), Status).models:
+        served = model.options
+        if served and served.names and typed in (model.id, *model.other_names):
+            if options == ServeOptions(options.name):
+                return served
+            return msgspec.structs.replace(options, name=served.name, names=served.names)
+    return options
 
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:
