@@ -8,7 +8,7 @@ from typing import get_args
 
 from shardctl.broker.core import status
 from shardctl.broker.core.cluster import ClusterState
-from shardctl.broker.core.commands.load import LoadCall, Loader
+from shardctl.broker.core.commands.load import Loader, PendingLoad
 from shardctl.broker.core.commands.plan import PlanReporter
 from shardctl.broker.core.interfaces import ModelResolver
 from shardctl.broker.core.outbox import Job, Outbox, Peer
@@ -237,7 +237,7 @@ class Broker:
                 self._drain(worker_name)
                 self._send_status(peer, id)
             case m.Load(id):
-                call = LoadCall(message, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
+                call = PendingLoad(message, partial(self._send_status, peer, id), partial(self._refuse, peer, id))
                 self._loader.load(call)
             case m.Unload(id, model_name):
                 self.models.unload(model_name)

@@ -11,7 +11,7 @@ import pytest
 from shardctl.broker.core.placement.catalogue import Catalogue
 from shardctl.broker.core.placement.deployment import Deployment
 from shardctl.broker.core.placement.placer import Placer
-from shardctl.broker.core.placement.usage import Usage
+from shardctl.broker.core.placement.residency import Residency
 from shardctl.shared.errors import RequestCancelledError, WorkerError
 from shardctl.shared.protocol.messages import CancelRequest, Load
 from shardctl.shared.protocol.options import ServeOptions
@@ -30,7 +30,7 @@ BUGS = {
     "go idle under a request": (Deployment.follow_usage, "if is_wanted:", "if is_wanted and not is_ready:"),
     "keep the memory when idle": (Deployment.become_idle, "self._stop_pipelines(reason, now)", "pass"),
     "forget held requests when giving way": (Deployment.become_idle, "self._wake_if_wanted(now)", "pass"),
-    "count held requests as running": (Usage.is_busy, "has_unheld_requests", "routes"),
+    "count held requests as running": (Residency.is_busy, "has_unheld_requests", "routes"),
     "close a replaced model under a request": (Catalogue.close_outgoing, "deployment not in wanted", "True"),
 }
 

@@ -18,7 +18,7 @@ from shardctl.shared.protocol.messages import Load
 from shardctl.shared.protocol.status import PlanReport
 
 
-class LoadCall(NamedTuple):
+class PendingLoad(NamedTuple):
     """A `Load`, and how to answer it."""
 
     load: Load
@@ -34,9 +34,9 @@ class Loader:
         self._models = models
         self._resolver = resolver
         self._plans = plans
-        self._replacing: dict[str, LoadCall] = {}  # by id: the latest call, while its model is opened and planned
+        self._replacing: dict[str, PendingLoad] = {}  # by id: the latest call, while its model is opened and planned
 
-    def load(self, call: LoadCall) -> None:
+    def load(self, call: PendingLoad) -> None:
         options = call.load.order
         self._models.check(options)
         self._replacing.pop(options.id, None)
@@ -57,7 +57,7 @@ class Loader:
         work = partial(describe, self._resolver, options, kept)
         self._cluster.outbox.run(Job(work, partial(self._on_described, call, earlier), call.failed, is_transfer=True))
 
-    def _on_described(self, call: LoadCall, earlier: Deployment, described: Described) -> None:
+    def _on_described(self, call: PendingLoad, earlier: Deployment, described: Described) -> None:
         options = call.load.order
         is_same = (
             earlier.options == options and earlier.model and weights_of(earlier.model) == weights_of(described.model)
@@ -82,7 +82,9 @@ class Loader:
 
         self._cluster.outbox.run(Job(open_and_plan, opened, call.failed, is_transfer=True))
 
-    def _check_replacement(self, call: LoadCall, earlier: Deployment, described: Described, report: PlanReport) -> None:
+    def _check_replacement(
+        self, call: PendingLoad, earlier: Deployment, described: Described, report: PlanReport
+    ) -> None:
         options = call.load.order
         if self._replacing.get(options.id) is not call or self._models.get(options.id) is not earlier:
             raise InvalidRequestError(f"{options.id} was loaded again or unloaded meanwhile, so this load is dropped.")
@@ -93,7 +95,7 @@ class Loader:
         if report.problem and not earlier.lifecycle.problem:  # one that has no place itself is no loss
             raise CapacityError(f"{report.problem} {options.id} is still served as it was.")
 
-    def _finish(self, call: LoadCall) -> None:
+    def _finish(self, call: PendingLoad) -> None:
         load = call.load
         id = load.order.id
         if self._replacing.get(id) is call:

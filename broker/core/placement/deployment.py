@@ -11,7 +11,7 @@ from shardctl.broker.core.placement.lifecycle import DeploymentState, Lifecycle
 from shardctl.broker.core.placement.opening import Described
 from shardctl.broker.core.placement.placer import Placer
 from shardctl.broker.core.placement.replica_set import ReplicaSet
-from shardctl.broker.core.placement.usage import Usage
+from shardctl.broker.core.placement.residency import Residency
 from shardctl.broker.core.planning import notes
 from shardctl.broker.core.serving.pipeline import Pipeline
 from shardctl.broker.core.serving.request import Request
@@ -30,7 +30,7 @@ class Deployment:
     """One served model: its state, its requests, and the pipelines that run them as workers come and go.
 
     `Lifecycle` holds the state, `RequestRouter` the requests and `ReplicaSet` the pipelines. `Placer` decides when
-    pipelines start and move, and `Usage` when an on-demand model is placed at all.
+    pipelines start and move, and `Residency` when an on-demand model is placed at all.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Deployment:
         self._keeps_shards_until = -math.inf  # after a restart, though it is idle, for requests that resume
         self._router = RequestRouter(cluster)
         self._replicas = ReplicaSet(options, cluster, self._router, self._follow_pipelines, self._find_draft_model)
-        self._usage = Usage(options, self._router, now)
+        self._residency = Residency(options, self._router, now)
         self._placer: Placer | None = None  # from when it can be placed until it is closed
         self.draft: DraftPlacer | None = None  # likewise, if it has a draft model
         self._draft_problem: str | None = None  # why that could not be opened
@@ -132,13 +132,13 @@ class Deployment:
             needed_tokens=self._router.needed_tokens if model.contexts else 0,
             draft=self.draft.model if self.draft else None,
             may_give_way=self.options.on_demand and bool(self.pipelines) and not self.is_training,
-            is_busy=self._usage.is_busy(now),
-            last_used_at=self._usage.last_used_at,
+            is_busy=self._residency.is_busy(now),
+            last_used_at=self._residency.last_used_at,
         )
 
     def expires_in(self, now: float) -> float | None:
         """The seconds until it is idle, if it is on demand, placed, and not kept for ever."""
-        seconds = self._usage.seconds_left(now) if self.options.on_demand and self.pipelines else math.inf
+        seconds = self._residency.seconds_left(now) if self.options.on_demand and self.pipelines else math.inf
         return round(seconds, 1) if seconds < math.inf else None
 
     @property
@@ -250,7 +250,7 @@ class Deployment:
         else:
             self._router.route(request, self.pipelines)
         if is_on_demand:
-            self._usage.note_request(request)
+            self._residency.note_request(request)
             self._wake_if_wanted(request.arrived_at)
             if self.state is not DeploymentState.READY or request.options.keep_alive is not None:
                 self._cluster.request_review()
@@ -267,7 +267,7 @@ class Deployment:
 
     def reserve(self, now: float) -> None:
         """Have it placed for a training job that is about to begin."""
-        self._usage.reserve(now)
+        self._residency.reserve(now)
         self._wake_if_wanted(now)
 
     def follow_usage(self, now: float) -> None:
@@ -279,13 +279,13 @@ class Deployment:
             self._router.finish_preloads()
         if not self._must_hold_requests:
             self._router.stop_holding(self.pipelines)
-        is_wanted = self._usage.is_wanted(now) or self.is_training
-        self._usage.record(is_wanted or not is_ready, now)
+        is_wanted = self._residency.is_wanted(now) or self.is_training
+        self._residency.record(is_wanted or not is_ready, now)
         if is_wanted:
             return
         if not self.pipelines:
             self.become_idle("No request waits for it.", now)
-        elif self._usage.seconds_left(now) == 0:
+        elif self._residency.seconds_left(now) == 0:
             self.become_idle("Its keep-alive has passed.", now)
 
     def become_idle(self, reason: str, now: float) -> None:
@@ -303,8 +303,8 @@ class Deployment:
         return self.state is DeploymentState.READY and self._cluster.turns.is_claimed(self.name)
 
     def _wake_if_wanted(self, now: float) -> None:
-        if self.state is DeploymentState.IDLE and self._usage.is_wanted(now):
-            self._usage.begin_stay()
+        if self.state is DeploymentState.IDLE and self._residency.is_wanted(now):
+            self._residency.begin_stay()
             self.lifecycle.transition(DeploymentState.WAITING, "A request waits for it.", now)
             self._cluster.request_review()
 

@@ -10,7 +10,7 @@ from shardctl.shared.protocol.options import ServeOptions
 _RESERVATION_SECONDS = 5.0
 
 
-class Usage:
+class Residency:
     """What keeps an on-demand model placed: its requests, and then its keep-alive."""
 
     def __init__(self, options: ServeOptions, router: RequestRouter, now: float) -> None:
