@@ -24,8 +24,8 @@ _POLL_MS = 100
 _HELLO_POLL_MS = 10
 _RESUBSCRIBE_SECONDS = 0.25
 
-# What the open clients of this process know, by the address that they were given. A new one need not reach that first.
-_known_brokers: WeakValueDictionary[Address, KnownBrokers] = WeakValueDictionary()
+# What the open clients of this process know, by the address that they were given and their broker's public key.
+_known_brokers: WeakValueDictionary[tuple[Address, bytes], KnownBrokers] = WeakValueDictionary()
 
 
 class Connection:
@@ -37,7 +37,8 @@ class Connection:
     def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
         self._dialer = Dialer(address, key)
         self._pair_file = PairFile(address, key)
-        known = _known_brokers.setdefault(address, KnownBrokers(address, recalled=self._pair_file.others))
+        identity = address, key.broker_public if key else b""
+        known = _known_brokers.setdefault(identity, KnownBrokers(address, recalled=self._pair_file.others))
         self._choice = BrokerChoice(known, has_key=key is not None)
         self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
         self._lock = threading.Lock()

@@ -88,7 +88,8 @@ class WorkerServer:
         self._engine = engine
         self._dialer = Dialer(broker or Address.parse(DEFAULT_ADDRESS), key)
         self._pair_file = PairFile(self._dialer.address, key)
-        known = KnownBrokers(self._dialer.address, recalled=self._pair_file.others)
+        is_discovering = key is not None and broker is None  # which finds either broker of a pair
+        known = KnownBrokers(self._dialer.address, recalled=() if is_discovering else self._pair_file.others)
         self._choice = BrokerChoice(known, has_key=key is not None)
         self._discovery_key = None if broker else key  # set if the broker is to be found on the network
         self._last_found: Address | None = None

@@ -172,6 +172,9 @@ def test_with_keys_the_brokers_take_turns_and_the_list_follows(rig, other):
         assert "active in term 3" in first.log.read_text()
         assert [model["id"] for model in client.status()["models"]] == [TINY, "later"]
 
+    # On the lost broker's machine, a command still needs neither a key nor the other address.
+    assert len(reply_of(other.run("status", "--json", "--broker", other.address))["workers"]) == 3
+
 
 @exhaustive
 def test_a_gateway_that_has_had_no_request_follows_a_takeover(rig, other):

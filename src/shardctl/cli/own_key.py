@@ -4,6 +4,8 @@ from shardctl.broker.auth.keyring import Keyring
 from shardctl.client.blocking import Client
 from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequestError
 from shardctl.shared.net.address import Address
+from shardctl.shared.net.keys import Key
+from shardctl.shared.net.remembered_pairs import PairFile
 from shardctl.shared.paths import state_folder
 
 _PROBE_SECONDS = 3.0
@@ -14,9 +16,15 @@ def own_key_if_needed(address: str, connect_timeout: float) -> str | None:
 
     A handshake shows a key only to the broker that it belongs to, so trying it on another gives nothing away.
     """
-    if not Keyring.exists(state_folder()) or _is_admitted(address, None, connect_timeout):
+    if not Keyring.exists(state_folder()):
         return None
-    key = Keyring(state_folder()).key("cluster").reveal()
+    try:
+        if _is_admitted(address, None, connect_timeout):
+            return None
+    except BrokerError:
+        if not PairFile(Address.parse(address), _own_key()).others:  # a standby, which only the key leads to
+            raise
+    key = _own_key().reveal()
     return key if _is_admitted(address, key, connect_timeout) else None
 
 
@@ -35,6 +43,10 @@ def standby_needs_keys(own: Address, active: Address, uses_keys: bool) -> bool:
         return uses_keys or own_key_if_needed(str(active), _PROBE_SECONDS) is not None
     except BrokerError:  # it has not started yet
         return False
+
+
+def _own_key() -> Key:
+    return Keyring(state_folder()).key("cluster")
 
 
 def _is_admitted(address: str, key: str | None, connect_timeout: float) -> bool:
