@@ -30,7 +30,7 @@ BUGS = {
     "go idle under a request": (Deployment.follow_usage, "if is_wanted:", "if is_wanted and not is_ready:"),
     "keep the memory when idle": (Deployment.become_idle, "self._stop_pipelines(reason, now)", "pass"),
     "forget held requests when giving way": (Deployment.become_idle, "self._wake_if_wanted(now)", "pass"),
-    "count held requests as running": (Residency.is_busy, "has_unheld_requests", "routes"),
+    "count held requests as running": (Residency.is_busy, "has_unheld_requests", "routes != {}"),
     "close a replaced model under a request": (Catalogue.close_outgoing, "deployment not in wanted", "True"),
 }
 
