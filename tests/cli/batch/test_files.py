@@ -63,6 +63,12 @@ def test_a_line_that_cannot_be_read_spoils_no_other(read):
     assert (lines[3].problem, lines[3].record) == (None, {"prompt": "b", "id": None})
 
 
+def test_prose_that_is_taken_for_json_is_told_the_option(read):
+    prose, broken = read(b'Mend this:\n{"a": 1')
+    assert prose.problem.endswith("For plain text, pass --format text.")
+    assert "--format" not in broken.problem
+
+
 def test_infinity_is_not_taken_for_a_missing_value(read):
     (line,) = read(b'{"prompt": "a", "temperature": Infinity}')
     assert "has Infinity" in line.problem

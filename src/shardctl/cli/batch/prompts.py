@@ -85,7 +85,8 @@ class PromptFile:
             value = json.loads(text, parse_constant=_parse_constant)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
-            raise InvalidRequestError(f"The line is not one JSON value ({reason}).") from None
+            remedy = "" if text.startswith(("{", "[")) else " For plain text, pass --format text."
+            raise InvalidRequestError(f"The line is not one JSON value ({reason}).{remedy}") from None
         if isinstance(value, str):
             return {"prompt": value}
         if not isinstance(value, dict):
