@@ -15,16 +15,17 @@ from shardctl.shared.errors import AuthenticationError, ProtocolError, ShardctlE
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.broker_choice import BrokerChoice, KnownBrokers
 from shardctl.shared.net.keys import Key
+from shardctl.shared.net.remembered_pairs import PairFile
 from shardctl.shared.net.transport import BrokerLink, Dialer, Socket, Wakeup, receive, send
 from shardctl.shared.protocol.codec import VersionError, decode_for_client
-from shardctl.shared.protocol.messages import TOPIC_BYTES, Leadership
+from shardctl.shared.protocol.messages import TOPIC_BYTES, Leadership, Welcome
 
 _POLL_MS = 100
 _HELLO_POLL_MS = 10
 _RESUBSCRIBE_SECONDS = 0.25
 
-# What the open clients of this process know, by the address that they were given. A new one need not reach that first.
-_known_brokers: WeakValueDictionary[Address, KnownBrokers] = WeakValueDictionary()
+# What the open clients of this process know, by the address that they were given and their broker's public key.
+_known_brokers: WeakValueDictionary[tuple[Address, bytes], KnownBrokers] = WeakValueDictionary()
 
 
 class Connection:
@@ -35,7 +36,10 @@ class Connection:
 
     def __init__(self, address: Address, key: Key | None, connect_timeout: float, reconnect_timeout: float) -> None:
         self._dialer = Dialer(address, key)
-        self._choice = BrokerChoice(_known_brokers.setdefault(address, KnownBrokers(address)), has_key=key is not None)
+        self._pair_file = PairFile(address, key)
+        identity = address, key.broker_public if key else b""
+        known = _known_brokers.setdefault(identity, KnownBrokers(address, recalled=self._pair_file.others))
+        self._choice = BrokerChoice(known, has_key=key is not None)
         self._session = Session(str(address), connect_timeout, reconnect_timeout, time.monotonic())
         self._lock = threading.Lock()
         self._abandoned: SimpleQueue[Generation] = SimpleQueue()
@@ -161,4 +165,7 @@ class Connection:
             return  # from a newer broker; if it was an event, the gap has it replayed
         if isinstance(message, Leadership):
             self._choice.hear(message)
+            self._pair_file.save(self._choice.known)
+        if isinstance(message, Welcome) and not self._choice.may_stay:
+            return
         self._session.receive(message, now)

@@ -75,7 +75,8 @@ class PlanReporter:
     def _prepare_as_served(self, options: ServeOptions, described: Described) -> Callable[[], PlanReport]:
         """A model that is served is planned under that name, so that the memory which it holds counts as free."""
         weights = weights_of(described.model)
-        served = next((other for other in self._models if other.model and weights_of(other.model) == weights), None)
+        alike = [other for other in self._models if other.model and weights_of(other.model) == weights]
+        served = min(alike, key=lambda other: other.name != options.id, default=None)
         if not (served and served.model):
             return self.prepare(options, described)
         given = served.options
@@ -86,7 +87,7 @@ class PlanReporter:
         make_report = self.prepare(options, described._replace(model=model))
         if given == options:
             return make_report
-        flags = replace(given, on_demand=False, keep_alive=None).flags
+        flags = replace(given, names=(), on_demand=False, keep_alive=None).flags
 
         def make_report_with_note() -> PlanReport:
             report = make_report()

@@ -11,11 +11,12 @@ from rich.console import Console
 from shardctl.cli.loading import show_loading
 from shardctl.cli.options import MODEL_HELP, BrokerOptions, JsonFlag, ModelOptions
 from shardctl.cli.terminal import plain_table, plain_text, say, start_logging, stderr
+from shardctl.client.admin import AdminClient
 from shardctl.client.loading import LOAD_FAILURES, LoadKwargs, parse_serve_options
 from shardctl.shared.byte_sizes import format_bytes
 from shardctl.shared.errors import CapacityError, InvalidRequestError
 from shardctl.shared.protocol.options import ServeOptions
-from shardctl.shared.protocol.status import PlanReport
+from shardctl.shared.protocol.status import PlanReport, Status
 
 ModelArgument = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
@@ -40,7 +41,8 @@ def load(
     """Have a running cluster serve one more model, or replace one, from now on and after a restart."""
     typed = _one_model(name, options)
     keywords = options.keywords() | LoadKwargs(name=names, default=default, on_demand=on_demand, keep_alive=keep_alive)
-    id = parse_serve_options(typed, keywords).id
+    serve_options = parse_serve_options(typed, keywords)
+    id = serve_options.id
     with broker.connect() as client:
         is_new = all(model["id"] != id for model in client.status()["models"])
         client.load(typed, wait=False, **keywords)
@@ -52,6 +54,8 @@ def load(
             if is_new:  # leave the cluster as it was
                 client.unload(id)
             raise
+        if serve_options.on_demand and client.status()["workers"] and (problem := client.plan(serve_options).problem):
+            say(f"Its requests will fail as the cluster is now. {problem}", "yellow")
 
 
 def unload(
@@ -78,7 +82,7 @@ def plan(
         report = _plan_for_file(serve_options, machines)
     else:
         with broker.connect() as client, stderr.status("Planning", spinner_style="none"):
-            report = client.plan(serve_options)
+            report = client.plan(_as_served(client, _one_model(name, options), serve_options))
     if as_json:
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     elif not report.problem:
@@ -91,6 +95,17 @@ def _one_model(name: str | None, options: ModelOptions) -> str:
     if (name is None) == (options.model is None):
         raise InvalidRequestError("Name one model, as MODEL or with --model.")
     return name or options.model or ""
+
+
+def _as_served(client: AdminClient, typed: str, options: ServeOptions) -> ServeOptions:
+    """A name from `load --name` stands for that model and, unless others are given, for its options."""
+    for model in msgspec.convert(client.status(), Status).models:
+        served = model.options
+        if served and served.names and typed in (model.id, *model.other_names):
+            if options == ServeOptions(options.name):
+                return served
+            return msgspec.structs.replace(options, name=served.name, names=served.names)
+    return options
 
 
 def _plan_for_file(order: ServeOptions, path: Path) -> PlanReport:

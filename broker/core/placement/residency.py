@@ -10,7 +10,7 @@ from shardctl.shared.protocol.options import ServeOptions
 _RESERVATION_SECONDS = 5.0
 
 
-class Usage:
+class Residency:
     """What keeps an on-demand model placed: its requests, and then its keep-alive."""
 
     def __init__(self, options: ServeOptions, router: RequestRouter, now: float) -> None:
@@ -34,8 +34,7 @@ class Usage:
 
     def is_busy(self, now: float) -> bool:
         """Whether it owes an answer in this turn. Requests that are held for its next do not count."""
-        router = self._router
-        return len(router.routes) > len(router.held) or now < self._reserved_until
+        return self._router.has_unheld_requests or now < self._reserved_until
 
     def record(self, is_in_use: bool, now: float) -> None:
         """To be called at each review."""
