@@ -1,6 +1,7 @@
 """Turns the weights of a checkpoint into the bytes that the device holds."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,8 @@ from shardctl.worker.weights.stacked import Weight
 FORMAT_VERSION = 1
 
 _BITS = {"q4": 4, "q8": 8}
-_WEIGHTS_AT_ONCE = 1 << 20
+_WEIGHTS_AT_ONCE = 1 << 20  # for each thread
+_THREADS = 8
 
 
 def held_format(weight: Weight, dtype: str) -> DeviceFormat:
@@ -38,9 +40,7 @@ def convert(weight: Weight, dtype: str) -> Iterator[NDArray[np.uint8]]:
     """In pieces, from a few rows at a time."""
     if not weight.is_matrix:
         return iter([weight.floats(0, weight.rows).view(np.uint8)])
-    step = ROWS_FOR_WHOLE_BYTES * (1 + _WEIGHTS_AT_ONCE // (ROWS_FOR_WHOLE_BYTES * weight.columns))
-    starts = range(0, weight.rows, step)
-    return _shape(weight, dtype).packed(_rows(weight, dtype, start, min(start + step, weight.rows)) for start in starts)
+    return _shape(weight, dtype).join(_packed_stretches(weight, dtype))
 
 
 def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
@@ -58,6 +58,19 @@ def quantise(values: NDArray[np.float32], format: Affine) -> AffineRows:
 
 def _shape(weight: Weight, dtype: str) -> MatrixShape:
     return MatrixShape(held_format(weight, dtype), weight.rows, weight.columns)
+
+
+def _packed_stretches(weight: Weight, dtype: str) -> Iterator[list[NDArray[np.uint8]]]:
+    """Several are worked on at once, since NumPy lets other threads run."""
+    step = ROWS_FOR_WHOLE_BYTES * (1 + _WEIGHTS_AT_ONCE // (ROWS_FOR_WHOLE_BYTES * weight.columns))
+    starts = range(0, weight.rows, step)
+
+    def pack(start: int) -> list[NDArray[np.uint8]]:
+        return _shape(weight, dtype).pack(_rows(weight, dtype, start, min(start + step, weight.rows)))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for first in range(0, len(starts), _THREADS):
+            yield from pool.map(pack, starts[first : first + _THREADS])
 
 
 def _rows(weight: Weight, dtype: str, start: int, end: int) -> HostRows:

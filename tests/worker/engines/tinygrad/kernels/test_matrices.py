@@ -141,9 +141,9 @@ def test_quantising_is_off_by_at_most_half_a_step():
 def test_a_matrix_keeps_its_size_and_may_be_packed_in_stretches(name):
     weights = Weights.of(name, 32, 768)
     shape = MatrixShape(weights.format, 32, 768)
-    whole = np.concatenate(list(shape.packed([weights.stored])))
+    whole = np.concatenate(list(shape.join([shape.pack(weights.stored)])))
     stretches = [[part[start : start + 4] for part in weights.stored] for start in range(0, 32, 4)]
-    np.testing.assert_array_equal(np.concatenate(list(shape.packed(stretches))), whole)
+    np.testing.assert_array_equal(np.concatenate(list(shape.join(map(shape.pack, stretches)))), whole)
     if isinstance(weights.format, str):
         assert whole.size == shape.bytes == 32 * 768 * (4 if name == "f32" else 2)
     else:

@@ -210,7 +210,7 @@ def _in_whole_runs(rows: NDArray[Any], run: int) -> NDArray[Any]:
 
 def _narrowed(values: NDArray[Any], dtype: Dtype) -> NDArray[Any]:
     if dtype == "f16":
-        return values.astype(np.float16)
+        return values.astype(np.float16, copy=False)
     floats = np.ascontiguousarray(values, np.float32)
     if dtype != "bf16":
         return floats

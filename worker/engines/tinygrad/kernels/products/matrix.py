@@ -43,14 +43,18 @@ class MatrixShape:
     def bytes(self) -> int:
         return sum(self.plane_words) * WORD_BYTES
 
-    def packed(self, stretches: Iterable[HostRows]) -> Iterator[NDArray[np.uint8]]:
-        """Its bytes, in pieces. Each stretch of rows but the last must have a multiple of `ROWS_FOR_WHOLE_BYTES`."""
+    def pack(self, rows: HostRows) -> list[NDArray[np.uint8]]:
+        """What some of its rows add to each plane. All but the last come in multiples of `ROWS_FOR_WHOLE_BYTES`."""
+        return list(map(_octets, self.layout.pack(rows), self.layout.planes))
+
+    def join(self, stretches: Iterable[list[NDArray[np.uint8]]]) -> Iterator[NDArray[np.uint8]]:
+        """Its bytes in pieces, from what `pack` gave for its rows. Later planes wait for the end of the first."""
         waiting: list[list[NDArray[np.uint8]]] = [[] for _ in self.layout.planes]
         missing = [words * WORD_BYTES for words in self.plane_words]
-        for rows in stretches:
-            for index, entries in enumerate(self.layout.pack(rows)):
-                waiting[index].append(_octets(entries, self.layout.planes[index]))
-                missing[index] -= waiting[index][-1].size
+        for planes in stretches:
+            for index, octets in enumerate(planes):
+                waiting[index].append(octets)
+                missing[index] -= octets.size
             yield waiting[0].pop()
         for pieces, padding in zip(waiting, missing, strict=True):
             yield from pieces
@@ -102,9 +106,9 @@ class Linear:
 
 def upload_matrix(device: str, format: DeviceFormat, columns: int, rows: HostRows) -> DeviceMatrix:
     """For a matrix that is in memory as a whole."""
-    height = len(rows[0])
-    octets = np.concatenate(list(MatrixShape(format, height, columns).packed([rows])))
-    return DeviceMatrix(format, height, columns, upload(device, WORD, octets.view(np.uint32)))
+    shape = MatrixShape(format, len(rows[0]), columns)
+    octets = np.concatenate(list(shape.join([shape.pack(rows)])))
+    return DeviceMatrix(format, shape.rows, columns, upload(device, WORD, octets.view(np.uint32)))
 
 
 def _octets(entries: NDArray[Any], plane: Plane) -> NDArray[np.uint8]:
