@@ -1,4 +1,4 @@
-"""Whole models through each size of batch, since each has kernels of its own. `--device` runs every case."""
+"""Whole models through each size of batch, since each has kernels of its own. Most need `--device`."""
 
 import json
 
@@ -13,7 +13,7 @@ from tests.models import CHECKPOINTS, REFERENCE, TINY, TOLERANCE, describe, tiny
 from tests.worker.engines.pipeline import Pipeline, log_softmax, some_tokens
 from tests.worker.engines.test_references import CONVERTED, ROUNDED_TOLERANCE
 
-pytestmark = [exhaustive, pytest.mark.parametrize("device", ["CUDA"], indirect=True)]
+on_the_card = pytest.mark.parametrize("device", ["CUDA"], indirect=True)
 
 # For each way through the kernels: the streams, and the tokens of each in a step after the prompts.
 BATCHES = {"one row": (1, 1), "a few streams": (5, 1), "drafts": (2, 3), "many streams": (32, 1), "prompts": (6, 16)}
@@ -49,26 +49,32 @@ def assert_within(tolerance, model, device, case):
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
-FAMILY_CASES = [
-    pytest.param(family, dtype, marks=() if (family, dtype) == ("llama", "f32") else needs_device)
-    for family in CHECKPOINTS
-    for dtype in ("f32", "auto")
-]
+@exhaustive
+@pytest.mark.parametrize("device", ["CPU"], indirect=True)
+def test_the_batches_follow_a_reference_and_notice_another_model(device):
+    model = describe(TINY, "f32", kv_tokens=4096)
+    assert_within(TOLERANCE, model, device, tiny_case())
+    assert min(errors_by_batch(model, device, tiny_case("qwen2")).values()) > ROUNDED_TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "dtype"), FAMILY_CASES)
+@needs_device
+@on_the_card
+@pytest.mark.parametrize("dtype", ["f32", "auto"])
+@pytest.mark.parametrize("family", CHECKPOINTS)
 def test_each_family(device, family, dtype):
     model = describe(REFERENCE / "tiny" / family, dtype, kv_tokens=4096)
     assert_within(TOLERANCE if dtype == "f32" else ROUNDED_TOLERANCE, model, device, tiny_case(family))
 
 
 @needs_device
+@on_the_card
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "q8"])
 def test_each_dtype(device, dtype):
     assert_within(ROUNDED_TOLERANCE, describe(TINY, dtype, kv_tokens=4096), device, tiny_case())
 
 
 @needs_device
+@on_the_card
 @pytest.mark.parametrize("name", CONVERTED)
 def test_checkpoints_from_the_mlx_converter(device, name):
     folder = REFERENCE / "mlx" / name
@@ -77,6 +83,7 @@ def test_checkpoints_from_the_mlx_converter(device, name):
 
 
 @needs_device
+@on_the_card
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_each_ggml_type_gives_what_its_weights_do_as_floats(device, name, tmp_path):
     file = wide_llama(tmp_path / "model.gguf", name)
