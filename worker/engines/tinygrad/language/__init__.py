@@ -26,6 +26,7 @@ from shardctl.worker.engines.tinygrad.language.control import (
     warps,
     when,
 )
+from shardctl.worker.engines.tinygrad.language.device_features import Features, features_of
 from shardctl.worker.engines.tinygrad.language.elementary import (
     cosine_and_sine,
     exp,
@@ -36,7 +37,6 @@ from shardctl.worker.engines.tinygrad.language.elementary import (
     sqrt,
     tanh,
 )
-from shardctl.worker.engines.tinygrad.language.device_features import Features, features_of
 from shardctl.worker.engines.tinygrad.language.launch import kernel
 from shardctl.worker.engines.tinygrad.language.packed import (
     dot_bytes,

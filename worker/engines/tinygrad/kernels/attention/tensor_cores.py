@@ -121,8 +121,8 @@ def _attend_tiles(
             _store(results, place, sums, which, part * words, total)
     if out:
         k.barrier()
-        for index in k.spread((last_row + 1 - row) * together * 2 * words):
-            line, dim = index // (2 * words), part * 2 * words + index % (2 * words)
+        for output in k.spread((last_row + 1 - row) * together * 2 * words):
+            line, dim = output // (2 * words), part * 2 * words + output % (2 * words)
             own_row, head = row + line // together, first_head + line % together
             out[own_row, head, dim] = results.merged(own_row, head, dim)
 
