@@ -17,7 +17,7 @@ from shardctl.shared.protocol.steps import Sampling, Span
 from shardctl.worker.core.shard import SampleTask, StepInputs
 from shardctl.worker.engines import create_engine, devices_of
 from shardctl.worker.engines.common.timing import rate
-from shardctl.worker.engines.tinygrad.language import WORD, Array, Program, Scratch
+from shardctl.worker.engines.tinygrad.language import WORD, Array, DeviceProgram, Scratch
 from shardctl.worker.engines.tinygrad.language.program import Launch, enqueue
 from shardctl.worker.engines.tinygrad.memory import WORD_BYTES, upload
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -51,7 +51,9 @@ def profile(model: Model, device: str) -> Iterator[tuple[str, list[KernelTime]]]
         for title, span in (f"A step of {length} tokens", Span(0, 0, length)), ("A decode step", Span(0, length, 1)):
             tokens = np.arange(100, 100 + span.count, dtype=np.int32)
             task = SampleTask(span.count - 1, span.start + span.count, Sampling(temperature=0))
-            with mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as calls:
+            with mock.patch.object(
+                DeviceProgram, "__call__", autospec=True, side_effect=DeviceProgram.__call__
+            ) as calls:
                 shard.step(StepInputs([span], tokens, sample_tasks=[task]))
             launches = [launch for call in calls.call_args_list for launch in call.args[0].launches]
             yield title, sorted(_time_kernels(launches, engine.device), key=lambda kernel: -kernel.seconds)
@@ -93,7 +95,7 @@ def _time_together(launches: list[Launch], device: str) -> float:
             enqueue(launch)
         return []
 
-    return _seconds(Program(record, Scratch()), device) / repeats
+    return _seconds(DeviceProgram(record, Scratch()), device) / repeats
 
 
 def _seconds(launch: Callable[[], None], device: str) -> float:

@@ -14,7 +14,7 @@ from shardctl.shared.protocol.steps import Span
 from shardctl.worker.engines.common.pictures import PictureInputs, looks_ahead, positions_of
 from shardctl.worker.engines.common.rope import frequencies
 from shardctl.worker.engines.common.shard import Tokens
-from shardctl.worker.engines.tinygrad.kernels.rope import RopeTable, angles_of
+from shardctl.worker.engines.tinygrad.kernels.rope import Frequencies, angles_of
 from shardctl.worker.engines.tinygrad.kernels.spans import DeviceSpans, Visibility
 from shardctl.worker.engines.tinygrad.kv_cache import DeviceCache
 from shardctl.worker.engines.tinygrad.language import FLOAT, INT, Array
@@ -133,9 +133,9 @@ class DeviceBatch:
         self._packet.set(array.count, len(rows))
         self._packet.set(array, np.array(rows))
 
-    def _rope_table(self, rope: Rope, size: int) -> RopeTable:
+    def _rope_table(self, rope: Rope, size: int) -> Frequencies:
         device = self._packet.device
-        return RopeTable(
+        return Frequencies(
             frequencies=upload(device, FLOAT, frequencies(rope, size, self._spec.model.context)),
             axes=upload(device, INT, np.array(rope.axes(size))),
             magnitude=rope.magnitude,

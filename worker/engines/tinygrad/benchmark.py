@@ -5,8 +5,8 @@ import numpy as np
 from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.engines.common.timing import rate
 from shardctl.worker.engines.tinygrad import backend
-from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply, upload_matrix
-from shardctl.worker.engines.tinygrad.language import FLOAT, Program, Scratch
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceLinear, multiply, upload_matrix
+from shardctl.worker.engines.tinygrad.language import FLOAT, DeviceProgram, Scratch
 from shardctl.worker.engines.tinygrad.memory import upload
 
 _COLUMNS = 4096
@@ -26,7 +26,7 @@ def measure(device: str) -> Speeds:
 def _multiply_adds_per_second(device: str, rows: int, outputs: int) -> float:
     inputs = upload(device, FLOAT, np.ones((rows, _COLUMNS), np.float32))
     weights = upload_matrix(device, "f16", _COLUMNS, [np.ones((outputs, _COLUMNS), np.float16)])
-    product = Program(lambda: [multiply(inputs, Linear(weights))], Scratch())
+    product = DeviceProgram(lambda: [multiply(inputs, DeviceLinear(weights))], Scratch())
 
     def run() -> None:
         product()

@@ -17,7 +17,7 @@ from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
 from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark, faults
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
-from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply, upload_matrix
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceLinear, multiply, upload_matrix
 from shardctl.worker.engines.tinygrad.language import FLOAT
 from shardctl.worker.engines.tinygrad.memory import read, upload
 from shardctl.worker.engines.tinygrad.shard import TinygradShard, load_shard
@@ -95,7 +95,7 @@ def _self_test(device: str) -> None:
     inputs = np.arange(64).reshape(1, 64)
     with backend.compiling():
         matrix = upload_matrix(device, "f16", 64, [weights])
-        product = read(multiply(upload(device, FLOAT, inputs), Linear(matrix)))
+        product = read(multiply(upload(device, FLOAT, inputs), DeviceLinear(matrix)))
     if not np.array_equal(product, inputs @ weights.T):
         raise ArithmeticError("a test product gave the wrong result")
 

@@ -94,7 +94,7 @@ class _RowCopier:
                 _copy_row(memory.reshape(memory.shape[0], -1), rows)
             return []
 
-        self._program = k.Program(copy, k.Scratch())
+        self._program = k.DeviceProgram(copy, k.Scratch())
 
     def __call__(self, source: int, target: int) -> None:
         write(self._rows, [source, target])

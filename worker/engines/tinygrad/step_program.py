@@ -12,7 +12,7 @@ from shardctl.worker.engines.common.pictures import PictureInputs
 from shardctl.worker.engines.common.shard import Tokens
 from shardctl.worker.engines.tinygrad.batch import DeviceBatch
 from shardctl.worker.engines.tinygrad.kernels.elementwise import take_rows
-from shardctl.worker.engines.tinygrad.language import Array, Program, Scratch, features_of
+from shardctl.worker.engines.tinygrad.language import Array, DeviceProgram, Scratch, features_of
 from shardctl.worker.engines.tinygrad.memory import Packet, read
 from shardctl.worker.engines.tinygrad.model import TinygradModel
 from shardctl.worker.engines.tinygrad.sampling.sampler import DeviceSampler, Round, TaskTable
@@ -54,7 +54,7 @@ class StepProgram:
                 tasks.sample(outputs)
             return [outputs]
 
-        self.program = Program(step, scratch)
+        self.program = DeviceProgram(step, scratch)
 
     def launch(
         self,

@@ -15,7 +15,7 @@ from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.protocol.progress import OnProgress, Progress
 from shardctl.worker.engines.tinygrad.backend import wait_for
 from shardctl.worker.engines.tinygrad.formats import FORMAT_VERSION, convert, converted_bytes, held_format
-from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceMatrix, Linear, upload_matrix
+from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceLinear, DeviceMatrix, upload_matrix
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised
 from shardctl.worker.engines.tinygrad.language import FLOAT, WORD, Array
 from shardctl.worker.engines.tinygrad.memory import allocate, has_views, write
@@ -41,8 +41,8 @@ class DeviceWeights:
     # For each matrix that an adapter changes, the `down` and `up` of what it adds.
     low_rank: dict[str, tuple[DeviceMatrix, DeviceMatrix]] = field(default_factory=dict)
 
-    def __getitem__(self, name: str) -> Linear:
-        return Linear(self.matrices[name], self.vectors.get(f"{name}_bias"), self.low_rank.get(name))
+    def __getitem__(self, name: str) -> DeviceLinear:
+        return DeviceLinear(self.matrices[name], self.vectors.get(f"{name}_bias"), self.low_rank.get(name))
 
     def norm(self, x: Array, name: str, eps: float | None = None) -> Normalised:
         """An RMS norm with that gain."""

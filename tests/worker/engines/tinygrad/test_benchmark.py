@@ -10,7 +10,7 @@ def test_the_speeds_are_those_of_the_products_that_it_computes(monkeypatch):
     programs = []
 
     def recorded(*arguments):
-        programs.append(language.Program(*arguments))
+        programs.append(language.DeviceProgram(*arguments))
         return programs[-1]
 
     def in_two_seconds(work, amount):
@@ -19,7 +19,7 @@ def test_the_speeds_are_those_of_the_products_that_it_computes(monkeypatch):
         multiply_adds.append(memory.read(product).astype(float).sum())  # every factor is 1, so an output counts its own
         return amount / 2
 
-    monkeypatch.setattr(benchmark, "Program", recorded)
+    monkeypatch.setattr(benchmark, "DeviceProgram", recorded)
     monkeypatch.setattr(benchmark, "rate", in_two_seconds)
     before, speeds = GlobalCounters.mem_used, engine.measure()
     one_row, several_rows = multiply_adds

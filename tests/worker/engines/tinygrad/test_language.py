@@ -36,7 +36,7 @@ def test_a_program_computes_only_the_rows_in_use(device):
         _shares(out, between)
         return []
 
-    program = k.Program(twice, k.Scratch())
+    program = k.DeviceProgram(twice, k.Scratch())
     write(x, values)
     program()
     for _ in range(2):

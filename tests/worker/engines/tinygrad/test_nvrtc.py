@@ -103,7 +103,7 @@ def test_the_products_of_every_packed_encoding_compile(card, monkeypatch):
     from tinygrad import Device
 
     from shardctl.worker.engines.tinygrad import language as k
-    from shardctl.worker.engines.tinygrad.kernels.matrices import Linear, multiply, upload_matrix
+    from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceLinear, multiply, upload_matrix
     from shardctl.worker.engines.tinygrad.memory import allocate
 
     need_nvrtc()
@@ -111,12 +111,12 @@ def test_the_products_of_every_packed_encoding_compile(card, monkeypatch):
     device = "CUDA:86"
     monkeypatch.setattr(Device[device].compiler, "compile_cached", lambda _: b"unused")
     for name, capability in zip(BLOCK_TYPES, itertools.cycle(CAPABILITIES)):
-        linear = Linear(upload_matrix(device, PackedGgml(name), 1024, [random_blocks(name, 128, 1024, 0)]))
+        linear = DeviceLinear(upload_matrix(device, PackedGgml(name), 1024, [random_blocks(name, 128, 1024, 0)]))
 
         def products(linear=linear):
             return [multiply(allocate(device, k.FLOAT, rows, 1024), linear) for rows in (1, 64)]
 
-        assert_compiles(sources_of(k.Program(products, k.Scratch())), [capability])
+        assert_compiles(sources_of(k.DeviceProgram(products, k.Scratch())), [capability])
 
 
 def test_wrong_inline_assembly_is_noticed():

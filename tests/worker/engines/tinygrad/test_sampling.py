@@ -21,7 +21,7 @@ ROWS = 16
 
 def sampler_on(device, vocabulary):
     """A function like the host's `sample`."""
-    from shardctl.worker.engines.tinygrad.language import FLOAT, Program, Scratch
+    from shardctl.worker.engines.tinygrad.language import FLOAT, DeviceProgram, Scratch
     from shardctl.worker.engines.tinygrad.memory import Packet, allocate, write
     from shardctl.worker.engines.tinygrad.sampling.sampler import DeviceSampler, TaskTable
 
@@ -29,7 +29,7 @@ def sampler_on(device, vocabulary):
     packet = Packet(device)
     table = TaskTable(sampler, packet, ROWS)
     on_device = allocate(device, FLOAT, ROWS, vocabulary)
-    program = Program(lambda: table.sample(on_device) or [], Scratch())
+    program = DeviceProgram(lambda: table.sample(on_device) or [], Scratch())
 
     def sample(logits, tasks):
         write(on_device, logits)

@@ -11,7 +11,7 @@ from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activ
 from shardctl.worker.engines.tinygrad.kernels.gated_delta import Decay, convolve, recur
 from shardctl.worker.engines.tinygrad.kernels.matrices import multiply, multiply_each
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised, normalise
-from shardctl.worker.engines.tinygrad.kernels.rope import Rotation
+from shardctl.worker.engines.tinygrad.kernels.rope import DeviceRotation
 from shardctl.worker.engines.tinygrad.language import Array
 from shardctl.worker.engines.tinygrad.weights import DeviceWeights
 
@@ -30,7 +30,7 @@ def attention(
     seen = context.batch.visibility(block)
     names: list[str] = [name for name in ("query", "key", "value", "output_gate") if name in weights.matrices]
     products = dict(zip(names, multiply_each(x, [weights[name] for name in names]), strict=True))
-    rotation = Rotation(context.angles[block.rope, block.head_dim], block.rope.interleaved)
+    rotation = DeviceRotation(context.angles[block.rope, block.head_dim], block.rope.interleaved)
 
     def positioned(name: str) -> RawHeads:
         eps = weights.norm_eps if block.qk_norm else None
@@ -50,7 +50,7 @@ def attention(
 def latent_attention(
     x: Normalised, block: LatentAttention, weights: DeviceWeights, context: MixerContext, residual: Residual | None
 ) -> Array:
-    rotation = Rotation(context.angles[block.rope, block.rope_dim], block.rope.interleaved)
+    rotation = DeviceRotation(context.angles[block.rope, block.rope_dim], block.rope.interleaved)
     seen = context.batch.visibility(block)
     latents, keys = multiply_each(x, [weights["latent"], weights["rope_key"]])
     cached = [

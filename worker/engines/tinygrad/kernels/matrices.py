@@ -8,17 +8,17 @@ from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activate
 from shardctl.worker.engines.tinygrad.kernels.norms import Normalised, normalise
 from shardctl.worker.engines.tinygrad.kernels.products import streaming, tiled
-from shardctl.worker.engines.tinygrad.kernels.products.inputs import Source
-from shardctl.worker.engines.tinygrad.kernels.products.matrix import DeviceMatrix, Linear, upload_matrix
+from shardctl.worker.engines.tinygrad.kernels.products.inputs import FloatRows
+from shardctl.worker.engines.tinygrad.kernels.products.matrix import DeviceLinear, DeviceMatrix, upload_matrix
 from shardctl.worker.engines.tinygrad.kernels.products.product import Product, Term
 from shardctl.worker.engines.tinygrad.kernels.products.rows import AllRows, ChosenRows, GroupedRows, group_by_expert
 from shardctl.worker.engines.tinygrad.language import Array
 from shardctl.worker.engines.tinygrad.memory import result_for
 
 __all__ = [
+    "DeviceLinear",
     "DeviceMatrix",
     "Inputs",
-    "Linear",
     "embed",
     "multiply",
     "multiply_chosen",
@@ -33,7 +33,7 @@ Inputs = Array | Normalised
 class _Wanted(NamedTuple):
     """One result, before it is known which kernel computes it."""
 
-    linears: tuple[Linear, ...]  # one, or a gate and an up
+    linears: tuple[DeviceLinear, ...]  # one, or a gate and an up
     activation: Activation | ClampedSwiglu | None = None
     residual: Residual | None = None
 
@@ -71,22 +71,27 @@ def _embed(out: Array, tokens: Array, table: DeviceMatrix, scale: float) -> None
             out.store((row, column), values[first : first + width])
 
 
-def multiply(x: Inputs, linear: Linear, residual: Residual | None = None, heads: int = 1) -> Array:
+def multiply(x: Inputs, linear: DeviceLinear, residual: Residual | None = None, heads: int = 1) -> Array:
     """With `heads`, each has its own stretch of a row of `x`, and its own matrix in the stack."""
     return _compute(x, [_Wanted((linear,), residual=residual)], heads)[0]
 
 
-def multiply_each(x: Inputs, linears: Sequence[Linear]) -> list[Array]:
+def multiply_each(x: Inputs, linears: Sequence[DeviceLinear]) -> list[Array]:
     """The products of the same inputs with several matrices, whose formats may differ."""
     return _compute(x, [_Wanted((linear,)) for linear in linears])
 
 
-def multiply_gated(x: Inputs, gate: Linear, up: Linear, activation: Activation | ClampedSwiglu) -> Array:
+def multiply_gated(x: Inputs, gate: DeviceLinear, up: DeviceLinear, activation: Activation | ClampedSwiglu) -> Array:
     return _gated(x, gate, up, activation)
 
 
 def multiply_chosen(
-    x: Inputs, gate: Linear, up: Linear, down: Linear, activation: Activation | ClampedSwiglu, choices: Array
+    x: Inputs,
+    gate: DeviceLinear,
+    up: DeviceLinear,
+    down: DeviceLinear,
+    activation: Activation | ClampedSwiglu,
+    choices: Array,
 ) -> Array:
     """Each row through the MLPs of the experts that it chose, whose matrices are stacked. It reads no others.
 
@@ -105,7 +110,11 @@ def multiply_chosen(
 
 
 def _gated(
-    x: Inputs, gate: Linear, up: Linear, activation: Activation | ClampedSwiglu, chosen: _Chosen | None = None
+    x: Inputs,
+    gate: DeviceLinear,
+    up: DeviceLinear,
+    activation: Activation | ClampedSwiglu,
+    chosen: _Chosen | None = None,
 ) -> Array:
     rows = chosen.rows.size if chosen else _values(x).shape[0]
     if _kind(gate.matrix, rows) == _kind(up.matrix, rows):
@@ -121,7 +130,7 @@ def _compute(x: Inputs, wanted: Sequence[_Wanted], heads: int = 1, chosen: _Chos
     values = _values(x)
     batch = values.shape[0]
     stretches = values.reshape(batch, -1, columns)
-    source = Source(stretches, x.gain, x.eps) if isinstance(x, Normalised) else Source(stretches)
+    source = FloatRows(stretches, x.gain, x.eps) if isinstance(x, Normalised) else FloatRows(stretches)
     matrices, slots = (chosen.rows.matrices, chosen.active) if chosen else (heads, heads)
 
     results = []
@@ -143,7 +152,7 @@ def _compute(x: Inputs, wanted: Sequence[_Wanted], heads: int = 1, chosen: _Chos
 
 
 def _adapted(x: Inputs, low_rank: tuple[DeviceMatrix, DeviceMatrix], heads: int) -> Array:
-    down, up = map(Linear, low_rank)
+    down, up = map(DeviceLinear, low_rank)
     return multiply(multiply(x, down, heads=heads), up, heads=heads)
 
 

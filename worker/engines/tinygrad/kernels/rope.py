@@ -8,7 +8,7 @@ from shardctl.worker.engines.tinygrad.language import Array, Value
 from shardctl.worker.engines.tinygrad.memory import result_for
 
 
-class RopeTable(NamedTuple):
+class Frequencies(NamedTuple):
     """What a rope's angles follow from. The arrays have an element for each pair of dimensions that it turns."""
 
     frequencies: Array
@@ -16,7 +16,7 @@ class RopeTable(NamedTuple):
     magnitude: float
 
 
-def angles_of(positions: Array, table: RopeTable) -> Array:
+def angles_of(positions: Array, table: Frequencies) -> Array:
     """For each row and pair, the cosine and the sine. A row has a position for each axis, or one for all."""
     out = result_for(positions, table.frequencies.size, 2)
     _angles(out, positions, table)
@@ -24,14 +24,14 @@ def angles_of(positions: Array, table: RopeTable) -> Array:
 
 
 @k.kernel
-def _angles(out: Array, positions: Array, table: RopeTable) -> None:
+def _angles(out: Array, positions: Array, table: Frequencies) -> None:
     row, pair = k.each(out, out.shape[1])
     position = positions[row, table.axes[pair] if positions.shape[1] > 1 else 0]
     radians = position.cast(k.FLOAT) * table.frequencies[pair]
     out.store((row, pair, 0), [each * table.magnitude for each in k.cosine_and_sine(radians)])
 
 
-class Rotation(NamedTuple):
+class DeviceRotation(NamedTuple):
     """The turning of the first pairs of a head's dimensions."""
 
     angles: Array  # from `angles_of`

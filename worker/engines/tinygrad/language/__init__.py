@@ -48,7 +48,7 @@ from shardctl.worker.engines.tinygrad.language.packed import (
     unpack_bfloats,
     unpack_halves,
 )
-from shardctl.worker.engines.tinygrad.language.program import Program, Scratch
+from shardctl.worker.engines.tinygrad.language.program import DeviceProgram, Scratch
 from shardctl.worker.engines.tinygrad.language.reductions import (
     group_max,
     group_sum,
@@ -78,10 +78,10 @@ __all__ = [
     "INT",
     "WORD",
     "Array",
+    "DeviceProgram",
     "Features",
     "Index",
     "Number",
-    "Program",
     "Scratch",
     "Value",
     "Variable",

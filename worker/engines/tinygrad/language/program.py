@@ -63,7 +63,7 @@ class Scratch:
         return buffer
 
 
-class Program:
+class DeviceProgram:
     """The kernels that a function launches. Making it compiles them and takes all their memory, but runs nothing."""
 
     def __init__(self, function: Callable[[], Sequence[Array]], scratch: Scratch) -> None:

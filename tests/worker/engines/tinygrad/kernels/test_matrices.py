@@ -15,7 +15,7 @@ from shardctl.worker.engines.tinygrad import formats
 from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual
 from shardctl.worker.engines.tinygrad.kernels.matrices import (
-    Linear,
+    DeviceLinear,
     embed,
     multiply,
     multiply_chosen,
@@ -74,7 +74,7 @@ class Weights(NamedTuple):
 
     def on(self, device, bias=None):
         matrix = upload_matrix(device, self.format, self.floats.shape[1], self.stored)
-        return Linear(matrix, None if bias is None else upload(device, k.FLOAT, bias))
+        return DeviceLinear(matrix, None if bias is None else upload(device, k.FLOAT, bias))
 
 
 def batch_of(device, values, room=None, dtype=k.FLOAT):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.kernels.norms import sum_of_squares
-from shardctl.worker.engines.tinygrad.kernels.rope import Rotation
+from shardctl.worker.engines.tinygrad.kernels.rope import DeviceRotation
 from shardctl.worker.engines.tinygrad.kernels.spans import Visibility
 from shardctl.worker.engines.tinygrad.language import Array, Index, Value
 from shardctl.worker.engines.tinygrad.memory import result_for
@@ -17,7 +17,7 @@ class RawHeads(NamedTuple):
     size: int  # of a head
     eps: float | None = None  # of its RMS norm, if it has one
     gain: Array | None = None
-    rotation: Rotation | None = None
+    rotation: DeviceRotation | None = None
 
     @property
     def heads(self) -> int:

@@ -173,6 +173,7 @@ def _load_values(tokens: list[Array], value_start: Value, sums: Array) -> Array:
         for index, token in enumerate(tokens):
             for word, value in enumerate(token.load(value_start + (load * _LINES + _line()) * at_once, at_once)):
                 values[load, index, word] = value
+    k.keep_order()
     return values
 
 

@@ -22,7 +22,7 @@ _LEAST_SCALE = 1e-30  # for zeros
 
 
 @dataclass(frozen=True)
-class Source:
+class FloatRows:
     """Rows of floats. Each row of a batch has one or several: one for each head, or for each expert that it chose."""
 
     values: Array  # by the batch's row, its own rows, and the column
@@ -82,7 +82,7 @@ class Bytes:
         return cls(*(k.shared(dtype, *shape) for dtype, shape in zip(_BYTES, cls.shapes(rows, runs), strict=True)))
 
     @classmethod
-    def of(cls, source: Source, runs: int) -> Self:
+    def of(cls, source: FloatRows, runs: int) -> Self:
         """Launch the kernel that makes them."""
         device, shapes = source.values.device, cls.shapes(source.rows, runs)
         rounded = cls(*(temporary(device, dtype, *shape) for dtype, shape in zip(_BYTES, shapes, strict=True)))
@@ -94,7 +94,7 @@ class Bytes:
         scale, total = self.scales.load((row, run, 0), 2)
         return quads, scale, total
 
-    def fill(self, row: Index, source: Source, source_row: Index) -> None:
+    def fill(self, row: Index, source: FloatRows, source_row: Index) -> None:
         """By a whole group. Four lanes share a run."""
         runs, sharing = self.scales.shape[1], min(k.lanes(), 4)
         count = QUANTISED_RUN // sharing
@@ -120,7 +120,7 @@ _BYTES = k.WORD, k.FLOAT, k.FLOAT
 
 
 @k.kernel
-def _to_bytes(rounded: Bytes, source: Source) -> None:
+def _to_bytes(rounded: Bytes, source: FloatRows) -> None:
     row = source.begin_rows()
     rounded.fill(row, source, row)
 
@@ -136,7 +136,7 @@ class Halves:
     factors: Array
 
     @classmethod
-    def of(cls, source: Source, columns: int, run_columns: int) -> Self:
+    def of(cls, source: FloatRows, columns: int, run_columns: int) -> Self:
         """Launch the kernel that makes them. A row is filled up to `columns` with zeros."""
         device = source.values.device
         pieces = temporary(device, k.WORD, source.rows, columns // PIECE, 4)
@@ -146,7 +146,7 @@ class Halves:
 
 
 @k.kernel
-def _to_halves(rounded: Halves, source: Source, in_a_run: int) -> None:
+def _to_halves(rounded: Halves, source: FloatRows, in_a_run: int) -> None:
     row = source.begin_rows()
     pieces = rounded.pieces.shape[1]
     largest, squares = k.Variable(0), k.Variable(0.0)

@@ -96,7 +96,7 @@ class DeviceMatrix(MatrixShape):
 
 
 @dataclass(frozen=True)
-class Linear:
+class DeviceLinear:
     """A matrix, with what is added to its products."""
 
     matrix: DeviceMatrix

@@ -7,7 +7,7 @@ from shardctl.shared.models.blocks import Activation, ClampedSwiglu
 from shardctl.worker.engines.tinygrad import language as k
 from shardctl.worker.engines.tinygrad.kernels.elementwise import Residual, activated
 from shardctl.worker.engines.tinygrad.kernels.products.matrix import DeviceMatrix
-from shardctl.worker.engines.tinygrad.kernels.products.rows import Block, Rows
+from shardctl.worker.engines.tinygrad.kernels.products.rows import RowBlock, Rows
 from shardctl.worker.engines.tinygrad.language import Array, Index, Value
 
 # About one for each multiprocessor of the largest cards, at the sizes that models have.
@@ -36,11 +36,11 @@ class Product:
     def outputs(self) -> int:
         return self.out.shape[1]
 
-    def matrix_row(self, block: Block, output: Value) -> Value:
+    def matrix_row(self, block: RowBlock, output: Value) -> Value:
         """Beyond the last output it is that one's again, so that every thread has something to read."""
         return k.minimum(output, self.outputs - 1) + block.matrix * self.outputs
 
-    def finish(self, sums: Sequence[Value], block: Block, slot: Value, output: Value) -> None:
+    def finish(self, sums: Sequence[Value], block: RowBlock, slot: Value, output: Value) -> None:
         """Store an output, given the sum of each term."""
         values = []
         for value, term in zip(sums, self.terms, strict=True):
@@ -58,7 +58,7 @@ def likely_groups(products: Sequence[Product], rows: Rows, matrix_rows: int) -> 
 
 def begin_groups(
     products: Sequence[Product], rows: Rows, threads: int, outputs: int
-) -> Iterator[tuple[Product, Block, Value]]:
+) -> Iterator[tuple[Product, RowBlock, Value]]:
     """Begin a kernel whose groups each compute so many outputs for one block. Yields a group's first output.
 
     Groups that read the same weights are neighbours, so that all but the first find them in the cache.

@@ -15,7 +15,7 @@ from shardctl.worker.engines.tinygrad.memory import temporary
 _THREADS = 128
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Inside a kernel."""
 
     used: Value  # how many of its slots
@@ -35,14 +35,14 @@ class AllRows:
     def blocks(self) -> int:
         return -(-self.x.shape[0] // self.size) * self.matrices
 
-    def begin(self, index: Value) -> Block:
+    def begin(self, index: Value) -> RowBlock:
         """That block. The kernel ends here if it is empty."""
         first, matrix = index // self.matrices * self.size, index % self.matrices if self.matrices > 1 else 0
         if self.x.shape[0] == 1:  # no load of weights then waits for that of the count
-            return Block(k.constant(1), matrix, lambda _: index)
+            return RowBlock(k.constant(1), matrix, lambda _: index)
         count = k.minimum(self.x.rows_in_use() - first, self.size)
         k.only_if(count > 0)
-        return Block(count, matrix, lambda place: (first + _within(place, count)) * self.matrices + matrix)
+        return RowBlock(count, matrix, lambda place: (first + _within(place, count)) * self.matrices + matrix)
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class ChosenRows:
     def blocks(self) -> int:
         return self.choices.size
 
-    def begin(self, index: Value) -> Block:
+    def begin(self, index: Value) -> RowBlock:
         k.only_if(index < self.choices.rows_in_use() * self.choices.shape[1])
-        return Block(k.constant(1), self.choices.reshape(-1)[index], lambda _: index)
+        return RowBlock(k.constant(1), self.choices.reshape(-1)[index], lambda _: index)
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,10 @@ class GroupedRows:
     def blocks(self) -> int:
         return self.table.shape[0]
 
-    def begin(self, index: Value) -> Block:
+    def begin(self, index: Value) -> RowBlock:
         k.only_if(index < self.table.rows_in_use())
         expert, first, count = (self.table[index, field] for field in range(3))
-        return Block(count, expert, lambda place: self.slots[expert, first + _within(place, count)])
+        return RowBlock(count, expert, lambda place: self.slots[expert, first + _within(place, count)])
 
 
 Rows = AllRows | ChosenRows | GroupedRows

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shardctl.worker.engines.tinygrad import language as k
-from shardctl.worker.engines.tinygrad.kernels.products.inputs import Bytes, Source
+from shardctl.worker.engines.tinygrad.kernels.products.inputs import Bytes, FloatRows
 from shardctl.worker.engines.tinygrad.kernels.products.layouts import QUANTISED_RUN, Layout
 from shardctl.worker.engines.tinygrad.kernels.products.product import (
     ENOUGH_GROUPS,
@@ -20,7 +20,7 @@ from shardctl.worker.engines.tinygrad.kernels.products.product import (
     input_row,
     likely_groups,
 )
-from shardctl.worker.engines.tinygrad.kernels.products.rows import Block, Rows
+from shardctl.worker.engines.tinygrad.kernels.products.rows import RowBlock, Rows
 from shardctl.worker.engines.tinygrad.kernels.products.runs import QuantisedRun, Run
 from shardctl.worker.engines.tinygrad.language import Array, Value
 
@@ -55,7 +55,7 @@ def is_integer(layout: Layout, features: k.Features) -> bool:
     return layout.has_integer_product and features.has_integer_dot
 
 
-def launch(products: Sequence[Product], source: Source, rows: Rows) -> None:
+def launch(products: Sequence[Product], source: FloatRows, rows: Rows) -> None:
     """The matrices must agree in the length of their runs, and in `is_integer`."""
     features = k.features_of(source.values.device)
     plan = _plan(products, rows, features)
@@ -92,7 +92,7 @@ def _plan(products: Sequence[Product], rows: Rows, features: k.Features) -> _Pla
 
 
 @k.kernel
-def _stream(products: Sequence[Product], source: Source, rounded: Bytes | None, rows: Rows, plan: _Plan) -> None:
+def _stream(products: Sequence[Product], source: FloatRows, rounded: Bytes | None, rows: Rows, plan: _Plan) -> None:
     outputs = plan.reads // len(products[0].terms)  # of a team
     shared = Bytes.shared(rows.size, plan.runs) if plan.is_integer and not rounded else None
     for product, block, first in begin_groups(products, rows, plan.threads, plan.threads // plan.team * outputs):
@@ -103,7 +103,7 @@ def _stream(products: Sequence[Product], source: Source, rounded: Bytes | None, 
 class _Team:
     """A thread's part in the sums of its team, for every row of a block."""
 
-    def __init__(self, product: Product, block: Block, first_output: Value, size: int, plan: _Plan) -> None:
+    def __init__(self, product: Product, block: RowBlock, first_output: Value, size: int, plan: _Plan) -> None:
         self._product = product
         self._block = block
         self._first_output = first_output
@@ -119,7 +119,7 @@ class _Team:
         self._totals = k.registers(k.FLOAT, size, plan.reads, fill=0.0)
         self._squares = k.registers(k.FLOAT, size, fill=0.0)
 
-    def compute(self, source: Source, rounded: Bytes | None, is_shared: bool) -> None:
+    def compute(self, source: FloatRows, rounded: Bytes | None, is_shared: bool) -> None:
         plan = self._plan
         weights = Prefetch(self._fetch, plan.steps)  # first, so that they arrive while the inputs are rounded
         if rounded and is_shared:
@@ -168,7 +168,7 @@ class _Team:
                 assert isinstance(weights, QuantisedRun)
                 self._totals[place, read] += weights.dot(*inputs)
 
-    def _add_floats(self, runs: list[Run], source: Source, input_rows: Array, run: Value) -> None:
+    def _add_floats(self, runs: list[Run], source: FloatRows, input_rows: Array, run: Value) -> None:
         unpacked = [each.floats() for each in runs]
         count = len(unpacked[0])
         for place in self._places():
@@ -201,5 +201,5 @@ class _Team:
                     for place in k.loop(_ROWS_TOGETHER, unroll=_ROWS_TOGETHER):
                         yield some * _ROWS_TOGETHER + place
 
-    def _input_row(self, source: Source, place: Value) -> k.Index:
+    def _input_row(self, source: FloatRows, place: Value) -> k.Index:
         return input_row(self._block.slot(place), self._product.out.shape[0], source.rows)

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from shardctl.worker.engines.tinygrad import language as k
-from shardctl.worker.engines.tinygrad.kernels.products.inputs import PIECE, Halves, Source
+from shardctl.worker.engines.tinygrad.kernels.products.inputs import PIECE, FloatRows, Halves
 from shardctl.worker.engines.tinygrad.kernels.products.layouts import QUANTISED_RUN
 from shardctl.worker.engines.tinygrad.kernels.products.product import (
     ENOUGH_GROUPS,
@@ -24,7 +24,7 @@ from shardctl.worker.engines.tinygrad.kernels.products.product import (
     input_row,
     likely_groups,
 )
-from shardctl.worker.engines.tinygrad.kernels.products.rows import Block, Rows
+from shardctl.worker.engines.tinygrad.kernels.products.rows import RowBlock, Rows
 from shardctl.worker.engines.tinygrad.language import Array, Value
 
 _LARGEST_BLOCK = 64
@@ -62,7 +62,7 @@ def block_size(rows: int) -> int:
     return _LARGEST_BLOCK // 2 if rows <= _LARGEST_BLOCK else _LARGEST_BLOCK
 
 
-def launch(products: Sequence[Product], source: Source, rows: Rows) -> None:
+def launch(products: Sequence[Product], source: FloatRows, rows: Rows) -> None:
     """The matrices must agree in the length of their runs."""
     run_columns = products[0].terms[0].matrix.layout.run_columns
     plan = _plan(products, rows, source.columns, run_columns)
@@ -155,7 +155,7 @@ class _Warp:
     """A thread's part in the sums of its warp."""
 
     def __init__(
-        self, product: Product, block: Block, first_output: Value, inputs: Halves, memory: Array, plan: _Plan
+        self, product: Product, block: RowBlock, first_output: Value, inputs: Halves, memory: Array, plan: _Plan
     ) -> None:
         self._product = product
         self._block = block
