@@ -69,7 +69,8 @@ def test_the_wheel_is_pure_python_and_holds_the_four_folders(wheel, source):
     web = source / "client/gateway/web"
     page = {f"shardctl/{file.relative_to(source)}" for file in web.rglob("*") if file.is_file()}
     assert "shardctl/client/gateway/web/index.html" in page
-    assert {name for name in packed if not name.endswith(".py")} == {"shardctl/py.typed", *page}
+    intrinsics = "shardctl/worker/engines/tinygrad/language/intrinsics.cuh"
+    assert {name for name in packed if not name.endswith(".py")} == {"shardctl/py.typed", intrinsics, *page}
 
 
 def test_the_wheel_holds_the_markdown_library_as_published_with_its_licence(wheel):

@@ -26,7 +26,7 @@ class Card:
         self.computes = True  # if not, launches are only counted
         self.failure = 0  # once set, every call fails with it, as after a fault
         self.fails = lambda function: 0  # the status with which this one call fails
-        self.counts = Counter()  # of graphs, kernels, uploads, downloads, bytes_up and bytes_down
+        self.counts = Counter()  # of graphs, kernels, uploads, downloads, waits, bytes_up, bytes_down and bytes_pinned
         self._mappings = {}  # by address, with the size of each on the card
         self._handles = {}
         self._numbers = itertools.count(1)
@@ -50,7 +50,11 @@ class Card:
         address._obj.value = self._map(size, on_card=size)
         return None
 
+    def cuCtxSynchronize(self):
+        self.counts.update(waits=1)
+
     def cuMemHostAlloc(self, address, size, _):
+        self.counts.update(bytes_pinned=size)
         address._obj.value = self._map(size, on_card=0)
 
     def cuMemFree_v2(self, address):
@@ -143,7 +147,7 @@ def plug_in():
 
         return function
 
-    idle = "cuInit", "cuDeviceGet", "cuCtxCreate_v2", "cuCtxSetCurrent", "cuCtxSynchronize", "cuModuleUnload"
+    idle = "cuInit", "cuDeviceGet", "cuCtxCreate_v2", "cuCtxSetCurrent", "cuModuleUnload"
     idle += "cuDeviceCanAccessPeer", "cuGraphDestroy"
     for name in (*idle, "cuGraphExecDestroy", *(name for name in dir(card) if name.startswith("cu"))):
         setattr(cuda, name, answer(name))

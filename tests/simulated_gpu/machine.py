@@ -1,6 +1,7 @@
 """A machine with the simulated card, for real shardctl processes and for the children that they start."""
 
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -13,7 +14,9 @@ if {"worker", "doctor"} & set(sys.orig_argv):
     boot()
 """
 _MEBIBYTE = 1 << 20
-_RESERVED_BYTES = 500_000_000  # what the engine keeps free
+# What the engine keeps free.
+_RESERVED_BYTES = 500_000_000
+_USABLE_SHARE = 0.98
 
 
 class GpuMachine:
@@ -22,10 +25,8 @@ class GpuMachine:
     def __init__(self, folder, usable_bytes=(10**9,)):
         self._folder = folder
         folder.mkdir()
-        lines = [
-            f"echo '{index}, GPU-{index}, {-(-(size + _RESERVED_BYTES) // _MEBIBYTE)}, Simulated Card'"
-            for index, size in enumerate(usable_bytes)
-        ]
+        free = [math.ceil((size / _USABLE_SHARE + _RESERVED_BYTES) / _MEBIBYTE) for size in usable_bytes]
+        lines = [f"echo '{index}, GPU-{index}, {mebibytes}, Simulated Card'" for index, mebibytes in enumerate(free)]
         (folder / "nvidia-smi").write_text("\n".join(["#!/bin/sh", *lines]))
         (folder / "nvidia-smi").chmod(0o755)
         (folder / "sitecustomize.py").write_text(_AT_STARTUP)

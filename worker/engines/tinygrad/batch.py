@@ -18,7 +18,7 @@ from shardctl.worker.engines.tinygrad.kernels.rope import Frequencies, angles_of
 from shardctl.worker.engines.tinygrad.kernels.spans import DeviceSpans, Visibility
 from shardctl.worker.engines.tinygrad.kv_cache import DeviceCache
 from shardctl.worker.engines.tinygrad.language import FLOAT, INT, Array
-from shardctl.worker.engines.tinygrad.memory import Packet, allocate, upload, write
+from shardctl.worker.engines.tinygrad.memory import Packet, allocate, upload, write_some
 
 # By rope and by the size of the heads that it turns.
 Angles = dict[tuple[Rope, int], Array]
@@ -97,7 +97,7 @@ class DeviceBatch:
         if tokens is not None:
             self._packet.set(self.tokens, tokens)
         if self.hidden and hidden is not None:
-            write(self.hidden, hidden)
+            write_some(self.hidden, hidden)
         if self._last_seen:
             self._packet.set(self._last_seen, pictures.last_seen(positions))
         if self._rotated_by:
@@ -124,7 +124,7 @@ class DeviceBatch:
         places = np.full(rows, -1)
         if tile_rows := pictures.rows:
             places[tile_rows] = range(len(tile_rows))
-            write(tiles.embeddings, pictures.embeddings(tiles.embeddings.shape[1]))
+            write_some(tiles.embeddings, pictures.embeddings(tiles.embeddings.shape[1]))
         self._packet.set(tiles.places, places)
 
     def _set(self, array: Array, rows: Sequence[int] | Sequence[Sequence[int]]) -> None:

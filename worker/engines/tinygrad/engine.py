@@ -23,8 +23,8 @@ from shardctl.worker.engines.tinygrad.memory import read, upload
 from shardctl.worker.engines.tinygrad.shard import TinygradShard, load_shard
 from shardctl.worker.weights.checkpoint import Checkpoint
 
-# For kernels, graphs, the rounding up of allocations, and a desktop on the same card.
-_RESERVED_BYTES = 500_000_000
+_RESERVED_BYTES = 500_000_000  # for kernels, graphs, the sampler, and a desktop on the same card
+_USABLE_SHARE = 0.98  # of the rest, since the driver rounds each matrix up to 2 MiB
 _IN_MAIN_MEMORY = ("CPU", "METAL", "QCOM")
 
 
@@ -56,7 +56,7 @@ class TinygradEngine:
         free = _free_bytes(self.device)
         if free is None:
             raise WorkerError(f"The free memory of {self.device} is unknown. State it, as in --memory 8GB.")
-        return max(free - _RESERVED_BYTES, 0)
+        return max(int((free - _RESERVED_BYTES) * _USABLE_SHARE), 0)
 
     def measure(self) -> Speeds:
         try:

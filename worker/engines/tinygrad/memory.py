@@ -54,6 +54,17 @@ def write(array: Array, values: ArrayLike, row: int = 0) -> None:
     target.allocator._copyin(target._buf, content.view(np.uint8).data)
 
 
+def write_some(array: Array, values: NDArray[Any]) -> None:
+    """Set its first rows, and perhaps clear some more. For a number of rows that differs from step to step.
+
+    tinygrad pins and keeps a buffer of the host's for each size of copy, so it copies a power of two of rows.
+    """
+    rows = min(1 << (len(values) - 1).bit_length(), array.shape[0])
+    padded = np.zeros((rows, *array.shape[1:]), array.dtype.fmt)
+    padded[: len(values)] = values
+    write(array, padded)
+
+
 def read(array: Array, rows: int | None = None) -> NDArray[Any]:
     """Its first rows, once the kernels that have been launched are done."""
     shape = (array.shape[0] if rows is None else rows, *array.shape[1:])

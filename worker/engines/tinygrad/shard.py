@@ -56,7 +56,10 @@ class TinygradShard(DeviceSampledShard[_Loaded, Round]):
         program = loaded.program_for(max(len(inputs), wanted))
         if len(inputs):
             program.launch(spans, tokens, None if self.spec.is_first else inputs, logit_rows, pictures)
-        return program.outputs(wanted) if wanted else np.empty((0, output_width(self.spec)), np.float32)
+        if wanted:
+            return program.outputs(wanted)
+        backend.wait_for(self._device)  # the broker times each step, and blames it for a fault
+        return np.empty((0, output_width(self.spec)), np.float32)
 
     def _check_task(self, loaded: _Loaded, task: SampleTask) -> None:
         super()._check_task(loaded, task)

@@ -1,6 +1,7 @@
 """What a decode step of Llama-3-8B's shape asks of CUDA's driver. The simulated card only counts it."""
 
 import os
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,26 +25,30 @@ DEVICE = "CUDA:8"  # a card that no other test computes on
 
 
 @pytest.fixture
-def shard(request, card, tmp_path, monkeypatch):
-    """Its weights are holes in a file, which are given room on the card and are never read."""
+def counting(card, monkeypatch):
     from tinygrad import Device
 
-    from shardctl.worker.engines.tinygrad import engine, language, memory, weights
+    card.computes = False
+    monkeypatch.setattr("shardctl.worker.engines.tinygrad.engine._self_test", lambda _: None)
+    monkeypatch.setattr(Device[DEVICE].compiler, "compile_cached", lambda _: b"never run")
+
+
+@pytest.fixture
+def shard(request, card, counting, tmp_path, monkeypatch):
+    """Its weights are holes in a file, which are given room on the card and are never read."""
+    from shardctl.worker.engines.tinygrad import language, memory, weights
 
     def write_holes(path, shape):
         header = random_checkpoint._header(shape)
         path.write_bytes(header)
         os.truncate(path, len(header) + random_checkpoint.checkpoint_bytes(shape))
 
-    card.computes = False
     monkeypatch.setattr(random_checkpoint, "_write_weights", write_holes)
     monkeypatch.setattr("shardctl.shared.checkpoint.folder.content_hash", lambda *_: "0" * 16)
     monkeypatch.setattr(weights.ConvertedWeights, "has", lambda *_: True)
     monkeypatch.setattr(weights.ConvertedWeights, "map", lambda _, __, size: np.zeros(size, np.uint8))
     monkeypatch.setattr(weights, "_upload", lambda words, device: memory.allocate(device, language.WORD, len(words)))
-    monkeypatch.setattr(engine, "_self_test", lambda _: None)
     monkeypatch.setattr("shardctl.worker.sampling.rules.Pick.answer", lambda pick, _: pick)  # it is all zeros
-    monkeypatch.setattr(Device[DEVICE].compiler, "compile_cached", lambda _: b"never run")
     random_checkpoint.write_random_checkpoint(tmp_path, SHAPES[request.param], Path(TINY))
     before = card.used_bytes
     loaded = load(describe(tmp_path, "auto", context=8192, kv_tokens=16_384), engine="tinygrad", device=DEVICE)
@@ -78,3 +83,16 @@ def test_a_decode_step_is_one_graph_and_two_small_copies(shard, card):
             assert 0 < counts["bytes_down"] < 4000
             assert 1 < counts["kernels"] // LAYERS <= 10  # the remainder is for the embedding, the head and the sampler
         assert counts["uploads"] == 1
+
+
+def test_chunks_of_a_prompt_are_waited_for_and_pin_little_memory(card, counting):
+    with closing(load(describe(TINY, "f16"), start=3, engine="tinygrad", device=DEVICE)) as last_stage:
+        largest = np.zeros((256, last_stage.spec.model.architecture.hidden), np.float32)
+        pinned = 0
+        for rows in range(1, 257):
+            card.counts.clear()
+            last_stage.forward([Span(0, 0, rows)], largest[:rows], [])
+            last_stage.free(0)
+            assert card.counts["waits"] >= 1
+            pinned += card.counts["bytes_pinned"]
+    assert pinned < 3 * largest.nbytes
