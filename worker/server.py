@@ -177,7 +177,7 @@ class WorkerServer:
                     self._join(meter)
                     has_joined = True
                     has_news = True
-            is_draining = self._is_draining
+            is_draining = self._is_draining and not self._crash  # the broker must take a crash for a fault
             if is_draining and not has_joined:
                 self.stop()
             is_silent = heartbeats.is_lost(now)

@@ -21,7 +21,7 @@ def test_it_follows_its_reference(device):
 
 
 def test_the_kernels_of_a_layer(device, card):
-    """Attention takes three, and the products four. Larger batches also round the inputs in kernels of their own."""
+    """Attention takes two in so short a context, and the products four. Larger batches round inputs apart."""
 
     def kernels(layers):
         shard, counts = load(describe(FOLDER, "auto"), 1, 1 + layers, engine="tinygrad", device=device), []
@@ -32,4 +32,4 @@ def test_the_kernels_of_a_layer(device, card):
         shard.close()
         return np.array(counts)
 
-    assert (kernels(2) - kernels(1)).tolist() == [7, 9, 11]
+    assert (kernels(2) - kernels(1)).tolist() == [6, 8, 10]
