@@ -14,7 +14,7 @@ from shardctl.shared.checkpoint.repository import Repository, read_range, stream
 from shardctl.shared.errors import ModelError, ModelNotFoundError
 from shardctl.shared.models.references import absolute
 from shardctl.shared.models.spec import Source
-from shardctl.shared.paths import cache_folder
+from shardctl.shared.paths import cache_folder, matching
 
 _SAMPLES = 256  # of each file
 _SAMPLE_BYTES = 256
@@ -132,7 +132,7 @@ def _versioned_files(location: Path) -> list[Path]:
 
 def _is_in_cache(version: str) -> bool:
     """Whether a stored manifest names a version that begins like this."""
-    for manifest in (cache_folder() / "weights").glob("*/manifest*.json"):
+    for manifest in matching(cache_folder() / "weights", "*/manifest*.json"):
         with suppress(OSError), manifest.open("rb") as file:
             if version.encode() in file.read(_SOURCE_BYTES):
                 return True

@@ -23,7 +23,7 @@ from shardctl.shared.checkpoint.repository import read_range, stream_file
 from shardctl.shared.checkpoint.tensors import find_overlap
 from shardctl.shared.errors import ModelError
 from shardctl.shared.models.spec import Source
-from shardctl.shared.paths import cache_folder
+from shardctl.shared.paths import cache_folder, matching
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class TensorCache:
         if not self._source.is_folder:
             return
         name, _, _ = self.folder.name.rpartition("-")
-        for other in weights_folder().glob(f"{name}-*"):
+        for other in matching(weights_folder(), f"{name}-*"):
             manifest = read_manifest(other) if other != self.folder else None
             if manifest and manifest.source.location == self._source.location:
                 shutil.rmtree(other, ignore_errors=True)
@@ -125,7 +125,7 @@ def weights_folder() -> Path:
 
 def read_manifest(folder: Path) -> Manifest | None:
     """Any of those in the folder, which all have the same language model."""
-    return next(filter(None, map(_read_manifest, folder.glob("manifest*.json"))), None)
+    return next(filter(None, map(_read_manifest, matching(folder, "manifest*.json"))), None)
 
 
 def _read_manifest(path: Path) -> Manifest | None:

@@ -49,8 +49,11 @@ def answer(client, prompt=STORY, **options):
 
 def assert_drafts_change_nothing(client, prompt=STORY, **options):
     plain, plain_usage = answer(client, prompt, speculate=False, **options)
-    drafted, usage = answer(client, prompt, **options)
-    assert drafted == plain
+    for _ in range(5):  # drafting follows measured times, and on a busy machine may stop before any draft is right
+        drafted, usage = answer(client, prompt, **options)
+        assert drafted == plain
+        if usage.accepted_tokens:
+            break
     assert plain_usage.drafted_tokens == 0 < usage.accepted_tokens <= usage.drafted_tokens
     return plain
 

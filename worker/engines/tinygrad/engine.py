@@ -8,6 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 from msgspec.structs import replace
 
+from shardctl.shared.checkpoint.encodings.mlx_affine import Affine
 from shardctl.shared.errors import ModelError, WorkerError
 from shardctl.shared.models.spec import ShardSpec
 from shardctl.shared.models.support import Limits
@@ -16,9 +17,10 @@ from shardctl.shared.protocol.speeds import Speeds
 from shardctl.worker.core.communicator import Communicator
 from shardctl.worker.engines.common.checks import check_layers
 from shardctl.worker.engines.tinygrad import SUPPORT, backend, benchmark, faults
+from shardctl.worker.engines.tinygrad.formats import quantise
 from shardctl.worker.engines.tinygrad.gpus import find_gpus
 from shardctl.worker.engines.tinygrad.kernels.matrices import DeviceLinear, multiply, upload_matrix
-from shardctl.worker.engines.tinygrad.language import FLOAT
+from shardctl.worker.engines.tinygrad.language import FLOAT, features_of
 from shardctl.worker.engines.tinygrad.memory import read, upload
 from shardctl.worker.engines.tinygrad.shard import TinygradShard, load_shard
 from shardctl.worker.weights.checkpoint import Checkpoint
@@ -90,14 +92,18 @@ class TinygradEngine:
 
 @cache
 def _self_test(device: str) -> None:
-    """A small product. Once it has worked, it is not tried again."""
-    weights = np.arange(256).reshape(4, 64) % 7
-    inputs = np.arange(64).reshape(1, 64)
+    """Small products, which take the device's integer dot products and tensor cores if it has them. It runs once."""
+    random = np.random.default_rng(0)
+    format = Affine(4, 64, "f16")
+    weights = quantise(random.standard_normal((16, 64), np.float32), format)
     with backend.compiling():
-        matrix = upload_matrix(device, "f16", 64, [weights])
-        product = read(multiply(upload(device, FLOAT, inputs), DeviceLinear(matrix)))
-    if not np.array_equal(product, inputs @ weights.T):
-        raise ArithmeticError("a test product gave the wrong result")
+        linear = DeviceLinear(upload_matrix(device, format, 64, weights))
+        for rows in (1, 16) if features_of(device).has_tensor_cores else (1,):
+            inputs = random.standard_normal((rows, 64), np.float32)
+            product = read(multiply(upload(device, FLOAT, inputs), linear))
+            # Products are about 8 in size, and rounding the inputs to bytes moves them by about 0.05.
+            if not np.allclose(product, inputs @ weights.floats(format.bits).T, rtol=0, atol=0.3):
+                raise ArithmeticError("a test product gave the wrong result")
 
 
 @cache

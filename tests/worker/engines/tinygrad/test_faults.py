@@ -157,3 +157,17 @@ def test_a_list_of_pages_that_failed_to_reach_the_card_is_sent_again(card, engin
 def test_a_gpu_takes_long_steps_and_a_processor_short_ones(engine):
     assert engine.support.limits.step_tokens == 512
     assert create_engine("tinygrad", "CPU", 1).support.limits.step_tokens == 256
+
+
+@pytest.mark.parametrize("intrinsic", ["dot_bytes", "multiply_tiles"])
+def test_a_card_that_computes_wrongly_is_refused(card, monkeypatch, intrinsic):
+    from shardctl.worker.engines.tinygrad import language
+
+    right = getattr(language, intrinsic)
+
+    def wrong(first, second, *others):
+        return right(first, second[::-1] if isinstance(second, list) else first, *others)
+
+    monkeypatch.setattr(language, intrinsic, wrong)
+    with pytest.raises(WorkerError, match="wrong result"):
+        start_on_another_card()
