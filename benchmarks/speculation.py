@@ -84,7 +84,7 @@ def _serve(workers: int, delay: float, draft: str) -> Iterator[Client]:
 
 def _has_draft_model(client: Client) -> bool:
     shard = client.status()["models"][0]["draft_shard"]
-    return bool(shard and not shard["progress"])
+    return bool(shard and shard["state"] == "ready")
 
 
 def _compare(client: Client, kind: str, tokens: int) -> list[str]:

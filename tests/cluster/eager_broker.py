@@ -1,5 +1,6 @@
 """`shardctl broker`, which fills the pipeline with drafts whether or not that pays on this machine."""
 
+from shardctl.broker.core.placement import draft_placer
 from shardctl.broker.core.planning.depth import Depth
 from shardctl.broker.core.serving import speculator
 from shardctl.cli import main
@@ -12,4 +13,5 @@ def eager(times, streams, chances, cost=None, depth=None):
 
 if __name__ == "__main__":
     speculator.best_depth = speculator.rate = eager
+    draft_placer._PATIENCE_SECONDS = 60  # nor does it give up on a draft model that a busy machine holds up
     main()

@@ -49,11 +49,8 @@ def answer(client, prompt=STORY, **options):
 
 def assert_drafts_change_nothing(client, prompt=STORY, **options):
     plain, plain_usage = answer(client, prompt, speculate=False, **options)
-    for _ in range(5):  # drafting follows measured times, and on a busy machine may stop before any draft is right
-        drafted, usage = answer(client, prompt, **options)
-        assert drafted == plain
-        if usage.accepted_tokens:
-            break
+    drafted, usage = answer(client, prompt, **options)
+    assert drafted == plain
     assert plain_usage.drafted_tokens == 0 < usage.accepted_tokens <= usage.drafted_tokens
     return plain
 
@@ -61,7 +58,7 @@ def assert_drafts_change_nothing(client, prompt=STORY, **options):
 def wait_for_draft_model(client, index=0):
     def is_loaded():
         shard = client.status()["models"][index]["draft_shard"]
-        return shard and not shard["progress"]
+        return shard and shard["state"] == "ready"
 
     wait_until(is_loaded, READY_SECONDS)
 

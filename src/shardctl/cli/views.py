@@ -82,8 +82,7 @@ def shard_map(model: Json) -> RenderableType:
     elif model["shards"]:
         parts.append(_shard_rows(model))
     if draft := model["draft_shard"]:
-        state = describe_progress(draft["progress"]) if draft["progress"] else format_bytes(draft["weight_bytes"])
-        parts.append(plain_text(f"  {draft['worker']}  drafts with {model['draft']}  {state}"))
+        parts.append(plain_text(f"  {draft['worker']}  drafts with {model['draft']}  {_describe_shard(draft)}"))
     if model["training"] and model["training"]["is_running"]:
         parts.append(plain_text(f"  {_describe_training(model['training']['progress'])}"))
     if model["note"]:
@@ -154,7 +153,7 @@ def _shard_rows(model: Json) -> Table:
             *(f"{column} {shard[column]}" for column in columns),
             f"layers {start}-{end - 1}",
             _bar(left, right, MAP_WIDTH, colour),
-            describe_progress(shard["progress"]) if shard["progress"] else format_bytes(shard["weight_bytes"]),
+            _describe_shard(shard),
         )
     return rows
 
@@ -209,6 +208,13 @@ def _describe_memory(worker: Json) -> str:
 def _bar(left: int, right: int, width: int, colour: str) -> Text:
     filled = ("#" if stderr.options.ascii_only else "█") * (right - left)
     return Text.assemble(("." * left, "dim"), (filled, colour), ("." * (width - right), "dim"))
+
+
+def _describe_shard(shard: Json) -> str:
+    """Its size once it is ready, and until then how far it is."""
+    if shard["state"] == "ready":
+        return format_bytes(shard["weight_bytes"])
+    return describe_progress(shard["progress"]) if shard["progress"] else "loading"
 
 
 def describe_progress(progress: Json) -> str:
