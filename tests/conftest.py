@@ -1,12 +1,19 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from shardctl import Client, LocalCluster
 from shardctl.client.admin import AdminClient
 from tests.mixed import SEEING
 from tests.models import SMOL, TINY, TINY_EMBEDDER, TINY_RERANKER
 from tests.processes import READY_SECONDS, Processes
+
+# Property tests try the same examples in every run. They restore their own files, and a busy machine may slow them.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):

@@ -1,10 +1,6 @@
 """Seeded damage to the bytes of a file, for property tests."""
 
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-
-# The tests restore their files for each example, and a loaded machine is no fault of theirs.
-seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 @st.composite

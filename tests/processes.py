@@ -25,9 +25,23 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def _own_ports():
+    """Every fourth port below those of outgoing connections, divided among pytest's processes.
+
+    A port is free until its broker starts, and again after a kill, so only this keeps two clusters from sharing one.
+    """
+    index = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    ports = range(20_000, 30_000, 4)[index::count]
+    return itertools.cycle(random.sample(ports, len(ports)))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """A port with the next two free too, from below the range that outgoing connections take theirs from."""
-    for port in random.sample(range(20_000, 30_000, 4), 100):
+    """A port with the next two free too."""
+    for port in itertools.islice(_PORTS, 100):
         with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
             for offset in range(3):
                 stack.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))

@@ -49,7 +49,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("start", "format", "written", "thinking", "text", "calls"), CASES)
-@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@settings(max_examples=25)
 @given(cuts=st.sets(st.integers(0, 250), max_size=60) | st.just(set(range(250))))
 def test_the_parts_of_an_answer(start, format, written, thinking, text, calls, cuts):
     raw = written.encode()
@@ -83,7 +83,7 @@ def parse(tokens, start, format, drops_first_space):
     return "".join(p.thinking for p in pieces), "".join(p.text for p in pieces), calls, parser.matched_stop
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(
     start=st.sampled_from(["never", "maybe", "begun"]),
     format=st.sampled_from([None, QWEN, MISTRAL, LLAMA]),

@@ -21,8 +21,6 @@ from shardctl.shared.protocol.options import Options, ServeOptions
 from tests.checkpoints import edit_json
 from tests.models import SMOL, TINY
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
-
 
 def stream(pieces, stops=(), prompt=()):
     """Return what each of the byte strings releases, what is flushed, and the stop that matched."""
@@ -57,7 +55,7 @@ def test_a_stop_string_over_tokens_leaks_nothing_and_a_false_start_is_flushed():
 letters = st.text("ab é🦙", max_size=30)
 
 
-@seeded
+@settings(max_examples=300)
 @given(letters, st.lists(st.text("ab é🦙", min_size=1, max_size=4), max_size=3), st.sets(st.integers(0, 120)))
 def test_however_text_is_cut_into_tokens_the_answer_is_the_same(text, stops, cuts):
     raw = text.encode()
@@ -90,7 +88,7 @@ def sentencepiece(tmp_path_factory):
     return Tokenizer(open_container(pin(str(folder))))
 
 
-@seeded
+@settings(max_examples=300)
 @given(text=st.text(st.sampled_from(list(" \n\tab12é你好🦙𠮷.,'")), max_size=40))
 def test_streaming_the_ids_of_a_text_gives_the_text(smol, sentencepiece, text):
     for tokenizer in (smol, sentencepiece):

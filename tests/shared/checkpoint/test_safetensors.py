@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardctl.shared.checkpoint.safetensors import read_header
 from shardctl.shared.errors import ModelError
-from tests.damage import damaged, seeded
+from tests.damage import damaged
 
 FILE = "model.safetensors"
 TYPE_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "U32": 4, "F8_E4M3": 1}
@@ -61,7 +61,7 @@ def assert_sound_or_refused(content):
             assert info.size == TYPE_BYTES[info.dtype] * math.prod(info.shape)
 
 
-@settings(seeded, max_examples=30)
+@settings(max_examples=30)
 @given(headers())
 def test_a_sound_header_is_read_exactly(sound):
     header, size = sound
@@ -73,14 +73,12 @@ def test_a_sound_header_is_read_exactly(sound):
     }
 
 
-@seeded
 @given(headers(), st.data())
 def test_damaged_bytes(sound, data):
     header, size = sound
     assert_sound_or_refused(data.draw(damaged(file_of(json.dumps(header), size))))
 
 
-@seeded
 @given(headers(), st.sampled_from(["dtype", "shape", "data_offsets"]), json_values)
 def test_any_value_in_any_field(sound, field, value):
     header, size = sound
@@ -88,7 +86,6 @@ def test_any_value_in_any_field(sound, field, value):
     assert_sound_or_refused(file_of(json.dumps(header), size))
 
 
-@seeded
 @given(headers(), st.integers(-8, 8))
 def test_a_tensor_that_is_moved(sound, shift):
     header, size = sound

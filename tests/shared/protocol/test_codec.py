@@ -16,8 +16,6 @@ from shardctl.shared.protocol import codec
 from shardctl.shared.protocol import messages as m
 from tests.models import llama_shaped
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
-
 DECODERS = {
     m.PartnerReport: codec.decode_for_partner,
     **dict.fromkeys(typing.get_args(m.ToWorker), codec.decode_for_worker),
@@ -72,7 +70,7 @@ def test_every_message_has_a_direction():
 
 
 @pytest.mark.parametrize("kind", DECODERS, ids=lambda kind: kind.__name__)
-@seeded
+@settings(max_examples=25)
 @given(data=st.data())
 def test_a_message_survives_the_wire_and_damage_is_only_ever_a_protocol_error(kind, data):
     message, decode = data.draw(values_of(inspect.type_info(kind))), DECODERS[kind]
@@ -91,7 +89,7 @@ def test_a_message_survives_the_wire_and_damage_is_only_ever_a_protocol_error(ki
             assert isinstance(decode(header[:at] + bytes([byte]) + header[at + 1 :]), m.Message)
 
 
-@settings(seeded, max_examples=500)
+@settings(max_examples=500)
 @given(st.binary(max_size=60))
 def test_noise_is_refused(noise):
     with pytest.raises(ProtocolError):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardctl.shared.checkpoint.sources import load_manifest, pin
 from shardctl.shared.checkpoint.tensor_cache import TensorCache, read_manifest, trailer
 from shardctl.worker.weights.converted import ConvertedWeights
-from tests.damage import damaged, seeded
+from tests.damage import damaged
 from tests.models import TINY
 
 CONTENT = np.random.default_rng(0).integers(1, 256, 300, np.uint8)
@@ -22,7 +22,6 @@ def source(tmp_path, monkeypatch):
     return pin(str(TINY))
 
 
-@seeded
 @given(st.data())
 def test_a_manifest(source, data):
     manifest, folder = load_manifest(source), TensorCache(source).folder
@@ -42,7 +41,6 @@ def test_a_manifest_whose_checksum_has_lost_its_name(source):
     assert read_manifest(folder) is None
 
 
-@seeded
 @given(damaged(CONTENT.tobytes() + trailer(zlib.crc32(CONTENT))))
 def test_a_fetched_tensor(source, content):
     cache = TensorCache(source)
@@ -56,7 +54,7 @@ def test_a_fetched_tensor(source, content):
 
 
 @pytest.mark.parametrize("pattern", ["q8/*.bin", "checksums/*.crc"])
-@settings(seeded, max_examples=40)
+@settings(max_examples=40)
 @given(st.data())
 def test_a_converted_file_or_its_checksum(source, pattern, data):
     converted = ConvertedWeights(source, "q8", 3)

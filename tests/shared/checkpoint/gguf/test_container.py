@@ -12,7 +12,6 @@ from shardctl.shared.checkpoint.gguf.header import Header, header_of
 from shardctl.shared.checkpoint.gguf.translation import translate
 from shardctl.shared.checkpoint.sources import open_container, open_repository, pin
 from shardctl.shared.errors import ModelError
-from tests.damage import seeded
 from tests.gguf_files import RECORDS, tensors_of, write_gguf
 
 ONES = np.ones(64, np.float32)
@@ -116,7 +115,7 @@ def headers(tmp_path_factory):
 odd_scalars = st.sampled_from([None, 0, 1, -1, 3, 4096, 2**32 - 1, 2**64 - 1, 0.0, -1.5, 1e-45, 1e300, True, "", "x"])
 
 
-@settings(seeded, max_examples=150)
+@settings(max_examples=150)
 @given(st.data(), odd_scalars | st.lists(odd_scalars.filter(lambda value: value is not None), max_size=6))
 def test_any_value_of_any_key_gives_a_model_or_one_error(headers, data, value):
     source, header, content = headers[data.draw(st.integers(0, len(headers) - 1))]

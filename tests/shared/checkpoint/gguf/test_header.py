@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardctl.shared.checkpoint.gguf.header import read_header
 from shardctl.shared.errors import ModelError
-from tests.damage import damaged, seeded
+from tests.damage import damaged
 
 FILE = "model.gguf"
 STRING, ARRAY = 8, 9
@@ -112,7 +112,7 @@ def assert_sound_or_refused(content):
     assert edges == sorted(edges)
 
 
-@settings(seeded, max_examples=60)
+@settings(max_examples=60)
 @given(files())
 def test_a_sound_header_is_read_exactly(file):
     content, metadata, tensors = file
@@ -121,7 +121,7 @@ def test_a_sound_header_is_read_exactly(file):
     assert {name: (t.dtype, t.shape, content[t.start : t.end]) for name, t in header.tensors.items()} == tensors
 
 
-@settings(seeded, max_examples=150)
+@settings(max_examples=150)
 @given(files(), st.data())
 def test_a_damaged_header_gives_sound_tensors_or_one_error(file, data):
     assert_sound_or_refused(data.draw(damaged(file[0][:200])) + file[0][200:])

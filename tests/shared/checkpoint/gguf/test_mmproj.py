@@ -27,7 +27,6 @@ from shardctl.shared.protocol.options import ServeOptions
 from shardctl.worker.weights.checkpoint import Checkpoint
 from shardctl.worker.weights.converted import ConvertedWeights
 from tests.checkpoints import tower_values
-from tests.damage import seeded
 from tests.gguf_files import write_gguf
 from tests.gguf_pairs import PAIRS, pair_tensors, write_mmproj, write_model, write_pair
 from tests.hub import OPEN, Hub
@@ -242,7 +241,7 @@ def pairs(tmp_path_factory):
 odd_scalars = st.sampled_from([0, 1, -1, 3, 4096, 2**32 - 1, 0.0, -1.5, 1e300, True, "", "x"])
 
 
-@settings(seeded, max_examples=100)
+@settings(max_examples=100)
 @given(st.data(), st.none() | odd_scalars | st.lists(odd_scalars, max_size=4))
 def test_any_value_of_any_key_gives_a_tower_or_one_error(pairs, data, value):
     source, text, text_metadata, header = pairs[data.draw(st.integers(0, len(pairs) - 1))]
