@@ -48,6 +48,11 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="shardctl-client", daemon=True)
         self._thread.start()
 
+    @property
+    def knows_a_pair(self) -> bool:
+        """Whether another broker would be tried if this one were lost."""
+        return len(self._choice.known.addresses) > 1
+
     def submit(self, request: PendingRequest, timeout: float) -> None:
         with self._lock:
             if self._is_closed:

@@ -17,12 +17,15 @@ from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.client.keywords import GenerateKwargs, Prompt
 from shardctl.client.waiting import POLL_SECONDS, check_task, find_model, is_opened, why_not_ready
 from shardctl.shared.errors import AuthenticationError, BrokerError, ModelNotFoundError, RequestTimeoutError
+from shardctl.shared.net.heartbeat import SILENCE_SECONDS
 from shardctl.shared.protocol.messages import AdminCommand, Unload
 from shardctl.shared.protocol.options import Options
 from shardctl.shared.protocol.status import ModelStatus, Status, Task
 
 _STATUS_MAX_AGE_SECONDS = 0.2
 _STATUS_TIMEOUT_SECONDS = 3.0
+# Long enough to give up a frozen broker, and to be answered by its standby.
+_STATUS_TIMEOUT_OF_A_PAIR_SECONDS = 2 * SILENCE_SECONDS
 # Long enough for a failover to pass unnoticed.
 _READY_WAIT_SECONDS = 3.0
 
@@ -66,6 +69,7 @@ class GatewayClient(AsyncClient):
 
     async def ready_model(self, name: str | None, task: Task | None = "generate") -> ModelStatus:
         """Return a model that takes requests. One that is on demand need not be placed, since a request does that."""
+        await self.recent_status()  # the wait for a takeover does not count against that for the workers
         deadline = time.monotonic() + _READY_WAIT_SECONDS
         while True:
             model = await self.model(name, task)
@@ -160,8 +164,9 @@ class GatewayClient(AsyncClient):
         return find_model(status, None, task or "generate")
 
     async def _fetch_status(self) -> Status:
+        timeout = _STATUS_TIMEOUT_OF_A_PAIR_SECONDS if self._connection.knows_a_pair else _STATUS_TIMEOUT_SECONDS
         try:
-            return (await wait_for(self._call(timeout=_STATUS_TIMEOUT_SECONDS))).result()
+            return (await wait_for(self._call(timeout=timeout))).result()
         except RequestTimeoutError:
             raise BrokerError(f"The broker at {self.settings.broker} does not answer.") from None
         except AuthenticationError:

@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -146,7 +148,6 @@ def test_with_keys_the_brokers_take_turns_and_the_list_follows(rig, other):
         wait_for_stages(client, 2)
         second = other.start("broker", "--port", other.port, "--standby-for", processes.address)
         wait_for_log(second, "ready to take over")
-        undisturbed = answer(client)
         headers = {"Authorization": f"Bearer {key}"}
 
         def listed_by_the_second():
@@ -155,7 +156,19 @@ def test_with_keys_the_brokers_take_turns_and_the_list_follows(rig, other):
             ]
 
         assert listed_by_the_second() == [TINY]
-        assert rig.answer_despite(lambda: first.send_signal(signal.SIGSTOP), client) == undisturbed
+        undisturbed = answer(client)
+        with ThreadPoolExecutor(1) as pool:
+            asked_in_the_pause = []
+
+            def freeze_and_ask():
+                first.send_signal(signal.SIGSTOP)
+                time.sleep(0.3)  # until the gateway's last status is too old to use
+                request = {"json": {"prompt": "Hi", "max_tokens": 2}, "headers": headers, "timeout": 60}
+                asked_in_the_pause.append(pool.submit(httpx.post, f"{other.url}/v1/completions", **request))
+
+            assert rig.answer_despite(freeze_and_ask, client) == undisturbed
+        response = asked_in_the_pause[0].result()
+        assert response.status_code == 200, response.text
         loaded = other.run("load", TINY, "--name", "later", "--dtype", "q8", "--broker", other.address)
         assert loaded.returncode == 0, loaded.stderr
         wait_until(lambda: listed_by_the_second() == [TINY, "later"])

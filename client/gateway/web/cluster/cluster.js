@@ -8,7 +8,7 @@ import { HISTORY_SECONDS, toneOf } from "./watch.js";
 const EVENTS_SHOWN = 8;
 
 export function showCluster(watch, isOperator) {
-  const { models, workers } = watch.status;
+  const { models, workers, standby } = watch.status;
   const states = models.map((model) => watch.stateOf(model));
   const state = states.find((state) => state !== "ready" && state !== "idle") ?? "ready";
   if (models.length) showHealth(toneOf(state), facts(state, count(workers.length, "worker")));
@@ -20,6 +20,7 @@ export function showCluster(watch, isOperator) {
     models.map((model) => drawModel(model, watch, isOperator)),
     models.length === 0 && element("p", { class: "hint" }, "No model is served."),
     drawIdleWorkers(watch),
+    standby && drawStandby(standby),
   );
   showNews(watch);
 }
@@ -57,6 +58,11 @@ function drawTotals(watch) {
     total("drafts accepted", totals.drafted_tokens ? `${Math.round(100 * acceptance)}%` : "–"),
     total("failovers", number(totals.failovers)),
   );
+}
+
+function drawStandby({ address, state, problem }) {
+  const text = `The standby broker at ${address} is ${state}.${problem ? ` ${problem}` : ""}`;
+  return element("p", { id: "standby", class: state === "ready" ? "hint" : "problem warn" }, text);
 }
 
 function drawSpeedHistory(readings) {

@@ -24,8 +24,9 @@ def model(*shards, id="acme/small", state="ready", problem=None, **abilities):
     )
 
 
-def status(workers, models, failovers=0):
-    return status_as_dict(Status(tuple(workers), tuple(models), RequestCounts(0, 0), Totals(failovers=failovers), 0.0))
+def status(workers, models, failovers=0, standby=None):
+    totals = Totals(failovers=failovers)
+    return status_as_dict(Status(tuple(workers), tuple(models), RequestCounts(0, 0), totals, 0.0, standby=standby))
 
 
 ONE_WORKER = status([worker("a")], [model(shard("a", 0, 4))])

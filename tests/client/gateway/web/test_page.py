@@ -4,6 +4,7 @@ import itertools
 import re
 
 from shardctl.shared.protocol.progress import Progress
+from shardctl.shared.protocol.status import StandbyStatus
 from shardctl.shared.protocol.training import TrainingProgress, TrainingStatus
 from tests.client.gateway.web.statuses import ONE_WORKER, model, shard, status, worker
 from tests.client.gateway.web.test_markdown import MARKUP
@@ -128,6 +129,17 @@ def test_replicas_ranks_downloads_and_idle_workers(visit, empty_gateway):
     shards = shard("a", 0, 2, download), shard("b", 2, 4, Progress("downloading", 9, 10))
     visit.pretend_status(status(map(worker, "ab"), [model(*shards, state="loading")]))
     expect(visit.page.get_by_role("note")).to_have_text("small is still loading: 25% downloaded.")
+
+
+def test_the_standby_is_shown_with_its_problem(visit, empty_gateway):
+    shown = visit.page.locator("#standby")
+    visit.pretend_status(status([], [], standby=StandbyStatus("attic:7700", "ready")))
+    visit.open(empty_gateway)
+    expect(shown).to_have_text("The standby broker at attic:7700 is ready.")
+    visit.pretend_status(status([], [], standby=StandbyStatus("attic:7700", "incomplete", "It lacks <b>a</b> folder.")))
+    expect(shown).to_have_text("The standby broker at attic:7700 is incomplete. It lacks <b>a</b> folder.")
+    visit.pretend_status(status([], []))
+    expect(shown).to_have_count(0)
 
 
 def test_a_training_job_shows_its_curves_and_an_adapter_its_base(visit, empty_gateway):
