@@ -43,7 +43,10 @@ class Container:
         declared = dict(re.findall(r"^ENV (\w+)=(\S+)$", DOCKERFILE, re.M)) | self._service["environment"]
         self.env = {variable: self._localise(value) for variable, value in declared.items() if value is not None}
         self.env |= devices or {}
-        self.process = processes.start(*map(self._localise, self._service["command"]), env=self.env)
+        self.start()
+
+    def start(self):
+        self.process = self._processes.start(*map(self._localise, self._service["command"]), env=self.env)
 
     def exec(self, program, *arguments, **env):
         assert program == "shardctl"
@@ -77,12 +80,17 @@ def answer(container, **env):
     return container.exec("shardctl", "generate", "Hi", "--json", "--max-tokens=8", "--temperature=0", **env)
 
 
+def workers_with_shards(broker):
+    models = json.loads(broker.exec("shardctl", "status", "--json").stdout)["models"]
+    return sorted(shard["worker"] for model in models for shard in model["shards"])
+
+
 def test_answers_over_both_workers_with_no_manual_step(stack):
     result = answer(stack["broker"])
     assert result.returncode == 0, result.stderr
     assert len(json.loads(result.stdout)["tokens"]) == 8
+    assert workers_with_shards(stack["broker"]) == list(WORKERS)
     status = json.loads(stack["broker"].exec("shardctl", "status", "--json").stdout)
-    assert sorted(shard["worker"] for shard in status["models"][0]["shards"]) == list(WORKERS)
     assert all(worker["threads"] <= max(os.cpu_count() // 2, 1) for worker in status["workers"])
 
 
@@ -109,7 +117,7 @@ def test_workers_get_the_cluster_key_and_no_other_secret(stack):
 
 
 @exhaustive
-def test_a_stopped_worker_leaves_cleanly_and_fails_its_health_check(stack):
+def test_a_stopped_worker_leaves_cleanly_and_fails_its_health_check_until_it_is_started_again(stack):
     before = json.loads(answer(stack["broker"]).stdout)["tokens"]
     stopped = stack["worker-2"]
     stopped.process.send_signal(signal.SIGTERM)
@@ -117,6 +125,10 @@ def test_a_stopped_worker_leaves_cleanly_and_fails_its_health_check(stack):
     wait_until(lambda: stopped.exec(*SERVICES["worker-2"]["healthcheck"]["test"][1:]).returncode == 1)
     assert stack["worker-1"].is_healthy()
     assert json.loads(answer(stack["broker"]).stdout)["tokens"] == before
+
+    stopped.start()
+    wait_until(stopped.is_healthy, READY_SECONDS)
+    wait_until(lambda: workers_with_shards(stack["broker"]) == list(WORKERS), READY_SECONDS)
 
 
 def test_publishes_on_loopback_only_and_does_not_run_as_root():
@@ -135,12 +147,7 @@ def test_with_the_gpu_override_the_card_holds_the_model(processes, tmp_path):
     wait_until(broker.is_healthy, READY_SECONDS)
     for name in WORKERS:
         Container(name, processes, GPU_OVERRIDES[name], machine.env)
-
-    def shards():
-        models = json.loads(broker.exec("shardctl", "status", "--json").stdout)["models"]
-        return models and models[0]["shards"]
-
-    assert [shard["worker"] for shard in wait_until(shards, READY_SECONDS)] == ["worker-1"]
+    assert wait_until(lambda: workers_with_shards(broker), READY_SECONDS) == ["worker-1"]
 
 
 def test_the_gpu_override_keeps_the_brokers_options_and_installs_an_extra_that_exists():
