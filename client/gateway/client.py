@@ -55,14 +55,11 @@ class GatewayClient(AsyncClient):
         return await self.recent_status()
 
     async def model(self, name: str | None, task: Task | None = None) -> ModelStatus:
-        """Look a model up. "default" is for tools that insist on a name, unless a model has that name."""
-        status = await self.recent_status()
+        """Look a model up. One that seems to be missing may have been loaded since the recent status."""
         try:
-            model = _find_named(status, name) if name else self.default_model(status, task)
+            model = self._find(await self.recent_status(), name, task)
         except ModelNotFoundError:
-            if name not in ("default", "default:latest"):
-                raise
-            model = self.default_model(status, task)
+            model = self._find(await self.fresh_status(), name, task)
         if task and is_opened(model):
             check_task(model, task)
         return model
@@ -162,6 +159,15 @@ class GatewayClient(AsyncClient):
             if task in (None, chosen.task) or not is_opened(chosen):
                 return chosen
         return find_model(status, None, task or "generate")
+
+    def _find(self, status: Status, name: str | None, task: Task | None) -> ModelStatus:
+        """The name "default" is for tools that insist on one, unless a model has that name."""
+        try:
+            return _find_named(status, name) if name else self.default_model(status, task)
+        except ModelNotFoundError:
+            if name not in ("default", "default:latest"):
+                raise
+            return self.default_model(status, task)
 
     async def _fetch_status(self) -> Status:
         timeout = _STATUS_TIMEOUT_OF_A_PAIR_SECONDS if self._connection.knows_a_pair else _STATUS_TIMEOUT_SECONDS

@@ -1,9 +1,11 @@
 """The gateway's process."""
 
 import errno
+import os
 import socket
 import ssl
 import sys
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from shardctl.client.gateway.settings import GatewaySettings
@@ -11,6 +13,9 @@ from shardctl.shared.errors import AuthenticationError, BrokerError, InvalidRequ
 from shardctl.shared.heap import start_trimming
 from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
+
+if TYPE_CHECKING:
+    import uvicorn
 
 _SHUTDOWN_SECONDS = 1
 
@@ -23,9 +28,10 @@ class GatewayServer:
         self._settings = settings
         self._socket = _listen(settings.listen)
         self.address = Address(settings.listen.host, self._socket.getsockname()[1])
+        self._server: uvicorn.Server | None = None
 
     def run(self) -> None:
-        """Serve until SIGINT or SIGTERM."""
+        """Serve until SIGINT, SIGTERM or `stop`."""
         import uvicorn
 
         from shardctl.client.gateway.app import create_app
@@ -44,7 +50,14 @@ class GatewayServer:
             ssl_certfile=self._settings.tls_cert,
             ssl_keyfile=self._settings.tls_key,
         )
-        uvicorn.Server(config).run([self._socket])
+        self._server = uvicorn.Server(config)
+        self._server.run([self._socket])
+
+    def stop(self) -> None:
+        """For a signal handler. It raises nothing, since an import would turn that into an error of its own."""
+        if self._server is None:
+            os._exit(0)  # it has served nobody yet
+        self._server.should_exit = True
 
 
 def _check_settings(settings: GatewaySettings) -> None:

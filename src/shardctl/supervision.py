@@ -6,11 +6,12 @@ exits however that ends.
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 import psutil
@@ -121,6 +122,12 @@ def supervised_startup(is_supervised: bool) -> Iterator[None]:
             raise
         report_startup(StartupReport(failure=Failure.of(error)))
         sys.exit(1)
+
+
+def on_termination(callback: Callable[[], None]) -> None:
+    """Have SIGINT and SIGTERM call it, in place of ending the process."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: callback())
 
 
 def _flags(option: str, value: object) -> list[str]:

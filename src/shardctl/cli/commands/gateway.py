@@ -1,7 +1,6 @@
 """`gateway`: HTTP in front of a broker."""
 
 import contextlib
-import signal
 import threading
 from collections.abc import Iterator
 from typing import Annotated
@@ -16,7 +15,7 @@ from shardctl.client.gateway.server import GatewayServer
 from shardctl.client.gateway.settings import GatewaySettings
 from shardctl.shared.errors import ShardctlError
 from shardctl.shared.net.address import DEFAULT_PORT, HTTP_PORT_OFFSET, Address
-from shardctl.supervision import StartupReport, report_startup, supervised_startup
+from shardctl.supervision import StartupReport, on_termination, report_startup, supervised_startup
 
 
 def gateway(
@@ -42,12 +41,12 @@ def gateway(
             tls_key=http.tls_key,
         )
         server = GatewayServer(settings)
+    on_termination(server.stop)
     if supervised:
         report_startup(StartupReport(port=server.address.port))
     else:
         print_gateway_banner(server.address, http)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _learning_of_standby(settings):
+    with _learning_of_standby(settings):
         server.run()
 
 

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -30,7 +28,7 @@ from shardctl.shared.net.address import Address
 from shardctl.shared.net.keys import Key
 from shardctl.shared.paths import state_folder
 from shardctl.shared.protocol.messages import MAX_NAME_LENGTH
-from shardctl.supervision import StartupReport, report_startup, supervised_startup
+from shardctl.supervision import StartupReport, on_termination, report_startup, supervised_startup
 from shardctl.worker_group import WorkerGroup
 
 if TYPE_CHECKING:
@@ -116,7 +114,7 @@ def broker(
     key = keyring.key("cluster").reveal() if keyring else None
     if export_key:
         write_private(export_key, f"{key}\n".encode())
-    _on_termination(server.stop)
+    on_termination(server.stop)
     if supervised:
         report_startup(StartupReport(port=server.address.port, needs_key=needs_keys))
     else:
@@ -173,9 +171,9 @@ def worker(
 
     def drain() -> None:
         server.drain()
-        _on_termination(server.stop)
+        on_termination(server.stop)
 
-    _on_termination(drain)
+    on_termination(drain)
     if supervised:
         report_startup(StartupReport(notes=tuple(notes)))
     exit_status = 0
@@ -200,7 +198,7 @@ def _run_worker_group(gpus: list["Device"], flags: dict[str, object], key: str |
     names = [name, *(f"{stem}-{number}" for number in range(2, len(gpus) + 1))]
     group = WorkerGroup(flags | {"report_failure": True}, key)
     group.start(gpus, names, cpu_name=f"{stem}-cpu")
-    _on_termination(group.pass_signal_on)
+    on_termination(group.pass_signal_on)
     for note in group.notes:
         say(note)
     has_ended_well = group.wait(on_failure=lambda message: say_error(WorkerError(message)))
@@ -213,8 +211,3 @@ def _is_exposed(listen: ListenOptions, http: HttpOptions) -> bool:
     if listen.http and http.http_host:
         hosts.append(http.http_host)
     return not all(Address(host, 0).is_loopback for host in hosts)
-
-
-def _on_termination(callback: Callable[[], None]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: callback())
