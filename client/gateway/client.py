@@ -66,7 +66,7 @@ class GatewayClient(AsyncClient):
 
     async def ready_model(self, name: str | None, task: Task | None = "generate") -> ModelStatus:
         """Return a model that takes requests. One that is on demand need not be placed, since a request does that."""
-        await self.recent_status()  # the wait for a takeover does not count against that for the workers
+        await self.recent_status()  # this may wait for a standby to take over, so the deadline starts after it
         deadline = time.monotonic() + _READY_WAIT_SECONDS
         while True:
             model = await self.model(name, task)
@@ -161,7 +161,7 @@ class GatewayClient(AsyncClient):
         return find_model(status, None, task or "generate")
 
     def _find(self, status: Status, name: str | None, task: Task | None) -> ModelStatus:
-        """The name "default" is for tools that insist on one, unless a model has that name."""
+        """The model of that name, or else the default if the name is absent or "default", as some tools need."""
         try:
             return _find_named(status, name) if name else self.default_model(status, task)
         except ModelNotFoundError:
